@@ -1,0 +1,45 @@
+"""Train diffusers models sharded across devices with PyTorch FSDP."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardtrain.checkpoint.pretrained import save_pretrained
+    from shardtrain.runtime.errors import ShardtrainError
+    from shardtrain.sharding.loading import load_sharded
+    from shardtrain.sharding.policies import block_policy, class_policy, size_policy
+    from shardtrain.sharding.summon import full_state_dict, summon_full_params
+    from shardtrain.sharding.wrap import shard
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ShardtrainError",
+    "block_policy",
+    "class_policy",
+    "full_state_dict",
+    "load_sharded",
+    "save_pretrained",
+    "shard",
+    "size_policy",
+    "summon_full_params",
+]
+
+# Imported on first use: torch takes seconds, and `shardtrain --help` needs none of it.
+_MODULES = {
+    "ShardtrainError": "runtime.errors",
+    "block_policy": "sharding.policies",
+    "class_policy": "sharding.policies",
+    "full_state_dict": "sharding.summon",
+    "load_sharded": "sharding.loading",
+    "save_pretrained": "checkpoint.pretrained",
+    "shard": "sharding.wrap",
+    "size_policy": "sharding.policies",
+    "summon_full_params": "sharding.summon",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'shardtrain' has no attribute {name!r}")
+    return getattr(import_module(f"shardtrain.{_MODULES[name]}"), name)

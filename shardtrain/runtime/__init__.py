@@ -1,0 +1,1 @@
+"""Processes, devices and files. Knows nothing of models."""

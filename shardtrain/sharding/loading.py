@@ -1,0 +1,88 @@
+"""Filling a meta model, each rank reading only its own rows."""
+
+import os
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.hub import ModelLocation
+from shardtrain.runtime.world import join
+from shardtrain.sharding.building import Blueprint, pretrained_blueprint
+from shardtrain.sharding.shards import laid_out_like, local, local_rows
+from shardtrain.sharding.weights import LazyTensor
+from shardtrain.sharding.wrap import shard
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def load_sharded(
+    model_class: type[Model],
+    name_or_path: str | os.PathLike[str],
+    *,
+    subfolder: str = "",
+    revision: str | None = None,
+    variant: str | None = None,
+    cache_dir: str | None = None,
+    dtype: torch.dtype = torch.float32,
+    trainable: bool = True,
+    **shard_options: Any,
+) -> Model:
+    """Like `shard(model_class.from_pretrained(...))`, but no rank ever holds the whole model.
+
+    Every rank calls this. The model is in eval mode, as `from_pretrained` leaves it.
+    """
+    world = join()
+    location = ModelLocation(os.fspath(name_or_path), subfolder, revision, variant, cache_dir)
+    with world.channel.together():
+        blueprint = pretrained_blueprint(model_class, location)
+        if variant and not location.has_variant():
+            raise ShardtrainError(f'{location}: has no weights of the variant "{variant}"')
+    if not trainable:
+        blueprint.model.requires_grad_(False)
+    set_storage_dtypes(blueprint.model, frozen=dtype, trainable=dtype)
+    shard(blueprint.model, **shard_options)
+    with world.channel.together():
+        materialize(blueprint, world.device)
+    return blueprint.model
+
+
+def set_storage_dtypes(model: nn.Module, *, frozen: torch.dtype, trainable: torch.dtype = torch.float32) -> None:
+    """Cast as `from_pretrained` does: the state dict, but not the tables that a constructor computes."""
+    state = model.state_dict(keep_vars=True)
+    trains_whole = all(parameter.requires_grad for parameter in model.parameters())
+    # Layers that overflow in fp16, such as T5's last feed-forward projection.
+    overflowing = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    for name, tensor in state.items():
+        dtype = trainable if tensor.requires_grad or trains_whole else frozen
+        if dtype == torch.float16 and overflowing.intersection(name.split(".")):
+            dtype = torch.float32
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
+
+
+def materialize(blueprint: Blueprint, device: torch.device) -> None:
+    """Give the blueprint's model its weights, whether or not it has been sharded."""
+    model: nn.Module = blueprint.model
+    loaded: dict[int, torch.Tensor] = {}
+    state = {}
+    for name, empty in model.state_dict(keep_vars=True).items():
+        if name not in blueprint.weights and not empty.is_meta:
+            continue
+        if id(empty) not in loaded:
+            rows = blueprint.weights[name].read(local_rows(empty))
+            # A whole frozen weight can stay in the mapped file. A slice would keep its whole source alive.
+            private = empty.requires_grad or type(empty) is not nn.Parameter
+            tensor = laid_out_like(rows.to(device, empty.dtype, copy=private).contiguous(), empty)
+            is_parameter = isinstance(empty, nn.Parameter)
+            loaded[id(empty)] = nn.Parameter(tensor, empty.requires_grad) if is_parameter else tensor
+        state[name] = loaded[id(empty)]
+    model.load_state_dict(state, strict=False, assign=True)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+
+
+def overwrite(tensor: torch.Tensor, source: LazyTensor) -> None:
+    local(tensor).copy_(source.read(local_rows(tensor)))

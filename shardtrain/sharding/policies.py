@@ -1,0 +1,157 @@
+"""Wrap policies: which modules become FSDP units.
+
+A unit's weights are gathered by one collective just before its `forward` runs, so only a module that is
+really called can be one. The model itself is always a unit, and holds whatever no other unit does.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import nn
+
+from shardtrain.runtime.errors import ShardtrainError, did_you_mean
+
+# Given a model it returns the units; or given any module, it says whether that is a unit.
+Policy = Callable[[nn.Module], Iterable[nn.Module] | bool]
+
+# Below this many parameters, a collective's latency outweighs its transfer.
+_SMALL_BLOCK = 8_000_000
+# In a miniature model every block is small, and it should still be split.
+_SMALL_SHARE = 1 / 32
+
+
+def block_policy(min_params: int | None = None) -> Policy:
+    """A unit for each resnet, attention or transformer block.
+
+    Blocks of fewer than `min_params` parameters share the unit of the stage that encloses them.
+    """
+
+    def policy(model: nn.Module) -> list[nn.Module]:
+        small = min(_SMALL_BLOCK, _count(model) * _SMALL_SHARE) if min_params is None else min_params
+        units: list[nn.Module] = []
+
+        def visit(block: nn.Module, outermost: bool) -> int:
+            """Collect the units within `block`, and return how many of its parameters they hold."""
+            claimed = sum(visit(inner, outermost=False) for inner in _inner_blocks(block))
+            rest = _count(block) - claimed
+            if rest and (rest >= small or outermost):
+                units.append(block)
+                return claimed + rest
+            return claimed
+
+        for block in _outermost_blocks(model):
+            visit(block, outermost=True)
+        return units
+
+    return policy
+
+
+def size_policy(min_params: int = 100_000_000) -> Policy:
+    """A unit for each module with at least `min_params` parameters that no unit inside it holds."""
+
+    def policy(model: nn.Module) -> list[nn.Module]:
+        units: list[nn.Module] = []
+
+        def visit(module: nn.Module) -> int:
+            claimed = 0 if _is_adapted(module) else sum(visit(child) for child in module.children())
+            if _is_called(module) and _count(module) - claimed >= max(min_params, 1):
+                units.append(module)
+                return _count(module)
+            return claimed
+
+        visit(model)
+        return units
+
+    return policy
+
+
+def class_policy(*classes: str | type[nn.Module]) -> Policy:
+    """A unit for each module of the given classes, or class names."""
+    names = [cls if isinstance(cls, str) else cls.__name__ for cls in classes]
+
+    def policy(model: nn.Module) -> list[nn.Module]:
+        require_classes(names, [model])
+        return [module for module in model.modules() if type(module).__name__ in names]
+
+    return policy
+
+
+def wrappable_classes(model: nn.Module) -> set[str]:
+    return {type(module).__name__ for module in model.modules() if _is_called(module) and _count(module)}
+
+
+def require_classes(names: Iterable[str], models: list[nn.Module]) -> None:
+    present = sorted(set().union(*map(wrappable_classes, models)))
+    for name in names:
+        if name not in present:
+            owners = " or ".join(dict.fromkeys(type(model).__name__ for model in models))
+            raise ShardtrainError(
+                f'no module of class "{name}" to wrap in {owners}{did_you_mean(name, present)}. '
+                f"The classes there: {', '.join(present)}"
+            )
+
+
+def select_units(model: nn.Module, policy: Policy) -> list[tuple[str, nn.Module]]:
+    """The units that `policy` chooses, with their names, inner ones first and the model itself last."""
+    answer = policy(model)
+    if isinstance(answer, bool):
+        chosen = {module for module in model.modules() if _is_called(module) and policy(module)}
+    else:
+        chosen = set(answer)
+    if chosen - set(model.modules()):
+        raise ShardtrainError(f"the wrap policy chose a module that is not part of {type(model).__name__}")
+    uses = _parameter_uses(model)
+    units = []
+    for name, module in reversed(list(model.named_modules())[1:]):
+        if module not in chosen:
+            continue
+        if not _is_called(module):
+            raise ShardtrainError(
+                f'the wrap policy chose "{name}", a {type(module).__name__}, which has no forward: '
+                "choose the modules in it instead"
+            )
+        # Tied weights must lie in one unit, so a module that shares one with the outside is not a unit.
+        inside = _parameter_uses(module)
+        if inside and all(uses[key] == count for key, count in inside.items()):
+            units.append((name, module))
+    return [*units, ("", model)]
+
+
+def _outermost_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    listed = _inner_blocks(module)
+    yield from listed
+    for child in module.children():
+        if child not in listed and not isinstance(child, nn.ModuleList):
+            # A UNet's middle block stands alone, in no list.
+            if "Block" in type(child).__name__ and _is_block(child):
+                yield child
+            else:
+                yield from _outermost_blocks(child)
+
+
+def _inner_blocks(module: nn.Module) -> list[nn.Module]:
+    """Stock models keep their repeated blocks in module lists, whatever the classes are called."""
+    lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
+    blocks = [entry for entries in lists for entry in entries if entry is not None and _is_block(entry)]
+    return blocks + [block for entries in lists for block in _inner_blocks(entries)]
+
+
+def _is_block(module: nn.Module) -> bool:
+    return _is_called(module) and not _is_adapted(module) and any(map(_count, module.children()))
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    """An adapter layer reads its children's weights without calling them."""
+    return isinstance(getattr(module, "base_layer", None), nn.Module)
+
+
+def _is_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _parameter_uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for owner in module.modules() for parameter in owner.parameters(recurse=False))

@@ -1,0 +1,63 @@
+"""The part of a tensor that this rank holds: a range of rows, which may be empty."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.tensor import DTensor
+
+
+@dataclass(frozen=True)
+class LocalRows:
+    """One rank's part of a tensor of the given shape."""
+
+    rows: torch.Tensor
+    first_row: int
+    shape: torch.Size
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "LocalRows":
+        return LocalRows(local(tensor), local_rows(tensor).start, tensor.shape)
+
+    @property
+    def offsets(self) -> torch.Size:
+        return torch.Size([self.first_row, *[0] * len(self.shape)][: len(self.shape)])
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's rows, sharing their memory with `tensor`."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def local_rows(tensor: torch.Tensor) -> slice:
+    """Where `local(tensor)` lies in the whole. A scalar counts as one row."""
+    rows = len(tensor) if tensor.ndim else 1
+    if not isinstance(tensor, DTensor):
+        return slice(0, rows)
+    # FSDP splits like torch.chunk, over the last dimension of its mesh.
+    mesh = tensor.device_mesh
+    per_rank = -(-rows // mesh.size(mesh.ndim - 1))
+    start = min(rows, per_rank * mesh.get_local_rank(mesh.ndim - 1))
+    return slice(start, min(rows, start + per_rank))
+
+
+def laid_out_like(rows: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """The inverse of `local`: the tensor, sharded as `model` is, of which this rank holds `rows`."""
+    if not isinstance(model, DTensor):
+        return rows
+    return DTensor.from_local(rows, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
+
+
+def gathered(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A private copy of the whole tensor. A collective if it is sharded."""
+    tensor = tensor.detach()
+    if dtype is not None and tensor.is_floating_point():
+        tensor = tensor.to(dtype)
+    if not isinstance(tensor, DTensor):
+        return tensor.clone()
+    whole = tensor.full_tensor()
+    return whole.clone() if whole.data_ptr() == local(tensor).data_ptr() else whole
+
+
+def local_bytes(tensor: torch.Tensor) -> int:
+    return local(tensor).nbytes

@@ -1,0 +1,115 @@
+"""Applying FSDP2 to a stock model."""
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.log import format_bytes
+from shardtrain.runtime.private import stock_class
+from shardtrain.runtime.world import World, join
+from shardtrain.sharding.policies import Policy, block_policy, select_units
+from shardtrain.sharding.shards import local_bytes
+
+Model = TypeVar("Model", bound=nn.Module)
+
+STRATEGIES = ("full", "grad_op", "hybrid", "none")
+
+
+def shard(
+    model: Model,
+    *,
+    policy: Policy | None = None,
+    strategy: str = "full",
+    shard_group_size: int | None = None,
+    compute_dtype: torch.dtype | None = None,
+    shard_frozen: bool = True,
+) -> Model:
+    """Shard `model` in place, and return it. Every rank calls this, with the same weights.
+
+    Build the optimizer afterwards: the parameters are replaced.
+
+    Args:
+        policy: chooses the FSDP units; `block_policy()` by default.
+        strategy: `full` frees a unit's gathered weights after its forward pass, `grad_op` keeps them for the
+            backward pass, `hybrid` is `full` within groups of ranks, and `none` keeps a copy on every rank.
+        shard_group_size: the ranks in a `hybrid` group; by default those of one node.
+        compute_dtype: the dtype of the forward and backward passes, which inputs must have too. Weights are
+            stored in the dtype that they have, and gradients are reduced in fp32.
+        shard_frozen: whether to shard the parameters that do not require a gradient.
+    """
+    if is_sharded(model):
+        raise ShardtrainError(f"this {stock_class(model).__name__} is already sharded")
+    world = join()
+    mesh = world.mesh(shard_count(world, strategy, shard_group_size))
+    # Inputs are left alone: FSDP would also cast timesteps and rotary tables, which need their precision.
+    precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    whole = {p for p in model.parameters() if not p.requires_grad and (not shard_frozen or p.ndim == 0)}
+    for parameter in whole:
+        if not parameter.is_meta:
+            parameter.data = parameter.data.to(world.device, compute_dtype)
+    # A frozen model may never see the backward pass that would free its gathered weights.
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    frees_after_forward = strategy in ("full", "hybrid") or not trains
+    for _, unit in select_units(model, policy or block_policy()):
+        if unit is model or any(p not in whole for p in unit.parameters()):
+            fully_shard(
+                unit,
+                mesh=mesh,
+                mp_policy=precision,
+                reshard_after_forward=frees_after_forward,
+                ignored_params=whole,
+            )
+    return model
+
+
+def shard_count(world: World, strategy: str, shard_group_size: int | None) -> int:
+    """Over how many ranks one copy of a model is spread."""
+    if strategy not in STRATEGIES:
+        raise ShardtrainError(f'unknown sharding strategy "{strategy}": choose from {", ".join(STRATEGIES)}')
+    if strategy != "hybrid":
+        if shard_group_size is not None:
+            raise ShardtrainError(f'shard_group_size is for the "hybrid" strategy, not "{strategy}"')
+        return 1 if strategy == "none" else world.size
+    size = world.ranks_on_node if shard_group_size is None else shard_group_size
+    if size < 1 or world.size % size:
+        raise ShardtrainError(f"shard_group_size {size} does not divide the number of ranks, {world.size}")
+    return size
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+def reshard(model: nn.Module) -> None:
+    """Free any gathered weights. A forward pass with no backward can leave them in place of the shards."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def sync_replicas_on_backward(model: nn.Module, sync: bool) -> None:
+    """While gradients accumulate, only the last backward pass needs to cross between copies of a model."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(sync)
+
+
+def describe(model: nn.Module) -> str:
+    """A line on how the model is split, and what it costs this rank."""
+    parameters = list(model.parameters())
+    held = format_bytes(sum(map(local_bytes, parameters)))
+    total = format_bytes(sum(parameter.nbytes for parameter in parameters))
+    if not is_sharded(model):
+        return f"whole, {total} a rank"
+    claimed: set[int] = set()
+    sizes: dict[str, list[int]] = {}
+    for unit in reversed([module for module in model.modules() if isinstance(module, FSDPModule)]):
+        own = [p for p in unit.parameters() if isinstance(p, DTensor) and id(p) not in claimed]
+        claimed.update(map(id, own))
+        sizes.setdefault(stock_class(unit).__name__, []).append(sum(p.nbytes for p in own))
+    kinds = ", ".join(f"{len(units)} {name}" for name, units in sorted(sizes.items()))
+    count, largest = sum(map(len, sizes.values())), max(map(max, sizes.values()))
+    return f"{held} a rank of {total}, in {count} units of at most {format_bytes(largest)} ({kinds})"
