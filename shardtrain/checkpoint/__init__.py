@@ -1,0 +1,1 @@
+"""The on-disk format, and exports from it. Reading and gathering do not import torch."""

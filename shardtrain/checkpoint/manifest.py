@@ -1,0 +1,123 @@
+"""manifest.json: what a checkpoint holds, and how to turn it into files for users. See docs/checkpoints.md."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import xxhash
+
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.files import read_json, write_json
+from shardtrain.runtime.hub import ModelLocation
+
+FORMAT = "shardtrain-checkpoint"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SHARDS = "shards"
+
+# The groups of tensors. A tensor's full name is "<group>/<component>.<name in the model>".
+MODEL, EMA, OPTIMIZER = "model", "ema", "optimizer"
+
+
+class DamagedCheckpoint(ShardtrainError):
+    """Files are missing, or are not as they were written."""
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+@dataclass(frozen=True)
+class Export:
+    """A weights file for a stock loader, described as data so that `gather` needs no model code."""
+
+    folder: str
+    filename: str
+    # From the key in the file to the stored tensor's name within its group.
+    keys: dict[str, str]
+    # A model has a config.json, and may be split over several files. An adapter has neither.
+    config: dict[str, Any] | None = None
+    # By key in the file: a factor to apply, and scalars to add that no stored tensor holds.
+    scales: dict[str, float] = field(default_factory=dict)
+    constants: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PipelineRecipe:
+    """What to put around the exports to make a whole pipeline."""
+
+    # JSON files by their path, model_index.json among them.
+    documents: dict[str, dict[str, Any]]
+    # The components to copy, unchanged, by folder.
+    copies: dict[str, ModelLocation]
+    # The folder or Hub id of the base model, which most of them come from.
+    base: str | None
+
+
+@dataclass(frozen=True)
+class ShardFile:
+    size: int
+    # The header holds the checksums of the file's tensors.
+    header_size: int
+    header_checksum: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    exports: list[Export]
+    pipeline: PipelineRecipe | None = None
+    # The settings of diffusers' EMAModel, if there is an EMA.
+    ema: dict[str, Any] | None = None
+    # How many checkpoints the run that wrote this keeps, and whether this one is exempt.
+    total_limit: int | None = None
+    milestone: bool = False
+    layout: dict[str, Any] = field(default_factory=dict)
+    progress: dict[str, Any] = field(default_factory=dict)
+    run_config: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, ShardFile] = field(default_factory=dict)
+
+    def write(self, checkpoint: Path) -> None:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        write_json(checkpoint / MANIFEST, {**content, "checksum": _checksum_of(content)})
+
+    @staticmethod
+    def read(checkpoint: Path) -> "Manifest":
+        path = checkpoint / MANIFEST
+        try:
+            content = read_json(path)
+        except ShardtrainError as error:
+            raise DamagedCheckpoint(str(error)) from error
+        recorded = content.pop("checksum", None)
+        intact = recorded == _checksum_of(content)
+        if content.pop("format", None) != FORMAT:
+            raise DamagedCheckpoint(f"{path}: not the manifest of a shardtrain checkpoint")
+        version = content.pop("format_version", None)
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ShardtrainError(
+                f"{checkpoint} has format version {version}, and this release reads up to {FORMAT_VERSION}: "
+                "upgrade shardtrain"
+            )
+        if not intact:
+            raise DamagedCheckpoint(f"{path}: does not match its checksum")
+        content["exports"] = [Export(**export) for export in content["exports"]]
+        content["files"] = {name: ShardFile(**file) for name, file in content["files"].items()}
+        if recipe := content["pipeline"]:
+            copies = {name: ModelLocation(**location) for name, location in recipe["copies"].items()}
+            content["pipeline"] = PipelineRecipe(recipe["documents"], copies, recipe["base"])
+        manifest = Manifest(**content)
+        for name in manifest._paths():
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise ShardtrainError(f'{path}: the path "{name}" leads out of its folder')
+        return manifest
+
+    def _paths(self) -> list[str]:
+        exported = [part for export in self.exports for part in (export.folder, export.filename)]
+        assembled = [*self.pipeline.documents, *self.pipeline.copies] if self.pipeline else []
+        return [*self.files, *exported, *assembled]
+
+
+def _checksum_of(content: dict[str, Any]) -> str:
+    # Through JSON once, so that keys are sorted as the strings that a reader will see.
+    return checksum(json.dumps(json.loads(json.dumps(content)), sort_keys=True).encode())

@@ -1,0 +1,38 @@
+"""A checkpoint's tensors as lazy weights, of which each rank reads its own rows."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from shardtrain.checkpoint.manifest import DamagedCheckpoint
+from shardtrain.checkpoint.reader import Checkpoint, Group
+from shardtrain.checkpoint.tensors import TORCH_DTYPES, bytes_of
+from shardtrain.runtime.world import World
+from shardtrain.sharding.weights import LazyTensor, Weights
+
+
+def stored_weights(group: Group) -> Weights:
+    return {name: LazyTensor(group.spec(name).shape, partial(_read, group, name)) for name in group.pieces}
+
+
+def open_verified(path: Path, world: World) -> Checkpoint:
+    """Check every byte, sharing the files out among the ranks. Damage raises on all of them."""
+    problem = None
+    try:
+        checkpoint = Checkpoint(path)
+        checkpoint.verify(sorted(checkpoint.manifest.files)[world.rank :: world.size])
+    except (DamagedCheckpoint, OSError) as error:
+        problem = str(error)
+    if problems := [found for found in world.channel.gather(problem) if found]:
+        raise DamagedCheckpoint(problems[0])
+    return checkpoint
+
+
+def _read(group: Group, name: str, rows: slice) -> torch.Tensor:
+    spec = group.spec(name)
+    shape = (rows.stop - rows.start, *spec.shape[1:]) if spec.shape else ()
+    tensor = torch.empty(shape, dtype=TORCH_DTYPES[spec.dtype])
+    if tensor.numel():
+        group.read_rows(name, rows, bytes_of(tensor))
+    return tensor

@@ -1,0 +1,122 @@
+"""Saving a checkpoint in the background, whole or not at all."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from shardtrain.checkpoint.export import write_components
+from shardtrain.checkpoint.manifest import Manifest
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.storage import write_shards
+from shardtrain.runtime import device as devices
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.files import scratch_path, sync, sync_tree
+from shardtrain.runtime.host import available_host_bytes
+from shardtrain.runtime.log import format_bytes, log
+from shardtrain.runtime.world import Channel, World
+from shardtrain.sharding.shards import LocalRows
+
+# The staging copy may take this share of the free host memory. Data loaders need the rest.
+_STAGING_SHARE = 0.5
+
+
+class Saver:
+    """Every rank calls every method. One save runs at a time."""
+
+    def __init__(self, world: World, *, background: bool = True, with_exports: bool = False) -> None:
+        self._world = world
+        self._background = background
+        self._with_exports = with_exports
+        # Its own channel, so that the saving thread's collectives never interleave with the trainer's.
+        self._channel = Channel()
+        # Kept between saves: allocating, and on CUDA pinning, costs more than the copy.
+        self._staging: dict[str, torch.Tensor] = {}
+        self._pending: Future[None] | None = None
+
+    def save(
+        self,
+        path: Path,
+        parts: dict[str, LocalRows],
+        manifest: Manifest,
+        *,
+        blocking: bool = False,
+        afterwards: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Return as soon as `parts` may change again. Rank 0 calls `afterwards` once `path` is complete."""
+        self.wait()
+        if blocking or not self._background or not self._has_room(parts):
+            self._write(path, parts, manifest, afterwards)
+            return
+        staged = {name: replace(part, rows=self._stage(name, part.rows)) for name, part in parts.items()}
+        devices.synchronize(self._world.device)
+        pending = self._pending = Future()
+
+        def work() -> None:
+            try:
+                self._write(path, staged, manifest, afterwards)
+                pending.set_result(None)
+            except Exception as error:  # noqa: BLE001 - `wait` raises it in the training thread
+                pending.set_exception(error)
+
+        threading.Thread(target=work, name="checkpoint", daemon=True).start()
+
+    def check(self) -> None:
+        """Raise, on all ranks at the same call, if the background save has failed."""
+        if self._pending is not None and self._world.channel.any(self._pending.done()):
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def let_finish(self, seconds: float) -> None:
+        """For a rank about to die of something else: do not take the save down with it."""
+        if self._pending is not None:
+            wait([self._pending], seconds)
+
+    def _has_room(self, parts: dict[str, LocalRows]) -> bool:
+        needed = sum(part.rows.nbytes for name, part in parts.items() if name not in self._staging)
+        on_node = needed * self._world.ranks_on_node
+        if self._world.channel.any(needed > 0 and on_node > _STAGING_SHARE * available_host_bytes()):
+            log.warning(
+                f"the host has no room for a staging copy of {format_bytes(on_node)}, "
+                "so training will wait for each checkpoint"
+            )
+            self._background = False
+        return self._background
+
+    def _stage(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        if name not in self._staging:
+            pinned = devices.uses_pinned_memory(self._world.device)
+            self._staging[name] = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=pinned)
+        return self._staging[name].copy_(rows, non_blocking=True)
+
+    def _write(
+        self, path: Path, parts: dict[str, LocalRows], manifest: Manifest, afterwards: Callable[[], None]
+    ) -> None:
+        scratch = self._channel.on_main(lambda: scratch_path(path.parent))
+        try:
+            files = write_shards(scratch, parts, self._channel.group)
+            self._channel.on_main(lambda: self._commit(scratch, path, replace(manifest, files=files)))
+        except (ShardtrainError, OSError) as error:
+            if self._world.is_main:
+                shutil.rmtree(scratch, ignore_errors=True)
+            # A rank that left first would get rank 0 killed before it had freed the disk.
+            self._channel.any(False)
+            raise ShardtrainError(f"could not save {path}: {error}. Earlier checkpoints are untouched.") from error
+        self._channel.on_main(afterwards)
+
+    def _commit(self, scratch: Path, path: Path, manifest: Manifest) -> None:
+        manifest.write(scratch)
+        if self._with_exports:
+            for ema in {False, manifest.ema is not None}:
+                write_components(Checkpoint(scratch), scratch, ema=ema)
+        sync_tree(scratch)
+        scratch.rename(path)
+        sync(path.parent)
