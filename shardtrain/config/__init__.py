@@ -1,0 +1,1 @@
+"""Training settings: one typed definition behind the flags, the YAML keys and the reference page."""

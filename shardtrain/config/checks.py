@@ -1,0 +1,56 @@
+"""Settings that contradict each other, whatever the model."""
+
+import codecs
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.runtime.errors import ShardtrainError
+
+_DEFAULTS = TrainConfig()
+
+# Settings that do nothing without the one that they are listed under.
+_NEEDS = {
+    "dataset_name": ("dataset_config_name",),
+    "aspect_ratio_buckets": ("bucket_step",),
+    "train_text_encoder": ("text_encoder_lr", "adam_weight_decay_text_encoder"),
+    "with_prior_preservation": ("class_data_dir", "class_prompt", "num_class_images", "prior_loss_weight"),
+    "use_ema": ("ema_max_decay", "ema_inv_gamma", "ema_power", "ema_update_after_step", "offload_ema"),
+    "model_config_name_or_path": ("ddpm_num_steps", "ddpm_beta_schedule"),
+}
+
+
+def is_changed(config: TrainConfig, name: str) -> bool:
+    return getattr(config, name) != getattr(_DEFAULTS, name)
+
+
+def idle_settings(config: TrainConfig) -> list[str]:
+    """Notes on settings that have no effect in this run. Stock command lines are full of them."""
+    return [
+        f"--{name} has no effect without --{switch}"
+        for switch, names in _NEEDS.items()
+        for name in names
+        if is_changed(config, name) and not getattr(config, switch)
+    ]
+
+
+def check_consistency(config: TrainConfig) -> None:
+    if (config.wrap_policy == "classes") != bool(config.wrap_classes):
+        raise ShardtrainError("--wrap_policy classes and --wrap_classes go together")
+    if config.wrap_policy == "classes" and config.wrap_min_params:
+        raise ShardtrainError("--wrap_min_params is for --wrap_policy size or blocks")
+    if config.shard_group_size and config.sharding_strategy != "hybrid":
+        raise ShardtrainError("--shard_group_size needs --sharding_strategy hybrid")
+    if config.sharding_strategy == "none" and config.shard_frozen == "on":
+        raise ShardtrainError("--sharding_strategy none shards nothing, so --shard_frozen cannot be on")
+    if config.instance_data_dir and config.instance_prompt is None:
+        raise ShardtrainError("--instance_data_dir needs --instance_prompt")
+    if config.with_prior_preservation and not (config.class_data_dir and config.class_prompt):
+        raise ShardtrainError("--with_prior_preservation needs --class_data_dir and --class_prompt")
+    if config.aspect_ratio_buckets and config.bucket_step > config.resolution:
+        raise ShardtrainError(f"--bucket_step {config.bucket_step} is larger than --resolution {config.resolution}")
+    if config.lr_scheduler == "polynomial" and config.learning_rate <= 1e-7:
+        raise ShardtrainError("the polynomial schedule ends at 1e-7, so --learning_rate must be above that")
+    if config.metadata_encoding:
+        try:
+            codecs.lookup(config.metadata_encoding)
+        except LookupError:
+            raise ShardtrainError(f'--metadata_encoding: "{config.metadata_encoding}" is not an encoding') from None

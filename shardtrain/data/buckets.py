@@ -1,0 +1,25 @@
+"""Aspect-ratio buckets."""
+
+import math
+from functools import cache
+
+from shardtrain.data.images import Size
+
+_MOST_ELONGATED = 4
+
+
+@cache
+def _shapes(resolution: int, step: int) -> list[Size]:
+    shapes = set()
+    for short in range(step, resolution + 1, step):
+        long = resolution**2 // short // step * step
+        if long <= _MOST_ELONGATED * short:
+            shapes |= {(short, long), (long, short)}
+    return sorted(shapes)
+
+
+@cache
+def nearest_bucket(original: Size, resolution: int, step: int) -> Size:
+    """Of the shapes with sides that `step` divides and at most `resolution` squared pixels, the closest."""
+    ratio = original[0] / original[1]
+    return min(_shapes(resolution, step), key=lambda shape: abs(math.log(shape[0] / shape[1] / ratio)))

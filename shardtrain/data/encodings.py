@@ -1,0 +1,107 @@
+"""The store of precomputed encodings: safetensors files of many entries each, named by what they encode."""
+
+import time
+import uuid
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from shardtrain.checkpoint.tensorfile import TensorSpec, decode_header
+from shardtrain.checkpoint.tensors import TORCH_DTYPES, bytes_of
+from shardtrain.data.dataset import CheckedPicture
+from shardtrain.data.images import Frame
+from shardtrain.data.scan import digest
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.files import appearing_whole
+
+Encoding = dict[str, torch.Tensor]
+
+# A file is written when it is this large, or this old, which is the most that a kill can lose.
+_FILE_BYTES = 256 << 20
+_FILE_SECONDS = 60.0
+_LISTING_SECONDS = 90.0
+
+
+def picture_key(picture: CheckedPicture, frame: Frame) -> str:
+    return digest(f"{picture.facts.content}|{tuple(frame)}")
+
+
+def caption_key(caption: str) -> str:
+    return digest(caption)
+
+
+class EncodingStore:
+    """The encodings of one encoder with one preprocessing. Any number of processes may add to it at once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._entries: dict[str, dict[str, tuple[Path, TensorSpec, int]]] = {}
+        self._indexed: set[Path] = set()
+        self._unwritten: Encoding = {}
+        self._unwritten_bytes = 0
+        self._written_at = time.monotonic()
+        self.refresh()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
+    def __getitem__(self, key: str) -> Encoding:
+        encoding = {}
+        for field, (path, spec, position) in self._entries[key].items():
+            encoding[field] = torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
+            try:
+                with path.open("rb") as file:
+                    file.seek(position)
+                    file.readinto(bytes_of(encoding[field]))
+            except OSError as error:
+                raise ShardtrainError(f"{path}: {error.strerror}. Start again, and it will be rebuilt.") from error
+        return encoding
+
+    def refresh(self) -> None:
+        """Take in the files that have appeared."""
+        for path in sorted(set(self.folder.glob("*.safetensors")) - self._indexed):
+            self._indexed.add(path)
+            for name, (spec, position) in _contents(path).items():
+                key, _, field = name.partition(".")
+                self._entries.setdefault(key, {})[field] = (path, spec, position)
+
+    def await_entries(self, keys: list[str]) -> None:
+        """Take in what other ranks have written. NFS may take a minute to list it."""
+        deadline = time.monotonic() + _LISTING_SECONDS
+        self.refresh()
+        while not all(key in self for key in keys):
+            if time.monotonic() > deadline:
+                raise ShardtrainError(f"{self.folder}: the encodings that other ranks wrote did not appear")
+            time.sleep(1)
+            self.refresh()
+
+    def add(self, key: str, encoding: Encoding) -> None:
+        for field, tensor in encoding.items():
+            self._unwritten[f"{key}.{field}"] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            self._unwritten_bytes += tensor.nbytes
+        if self._unwritten_bytes >= _FILE_BYTES or time.monotonic() - self._written_at >= _FILE_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unwritten:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with appearing_whole(self.folder / f"{uuid.uuid4().hex}.safetensors") as scratch:
+                    save_file(self._unwritten, scratch)
+            except (OSError, SafetensorError) as error:
+                raise ShardtrainError(f"cannot write to {self.folder}: {error}. See --precompute_dir.") from error
+        self._unwritten, self._unwritten_bytes, self._written_at = {}, 0, time.monotonic()
+
+
+def _contents(path: Path) -> dict[str, tuple[TensorSpec, int]]:
+    """Nothing for a file that was cut short, so that its entries are computed again."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            length = file.read(8)
+            tensors, _ = decode_header(length + file.read(min(int.from_bytes(length, "little"), size)))
+    except (OSError, ValueError, LookupError):
+        return {}
+    return tensors if all(position + spec.nbytes <= size for spec, position in tensors.values()) else {}

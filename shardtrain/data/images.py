@@ -1,0 +1,88 @@
+"""Decoding images as a viewer shows them, and cutting them to size."""
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from shardtrain.data.samples import BadPicture, Picture
+
+# Above a 200-megapixel camera, which Pillow's own limit is not.
+MAX_PIXELS = 300_000_000
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+# Not all that Pillow knows: some of its other formats run outside programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+
+Size = tuple[int, int]
+
+
+class Frame(NamedTuple):
+    """How an image becomes a training input: resized, mirrored if `flip`, and cropped at `corner`."""
+
+    resized: Size
+    corner: tuple[int, int]
+    size: Size
+    flip: bool
+
+
+def decode(picture: Picture) -> Image.Image:
+    """Upright and opaque, in mode RGB; or in mode F, from 0 to 1, if it has more than 8 bits of grey."""
+    source = picture.open()
+    try:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return _plain(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError as error:
+        raise BadPicture(f"has more than the limit of {MAX_PIXELS:,} pixels") from error
+    except Image.UnidentifiedImageError as error:
+        raise BadPicture(f"is not an image of a supported format ({', '.join(_FORMATS)})") from error
+    except (OSError, ValueError, SyntaxError, EOFError, ImageCms.PyCMSError) as error:
+        raise BadPicture(f"cannot be read ({error})") from error
+
+
+def _plain(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        white = 1 if image.mode == "F" else 65535
+        values = np.asarray(image, dtype=np.float32)
+        if not (values.min() >= 0 and values.max() <= white):
+            raise BadPicture(f"has values outside 0 to {white}, so its scale is unknown: save it as a 16-bit PNG")
+        return Image.fromarray(values / np.float32(white))
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        return (
+            ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
+            or image
+        )
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def covering(original: Size, size: Size) -> Size:
+    """The smallest resizing of `original` that covers `size`, rounded as torchvision does."""
+    (width, height), (wanted_width, wanted_height) = original, size
+    if width * wanted_height >= height * wanted_width:
+        return wanted_height * width // height, wanted_height
+    return wanted_width, wanted_width * height // width
+
+
+def centred(original: Size, size: Size, flip: bool = False) -> Frame:
+    resized = covering(original, size)
+    return Frame(resized, (round((resized[0] - size[0]) / 2), round((resized[1] - size[1]) / 2)), size, flip)
+
+
+def framed(image: Image.Image, frame: Frame, interpolation: str) -> np.ndarray:
+    """Channels first, from 0 to 1."""
+    image = image.resize(frame.resized, Image.Resampling[interpolation.upper()])
+    if frame.flip:
+        image = ImageOps.mirror(image)
+    (left, top), (width, height) = frame.corner, frame.size
+    values = np.asarray(image.crop((left, top, left + width, top + height)), dtype=np.float32)
+    if image.mode == "F":
+        return np.stack([values.clip(0, 1)] * 3)
+    return np.ascontiguousarray(values.transpose(2, 0, 1)) / np.float32(255)
+
+
+def to_image(values: np.ndarray) -> Image.Image:
+    return Image.fromarray((values.transpose(1, 2, 0) * 255).round().astype(np.uint8))
