@@ -1,0 +1,165 @@
+"""The `shardtrain` command. Each command imports what it needs, so that `--help` and mistakes are instant."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from shardtrain import __version__
+from shardtrain.config.options import BY_SPELLING
+from shardtrain.config.parsing import add_training_flags, given_settings
+from shardtrain.runtime.errors import ShardtrainError, did_you_mean
+from shardtrain.runtime.failure import exit_with
+from shardtrain.runtime.log import show_messages
+from shardtrain.training.libraries import quiet_libraries
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # Without the usage, which for training is two screens long.
+        raise ShardtrainError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    show_messages()
+    try:
+        arguments, unknown = _parser().parse_known_args(argv)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            known = [f"--{name}" for name in (BY_SPELLING if "config" in arguments else vars(arguments))]
+            raise ShardtrainError(f'unknown argument "{flag}"{did_you_mean(flag, known)}')
+        arguments.run(arguments)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:  # noqa: BLE001 - every failure ends here, to be printed by one rank
+        exit_with(error)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="shardtrain", description="Train diffusers models sharded across devices with PyTorch FSDP.")
+    parser.add_argument("--version", action="version", version=f"shardtrain {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+        added.set_defaults(run=run)
+        return added
+
+    settings = "%(prog)s [--config FILE] [--SETTING VALUE ...]"
+    add_training_flags(command("train", _train, "Train, alone or under torchrun, srun or accelerate launch.", settings))
+
+    gather = command("gather", _gather, "Turn a checkpoint into files that stock diffusers loads.")
+    gather.add_argument(
+        "checkpoint",
+        type=Path,
+        help="A checkpoint, a run's folder for its newest, or a folder of .distcp files.",
+    )
+    gather.add_argument("--output_dir", type=Path, help="Where to write; by default into the checkpoint.")
+    gather.add_argument("--dtype", choices=("fp32", "fp16", "bf16"), help="By default as stored, which is fp32.")
+    gather.add_argument("--max_shard_size", default="10GB", help="Split larger models into files of this size (10GB).")
+    gather.add_argument(
+        "--weights", choices=("live", "ema"), help="By default both; with --pipeline the EMA if there is one."
+    )
+    gather.add_argument(
+        "--pipeline", action="store_true", help="Assemble a whole pipeline with the base model's other files."
+    )
+    gather.add_argument("--base_model", help="With --pipeline: where the base model is now, if it has moved.")
+    gather.add_argument("--overwrite", action="store_true", help="Replace what is in the way in --output_dir.")
+    gather.add_argument("--model_config", type=Path, help="For .distcp files: the model's config.json.")
+    gather.add_argument("--key_prefix", help="For .distcp files that hold the model twice: the one to take.")
+
+    inspect = command("inspect", _inspect, "Print what a checkpoint holds, and verify it.")
+    inspect.add_argument("checkpoint", type=Path, help="A checkpoint, or a run's folder for its newest.")
+
+    check_data = command(
+        "check-data", _check_data, "List every problem in the training data, and show samples.", settings
+    )
+    check_data.add_argument(
+        "--sheet",
+        type=Path,
+        default=Path("data-samples.png"),
+        help="Where to write the contact sheet (data-samples.png).",
+    )
+    add_training_flags(check_data)
+
+    demo = command("demo", _demo, "Train a miniature ControlNet on two sharded CPU ranks. Needs no download.")
+    demo.add_argument("--output_dir", type=Path, default=Path("demo-output"), help="Where to write (demo-output).")
+    return parser
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    settings = given_settings(arguments)
+    quiet_libraries()
+    from shardtrain.runtime.world import leave
+    from shardtrain.training.run import train
+
+    train(settings)
+    leave()
+
+
+def _check_data(arguments: argparse.Namespace) -> None:
+    settings = given_settings(arguments)
+    quiet_libraries()
+    from shardtrain.runtime.world import leave
+    from shardtrain.training.check_data import check_data
+
+    check_data(settings, arguments.sheet)
+    leave()
+
+
+def _gather(arguments: argparse.Namespace) -> None:
+    from shardtrain.checkpoint.export import ExportOptions, parse_size
+    from shardtrain.checkpoint.gather import distcp_folder, gather
+    from shardtrain.checkpoint.tensorfile import FLOAT_CODES
+
+    options = ExportOptions(FLOAT_CODES.get(arguments.dtype), parse_size(arguments.max_shard_size))
+    if foreign := distcp_folder(arguments.checkpoint):
+        if not (arguments.model_config and arguments.output_dir) or arguments.pipeline or arguments.weights:
+            raise ShardtrainError(
+                f"{foreign} holds .distcp files, which do not say what model they are of: pass --model_config and "
+                "--output_dir, and neither --pipeline nor --weights"
+            )
+        quiet_libraries()
+        from shardtrain.checkpoint.distcp import convert
+
+        convert(
+            foreign,
+            arguments.model_config,
+            arguments.output_dir,
+            key_prefix=arguments.key_prefix,
+            options=options,
+            overwrite=arguments.overwrite,
+        )
+        written = [arguments.output_dir]
+    elif arguments.model_config or arguments.key_prefix:
+        raise ShardtrainError(
+            f"--model_config and --key_prefix are for .distcp files, and {arguments.checkpoint} has none"
+        )
+    else:
+        written = gather(
+            arguments.checkpoint,
+            arguments.output_dir,
+            options=options,
+            weights=arguments.weights,
+            pipeline=arguments.pipeline,
+            base_model=arguments.base_model,
+            overwrite=arguments.overwrite,
+        )
+    for path in written:
+        print(f"Wrote {path}")
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from shardtrain.checkpoint.gather import open_checkpoint
+    from shardtrain.checkpoint.inspection import inspect
+
+    for line in inspect(open_checkpoint(arguments.checkpoint)):
+        print(line, flush=True)
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    quiet_libraries()
+    from shardtrain.demo.run import run_demo
+
+    run_demo(arguments.output_dir)

@@ -1,0 +1,23 @@
+"""Random tensors that belong to a sample, whichever rank and batch it is in."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from shardtrain.runtime.device import send
+from shardtrain.runtime.seeds import derive_seed
+
+
+class Draws:
+    """Drawn on the CPU, whose generator gives the same numbers on every machine."""
+
+    def __init__(self, seeds: list[int], device: torch.device) -> None:
+        self._seeds = seeds
+        self.device = device
+
+    def each(self, purpose: str, draw: Callable[[torch.Generator], torch.Tensor]) -> torch.Tensor:
+        """One draw for each sample, stacked on the CPU."""
+        return torch.stack([draw(torch.Generator().manual_seed(derive_seed(seed, purpose))) for seed in self._seeds])
+
+    def normal(self, purpose: str, shape: Sequence[int]) -> torch.Tensor:
+        return send(self.each(purpose, lambda generator: torch.randn(tuple(shape), generator=generator)), self.device)

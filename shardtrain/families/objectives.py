@@ -1,0 +1,104 @@
+"""How clean latents are noised, and what the denoiser should predict."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from diffusers import DDPMScheduler
+from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.families.draws import Draws
+from shardtrain.runtime.device import send
+from shardtrain.runtime.errors import ShardtrainError
+
+
+class Noised(NamedTuple):
+    noisy: torch.Tensor
+    timesteps: torch.Tensor
+    target: torch.Tensor
+    loss_weights: torch.Tensor
+
+
+class Objective(Protocol):
+    def noised(self, clean: torch.Tensor, draws: Draws) -> Noised: ...
+
+
+class Diffusion:
+    """Epsilon or v-prediction, on a discrete noise schedule."""
+
+    settings = ("prediction_type", "snr_gamma", "noise_offset", "input_perturbation")
+
+    def __init__(self, scheduler_config: dict[str, Any], config: TrainConfig) -> None:
+        scheduler = DDPMScheduler.from_config(scheduler_config)
+        name, prediction = scheduler_config.get("_class_name", ""), scheduler.config.prediction_type
+        if prediction not in ("epsilon", "v_prediction") or name.startswith(("EDM", "FlowMatch")):
+            raise ShardtrainError(
+                f'the base model\'s {name} with prediction_type "{prediction}" is not supported: '
+                "this family trains epsilon or v_prediction on a DDPM noise schedule"
+            )
+        self._predicts_velocity = prediction == "v_prediction"
+        self._signal_variance: torch.Tensor = scheduler.alphas_cumprod
+        self._config = config
+
+    def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
+        config, shape = self._config, clean.shape[1:]
+        count = len(self._signal_variance)
+        timesteps = draws.each("timestep", lambda generator: torch.randint(count, (), generator=generator))
+        variance = self._signal_variance[timesteps]
+        signal, sigma = (send(v.sqrt().view(-1, 1, 1, 1), draws.device) for v in (variance, 1 - variance))
+        noise = draws.normal("noise", shape)
+        if config.noise_offset:
+            noise = noise + config.noise_offset * draws.normal("noise offset", (shape[0], 1, 1))
+        added = noise
+        if config.input_perturbation:
+            added = noise + config.input_perturbation * draws.normal("perturbation", shape)
+        target = signal * noise - sigma * clean if self._predicts_velocity else noise
+        weights = self._loss_weights(variance / (1 - variance))
+        return Noised(
+            signal * clean + sigma * added, send(timesteps, draws.device), target, send(weights, draws.device)
+        )
+
+    def _loss_weights(self, snr: torch.Tensor) -> torch.Tensor:
+        gamma = self._config.snr_gamma
+        if gamma is None:
+            return torch.ones_like(snr)
+        # In this form, a last timestep with no signal at all does not give 0 / 0.
+        return snr.clamp(max=gamma) / (snr + 1) if self._predicts_velocity else (gamma / snr).clamp(max=1)
+
+
+class FlowMatching:
+    """Rectified flow: the velocity along the straight line from the latent to noise."""
+
+    settings = ("weighting_scheme", "logit_mean", "logit_std", "mode_scale", "flow_shift")
+
+    def __init__(self, scheduler_config: dict[str, Any], config: TrainConfig, *, loss_on_latent: bool = False) -> None:
+        self._steps = scheduler_config.get("num_train_timesteps", 1000)
+        # A scheduler that shifts by image size does so only when it samples.
+        static = 1.0 if scheduler_config.get("use_dynamic_shifting") else scheduler_config.get("shift", 1.0)
+        self._shift = config.flow_shift or static
+        self._loss_on_latent = loss_on_latent
+        self._config = config
+
+    def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
+        config = self._config
+        position = draws.each(
+            "timestep",
+            lambda generator: compute_density_for_timestep_sampling(
+                config.weighting_scheme,
+                1,
+                config.logit_mean,
+                config.logit_std,
+                config.mode_scale,
+                generator=generator,
+            )[0],
+        )
+        # One of the scheduler's training timesteps, which run from pure noise down to 1 / steps.
+        level = 1 - (position * self._steps).floor().clamp(0, self._steps - 1) / self._steps
+        sigma = self._shift * level / (1 + (self._shift - 1) * level)
+        weights = compute_loss_weighting_for_sd3(config.weighting_scheme, sigma)
+        if self._loss_on_latent:
+            weights = weights * sigma**2  # An error in the velocity moves the predicted latent sigma times as far.
+        sigma = send(sigma, draws.device)
+        velocity = draws.normal("noise", clean.shape[1:]) - clean
+        noisy = clean + sigma.view(-1, 1, 1, 1) * velocity
+        return Noised(noisy, sigma * self._steps, velocity, send(weights, draws.device))

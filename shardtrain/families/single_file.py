@@ -1,0 +1,53 @@
+"""Converting a single-file base model to a diffusers folder, once."""
+
+from pathlib import Path
+
+import diffusers
+import xxhash
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.files import appearing_whole, cache_folder, read_json, stamp
+from shardtrain.runtime.hub import ModelLocation
+from shardtrain.runtime.log import log
+
+
+def converted_folder(path: Path, config: TrainConfig) -> Path:
+    """The folder in the user's cache, made now if this version of the file has none."""
+    if path.suffix not in (".safetensors", ".ckpt"):
+        raise ShardtrainError(f"{path}: a base model is a folder, a Hub id, or a .safetensors or .ckpt file")
+    key = xxhash.xxh3_64_hexdigest(f"{stamp(path.resolve())}|{config.single_file_config}".encode(errors="replace"))
+    folder = cache_folder("converted") / key
+    if not folder.is_dir():
+        log.info(f"Converting {path} to {folder}. This is done once, and holds the whole model in host memory.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with appearing_whole(folder) as scratch:
+                _convert(path, config, scratch)
+        except OSError as error:
+            # Another node may have finished the same conversion first.
+            if not folder.is_dir():
+                raise ShardtrainError(f"{path} cannot be converted: {error}") from error
+    return folder
+
+
+def _convert(path: Path, config: TrainConfig, target: Path) -> None:
+    from diffusers.loaders.single_file import SingleFileComponentError
+    from diffusers.loaders.single_file_utils import fetch_diffusers_config, load_single_file_checkpoint
+
+    # diffusers reads a .ckpt with `weights_only`, so no code in it runs.
+    source = (
+        config.single_file_config
+        or fetch_diffusers_config(load_single_file_checkpoint(str(path)))["pretrained_model_name_or_path"]
+    )
+    try:
+        configs = ModelLocation(source, cache_dir=config.cache_dir).folder
+    except ShardtrainError as error:
+        raise ShardtrainError(f"{path} needs the configs of {error} Or pass --single_file_config.") from error
+    pipeline_class = getattr(diffusers, read_json(configs / "model_index.json")["_class_name"])
+    try:
+        pipeline_class.from_single_file(str(path), config=str(configs)).save_pretrained(target)
+    except (SingleFileComponentError, KeyError, ValueError) as error:
+        raise ShardtrainError(
+            f"{path} is not a whole {pipeline_class.__name__}: {str(error).splitlines()[0]}"
+        ) from error

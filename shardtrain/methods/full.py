@@ -1,0 +1,58 @@
+"""Fine-tuning all of the denoiser's weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from diffusers.models.embeddings import GaussianFourierProjection
+
+from shardtrain.checkpoint.manifest import Export
+from shardtrain.checkpoint.pretrained import model_export, untied_names
+from shardtrain.methods.method import (
+    CAPTION_SETTINGS,
+    DREAMBOOTH_SETTINGS,
+    FINE_TUNING_DEFAULTS,
+    Blueprints,
+    Method,
+    PipelineMaker,
+)
+
+
+class Full(Method):
+    name = "full"
+    settings = (*CAPTION_SETTINGS, *DREAMBOOTH_SETTINGS)
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **FINE_TUNING_DEFAULTS,
+        "output_dir": "sd-model-finetuned",
+        "validation_epochs": 1,
+    }
+    leaves_pipeline = True
+
+    def prepare(self, blueprints: Blueprints) -> None:
+        for component in self.trained_components():
+            model = blueprints[component].model.requires_grad_(True)
+            for module in model.modules():
+                if isinstance(module, GaussianFourierProjection):
+                    module.requires_grad_(False)  # Random frequencies, which the stock class never trains.
+
+    def exports(self, blueprints: Blueprints) -> list[Export]:
+        models = {component: blueprints[component].model for component in self.trained_components()}
+        return [
+            model_export(model, component, {name: f"{component}.{name}" for name in untied_names(model)})
+            for component, model in models.items()
+        ]
+
+    def load_result(self, folder: Path, make_pipeline: PipelineMaker) -> Any:
+        base = self.family.base
+        return make_pipeline(
+            {
+                name: base.component_class(name).from_pretrained(folder / name, dtype=self.family.dtype)
+                for name in self.trained_components()
+            }
+        )
+
+    def usage(self, base: str, result: str) -> list[str]:
+        return [
+            "from diffusers import DiffusionPipeline",
+            f"pipeline = DiffusionPipeline.from_pretrained({result!r})",
+        ]

@@ -1,0 +1,96 @@
+"""From the user's settings to a family, a method and a complete config."""
+
+import secrets
+from pathlib import Path
+
+from shardtrain.config.checks import check_consistency, is_changed
+from shardtrain.config.parsing import Settings
+from shardtrain.config.schema import TrainConfig
+from shardtrain.families import FAMILIES
+from shardtrain.families.base_model import BaseModel, new_base_model, open_base_model
+from shardtrain.families.family import Family
+from shardtrain.families.single_file import converted_folder
+from shardtrain.methods import METHODS
+from shardtrain.methods.method import Blueprints, Method
+from shardtrain.runtime.errors import ShardtrainError
+
+# Pairs of settings that say one thing in two ways. Giving the first drops a script's default for the second.
+_ALTERNATIVES = {"validation_steps": "validation_epochs", "num_train_epochs": "max_train_steps"}
+
+
+def find_base_model(settings: Settings, *, with_weights: bool = True) -> BaseModel:
+    config = TrainConfig(**settings)
+    name = config.pretrained_model_name_or_path
+    if bool(name) == bool(config.model_config_name_or_path):
+        raise ShardtrainError(
+            "pass --pretrained_model_name_or_path; or, for a new unconditional model, "
+            "--model_config_name_or_path instead"
+        )
+    if not name:
+        return new_base_model(config)
+    if Path(name).is_file():
+        name = str(converted_folder(Path(name), config))
+    return open_base_model(config, name, with_weights=with_weights)
+
+
+def family_of(base: BaseModel, method: str) -> type[Family]:
+    pipeline = base.index.get("_class_name")
+    family = next((known for known in FAMILIES if pipeline in (known.pipeline, *known.related_pipelines)), None)
+    if family is None or method not in family.methods:
+        problem = f"--method {method} is not available for {pipeline}" if family else f"{base.root} is a {pipeline}"
+        supported = "".join(f"\n  {known.pipeline}: {', '.join(known.methods)}" for known in FAMILIES)
+        raise ShardtrainError(f"{problem}. What can be trained:{supported}")
+    return family
+
+
+def foreign_settings(family: type[Family] | None, method: type[Method]) -> dict[str, str]:
+    """The settings that belong to other families or methods, each with what it is for."""
+    foreign = {}
+    for own, kind, alternatives in ((family, "the family", FAMILIES), (method, "--method", METHODS.values())):
+        for name in {name for other in alternatives for name in other.settings}:
+            if own and name not in own.settings:
+                foreign[name] = f"{kind} {' or '.join(other.name for other in alternatives if name in other.settings)}"
+    return foreign
+
+
+def complete_config(settings: Settings, family: type[Family] | None) -> TrainConfig:
+    """Fill in the defaults of diffusers' script for this family and method, and refuse what does not apply."""
+    method = METHODS[settings.get("method", TrainConfig.method)]
+    defaults = {**method.defaults, **(family.defaults(method.name) if family else {})}
+    for given, displaced in _ALTERNATIVES.items():
+        if given in settings:
+            defaults.pop(displaced, None)
+    config = TrainConfig(**{**defaults, **settings})
+    for name, owner in sorted(foreign_settings(family, method).items()):
+        if is_changed(config, name):
+            this = f"{family.name} {method.name}" if family else method.name
+            raise ShardtrainError(f"--{name} is for {owner}, and this run is {this}")
+    check_consistency(config)
+    return config
+
+
+def new_seed() -> int:
+    return secrets.randbelow(2**31)
+
+
+def make_method(config: TrainConfig, base: BaseModel) -> Method:
+    family = family_of(base, config.method)(config, base)
+    sides = {
+        "resolution": config.resolution,
+        **({"bucket_step": config.bucket_step} if config.aspect_ratio_buckets else {}),
+    }
+    for name, side in sides.items():
+        if side % family.size_multiple:
+            raise ShardtrainError(f"--{name} {side} must be a multiple of {family.size_multiple} for this model")
+    return METHODS[config.method](family)
+
+
+def make_blueprints(method: Method) -> Blueprints:
+    """Every model of the run, on the meta device. This checks the weight files, but reads no weights."""
+    family = method.family
+    blueprints = {name: family.blueprint(name) for name in (family.denoiser, *family.encoders)}
+    root = family.base.root
+    if root and root.variant and family.base.with_weights and not family.base.components[family.denoiser].has_variant():
+        raise ShardtrainError(f'{root}: its {family.denoiser} has no weights of the variant "{root.variant}"')
+    method.prepare(blueprints)
+    return blueprints

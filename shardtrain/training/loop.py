@@ -1,0 +1,63 @@
+"""The training loop. It names no family and no method."""
+
+import time
+from collections.abc import Iterable
+
+from shardtrain.data.batches import Batch
+from shardtrain.runtime.device import peak_memory_bytes
+from shardtrain.runtime.stop import Stopped, StopRequest
+from shardtrain.runtime.world import World
+from shardtrain.training.checkpoints import Checkpoints
+from shardtrain.training.reporting import Reporter
+from shardtrain.training.state import TrainState
+from shardtrain.training.step import train_step
+from shardtrain.training.validation import Validator
+
+# How long a failing rank stays alive for a checkpoint that is still being written.
+_SAVE_GRACE_SECONDS = 120
+
+
+def run_loop(
+    state: TrainState,
+    updates: Iterable[list[Batch]],
+    checkpoints: Checkpoints,
+    validator: Validator,
+    reporter: Reporter,
+    stop: StopRequest,
+    world: World,
+) -> None:
+    """Returns, or raises Stopped, with the last finished update safely on disk."""
+    progress = state.progress
+    try:
+        if progress.step == 0 and validator.due(0):
+            validator.run(state)
+        started = time.perf_counter()
+        for update in updates:
+            waited = time.perf_counter() - started
+            result = train_step(state, update, world)
+            seconds = time.perf_counter() - started
+            reporter.log(
+                progress.step,
+                {
+                    **result._asdict(),
+                    "step_seconds": seconds,
+                    "data_wait_seconds": waited,
+                    "samples_per_second": progress.global_batch / seconds,
+                    "peak_memory_bytes": peak_memory_bytes(world.device),
+                },
+            )
+            stop.raise_if_agreed()
+            if checkpoints.due(progress.step):
+                reporter.sync()
+                checkpoints.save(state)
+            if validator.due(progress.step):
+                validator.run(state)
+            started = time.perf_counter()
+    except Stopped:
+        reporter.sync()
+        checkpoints.save(state, blocking=True)
+        checkpoints.saver.wait()
+        raise
+    except Exception:
+        checkpoints.saver.let_finish(_SAVE_GRACE_SECONDS)
+        raise

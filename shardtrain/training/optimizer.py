@@ -1,0 +1,78 @@
+"""AdamW on sharded weights, its schedule, and its state by name."""
+
+from collections.abc import Callable
+
+import torch
+from diffusers.optimization import get_scheduler
+from torch import nn
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.methods.method import Method
+from shardtrain.sharding.loading import overwrite
+from shardtrain.sharding.weights import Weights
+
+
+def schedule(config: TrainConfig, total_steps: int, peak: float) -> Callable[[int], float]:
+    """diffusers' learning-rate curve as a function of the number of finished updates. It has no state to save."""
+    scheduler = get_scheduler(
+        config.lr_scheduler,
+        torch.optim.SGD([torch.empty(0)], lr=peak),
+        num_warmup_steps=config.lr_warmup_steps,
+        num_training_steps=total_steps,
+        num_cycles=config.lr_num_cycles,
+        power=config.lr_power,
+    )
+    return scheduler.lr_lambdas[0]
+
+
+class Optimizer:
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], method: Method, global_batch: int, total_steps: int
+    ) -> None:
+        config = method.config
+        self.parameters = parameters
+        by_component: dict[str, list[nn.Parameter]] = {}
+        for name, parameter in parameters.items():
+            by_component.setdefault(name.partition(".")[0], []).append(parameter)
+        groups = [{"params": members, **method.optimizer_options(name)} for name, members in by_component.items()]
+        self._adam = torch.optim.AdamW(
+            groups, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_epsilon, fused=True
+        )
+        scale = global_batch if config.scale_lr else 1
+        self._peaks = [group["lr"] * scale for group in self._adam.param_groups]
+        self._schedule = schedule(config, total_steps, self._peaks[0])
+
+    def learning_rate(self, finished_steps: int) -> float:
+        """That of the first component that trains."""
+        return self._peaks[0] * self._schedule(finished_steps)
+
+    def step(self, finished_steps: int) -> None:
+        for group, peak in zip(self._adam.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * self._schedule(finished_steps)
+        self._adam.step()
+
+    def zero_grad(self) -> None:
+        self._adam.zero_grad()
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """A parameter that has never had a gradient has none."""
+        return {
+            f"{name}.{key}": tensor
+            for name, parameter in self.parameters.items()
+            for key, tensor in self._adam.state.get(parameter, {}).items()
+        }
+
+    def restore(self, stored: Weights) -> None:
+        for name, parameter in self.parameters.items():
+            if f"{name}.step" not in stored:
+                continue
+            state = self._adam.state[parameter]
+            state["step"] = stored[f"{name}.step"].whole().to(parameter.device, torch.float32, copy=True)
+            for key in ("exp_avg", "exp_avg_sq"):
+                state[key] = torch.zeros_like(parameter, requires_grad=False)
+                overwrite(state[key], stored[f"{name}.{key}"])
+
+    def release(self) -> None:
+        self.parameters.clear()
+        self._adam.state.clear()
+        self._adam.param_groups.clear()

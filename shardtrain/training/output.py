@@ -1,0 +1,86 @@
+"""A run's folder: claiming it, clearing it, and leaving the result in it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from shardtrain.checkpoint.export import is_model_weights, write_export
+from shardtrain.checkpoint.folder import checkpoints_in, locked, set_aside
+from shardtrain.checkpoint.pipeline import write_pipeline
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.config.parsing import Settings, to_yaml
+from shardtrain.config.schema import TrainConfig
+from shardtrain.methods.method import Method
+from shardtrain.runtime.errors import ShardtrainError, first_few
+from shardtrain.runtime.files import appearing_whole, publishing, remove, remove_scratch
+from shardtrain.runtime.log import log
+from shardtrain.runtime.shared import hosts_without
+from shardtrain.runtime.world import World
+
+_RESULT_PATTERNS = ("config.json", "model_index.json", "*.safetensors", "*.bin")
+VALIDATION = "validation"
+
+
+@contextmanager
+def claimed(run: Path, world: World) -> Iterator[None]:
+    """A collective."""
+    if strangers := hosts_without(run, world.channel):
+        raise ShardtrainError(
+            f"--output_dir {run} is not the same folder for rank 0 and for {first_few(strangers)}. "
+            "Put it on a file system that all nodes share."
+        )
+    with ExitStack() as stack:
+        world.channel.on_main(lambda: stack.enter_context(locked(run)))
+        yield
+
+
+def _continues_here(run: Path, resumed: Checkpoint | None) -> bool:
+    return resumed is not None and resumed.path.resolve().is_relative_to(run.resolve())
+
+
+def check_nothing_is_lost(config: TrainConfig, resumed: Checkpoint | None) -> None:
+    run = Path(config.output_dir)
+    for source in (config.pretrained_model_name_or_path, config.controlnet_model_name_or_path):
+        if source and Path(source).resolve() == run.resolve():
+            raise ShardtrainError(f"--output_dir {run} is the model that training starts from: choose another")
+    earlier = [
+        *checkpoints_in(run).values(),
+        *(path for pattern in _RESULT_PATTERNS for path in run.glob(pattern)),
+    ]
+    if earlier and not (config.overwrite_output_dir or _continues_here(run, resumed)):
+        raise ShardtrainError(
+            f"{run} holds an earlier run ({first_few([path.name for path in earlier], 3)}). Continue it with "
+            "--resume_from_checkpoint latest, replace it with --overwrite_output_dir, or choose another --output_dir."
+        )
+
+
+def prepare(run: Path, settings: Settings, resumed: Checkpoint | None) -> None:
+    """Called when nothing can stop training from starting any more, since it deletes."""
+    remove_scratch(run)
+    if resumed and _continues_here(run, resumed):
+        for step, path in checkpoints_in(run).items():
+            # Left in place, these would win over this run's checkpoints in `latest` and in rotation.
+            if step >= resumed.manifest.step and path.resolve() != resumed.path.resolve():
+                log.warning(f"moved {path}, which this run does not continue, to {set_aside(path)}")
+    else:
+        for path in [*checkpoints_in(run).values(), *(run / VALIDATION).glob("step-*")]:
+            remove(path)
+    with appearing_whole(run / "run.yaml") as scratch:
+        scratch.write_text(to_yaml(settings), encoding="utf-8")
+
+
+def write_result(method: Method, last: Path) -> None:
+    """Gather the last checkpoint into the run's folder, laid out as diffusers' scripts leave theirs."""
+    checkpoint, run = Checkpoint(last), Path(method.config.output_dir)
+    manifest, ema = checkpoint.manifest, method.config.use_ema and checkpoint.manifest.ema is not None
+    try:
+        with publishing(run, is_model_weights) as scratch:
+            if method.leaves_pipeline and manifest.pipeline:
+                write_pipeline(checkpoint, manifest.pipeline, scratch, ema=ema)
+            else:
+                for export in manifest.exports:
+                    write_export(export, checkpoint.weights(ema), scratch)
+    except OSError as error:
+        raise ShardtrainError(
+            f"could not write the result: {error}. `shardtrain gather {last}` makes it later."
+        ) from error

@@ -1,0 +1,103 @@
+"""Finding the checkpoint to resume from, and fitting this run to it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from shardtrain.checkpoint.folder import checkpoints_in, locate
+from shardtrain.checkpoint.manifest import MODEL, DamagedCheckpoint
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.restore import open_verified
+from shardtrain.config.parsing import Settings
+from shardtrain.config.schema import TrainConfig
+from shardtrain.runtime.errors import ShardtrainError, first_few
+from shardtrain.runtime.log import log
+from shardtrain.runtime.world import World
+
+_NOT_WORTH_LISTING = ("resume_from_checkpoint", "overwrite_output_dir", "stop_file")
+
+
+def find_checkpoint(config: TrainConfig, world: World) -> Checkpoint | None:
+    """Verified byte for byte. A collective."""
+    wanted, run = config.resume_from_checkpoint, Path(config.output_dir)
+    if not wanted:
+        return None
+    if wanted != "latest":
+        return open_verified(world.channel.on_main(lambda: _named(wanted, run)), world)
+    damage = []
+    for path in world.channel.on_main(lambda: list(checkpoints_in(run).values())[::-1]):
+        try:
+            checkpoint = open_verified(path, world)
+        except DamagedCheckpoint as error:
+            damage.append(str(error))
+            continue
+        if damage:
+            log.warning(f"falling back to {path}, since what is newer is damaged: {'; '.join(damage)}")
+        return checkpoint
+    if damage:
+        raise ShardtrainError(f"no checkpoint in {run} is intact:\n  " + first_few(damage, 5, "\n  "))
+    log.info(f"No checkpoint in {run}: starting afresh.")
+    return None
+
+
+def _named(wanted: str, run: Path) -> Path:
+    for path in (run / wanted, Path(wanted)):
+        if path.is_dir():
+            return locate(path)
+    present = ", ".join(path.name for path in checkpoints_in(run).values()) or "none"
+    raise ShardtrainError(f"--resume_from_checkpoint: {wanted} does not exist. The checkpoints in {run}: {present}")
+
+
+def continued_config(config: TrainConfig, checkpoint: Checkpoint, ranks: int) -> TrainConfig:
+    """Keep the checkpoint's seed unless one is given, and always its global batch, which the sample order rests on."""
+    manifest = checkpoint.manifest
+    if (method := manifest.run_config.get("method")) != config.method:
+        raise ShardtrainError(f"{checkpoint.path} was trained with --method {method}, not {config.method}")
+    wanted, per_pass = manifest.progress["global_batch"], config.train_batch_size * ranks
+    if wanted % per_pass:
+        raise ShardtrainError(
+            f"{checkpoint.path} has a global batch of {wanted}, which {ranks} ranks with --train_batch_size "
+            f"{config.train_batch_size} cannot make. {_batch_advice(wanted, config.train_batch_size, ranks)}"
+        )
+    accumulation = wanted // per_pass
+    if accumulation != config.gradient_accumulation_steps:
+        log.info(
+            f"Using --gradient_accumulation_steps {accumulation}, not {config.gradient_accumulation_steps}, "
+            f"to keep the checkpoint's global batch of {wanted}."
+        )
+    seed = manifest.run_config["seed"] if config.seed is None else config.seed
+    return replace(config, seed=seed, gradient_accumulation_steps=accumulation)
+
+
+def _batch_advice(global_batch: int, batch: int, ranks: int) -> str:
+    if global_batch % ranks:
+        counts = ", ".join(str(count) for count in range(1, global_batch + 1) if global_batch % count == 0)
+        return f"Run on a number of ranks that divides it: {counts}."
+    per_rank = global_batch // ranks
+    size = max(size for size in range(1, batch + 1) if per_rank % size == 0)
+    return f"Pass --train_batch_size {size} --gradient_accumulation_steps {per_rank // size}."
+
+
+def check_fit(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Refuse a checkpoint of another model, given the shapes of what this run stores."""
+    stored = checkpoint.group(MODEL)
+    problems = [f"{name} is not in this model" for name in stored.pieces if name not in shapes]
+    for name, shape in shapes.items():
+        if name not in stored.pieces:
+            problems.append(f"{name} is not in the checkpoint")
+        elif (found := stored.spec(name).shape) != shape:
+            problems.append(f"{name} is {list(found)} there and {list(shape)} here")
+    if problems:
+        raise ShardtrainError(f"{checkpoint.path} is of another model: {first_few(problems, 3, '; ')}")
+
+
+def report_changes(checkpoint: Checkpoint, settings: Settings, data_fingerprint: str) -> None:
+    before = checkpoint.manifest.run_config
+    changes = [
+        f"\n  {name}: {before[name]} -> {value}"
+        for name, value in settings.items()
+        if before.get(name, value) != value and name not in _NOT_WORTH_LISTING
+    ]
+    changed = f" Changed settings:{''.join(changes)}" if changes else ""
+    log.info(f"Resuming from {checkpoint.path}, at step {checkpoint.manifest.step}.{changed}")
+    if checkpoint.manifest.progress["data_fingerprint"] not in ("", data_fingerprint):
+        log.warning("the training data has changed since this checkpoint, so the order of samples may differ")

@@ -1,0 +1,65 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from shardtrain.training.libraries import quiet_libraries
+
+quiet_libraries()
+# Only the tests marked `gpu` use one, and they ask for it.
+os.environ["SHARDTRAIN_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import torch  # noqa: E402
+
+from tests.support import models  # noqa: E402
+
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["SHARDTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """`base("sdxl")` is the folder of a tiny pipeline. Do not change it."""
+
+    @cache
+    def saved(family):
+        folder = tmp_path_factory.mktemp(family)
+        torch.manual_seed(0)
+        models.PIPELINES[family]().save_pretrained(folder)
+        return folder
+
+    return saved
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return models.write_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def start_controlnet(base, tmp_path_factory):
+    """A ControlNet for `base("sd")` whose every layer gets a gradient."""
+    folder = tmp_path_factory.mktemp("controlnet")
+    torch.manual_seed(1)
+    models.controlnet().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def job(base, data, start_controlnet, tmp_path):
+    """The settings of the main job."""
+    return {
+        "pretrained_model_name_or_path": base("sd"),
+        "controlnet_model_name_or_path": start_controlnet,
+        "train_data_dir": data,
+        "output_dir": tmp_path / "out",
+    }

@@ -1,0 +1,22 @@
+"""Imported once by the fork server, so that starting a rank takes no time."""
+
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+from shardtrain.training.libraries import quiet_libraries
+
+quiet_libraries()
+
+import diffusers  # noqa: E402
+import torch._dynamo  # noqa: E402
+import torch.utils.tensorboard  # noqa: E402, F401
+import transformers  # noqa: E402
+
+import shardtrain.training.run  # noqa: E402, F401
+from shardtrain.families import FAMILIES  # noqa: E402
+
+for family in FAMILIES:
+    for name in filter(None, (family.pipeline, family.controlnet_pipeline)):
+        getattr(diffusers, name)
+_ = transformers.T5EncoderModel, transformers.CLIPTextModel

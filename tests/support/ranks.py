@@ -1,0 +1,101 @@
+"""Real processes on gloo, forked from a server that has already paid for the imports."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cloudpickle
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _rank_main(work, environment, folder, directory):
+    os.setpgrp()
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(directory)
+    rank = environment["RANK"]
+    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    result = pickle.loads(work)()
+    (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(result))
+    sys.stdout.flush()
+    from shardtrain.runtime.world import leave
+
+    leave()
+
+
+class Job:
+    """`work` running on `size` ranks. Use it in a `with`, which ends whatever is left."""
+
+    def __init__(self, work, size, *, ranks_on_node=None, env=None):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._folder = Path(self._scratch.name)
+        per_node = ranks_on_node or size
+        shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": size}
+        self.processes = []
+        for rank in range(size):
+            own = {**shared, "RANK": rank, "LOCAL_RANK": rank % per_node, "LOCAL_WORLD_SIZE": per_node, **(env or {})}
+            arguments = (cloudpickle.dumps(work), {k: str(v) for k, v in own.items()}, self._folder, Path.cwd())
+            self.processes.append(_CONTEXT.Process(target=_rank_main, args=arguments))
+            self.processes[-1].start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+        self._scratch.cleanup()
+
+    def kill(self):
+        for process in self.processes:
+            if process.is_alive():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()
+        for process in self.processes:
+            process.join()
+
+    def wait(self, timeout=180):
+        """The exit codes."""
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        assert not any(process.is_alive() for process in self.processes), f"timed out:\n{self.output}"
+        return [process.exitcode for process in self.processes]
+
+    def wait_until(self, condition, timeout=120):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert any(process.is_alive() for process in self.processes) or condition(), self.output
+            assert time.monotonic() < deadline, f"timed out:\n{self.output}"
+            time.sleep(0.01)
+
+    @property
+    def output(self):
+        return "".join(path.read_text() for path in sorted(self._folder.glob("*.log")))
+
+    def results(self, timeout=180):
+        assert set(self.wait(timeout)) == {0}, self.output
+        return [pickle.loads((self._folder / f"{rank}.result").read_bytes()) for rank in range(len(self.processes))]
+
+
+def on_ranks(size, work, *, timeout=180, **options):
+    """What `work()` returns on each rank."""
+    with Job(work, size, **options) as job:
+        return job.results(timeout)
