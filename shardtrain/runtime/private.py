@@ -1,4 +1,4 @@
-"""Every use of a private torch API. Start here when a new torch release breaks something."""
+"""Every use of a private API of torch or transformers. Start here when a new release breaks something."""
 
 import copy
 from typing import Any
@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["TorchDispatchMode", "lerp_all", "scale_all", "stock_class", "tree_map_only", "unwrapped_copy"]
+__all__ = ["keep_hidden_states_available", "TorchDispatchMode", "lerp_all", "scale_all", "stock_class", "tree_map_only", "unwrapped_copy"]
 
 _FSDP_ATTRIBUTES = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 _HOOK_TABLES = (
@@ -32,6 +32,14 @@ def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: floa
 def stock_class(module: nn.Module) -> type[nn.Module]:
     """The class that `module` had before `fully_shard` renamed it."""
     return next(cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, FSDPModule))
+
+
+def keep_hidden_states_available(unit: nn.Module) -> None:
+    """transformers looks up what a model can output by its class, which `fully_shard` has just replaced."""
+    if hasattr(unit, "_can_record_outputs"):
+        from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
+
+        _CAN_RECORD_REGISTRY[unit] = unit._can_record_outputs
 
 
 def unwrapped_copy(model: nn.Module, replacements: dict[int, torch.Tensor]) -> nn.Module:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.log import format_bytes
-from shardtrain.runtime.private import stock_class
+from shardtrain.runtime.private import keep_hidden_states_available, stock_class
 from shardtrain.runtime.world import World, join
 from shardtrain.sharding.policies import Policy, block_policy, select_units
 from shardtrain.sharding.shards import local_bytes
@@ -63,6 +63,7 @@ def shard(
                 reshard_after_forward=frees_after_forward,
                 ignored_params=whole,
             )
+            keep_hidden_states_available(unit)
     return model
 
 

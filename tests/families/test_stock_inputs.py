@@ -1,0 +1,167 @@
+"""Training calls the models as the stock pipelines do."""
+
+import inspect
+
+import diffusers
+import pytest
+import torch
+from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
+
+from shardtrain.data.images import to_image
+from shardtrain.families.draws import Draws
+from shardtrain.families.family import Inputs
+from shardtrain.methods.loss import batch_loss
+from tests.support import models as tiny
+from tests.support.cells import cell_settings
+from tests.support.inprocess import CPU, method_for, random_batch, whole_models
+from tests.support.reference import draw
+
+TEXT_FAMILIES = ["sd", "sdxl", "sd3", "flux"]
+HEIGHT, WIDTH = 16, 24
+
+
+def record_calls(models, names):
+    calls = {}
+
+    def record(name, module, arguments, keywords, output):
+        bound = inspect.signature(module.forward).bind(*arguments, **keywords)
+        bound.apply_defaults()
+        calls.setdefault(name, (dict(bound.arguments), output))
+
+    for name in names:
+        models[name].register_forward_hook(lambda *call, name=name: record(name, *call), with_kwargs=True)
+    return calls
+
+
+def assert_same_argument(name, ours, stock):
+    if isinstance(stock, dict):
+        assert ours.keys() == stock.keys()
+        ours, stock = list(ours.values()), [stock[key] for key in ours]
+    if isinstance(stock, list | tuple):
+        for pair in zip(ours, stock, strict=True):
+            assert_same_argument(name, *pair)
+    elif isinstance(stock, torch.Tensor):
+        assert ours.shape == stock.shape or stock.ndim == 0, name
+        torch.testing.assert_close(ours.float(), stock.float().expand_as(ours), atol=1e-5, rtol=1e-4, msg=name)
+    else:
+        assert ours == stock, name
+
+
+@pytest.mark.parametrize("family_name", TEXT_FAMILIES)
+def test_denoiser_and_controlnet_get_what_the_stock_pipeline_gives_them(family_name, base, data):
+    method = method_for(cell_settings(family_name, "controlnet", base, data))
+    family, models = method.family, whole_models(method)
+    tiny.perturbed(models["controlnet"]).eval()
+    # With no spread, the pipeline's latent sample and ours are both the mean.
+    encode = models["vae"].encode
+    models["vae"].encode = lambda pixels: _without_spread(encode(pixels))
+    batch = random_batch(["a cat"], conditioning=True, size=(HEIGHT, WIDTH))
+    calls = record_calls(models, ("controlnet", family.denoiser))
+
+    pipeline = getattr(diffusers, family.controlnet_pipeline).from_pretrained(
+        base(family_name), **{name: models[name] for name in ("controlnet", "vae", family.denoiser)}
+    )
+    arguments = {family.control_argument: to_image(batch.conditioning["pixels"][0].numpy()), "guidance_scale": 1.0}
+    if family_name in ("sd3", "flux"):
+        arguments |= {"max_sequence_length": 8, "guidance_scale": 3.5 if family_name == "flux" else 1.0}
+    noisy = torch.randn(1, 4, HEIGHT // 2, WIDTH // 2)
+    start = pipeline._pack_latents(noisy, 1, 4, *noisy.shape[2:]) if family_name == "flux" else noisy
+    pipeline("a cat", height=HEIGHT, width=WIDTH, latents=start, num_inference_steps=2, **arguments)
+    stock = dict(calls)
+
+    calls.clear()
+    with torch.no_grad():
+        control = family.control_input(models, batch.conditioning, Draws([0], CPU))
+        text = family.encode_text(models, ["a cat"], CPU)
+        prediction = family.predict(
+            models, Inputs(noisy, pipeline.scheduler.timesteps[:1], text, batch.geometry, control)
+        )
+    for name, (expected, _) in stock.items():
+        for argument, value in expected.items():
+            if not (argument == "joint_attention_kwargs" and not value):
+                assert_same_argument(f"{name}: {argument}", calls[name][0][argument], value)
+    expected = stock[family.denoiser][1][0]
+    if family_name == "flux":
+        expected = pipeline._unpack_latents(expected, HEIGHT, WIDTH, 2)
+    torch.testing.assert_close(prediction, expected, atol=1e-5, rtol=1e-4)
+
+
+def _without_spread(output):
+    output.latent_dist.std = torch.zeros_like(output.latent_dist.std)
+    return output
+
+
+@pytest.mark.parametrize("family_name", TEXT_FAMILIES)
+def test_training_latents_are_those_inside_the_stock_pipeline(family_name, base, data):
+    family = method_for(cell_settings(family_name, "full", base, data)).family
+    pipeline, seen = diffusers.DiffusionPipeline.from_pretrained(base(family_name)), {}
+    decode = pipeline.vae.decode
+    pipeline.vae.decode = lambda latents, **options: decode(seen.setdefault("decoded", latents), **options)
+    options = {"max_sequence_length": 8} if family_name in ("sd3", "flux") else {}
+    pipeline(
+        "a",
+        height=16,
+        width=16,
+        num_inference_steps=1,
+        callback_on_step_end=lambda p, i, t, k: seen.update(k) or k,
+        **options,
+    )
+    inside = pipeline._unpack_latents(seen["latents"], 16, 16, 2) if family_name == "flux" else seen["latents"]
+    distribution = {"mean": seen["decoded"], "std": torch.zeros_like(inside)}
+    torch.testing.assert_close(family.clean_latents({}, distribution, Draws([0], CPU)), inside, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family_name", [*TEXT_FAMILIES, "sd_v", "unconditional"])
+def test_a_perfect_prediction_makes_the_stock_scheduler_recover_the_latent(family_name, base):
+    family = method_for({"pretrained_model_name_or_path": base(family_name), "method": "full"}).family
+    scheduler = diffusers.DiffusionPipeline.from_pretrained(base(family_name)).scheduler
+    for seed in range(6):
+        clean = torch.rand(1, 4, 4, 4, generator=torch.Generator().manual_seed(seed)) - 0.5
+        noised = family.objective.noised(clean, Draws([seed], CPU))
+        if family_name in ("sd3", "flux"):
+            assert (scheduler.timesteps - noised.timesteps).abs().min() < 1e-3, "one of its training timesteps"
+            one_step = type(scheduler)(shift=1.0)
+            one_step.set_timesteps(sigmas=[noised.timesteps.item() / 1000])
+            recovered = one_step.step(noised.target, one_step.timesteps[0], noised.noisy).prev_sample
+        else:
+            scheduler.set_timesteps(1000 - 1)
+            recovered = scheduler.step(noised.target, int(noised.timesteps), noised.noisy).pred_original_sample
+        torch.testing.assert_close(recovered, clean, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("scheme", ["logit_normal", "mode", "sigma_sqrt", "cosmap", "none"])
+def test_flow_matching_samples_and_weights_as_the_stock_recipe_does(scheme, base):
+    settings = {
+        "pretrained_model_name_or_path": base("sd3"),
+        "weighting_scheme": scheme,
+        "flow_shift": 2.0,
+        "logit_mean": 0.5,
+    }
+    seeds, clean = list(range(40)), torch.randn(40, 4, 2, 2)
+    noised = method_for(settings).family.objective.noised(clean, Draws(seeds, CPU))
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=2.0)
+    indices = (
+        draw(seeds, "timestep", compute_density_for_timestep_sampling, scheme, 1, 0.5, 1.0, 1.29)[:, 0] * 1000
+    ).long()
+    torch.testing.assert_close(noised.timesteps, scheduler.timesteps[indices], atol=1e-3, rtol=1e-4)
+    # The stock script preconditions: it turns the velocity into a latent, and compares that with the clean one.
+    sigmas, velocity = scheduler.sigmas[indices].view(-1, 1, 1, 1), torch.randn_like(clean)
+    stock = compute_loss_weighting_for_sd3(scheme, sigmas) * (noised.noisy - sigmas * velocity - clean).square()
+    ours = noised.loss_weights * (velocity - noised.target).square().mean(dim=(1, 2, 3))
+    torch.testing.assert_close(ours, stock.mean(dim=(1, 2, 3)), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family_name", TEXT_FAMILIES)
+def test_a_micro_step_never_reads_a_value_back_from_the_device(family_name, base, data):
+    """Meta tensors have no values, so any `.item()` or copy to the host raises."""
+    method = method_for(cell_settings(family_name, "controlnet", base, data))
+    models = {name: model.to("meta") for name, model in whole_models(method).items()}
+    batch_loss(method.family, models, random_batch(conditioning=True), torch.device("meta")).backward()
+    assert any(parameter.grad is not None for parameter in models["controlnet"].parameters())
+
+
+def test_every_sample_has_its_own_noise_and_timestep(base):
+    objective = method_for({"pretrained_model_name_or_path": base("sd")}).family.objective
+    together = objective.noised(torch.zeros(4, 4, 2, 2), Draws([1, 2, 3, 4], CPU))
+    assert len(set(together.timesteps.tolist())) == len(set(together.target.sum(dim=(1, 2, 3)).tolist())) == 4
+    assert torch.equal(objective.noised(torch.zeros(1, 4, 2, 2), Draws([3], CPU)).target[0], together.target[2])
