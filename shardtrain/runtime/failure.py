@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import sys
 import time
 import traceback
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
     from shardtrain.runtime.watchdog import Watchdog
 
 _BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset)")
+# How long a rank leaves for one that is better placed to speak.
 _PATIENCE_SECONDS = 3.0
 
 
@@ -22,33 +22,32 @@ def exit_with(error: Exception) -> NoReturn:
     module = sys.modules.get("shardtrain.runtime.world")
     world = module.joined() if module else None
     if world is not None and world.watchdog is not None:
-        _exit_job(error, world.watchdog, f"rank {world.rank} on {socket.gethostname()}: " if world.size > 1 else "")
+        _end_job(error, world.watchdog, world.rank, world.size)
     if int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0):
         # The ranks have not met. If the node's first has the same error, it speaks and the launcher ends us.
         time.sleep(_PATIENCE_SECONDS)
-    _print(error, "")
+    print(_report(error), end="", file=sys.stderr, flush=True)
     sys.exit(1)
 
 
-def _exit_job(error: Exception, watchdog: "Watchdog", place: str) -> NoReturn:
+def _end_job(error: Exception, watchdog: "Watchdog", rank: int, size: int) -> NoReturn:
+    place = f" ({watchdog.name})" if size > 1 else ""
+    # The watchdog cuts these waits short as soon as another rank has spoken.
     if isinstance(error, OtherRankFailed):
-        time.sleep(1)  # That rank has the traceback, so let it claim the failure.
-    elif (
-        isinstance(error, RuntimeError) and _BROKEN_COLLECTIVE.search(str(error)) and (gone := watchdog.missing_ranks())
-    ):
-        error = ShardtrainError(f"lost {gone}: killed, perhaps for lack of memory, or its node is down")
-    if watchdog.claim_failure():
-        _print(error, place)
-    else:
-        time.sleep(_PATIENCE_SECONDS)
-    sys.stdout.flush()
-    # An orderly shutdown of the process group would wait for ranks that are stuck in a collective.
-    os._exit(1)
+        time.sleep(5 * _PATIENCE_SECONDS)
+        place = ""
+    elif isinstance(error, ShardtrainError):
+        # Most of these strike all ranks alike, and then the place is no news.
+        if rank == 0:
+            place = ""
+        else:
+            time.sleep(_PATIENCE_SECONDS)
+    elif size > 1 and isinstance(error, RuntimeError) and _BROKEN_COLLECTIVE.search(str(error)):
+        watchdog.end_job_if_ranks_are_lost()
+    watchdog.end_job(_report(error, place))
 
 
-def _print(error: Exception, place: str) -> None:
+def _report(error: Exception, place: str = "") -> str:
     if isinstance(error, ShardtrainError):
-        print(f"error: {error}", file=sys.stderr, flush=True)
-    else:
-        traceback.print_exception(error)
-        print(f"error: {place}{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        return f"error: {error}{place}\n"
+    return "".join(traceback.format_exception(error)) + f"error: {type(error).__name__}: {error}{place}\n"

@@ -17,7 +17,8 @@ def adopt_slurm_environment() -> None:
     env["LOCAL_RANK"] = env["SLURM_LOCALID"]
     env["LOCAL_WORLD_SIZE"] = str(_tasks_by_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])])
     env.setdefault("MASTER_ADDR", _first_host(env["SLURM_STEP_NODELIST"]))
-    step = int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])
+    # Every rank must reach the same number unaided. The stride keeps a job's steps off its neighbours' ports.
+    step = int(env["SLURM_JOB_ID"]) + 1009 * int(env["SLURM_STEP_ID"])
     env.setdefault("MASTER_PORT", str(_FIRST_PORT + step % _PORTS))
 
 

@@ -1,15 +1,23 @@
 """Stopping on request: a signal or a file, noticed by any rank and obeyed by all at the same point."""
 
+import logging
+import multiprocessing
+import os
 import signal
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
+from shardtrain.runtime.log import log
 from shardtrain.runtime.world import Channel
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # Shared file systems dislike being asked thousands of times a second.
 _FILE_POLL_SECONDS = 0.5
+# One Ctrl-C can arrive twice, from the terminal and from a launcher.
+_ECHO_SECONDS = 1.0
 
 
 class Stopped(Exception):
@@ -22,6 +30,7 @@ class StopRequest:
         self._file = file
         self._requested = False
         self._polled = 0.0
+        self._interrupted: float | None = None
 
     def __enter__(self) -> "StopRequest":
         self._previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
@@ -33,13 +42,24 @@ class StopRequest:
             signal.signal(number, signal.SIG_IGN if self._requested else handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            self._interrupted = self._interrupted or time.monotonic()
+            if time.monotonic() - self._interrupted > _ECHO_SECONDS:
+                os._exit(128 + number)
+        if not self._requested and log.isEnabledFor(logging.INFO):
+            advice = " Ctrl-C again quits without saving." if number == signal.SIGINT else ""
+            # Not through `log`: the signal may have landed in the middle of another message.
+            with suppress(OSError):
+                os.write(2, f"\nGot {signal.Signals(number).name}: saving and stopping.{advice}\n".encode())
         self._requested = True
 
     def noticed(self) -> bool:
         """Whether this rank knows of a request. For leaving a loop that has no collective in it."""
         if not self._requested and time.monotonic() - self._polled > _FILE_POLL_SECONDS:
             self._polled = time.monotonic()
-            self._requested |= self._file.exists()
+            # Not `|=`, which would undo a signal that lands during the call.
+            if self._file.exists():
+                self._requested = True
         return self._requested
 
     def agreed(self) -> bool:
@@ -57,3 +77,11 @@ def ignore_stop_signals(worker_id: int) -> None:
     """For data-loader workers, whose death would crash the trainer before it had saved."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    # No launcher can end the worker politely now, and its copies of the trainer's sockets would hide that one's death.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

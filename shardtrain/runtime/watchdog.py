@@ -9,32 +9,42 @@ import socket
 import sys
 import threading
 import time
-from datetime import timedelta
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from types import FrameType
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch.distributed as dist
 
+from shardtrain.runtime.errors import first_few
+
+T = TypeVar("T")
+
+# Time is counted in beats, not read off a clock, so that a job which was suspended does not wake up late.
 _BEAT_SECONDS = 0.5
 # Beats come from a thread of their own, so even a very busy rank is never silent for this long.
 _LONGEST_SILENCE_SECONDS = 300
-# torchrun kills all ranks when the first one exits, so the others give the one that speaks time to speak.
-GRACE_SECONDS = 2.0
-_FAILURES = "failures"
+# How long a failing job waits for ranks, or a store, that may be dead.
+_PARTING_SECONDS = 5.0
+_FAILED, _LEAVING = "failed", "leaving"
 
 
 class Watchdog:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout_seconds: float) -> None:
         self._rank, self._size = rank, size
-        self._timeout = timeout.total_seconds()
-        self._silence = min(self._timeout, _LONGEST_SILENCE_SECONDS)
+        self._timeout = timeout_seconds
+        self._silence = min(timeout_seconds, _LONGEST_SILENCE_SECONDS)
         # Its own connection, since the main thread blocks on the other while it makes process groups.
         self._store = store.clone() if size > 1 else store  # type: ignore[attr-defined]
-        self._store.set_timeout(timedelta(seconds=self._silence))
-        self._store.set(f"host/{rank}", socket.gethostname())
-        self._main = threading.current_thread()
+        self.name = f"rank {rank} on {socket.gethostname()}"
+        self._store.set(f"name/{rank}", self.name)
+        # The store lives in rank 0 or in its torchrun, and cannot be asked for the name once it is gone.
+        self._store_host = self._name(0)
+        self._stall = _Stall(threading.get_ident(), timeout_seconds / 2)
+        self._ending = threading.Lock()
         self._done = threading.Event()
-        self._failing = False
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
@@ -43,88 +53,160 @@ class Watchdog:
         self._thread.join()
         faulthandler.cancel_dump_traceback_later()
 
-    def claim_failure(self) -> bool:
-        """Whether this is the job's first failure. One rank's death breaks the others, and only it is the cause."""
-        self._failing = True
-        try:
-            return self._store.add(_FAILURES, 1) == 1
-        except RuntimeError:
-            return True
+    def end_job(self, report: str) -> NoReturn:
+        """Exit, printing `report` only if this is the job's first failure: the later ones are its effects."""
+        self._ending.acquire()
+        is_first = True
+        with suppress(ConnectionError):
+            is_first = _ask(lambda: self._store.add(_FAILED, 1), _PARTING_SECONDS) == 1
+        if is_first:
+            _write(report)
+        with suppress(ConnectionError):
+            _ask(self._leave_together, _PARTING_SECONDS)
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        # An orderly shutdown of the process group would wait for ranks that are stuck in a collective.
+        os._exit(1)
 
-    def missing_ranks(self) -> str:
-        """After a collective has broken: who no longer beats. Takes a few seconds."""
-        others = [rank for rank in range(self._size) if rank != self._rank]
-        try:
-            before = [self._beats_of(rank) for rank in others]
+    def end_job_if_ranks_are_lost(self) -> None:
+        """For after a collective has broken. Takes a few seconds."""
+
+        def silent_ranks() -> list[str]:
+            before = {rank: self._beats_of(rank) for rank in range(self._size) if rank != self._rank}
             time.sleep(6 * _BEAT_SECONDS)
-            silent = [rank for rank, beats in zip(others, before, strict=True) if self._beats_of(rank) == beats]
-            return ", ".join(map(self._name, silent[:8]))
-        except RuntimeError:
-            return self._store_host()
+            return [self._name(rank) for rank, beats in before.items() if self._beats_of(rank) == beats]
+
+        try:
+            if silent := _ask(silent_ranks, self._silence + _PARTING_SECONDS):
+                self.end_job(_lost(first_few(silent, 8)))
+        except ConnectionError:
+            self._end_without_store()
+
+    def _leave_together(self) -> None:
+        # Launchers kill all ranks when one exits, which must not cut short the one that speaks.
+        leaving = self._store.add(_LEAVING, 1)
+        while leaving < self._size:
+            time.sleep(0.05)
+            leaving = self._store.add(_LEAVING, 0)
+
+    def _end_without_store(self) -> NoReturn:
+        # The ranks can no longer agree on a speaker. The last is the least likely to have gone down with rank 0.
+        if self._rank == self._size - 1:
+            self.end_job(_lost(self._store_host))
+        time.sleep(_PARTING_SECONDS + self._silence / 10)
+        self.end_job("")
 
     def _watch(self) -> None:
         neighbour = (self._rank + 1) % self._size
-        heard, heard_at = -1, time.monotonic()
-        place: tuple[FrameType | None, int] = (None, 0)
-        moved_at = time.monotonic()
+        heard, silent_for = -1, 0.0
+
+        def beat() -> tuple[int, int]:
+            self._store.add(f"beats/{self._rank}", 1)
+            return self._store.add(_FAILED, 0), self._beats_of(neighbour)
+
         try:
             while not self._done.wait(_BEAT_SECONDS):
                 # If the main thread hangs while it holds the interpreter lock, only this can still act.
-                faulthandler.dump_traceback_later(self._timeout + 30, exit=True, file=sys.__stderr__ or 2)
-                self._store.add(f"beats/{self._rank}", 1)
-                now = time.monotonic()
-                if self._store.add(_FAILURES, 0) and not self._failing:
-                    time.sleep(GRACE_SECONDS)
-                    os._exit(1)
-                if (beats := self._beats_of(neighbour)) != heard:
-                    heard, heard_at = beats, now
-                elif now - heard_at > self._silence:
-                    self._end(
-                        f"{self._name(neighbour)} has been silent for {self._silence:.0f} s: "
-                        "it was killed or frozen, or its node is lost"
+                faulthandler.dump_traceback_later(self._timeout + 60, exit=True, file=2)
+                failed, beats = _ask(beat, self._silence)
+                heard, silent_for = beats, silent_for + _BEAT_SECONDS if beats == heard else 0.0
+                stalled_for = self._stall.look()
+                if failed:
+                    if stalled_for > self._timeout / 2:
+                        # The rank that spoke may only have been waiting for this one.
+                        _write(self._stacks())
+                    self.end_job("")
+                if silent_for >= self._silence:
+                    self.end_job(_lost(_ask(lambda: self._name(neighbour), self._silence)))
+                if stalled_for >= self._timeout:
+                    self.end_job(
+                        f"{self._stacks()}error: {self.name} has made no progress for {self._timeout:.0f} s "
+                        "(--timeout_seconds); its stack is above\n"
                     )
-                # Holding the frame keeps a new call from being mistaken for it.
-                frame = sys._current_frames().get(self._main.ident or 0)
-                if frame is None or (frame, frame.f_lasti) != place or _waits_for_other_ranks(frame):
-                    place, moved_at = (frame, frame.f_lasti if frame else 0), now
-                elif now - moved_at > self._timeout:
-                    self._end_stalled(frame)
-        except RuntimeError:
-            if not self._done.wait(GRACE_SECONDS) and not self._failing:
-                self._end(f"rank {self._rank} has lost contact with {self._store_host()}")
+        except ConnectionError:
+            self._end_without_store()
 
-    def _end_stalled(self, frame: FrameType) -> NoReturn:
-        if frame.f_globals.get("__name__", "").startswith(("torch.distributed", "torch.autograd")):
-            # It may only be waiting for the rank that is really stuck, so let that one speak first.
-            for _ in range(4):
-                self._store.add(f"beats/{self._rank}", 1)
-                time.sleep(_BEAT_SECONDS)
-        print(f"Stack of {self._name(self._rank)}:", file=sys.stderr, flush=True)
-        faulthandler.dump_traceback(file=sys.__stderr__ or 2)
-        self._end(
-            f"{self._name(self._rank)} has made no progress for {self._timeout:.0f} s (--timeout_seconds); "
-            "its stack is above"
+    def _stacks(self) -> str:
+        frames = sys._current_frames()
+        return "".join(
+            f"Stack of {self.name}, thread {thread.name}:\n" + "".join(traceback.format_stack(frames[thread.ident]))
+            for thread in reversed(threading.enumerate())
+            if thread.ident in frames and thread.name in ("MainThread", "checkpoint")
         )
-
-    def _end(self, cause: str) -> NoReturn:
-        if self.claim_failure():
-            print(f"error: {cause}", file=sys.stderr, flush=True)
-        else:
-            time.sleep(GRACE_SECONDS)
-        os._exit(1)
 
     def _beats_of(self, rank: int) -> int:
         return self._store.add(f"beats/{rank}", 0)
 
     def _name(self, rank: int) -> str:
-        return f"rank {rank} on {self._store.get(f'host/{rank}').decode()}"
-
-    def _store_host(self) -> str:
-        return f"the rendezvous host, {os.environ.get('MASTER_ADDR')}"
+        return self._store.get(f"name/{rank}").decode()
 
 
-def _waits_for_other_ranks(frame: FrameType | None) -> bool:
-    """A rank may wait on a channel for hours. The rank that it waits for has a watchdog of its own."""
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_qualname.startswith("Channel.")
+class _Stall:
+    """How long a thread has stayed at one instruction of one call."""
+
+    # A rank inside these may only be waiting for the rank that is really stuck, so that one gets a head start.
+    _COLLECTIVE_MODULES = ("torch.distributed", "torch.autograd")
+    _HEAD_START_SECONDS = 3.0
+
+    def __init__(self, thread: int, suspicious_seconds: float) -> None:
+        self._thread = thread
+        self._suspicious_seconds = suspicious_seconds
+        self._place: tuple[int, int] | None = None
+        self._seconds = 0.0
+        self._held: FrameType | None = None
+
+    def look(self) -> float:
+        """Call it once a beat."""
+        frame = self._working_frame()
+        place = (id(frame), frame.f_lasti) if frame else None
+        self._seconds = self._seconds + _BEAT_SECONDS if frame and place == self._place else 0.0
+        self._place = place
+        # While the frame is held, no later call can get its id. It is not always held, since it keeps tensors alive.
+        self._held = frame if self._seconds >= self._suspicious_seconds else None
+        if frame and _module_of(frame).startswith(self._COLLECTIVE_MODULES):
+            return self._seconds - self._HEAD_START_SECONDS
+        return self._seconds
+
+    def _working_frame(self) -> FrameType | None:
+        working = frame = sys._current_frames().get(self._thread)
+        while frame is not None:
+            if frame.f_code.co_qualname in ("Channel.gather", "Channel.broadcast", "Channel.any"):
+                return None  # This may take hours, and the rank that it waits for has a watchdog of its own.
+            if _module_of(frame) == "torch.utils.data.dataloader":
+                working = frame  # It polls its workers, which would look like progress.
+            frame = frame.f_back
+        return working
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def _ask(request: Callable[[], T], seconds: float) -> T:
+    """Use the store with a time limit. Its own does not cover a host that is frozen or unplugged."""
+    answer: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(request())
+        except RuntimeError as error:
+            answer.set_exception(error)
+
+    thread = threading.Thread(target=work, name="store", daemon=True)
+    thread.start()
+    for _ in range(round(seconds / _BEAT_SECONDS)):
+        if not answer.done():
+            thread.join(_BEAT_SECONDS)
+    if not answer.done() or answer.exception():
+        raise ConnectionError
+    return answer.result()
+
+
+def _lost(names: str) -> str:
+    return f"error: lost {names}: killed (perhaps for lack of memory), frozen, or its node is down\n"
+
+
+def _write(text: str) -> None:
+    # In one piece, so that ranks do not interleave, and past the buffer, whose lock a stuck thread may hold.
+    with suppress(OSError):
+        os.write(2, text.encode(errors="backslashreplace"))

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardtrain.runtime import device as devices
 from shardtrain.runtime.errors import OtherRankFailed, ShardtrainError
 from shardtrain.runtime.launchers import adopt_slurm_environment
+from shardtrain.runtime.rendezvous import meet
 from shardtrain.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -126,12 +127,12 @@ def join(timeout_seconds: float | None = None) -> World:
     else:
         adopt_slurm_environment()
         device = devices.claim_device(int(os.environ.get("LOCAL_RANK", 0)))
-        store, rank, size = _rendezvous()
         # Longer than the watchdog's, which can say more about what went wrong.
         timeout = timedelta(seconds=timeout_seconds + 60) if timeout_seconds else None
+        store, rank, size = meet(timeout or dist.default_pg_timeout)
         dist.init_process_group(devices.backend_of(device), store=store, rank=rank, world_size=size, timeout=timeout)
         if timeout_seconds:
-            watchdog = Watchdog(store, rank, size, timedelta(seconds=timeout_seconds))
+            watchdog = Watchdog(store, rank, size, timeout_seconds)
     size = dist.get_world_size()
     rank = dist.get_rank()
     on_node = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
@@ -153,12 +154,3 @@ def leave() -> None:
         _world.channel.any(False)
         _world = None
         dist.destroy_process_group()
-
-
-def _rendezvous() -> tuple[dist.Store, int, int]:
-    if "RANK" not in os.environ:
-        return dist.HashStore(), 0, 1
-    store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun keeps its store across restarts, with the dead attempt's addresses in it.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"shardtrain/{attempt}", store), rank, size

@@ -10,7 +10,7 @@ from shardtrain.config.parsing import Settings
 from shardtrain.runtime.errors import ShardtrainError, first_few
 from shardtrain.runtime.world import World
 
-_LIBRARIES = ("torch", "diffusers", "transformers", "peft", "pillow")
+_LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "numpy", "pillow")
 # Each node may have its own.
 _LOCAL_SETTINGS = ("cache_dir", "dataloader_num_workers")
 
