@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from shardtrain.data.dataset import CheckedPicture
 from shardtrain.data.encodings import Encoding, EncodingStore, caption_key, picture_key
 from shardtrain.data.images import Frame, decode, framed
+from shardtrain.data.items import CheckedPicture
 from shardtrain.data.samples import BadPicture
 from shardtrain.data.stream import SampleStream, Visit
 from shardtrain.runtime.device import uses_pinned_memory

@@ -10,7 +10,8 @@ _MOST_ELONGATED = 4
 
 @cache
 def _shapes(resolution: int, step: int) -> list[Size]:
-    shapes = set()
+    side = resolution // step * step
+    shapes = {(side, side)}
     for short in range(step, resolution + 1, step):
         long = resolution**2 // short // step * step
         if long <= _MOST_ELONGATED * short:

@@ -1,18 +1,34 @@
 """Decoding images as a viewer shows them, and cutting them to size."""
 
 import io
+import struct
+import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from shardtrain.data.samples import BadPicture, Picture
 
 # Above a 200-megapixel camera, which Pillow's own limit is not.
 MAX_PIXELS = 300_000_000
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Above panoramas and comic strips. Resizing a one-pixel line to cover a square would take many GiB.
+MAX_ELONGATION = 100
 # Not all that Pillow knows: some of its other formats run outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+# Not `ImageOps.exif_transpose`, which writes the other tags again, and fails on those that cameras get wrong.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Size = tuple[int, int]
 
@@ -28,18 +44,33 @@ class Frame(NamedTuple):
 
 def decode(picture: Picture) -> Image.Image:
     """Upright and opaque, in mode RGB; or in mode F, from 0 to 1, if it has more than 8 bits of grey."""
-    source = picture.open()
+    return decode_source(picture.open())
+
+
+def decode_source(source: Path | bytes) -> Image.Image:
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _plain(ImageOps.exif_transpose(image))
+            if max(image.size) > MAX_ELONGATION * min(image.size):
+                raise BadPicture(f"is {image.width}x{image.height}, beyond the limit of {MAX_ELONGATION} to 1")
+            image.load()
+            turn = _UPRIGHT.get(_orientation(image))
+            plain = _plain(image)
+            return plain if turn is None else plain.transpose(turn)
     except Image.DecompressionBombError as error:
         raise BadPicture(f"has more than the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
         raise BadPicture(f"is not an image of a supported format ({', '.join(_FORMATS)})") from error
-    except (OSError, ValueError, SyntaxError, EOFError, ImageCms.PyCMSError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error, ImageCms.PyCMSError) as error:
         raise BadPicture(f"cannot be read ({error})") from error
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):
+        return 1  # Viewers ignore damaged tags too.
 
 
 def _plain(image: Image.Image) -> Image.Image:

@@ -1,7 +1,8 @@
 """The order of samples: a pure function of the seed, the global batch size and the position."""
 
+import heapq
 from collections.abc import Sequence
-from itertools import accumulate
+from fractions import Fraction
 
 import numpy as np
 
@@ -29,28 +30,35 @@ class Passes:
 
 
 class SampleOrder:
-    """Each update comes from one bucket, and buckets take turns in proportion to their sizes."""
+    """Each update comes from one bucket, and buckets take turns in proportion to their sizes.
+
+    Turn k of a bucket of n samples is due at time k / n. All first turns are due at once, so even a run of one
+    epoch reaches a bucket that is much smaller than the batch.
+    """
 
     def __init__(self, bucket_sizes: Sequence[int], global_batch: int, seed: int) -> None:
         self._global_batch = global_batch
-        self._starts = [0, *accumulate(bucket_sizes)]
+        self._sizes = list(bucket_sizes)
         self._streams = [Passes(size, derive_seed(seed, "order", bucket)) for bucket, size in enumerate(bucket_sizes)]
+        self._current = (-1, (0, 0))
 
     def __getitem__(self, position: int) -> tuple[int, int]:
         """The bucket, and the sample's index in it."""
         update, offset = divmod(position, self._global_batch)
-        bucket, earlier_turns = self._turn(update)
+        if self._current[0] != update:
+            self._current = (update, self._turn(update))
+        bucket, earlier_turns = self._current[1]
         return bucket, self._streams[bucket][earlier_turns * self._global_batch + offset]
 
-    def _turn(self, turn: int) -> tuple[int, int]:
-        """Deal turns between two halves of the buckets, then within the half. Nothing has to be replayed."""
-        low, high = 0, len(self._streams)
-        while high - low > 1:
-            middle = (low + high) // 2
-            left, both = self._starts[middle] - self._starts[low], self._starts[high] - self._starts[low]
-            before, after = ((2 * count * left + both) // (2 * both) for count in (turn, turn + 1))
-            if after > before:
-                high, turn = middle, before
-            else:
-                low, turn = middle, turn - before
-        return low, turn
+    def _turn(self, update: int) -> tuple[int, int]:
+        """The bucket, and how many turns it has had. Only the last few turns have to be replayed."""
+        sizes, total = self._sizes, sum(self._sizes)
+        # Rounding up adds less than one turn for each bucket, so these turns all come before `update`.
+        passed = max(0, update - len(sizes))
+        turns = [-(-passed * size // total) for size in sizes]
+        due = sorted((Fraction(turns[bucket], size), bucket) for bucket, size in enumerate(sizes))
+        for _ in range(update - sum(turns)):
+            bucket = due[0][1]
+            turns[bucket] += 1
+            heapq.heapreplace(due, (Fraction(turns[bucket], sizes[bucket]), bucket))
+        return due[0][1], turns[due[0][1]]

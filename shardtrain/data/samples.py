@@ -1,16 +1,26 @@
 """What every source of data is turned into."""
 
+import os
+import stat
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from shardtrain.runtime.errors import did_you_mean
-from shardtrain.runtime.files import stamp
 
-IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+NOT_FOUND = "not found"
+
+_READABLE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+# With formats that cannot be read, so that a folder's photographs are reported and not passed over.
+_IMAGE_SUFFIXES = (*_READABLE_SUFFIXES, ".heic", ".heif", ".jxl")
 # Past this, looking for a similar name costs more than the hint is worth.
 _MAX_NAMES_TO_COMPARE = 2000
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_IMAGE_SUFFIXES)
 
 
 class BadPicture(Exception):
@@ -36,34 +46,50 @@ class PictureFile(NamedTuple):
     name: str
 
     def stamp(self) -> str:
-        return stamp(self.open())
+        path, status = self._find()
+        return f"{path if path.startswith('/') else Path(path).absolute()}|{status.st_size}|{status.st_mtime_ns}"
 
     def open(self) -> Path:
-        # Windows separates with backslashes, and macOS stores accents as separate characters.
-        slashed = self.name.replace("\\", "/")
+        return Path(self._find()[0])
+
+    def _find(self) -> tuple[str, os.stat_result]:
+        # Plain strings, since pathlib would take most of the time of a restart.
         for root in self.roots:
-            for spelling in (
-                self.name,
-                slashed,
-                *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")),
-            ):
+            for spelling in self._spellings():
+                path = spelling if spelling.startswith("/") else f"{root}/{spelling}"
                 try:
-                    if (path := root / spelling).is_file():
-                        return path
+                    if stat.S_ISREG((status := os.stat(path)).st_mode):  # noqa: PTH116
+                        return path, status
+                except (FileNotFoundError, NotADirectoryError, ValueError):
+                    continue
                 except OSError as error:
                     raise BadPicture(f"cannot be read ({error.strerror})") from error
-        raise BadPicture("not found")
+        raise BadPicture(NOT_FOUND)
+
+    def _spellings(self) -> Iterator[str]:
+        yield self.name
+        # Windows separates with backslashes, macOS stores accents as separate characters, and a batch job's
+        # locale may be ASCII.
+        for form in ("NFC", "NFD"):
+            slashed = unicodedata.normalize(form, self.name.replace("\\", "/"))
+            yield os.fsdecode(slashed.encode(errors="replace"))
 
     def hint(self) -> str:
         """The name of a similar file, to follow "not found"."""
-        wanted = Path(self.name.replace("\\", "/"))
-        folder = self.roots[0] / wanted.parent
-        names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-        same_stem = [name for name in names if Path(name).stem.casefold() == wanted.stem.casefold()]
-        if not same_stem and len(names) > _MAX_NAMES_TO_COMPARE:
+        folder, slash, wanted = self.name.replace("\\", "/").rpartition("/")
+        try:
+            names = os.listdir(self.roots[0] / (folder + slash))  # noqa: PTH208
+        except (OSError, ValueError):
             return ""
-        candidates = [name for name in same_stem or names if Path(name).suffix.lower() in IMAGE_SUFFIXES]
-        return did_you_mean(str(wanted), [str(wanted.parent / name) for name in candidates])
+        start = (wanted.rpartition(".")[0] or wanted).casefold() + "."
+        if same_stem := [name for name in names if name.casefold().startswith(start) and is_image_name(name)]:
+            return f' (did you mean "{folder}{slash}{min(same_stem)}"?)'
+        # Among numbered files every name is close to every other, and a neighbour is no help.
+        digits = [*filter(str.isdigit, wanted)]
+        if len(names) > _MAX_NAMES_TO_COMPARE:
+            return ""
+        alike = [name for name in names if is_image_name(name) and [*filter(str.isdigit, name)] == digits]
+        return did_you_mean(wanted, alike).replace('"', f'"{folder}{slash}', 1)
 
 
 class Sample(NamedTuple):

@@ -1,18 +1,23 @@
 """Decoding every image once before training, and remembering what was found."""
 
+import os
 import threading
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import xxhash
 
-from shardtrain.data.images import Size, decode
+from shardtrain.data.images import Size, decode_source
 from shardtrain.data.samples import BadPicture, Picture
 from shardtrain.data.workers import Workers
 from shardtrain.runtime.files import cache_folder
+
+# Raise it when a change to decoding changes which images are sound, or their sizes.
+_SCAN_VERSION = 2
+_CHUNK_BYTES = 4 << 20
 
 
 class Scanned(NamedTuple):
@@ -25,9 +30,18 @@ def digest(data: str | bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data.encode(errors="surrogatepass") if isinstance(data, str) else data)
 
 
+def file_digest(path: Path) -> str:
+    state = xxhash.xxh3_128()
+    with path.open("rb", buffering=0) as file:
+        size = min(os.fstat(file.fileno()).st_size + 1, _CHUNK_BYTES)
+        while chunk := file.read(size):
+            state.update(chunk)
+    return state.hexdigest()
+
+
 def scan(pictures: Sequence[Picture], source: str, workers: Workers) -> list[Scanned | str]:
     """For each picture its facts, or what is wrong with it. A collective."""
-    memory = _Memory(cache_folder("scans") / digest(str(Path(source).absolute())))
+    memory = _Memory(cache_folder("scans") / digest(f"{_SCAN_VERSION}|{Path(source).absolute()}"))
 
     def recall(picture: Picture) -> Scanned | str | None:
         try:
@@ -37,16 +51,18 @@ def scan(pictures: Sequence[Picture], source: str, workers: Workers) -> list[Sca
 
     def examine(picture: Picture) -> Scanned | str:
         try:
-            key, size, encoded = digest(picture.stamp()), decode(picture).size, picture.open()
+            key, encoded = digest(picture.stamp()), picture.open()
+            size = decode_source(encoded).size
+            facts = Scanned(size, digest(encoded) if isinstance(encoded, bytes) else file_digest(encoded))
         except BadPicture as error:
             return str(error)
-        facts = Scanned(size, digest(encoded if isinstance(encoded, bytes) else encoded.read_bytes()))
         memory.add(key, facts)
         return facts
 
-    known = workers.map(recall, pictures, "listing images", threaded=False)
-    new = [picture for picture, facts in zip(pictures, known, strict=True) if facts is None]
-    examined = iter(workers.map(examine, new, "checking images"))
+    with closing(memory):
+        known = workers.map(recall, pictures, "listing images", threaded=False)
+        new = [picture for picture, facts in zip(pictures, known, strict=True) if facts is None]
+        examined = iter(workers.map(examine, new, "checking images"))
     return [next(examined) if facts is None else facts for facts in known]
 
 
@@ -54,7 +70,8 @@ class _Memory:
     """Lines of "stamp width height content". Each process appends to a file of its own, so none can clash."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = folder / f"{uuid.uuid4().hex}.txt"
+        self._path = folder / f"{uuid.uuid4().hex}.txt"
+        self._file: TextIO | None = None
         self._lock = threading.Lock()
         self._known: dict[str, str] = {}
         for path in folder.glob("*.txt"):
@@ -63,14 +80,21 @@ class _Memory:
                 self._known.update(line.partition(" ")[::2] for line in file if line.endswith("\n"))
 
     def get(self, key: str) -> Scanned | None:
-        if key not in self._known:
+        try:
+            width, height, content = self._known[key].split()
+            return Scanned((int(width), int(height)), content)
+        except (KeyError, ValueError):
             return None
-        width, height, content = self._known[key].split()
-        return Scanned((int(width), int(height)), content)
 
     def add(self, key: str, facts: Scanned) -> None:
         # With no cache to write to, the scan is merely repeated next time.
         with self._lock, suppress(OSError):
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            with self._file.open("a", encoding="ascii") as file:
-                file.write(f"{key} {facts.size[0]} {facts.size[1]} {facts.content}\n")
+            if self._file is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = self._path.open("a", encoding="ascii")
+            self._file.write(f"{key} {facts.size[0]} {facts.size[1]} {facts.content}\n")
+
+    def close(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):
+                self._file.close()

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.dataset import Dataset, Item
+from shardtrain.data.dataset import Dataset
 from shardtrain.data.images import Frame, Size, centred
+from shardtrain.data.items import Item
 from shardtrain.data.order import Passes, SampleOrder
 from shardtrain.runtime.seeds import derive_seed, uniform
 

@@ -1,11 +1,13 @@
 """Sharing a list of jobs out among the ranks, and among threads within each."""
 
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.log import progress_bar
 from shardtrain.runtime.stop import StopRequest
 from shardtrain.runtime.world import World
@@ -14,16 +16,45 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _MOST_THREADS = 16
-_JOBS_AT_ONCE = 256
+# For each thread. Enough to ride out a large image, and few enough that their results fit in memory.
+_JOBS_AHEAD = 4
+
+
+def _usable_cores() -> int:
+    """A scheduler may grant only some of a node's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Workers:
     def __init__(self, world: World, stop: StopRequest) -> None:
         self.world = world
         self.stop = stop
+        self._threads = min(_MOST_THREADS, max(1, _usable_cores() // world.ranks_on_node))
 
     def together(self) -> AbstractContextManager[None]:
         return self.world.channel.together()
+
+    def require_same(self, summary: object, source: object) -> None:
+        """Before sharing out a list that each rank has made for itself. A collective."""
+        if any(other != summary for other in self.world.channel.gather(summary)):
+            raise ShardtrainError(f"{source} does not have the same samples on all nodes")
+
+    def ahead(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
+        """This rank's results, in order, with threads working a little ahead of the caller."""
+        if self._threads == 1:
+            yield from map(work, jobs)
+            return
+        pool = ThreadPoolExecutor(self._threads)
+        begun: deque[Future[Result]] = deque()
+        try:
+            for job in jobs:
+                begun.append(pool.submit(work, job))
+                if len(begun) > _JOBS_AHEAD * self._threads:
+                    yield begun.popleft().result()
+            while begun:
+                yield begun.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def map(
         self, work: Callable[[Job], Result], jobs: Sequence[Job], description: str, *, threaded: bool = True
@@ -34,17 +65,12 @@ class Workers:
             return []
         mine = jobs[world.rank :: world.size]
         done: list[Result] = []
-        threads = min(_MOST_THREADS, max(1, (os.cpu_count() or 1) // world.ranks_on_node))
-        with (
-            self.together(),
-            ThreadPoolExecutor(threads) as pool,
-            progress_bar(description, len(mine), "file", delay=2) as bar,
-        ):
-            for start in range(0, len(mine), _JOBS_AT_ONCE):
+        with self.together(), progress_bar(description, len(mine), "file", delay=2) as bar:
+            for result in (self.ahead if threaded else map)(work, mine):
+                done.append(result)
+                bar.update()
                 if self.stop.noticed():
                     break
-                done += (pool.map if threaded else map)(work, mine[start : start + _JOBS_AT_ONCE])
-                bar.update(len(done) - start)
         self.stop.raise_if_agreed()
         by_rank = world.channel.gather(done) if world.size > 1 else [done]
         return [by_rank[index % world.size][index // world.size] for index in range(len(jobs))]

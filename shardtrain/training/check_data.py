@@ -5,7 +5,8 @@ from pathlib import Path
 
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.dataset import BadSamples, load_dataset
+from shardtrain.data.dataset import Dataset, load_dataset
+from shardtrain.data.items import BadSamples
 from shardtrain.data.report import sample_sheet
 from shardtrain.data.samples import Needs
 from shardtrain.data.workers import Workers
@@ -28,19 +29,25 @@ def check_data(settings: Settings, sheet: Path) -> None:
             raise BadSamples(error.problems, limit=len(error.problems)) from None
         except Stopped:
             raise ShardtrainError("stopped. What has been checked is remembered.") from None
-    if world.is_main:
-        print(f"Usable: {dataset.summary()}")
-        try:
-            sheet.parent.mkdir(parents=True, exist_ok=True)
-            sample_sheet(dataset, config).save(sheet, "PNG")
-        except OSError as error:
-            raise ShardtrainError(f"cannot write {sheet}: {error.strerror}") from error
-        print(f"Samples as the model will see them: {sheet}")
-        if dataset.skipped and config.skip_bad_samples:
-            print("Skipped:\n  " + "\n  ".join(dataset.skipped))
-    world.channel.any(False)
+    world.channel.on_main(lambda: _report(dataset, config, sheet))
     if dataset.skipped and not config.skip_bad_samples:
         raise BadSamples(dataset.skipped, limit=len(dataset.skipped))
+
+
+def _report(dataset: Dataset, config: TrainConfig, sheet: Path) -> None:
+    count = len(dataset) + len(dataset.skipped)
+    print(f"{len(dataset):,} of {count:,} samples are usable:")
+    for (width, height), items in dataset.buckets.items():
+        small = sum(item.image.facts.size[0] < width or item.image.facts.size[1] < height for item in items)
+        print(f"  {len(items):,} at {width}x{height}" + (f", {small:,} of them enlarged" if small else ""))
+    if dataset.skipped and config.skip_bad_samples:
+        print("Skipped:\n  " + "\n  ".join(dataset.skipped))
+    try:
+        sheet.parent.mkdir(parents=True, exist_ok=True)
+        sample_sheet(dataset, config).save(sheet, "PNG")
+    except OSError as error:
+        raise ShardtrainError(f"cannot write {sheet}: {error.strerror}") from error
+    print(f"Samples as the model will see them: {sheet}", flush=True)
 
 
 def _config_and_needs(settings: Settings) -> tuple[TrainConfig, Needs]:

@@ -1,18 +1,15 @@
 """The kinds of place that samples come from, and telling which one the user means."""
 
-from functools import partial
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.samples import Listing, Needs
-from shardtrain.data.sources.folders import list_folder, with_conditioning
+from shardtrain.data.sources.folders import files_in, images_among, list_folder, with_conditioning
 from shardtrain.data.sources.metadata import METADATA_NAMES, list_metadata
-from shardtrain.data.sources.tables import is_saved_dataset, list_table
-from shardtrain.data.sources.tars import list_tar
+from shardtrain.data.sources.tables import is_table, list_table
+from shardtrain.data.sources.tars import TAR_SUFFIXES, list_tars
 from shardtrain.data.workers import Workers
 from shardtrain.runtime.errors import ShardtrainError
-
-_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
 def source_name(config: TrainConfig) -> str:
@@ -29,41 +26,38 @@ def source_name(config: TrainConfig) -> str:
 def list_samples(config: TrainConfig, needs: Needs, workers: Workers) -> Listing:
     """A collective."""
     name = source_name(config)
-    with workers.together():
-        tars = [] if config.dataset_name else _tars(Path(name))
-        listing = Listing() if tars else _list_source(name, config, needs)
-    for part in workers.map(partial(list_tar, config=config, needs=needs), tars, "indexing shards"):
-        listing.samples += part.samples
-        listing.problems += part.problems
-    return listing
-
-
-def _list_source(name: str, config: TrainConfig, needs: Needs) -> Listing:
     path = Path(name)
-    if not config.dataset_name and not path.exists():
-        raise ShardtrainError(f"the training data {path} does not exist")
     # A local folder of images is read here even when it is given as a data set, as the stock scripts allow.
-    metadata = path if path.is_file() and path.suffix != ".parquet" else _metadata_file(path)
-    if metadata:
-        roots = (
-            metadata.parent,
-            *(Path(root) for root in (config.train_data_dir, name, ".") if root and Path(root).is_dir()),
-        )
-        listing = list_metadata(metadata, tuple(dict.fromkeys(roots[:-1] if path.is_dir() else roots)), config, needs)
-    elif config.dataset_name or path.is_file() or is_saved_dataset(path) or any(path.glob("*.parquet")):
-        listing = list_table(name, config, needs)
+    with workers.together():
+        if not config.dataset_name and not path.exists():
+            raise ShardtrainError(f"the training data {path} does not exist")
+        folder = path / "train" if (path / "train").is_dir() else path
+        metadata = _metadata_file(path)
+        tars = [] if metadata else _tars(folder, config)
+        is_folder = path.is_dir() and not (metadata or is_table(path))
+    workers.require_same((metadata is None, len(tars), is_folder), name)
+
+    if tars:
+        listing = list_tars(tars, config, needs, workers)
+    elif is_folder:
+        return list_folder(folder, config, needs, workers)
     else:
-        return list_folder(path / "train" if (path / "train").is_dir() else path, config, needs)
-    if config.conditioning_data_dir and needs.conditioning:
-        return with_conditioning(listing, Path(config.conditioning_data_dir))
-    return listing
+        with workers.together():
+            if metadata:
+                listing = list_metadata(metadata, _roots(metadata, path, config), config, needs)
+            else:
+                listing = list_table(name, config, needs)
+    with workers.together():
+        if config.conditioning_data_dir and needs.conditioning:
+            return with_conditioning(listing, Path(config.conditioning_data_dir))
+        return listing
 
 
-def _metadata_file(root: Path) -> Path | None:
-    for folder in (root, root / "train"):
-        found = (
-            sorted(path for path in folder.iterdir() if path.name.lower() in METADATA_NAMES) if folder.is_dir() else []
-        )
+def _metadata_file(source: Path) -> Path | None:
+    if source.is_file():
+        return None if source.name.lower().endswith((".parquet", *TAR_SUFFIXES)) else source
+    for folder in filter(Path.is_dir, (source, source / "train")):
+        found = sorted(path for path in folder.iterdir() if path.name.lower() in METADATA_NAMES)
         if len(found) > 1:
             names = " and ".join(path.name for path in found)
             raise ShardtrainError(f"{folder} has {names}: choose one with --jsonl_for_train")
@@ -72,12 +66,24 @@ def _metadata_file(root: Path) -> Path | None:
     return None
 
 
-def _tars(path: Path) -> list[Path]:
-    if path.is_dir():
-        if _metadata_file(path):
-            return []
-        folder = path / "train" if (path / "train").is_dir() else path
-        return sorted(
-            entry for entry in folder.iterdir() if entry.name.endswith(_TAR_SUFFIXES) and entry.name[0] != "."
+def _roots(metadata: Path, source: Path, config: TrainConfig) -> tuple[Path, ...]:
+    """What the paths in a metadata file may be relative to, the likeliest first."""
+    roots: list[str | Path | None]
+    if source.is_dir():
+        roots = [metadata.parent, source, config.train_data_dir]
+    else:
+        # The stock Flux script takes them from the working directory.
+        roots = [config.train_data_dir if config.train_data_dir != str(source) else None, metadata.parent, "."]
+    return tuple(dict.fromkeys(Path(root) for root in roots if root))
+
+
+def _tars(source: Path, config: TrainConfig) -> list[Path]:
+    entries = source.iterdir() if source.is_dir() else [source] if source.is_file() else []
+    tars = sorted(path for path in entries if path.name.lower().endswith(TAR_SUFFIXES) and path.name[0] != ".")
+    others = (config.output_dir, config.conditioning_data_dir, config.class_data_dir)
+    if tars and source.is_dir() and (images := images_among(files_in(source, others))):
+        raise ShardtrainError(
+            f"{source} has both archives ({tars[0].name}) and images ({images[0]}): "
+            "move out what is not to be trained on"
         )
-    return [path] if path.name.endswith(_TAR_SUFFIXES) else []
+    return tars

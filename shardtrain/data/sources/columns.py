@@ -59,11 +59,3 @@ def find_columns(headers: list[str], origin: str, config: TrainConfig, needs: Ne
         find("conditioning_image_column", not config.conditioning_data_dir) if needs.conditioning else None,
         find("caption_column", config.default_caption is None) if needs.captions is None else None,
     )
-
-
-def as_captions(value: object) -> tuple[str, ...]:
-    """A cell as the captions to choose from. Empty if it has none."""
-    items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, dict | list | bytes) for item in items):
-        raise ValueError("the caption is neither text nor a list of texts")
-    return tuple(str(item).strip() for item in items if item is not None)

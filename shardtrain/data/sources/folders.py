@@ -2,12 +2,14 @@
 
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.samples import IMAGE_SUFFIXES, Listing, Needs, PictureFile, Sample
-from shardtrain.data.sources.metadata import read_text
+from shardtrain.data.samples import Listing, Needs, PictureFile, Sample, is_image_name
+from shardtrain.data.sources.captions import caption_of_lines, read_text
+from shardtrain.data.workers import Workers
 from shardtrain.runtime.errors import ShardtrainError
 
 _CONDITIONING_FOLDERS = ("conditioning_images", "conditioning_image", "conditioning")
@@ -15,80 +17,133 @@ _CONDITIONING_FOLDERS = ("conditioning_images", "conditioning_image", "condition
 _SOURCE, _TARGET = "source", "target"
 _IMAGE_FOLDERS = ("images", "image")
 _CAPTION_SUFFIXES = (".txt", ".caption")
+# What macOS and Synology leave beside files, and the contact sheet of a `check-data` that ran in the folder.
+_LITTER = {"__MACOSX", "@eaDir", "data-samples.png"}
 
 
-def files_in(root: Path, excluded: Iterable[Path] = ()) -> list[str]:
+def files_in(root: Path, excluded: Iterable[str | Path | None] = ()) -> list[str]:
     """Relative paths in the same order on any system, without hidden files and what tools leave behind."""
-    visited = {path.resolve() for path in excluded} - {root.resolve()}
+
+    def refuse(error: OSError) -> None:
+        raise ShardtrainError(f"{error.filename}: {error.strerror}") from error
+
+    visited = {Path(path).resolve() for path in excluded if path} - {root.resolve()}
     names = []
-    for folder, subfolders, files in os.walk(root, followlinks=True):
+    for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
         if (real := Path(folder).resolve()) in visited:
             subfolders.clear()
             continue
         visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__MACOSX")
+        subfolders[:] = sorted(filter(_is_data, subfolders))
         relative = Path(folder).relative_to(root).as_posix()
-        names += [name if relative == "." else f"{relative}/{name}" for name in files if not name.startswith(".")]
+        names += [name if relative == "." else f"{relative}/{name}" for name in filter(_is_data, files)]
     return sorted(names, key=lambda name: unicodedata.normalize("NFC", name))
 
 
-def images_among(names: list[str]) -> list[str]:
-    return [name for name in names if _split(name)[1] in IMAGE_SUFFIXES]
+def images_among(names: Iterable[str]) -> list[str]:
+    return list(filter(is_image_name, names))
 
 
-def list_folder(root: Path, config: TrainConfig, needs: Needs) -> Listing:
-    subfolders = {path.name.casefold(): path for path in root.iterdir() if path.is_dir()}
+def list_folder(root: Path, config: TrainConfig, needs: Needs, workers: Workers) -> Listing:
+    """A collective."""
+    with workers.together():
+        root, conditioning = _layout(root, config, needs)
+        # The run's own pictures, and class images, may lie inside the data folder.
+        files = files_in(root, (conditioning, config.output_dir, config.class_data_dir))
+    images = images_among(files)
+    caption_files = _Names(name for name in files if name.lower().endswith(_CAPTION_SUFFIXES))
+
+    def captions_of(image: str) -> tuple[str, ...] | str:
+        # Both a.png.txt and a.txt are in use.
+        found = caption_files.with_stem(image) or caption_files.with_stem(_stem(image))
+        try:
+            texts = {caption_of_lines(read_text(root / name, config)) for name in found}
+        except ShardtrainError as error:
+            return str(error)
+        if len(texts) > 1:
+            return f'{root}: image "{image}" has several caption files that differ ({", ".join(found)})'
+        return next(iter(texts), ())
+
+    workers.require_same(len(images), root)
+    read = needs.captions is None
+    captions = workers.map(captions_of, images, "reading captions", threaded=False) if read else [()] * len(images)
+    listing, origin, roots = Listing(), str(root), (root,)
+    for name, caption in zip(images, captions, strict=True):
+        if isinstance(caption, str):
+            listing.problems.append(caption)
+        else:
+            listing.samples.append(Sample(origin, 0, PictureFile(roots, name), None, caption))
+    with workers.together():
+        return with_conditioning(listing, conditioning) if conditioning and needs.conditioning else listing
+
+
+def _layout(root: Path, config: TrainConfig, needs: Needs) -> tuple[Path, Path | None]:
+    """The folder of the images, and that of the conditioning images."""
+    subfolders = {
+        path.name.casefold(): path for path in root.iterdir() if not is_image_name(path.name) and path.is_dir()
+    }
     names = (*_CONDITIONING_FOLDERS, *((_SOURCE,) if _TARGET in subfolders else ()))
     conditioning = next((subfolders[name] for name in names if name in subfolders), None)
     if config.conditioning_data_dir:
         conditioning = Path(config.conditioning_data_dir)
-    if conditioning:
-        root = next((subfolders[name] for name in (*_IMAGE_FOLDERS, _TARGET) if name in subfolders), root)
-    elif needs.conditioning:
+    if not conditioning and needs.conditioning:
         raise ShardtrainError(
             f"{root}: no conditioning images. Add a metadata.jsonl with a conditioning_image column, or folders "
             "images/ and conditioning_images/, or pass --conditioning_data_dir."
         )
-    # The run's own pictures, and class images, may lie inside the data folder.
-    files = files_in(root, [Path(path) for path in (conditioning, config.output_dir, config.class_data_dir) if path])
-    caption_files = {_split(name)[0]: name for name in files if _split(name)[1] in _CAPTION_SUFFIXES}
-    listing, roots = Listing(), (root,)
-    for name in images_among(files):
-        captions: tuple[str, ...] = ()
-        # Both a.txt and a.png.txt are in use.
-        caption_file = caption_files.get(_split(name)[0]) or caption_files.get(_split(f"{name}.txt")[0])
-        if needs.captions is None and caption_file:
-            try:
-                captions = (" ".join("".join(read_text(root / caption_file, config)).split()),)
-            except ShardtrainError as error:
-                listing.problems.append(str(error))
-                continue
-        listing.samples.append(Sample(str(root), 0, PictureFile(roots, name), None, captions))
-    return with_conditioning(listing, conditioning) if conditioning and needs.conditioning else listing
+    if conditioning:
+        root = next((subfolders[name] for name in (*_IMAGE_FOLDERS, _TARGET) if name in subfolders), root)
+    return root, conditioning
 
 
 def with_conditioning(listing: Listing, folder: Path) -> Listing:
     """Give each sample the image of `folder` that has its name, whatever the extension."""
     if not folder.is_dir():
         raise ShardtrainError(f"--conditioning_data_dir: {folder} is not a folder")
-    by_stem: dict[str, list[str]] = {}
-    for name in images_among(files_in(folder)):
-        by_stem.setdefault(_split(name)[0], []).append(name)
+    candidates = _Names(images_among(files_in(folder)))
+    names = [sample.image.name.replace("\\", "/") if sample.image else "" for sample in listing.samples]
+    partners = {name: _partners(name, candidates) for name in names}
+    claims = Counter(found[0] for found in partners.values() if len(found) == 1)
     paired, roots = Listing(problems=listing.problems), (folder,)
-    for sample in listing.samples:
-        name = sample.image.name.replace("\\", "/") if sample.image else ""
-        stem = _split(name)[0]
-        found = by_stem.get(stem) or by_stem.get(stem.partition("/")[2]) or []
-        if len(found) > 1:
-            found = [other for other in found if PurePosixPath(other).name == PurePosixPath(name).name] or found
-        if len(found) == 1:
+    for sample, name in zip(listing.samples, names, strict=True):
+        found = partners[name]
+        if len(found) == 1 and claims[found[0]] == 1:
             paired.samples.append(sample._replace(conditioning=PictureFile(roots, found[0])))
+            continue
+        if len(found) == 1:
+            fault = f'shares the conditioning image "{found[0]}" with another image of that name'
         else:
-            fault = f"several conditioning images ({', '.join(found)})" if found else "no conditioning image"
-            paired.problems.append(f'{sample.place}: image "{name}" has {fault} in {folder}')
+            fault = f"has several conditioning images ({', '.join(found)})" if found else "has no conditioning image"
+        paired.problems.append(f'{sample.place}: image "{name}" {fault}, in {folder}')
     return paired
 
 
-def _split(name: str) -> tuple[str, str]:
-    stem, dot, suffix = unicodedata.normalize("NFC", name).rpartition(".")
-    return (stem, dot + suffix.lower()) if dot else (suffix, "")
+def _partners(name: str, candidates: "_Names") -> list[str]:
+    """Those whose path is the longest ending of `name`: metadata starts its paths higher up."""
+    stem = _stem(name)
+    while stem and not candidates.with_stem(stem):
+        stem = stem.partition("/")[2]
+    found = candidates.with_stem(stem)
+    return [other for other in found if other.rpartition(".")[2] == name.rpartition(".")[2]] or found
+
+
+class _Names:
+    """Files by their path without the extension. Case counts only where it tells two apart."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._by_folded: dict[str, list[str]] = {}
+        for name in names:
+            self._by_folded.setdefault(_stem(name).casefold(), []).append(name)
+
+    def with_stem(self, stem: str) -> list[str]:
+        stem = unicodedata.normalize("NFC", stem)
+        found = self._by_folded.get(stem.casefold(), [])
+        return [name for name in found if _stem(name) == stem] or found
+
+
+def _stem(name: str) -> str:
+    return unicodedata.normalize("NFC", name.rpartition(".")[0])
+
+
+def _is_data(name: str) -> bool:
+    return not name.startswith(".") and name not in _LITTER

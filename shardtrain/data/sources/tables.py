@@ -4,19 +4,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.samples import BadPicture, Listing, Needs, Picture, PictureFile, Sample
-from shardtrain.data.sources.columns import as_captions, find_columns
+from shardtrain.data.samples import Listing, Needs, Picture, PictureFile, Sample
+from shardtrain.data.scan import digest
+from shardtrain.data.sources.captions import as_captions
+from shardtrain.data.sources.columns import find_columns
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.files import stamp
 
 
 class _Column:
+    """Encoded images, which stay in the memory-mapped table."""
+
     def __init__(self, dataset: Any, name: str) -> None:
         self.name = name
-        self.cells = dataset.select_columns([name])
-        self.stamp = "|".join(
-            stamp(Path(file["filename"])) for file in dataset.cache_files[:1] + dataset.cache_files[-1:]
-        )
+        self.cells = dataset.select_columns([name]).with_format("arrow")
+        self.stamp = digest("|".join(stamp(Path(file["filename"])) for file in dataset.cache_files))
 
 
 class TableCell(NamedTuple):
@@ -30,67 +32,89 @@ class TableCell(NamedTuple):
     def stamp(self) -> str:
         return f"{self.column.stamp}|{self.name}|{self.row}"
 
-    def open(self) -> Path | bytes:
-        cell = self.column.cells[self.row][self.name]
-        if isinstance(cell, dict):
-            cell = cell["bytes"] or (cell["path"] and PictureFile((Path(),), cell["path"]).open())
-        if not isinstance(cell, bytes | Path):
-            raise BadPicture("is empty")
-        return cell
+    def open(self) -> bytes:
+        cell = self.column.cells[self.row][self.name][0].as_py()
+        return cell["bytes"] if isinstance(cell, dict) else cell
 
 
-def is_saved_dataset(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file()
+def is_table(folder: Path) -> bool:
+    return _is_saved(folder) or any(next(folder.glob(f"{place}*.parquet"), None) for place in ("", "train/", "data/"))
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or all(
+        (folder / name).is_file() for name in ("state.json", "dataset_info.json")
+    )
 
 
 def list_table(name: str, config: TrainConfig, needs: Needs) -> Listing:
-    try:
-        import datasets
-    except ImportError as error:
-        raise ShardtrainError(f"reading {name} needs the datasets library: pip install datasets") from error
-    dataset = _load(datasets, name, config)
+    dataset = _load(name, config)
     columns = find_columns(dataset.column_names, name, config, needs)
     path = Path(name)
-    roots = (Path(config.train_data_dir or (path.parent if path.is_file() else path)), Path())
-
-    def pictures(column: str | None) -> list[Picture | None]:
-        if column is None:
-            return [None] * len(dataset)
-        feature = dataset.features[column]
-        if getattr(feature, "dtype", None) in ("string", "large_string"):
-            return [PictureFile(roots, text) if text else None for text in dataset[column][:]]
-        encoded = (
-            dataset.cast_column(column, datasets.Image(decode=False))
-            if isinstance(feature, datasets.Image)
-            else dataset
-        )
-        cells = _Column(encoded, column)
-        return [TableCell(cells, row) for row in range(len(dataset))]
-
-    captions = dataset[columns.caption][:] if columns.caption else [None] * len(dataset)
+    roots = (path.parent if path.is_file() else path, Path())
+    if config.train_data_dir and config.train_data_dir != name:
+        roots = (Path(config.train_data_dir), Path())
+    images, conditioning = (_pictures(dataset, column, roots, name) for column in (columns.image, columns.conditioning))
     listing = Listing()
-    for row, (image, conditioning, caption) in enumerate(
-        zip(pictures(columns.image), pictures(columns.conditioning), captions, strict=True), start=1
-    ):
+    for row, cells in enumerate(zip(images, conditioning, _captions(dataset, columns.caption), strict=True), start=1):
         try:
-            listing.samples.append(Sample(name, row, image, conditioning, as_captions(caption)))
+            listing.samples.append(Sample(name, row, cells[0], cells[1], as_captions(cells[2])))
         except ValueError as error:
             listing.problems.append(f"{name}, row {row}: {error}")
     return listing
 
 
-def _load(datasets: Any, name: str, config: TrainConfig) -> Any:
+def _pictures(dataset: Any, column: str | None, roots: tuple[Path, ...], origin: str) -> list[Picture | None]:
+    """A cell has the image's bytes, or its path, or both in a struct."""
+    if column is None:
+        return [None] * len(dataset)
+    values = dataset.with_format("arrow")[:][column]
+    parts = {"path" if "string" in str(values.type) else "bytes" if "binary" in str(values.type) else "": values}
+    if str(values.type).startswith("struct"):
+        parts = {field.name: part for field, part in zip(values.type, values.flatten(), strict=True)}
+    elif values.type.num_fields:
+        parts = {}
+    if not parts.keys() & {"bytes", "path"}:
+        raise ShardtrainError(f'{origin}: the column "{column}" holds {values.type}, not images or their paths')
+    embedded = parts["bytes"].is_valid().to_pylist() if "bytes" in parts else [False] * len(dataset)
+    paths = parts["path"].to_pylist() if "path" in parts else [None] * len(dataset)
+    cells = _Column(dataset, column)
+    return [
+        TableCell(cells, row) if is_embedded else PictureFile(roots, path) if path else None
+        for row, (is_embedded, path) in enumerate(zip(embedded, paths, strict=True))
+    ]
+
+
+def _captions(dataset: Any, column: str | None) -> list[Any]:
+    if column is None:
+        return [None] * len(dataset)
+    values = dataset.with_format("arrow")[:][column].to_pylist()
+    # A class label is stored as a number, and means its name.
+    if names := getattr(dataset.features[column], "names", None):
+        return [None if value is None or value < 0 else names[value] for value in values]
+    return values
+
+
+def _load(name: str, config: TrainConfig) -> Any:
+    try:
+        import datasets
+    except ImportError as error:
+        raise ShardtrainError(f"reading {name} needs the datasets library: pip install datasets") from error
     datasets.disable_progress_bars()
     path = Path(name)
+    # A table in memory has no files, by which its images are remembered.
+    options = {"cache_dir": config.cache_dir, "keep_in_memory": False}
     try:
-        if is_saved_dataset(path):
-            loaded = datasets.load_from_disk(name)
+        if _is_saved(path):
+            loaded = datasets.load_from_disk(name, keep_in_memory=False)
         elif path.is_file():
-            loaded = datasets.load_dataset("parquet", data_files=name, cache_dir=config.cache_dir)
+            loaded = datasets.Dataset.from_parquet(name, **options)
+        elif name.startswith((".", "/", "~")) and not path.exists():
+            raise FileNotFoundError("no such file or folder")
         else:
-            loaded = datasets.load_dataset(name, config.dataset_config_name, cache_dir=config.cache_dir)
+            loaded = datasets.load_dataset(name, config.dataset_config_name, **options)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        raise ShardtrainError(f"the data set {name} cannot be loaded: {error}") from error
+        raise ShardtrainError(f"the data set {name} cannot be loaded: {error.__cause__ or error}") from error
     if isinstance(loaded, datasets.Dataset):
         return loaded
     if "train" not in loaded:

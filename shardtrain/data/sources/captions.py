@@ -1,0 +1,40 @@
+"""Captions, from cells and from text files."""
+
+import io
+import math
+from pathlib import Path
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.runtime.text import decode_lines, read_lines
+
+_ADVICE = "save it as UTF-8, or pass --metadata_encoding"
+
+
+def read_text(path: Path, config: TrainConfig, content: bytes | None = None) -> list[str]:
+    """With `content`, `path` only names it."""
+    if content is None:
+        return read_lines(path, config.metadata_encoding, advice=_ADVICE)
+    return decode_lines(io.BytesIO(content), path, config.metadata_encoding, advice=_ADVICE)
+
+
+def caption_of_lines(lines: list[str]) -> tuple[str, ...]:
+    """A text file is one caption, however it is wrapped."""
+    return as_captions(" ".join("".join(lines).split()))
+
+
+def as_captions(value: object) -> tuple[str, ...]:
+    """A cell as the captions to choose from. Empty if it has none."""
+    captions = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict | list | bytes | bool):
+            raise ValueError("the caption is neither text nor a list of texts")
+        if item is None or (isinstance(item, float) and math.isnan(item)):
+            continue
+        text = str(item).replace("\xa0", " ").replace("\0", "").strip()
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            # JSON can spell this, and a tokenizer would fail on it in the middle of the run.
+            raise ValueError("the caption has half of a character, such as an emoji that was cut in two") from None
+        captions.append(text)
+    return tuple(captions)

@@ -1,0 +1,96 @@
+"""CSV as spreadsheets and pandas write it. Rows are numbered as a spreadsheet shows them."""
+
+import ast
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.samples import is_image_name
+from shardtrain.data.sources.columns import matches, normalized
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.text import MAX_LINE_CHARACTERS
+
+Rows = list[tuple[int, dict[str, Any]]]
+
+_DELIMITERS = ",;\t|"
+_ROWS_ABOVE_HEADER = 20
+_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
+_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]")
+
+
+def csv_rows(origin: str, lines: list[str], config: TrainConfig, problems: list[str]) -> tuple[list[str], Rows]:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    delimiter, first = _find_header(origin, lines, config)
+    reader = csv.reader(islice(lines, first, None), delimiter=delimiter, skipinitialspace=True)
+    headers = [normalized(cell) for cell in next(reader)]
+    while not headers[-1]:
+        headers.pop()
+    rows = []
+    number = first + 1
+    try:
+        for cells in reader:
+            number += 1
+            cells = [cell.strip() for cell in cells]
+            if not any(cells) or _repeats(headers, cells):
+                continue
+            if any(_swallows_rows(cell, delimiter) for cell in cells if "\n" in cell):
+                problems.append(f"{origin}, row {number}: a double quote is opened and not closed")
+            elif any(cells[len(headers) :]):
+                problems.append(
+                    f"{origin}, row {number}: more cells than the header has. "
+                    f"Put a caption that contains {delimiter!r} in double quotes."
+                )
+            else:
+                rows.append((number, dict(zip(headers, map(_value, cells), strict=False))))
+    except csv.Error as error:
+        raise ShardtrainError(f"{origin}, row {number + 1}: {error}. Is a double quote not closed?") from error
+    return headers, rows
+
+
+def _value(cell: str) -> str | list[str] | None:
+    """pandas and `datasets` write a list of captions as Python or NumPy prints it."""
+    if cell.startswith("[") and _LIST.fullmatch(cell):
+        with suppress(SyntaxError, ValueError):
+            texts = [ast.literal_eval(text) for text in _QUOTED.findall(cell)]
+            # JSON spells an emoji as two escapes.
+            return [text.encode("utf-16", "surrogatepass").decode("utf-16") for text in texts]
+    return cell or None
+
+
+def _repeats(headers: list[str], cells: list[str]) -> bool:
+    """Files that were joined together have the header again at each seam."""
+    return len(cells) >= len(headers) and all(
+        header == normalized(cell) for header, cell in zip(headers, cells, strict=False)
+    )
+
+
+def _swallows_rows(cell: str, delimiter: str) -> bool:
+    """A caption may have several lines, but not ones that name image files."""
+    return any(is_image_name(field.strip(' "')) for line in cell.split("\n")[1:] for field in line.split(delimiter))
+
+
+def _find_header(origin: str, lines: list[str], config: TrainConfig) -> tuple[str, int]:
+    """The delimiter, and the index of the line that names the image column."""
+
+    def candidates() -> Iterator[tuple[int, str, int]]:
+        for index, line in islice(((i, line) for i, line in enumerate(lines) if line.strip()), _ROWS_ABOVE_HEADER):
+            for delimiter in _DELIMITERS:
+                cells = [*filter(None, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))]
+                if any(is_image_name(cell.strip()) for cell in cells):
+                    return  # The data has begun, and a caption "image" is not a header.
+                if matches(cells, config, "image_column"):
+                    yield len(cells), delimiter, index
+
+    # The widest, since a title may be just "Image".
+    if best := max(candidates(), key=lambda candidate: candidate[0], default=None):
+        return best[1:]
+    start = next((line.strip()[:80] for line in lines if line.strip()), "")
+    raise ShardtrainError(
+        f'{origin}: no header row with a column "{config.image_column}" or "file_name". '
+        + (f'The file starts with "{start}". ' if start else "The file is empty. ")
+        + "Add a header, or name the column with --image_column."
+    )

@@ -1,0 +1,95 @@
+"""Data sets of the `datasets` library, from local files."""
+
+import datasets
+import pytest
+
+from tests.data.colours import CAPTIONS, EXPECTED, pictures, png, rows, seen, write
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
+
+
+def embedded(first=0, **columns):
+    table = datasets.Dataset.from_dict(
+        {
+            "image": [{"bytes": png(red=first + n), "path": None} for n in range(5)],
+            "conditioning_image": [{"bytes": png(green=n), "path": "gone.png"} for n in range(5)],
+            "text": CAPTIONS,
+            **columns,
+        }
+    )
+    return table.cast_column("image", datasets.Image()).cast_column("conditioning_image", datasets.Image())
+
+
+def test_a_parquet_file(load, tmp_path):
+    embedded().to_parquet(tmp_path / "all.parquet")
+    assert seen(load(dataset_name=tmp_path / "all.parquet")) == EXPECTED
+
+
+def test_a_copy_of_a_hub_repository_gives_its_train_split(load, tmp_path):
+    for index in range(2):
+        embedded().shard(2, index).to_parquet(tmp_path / f"data/train-0000{index}-of-00002.parquet")
+    embedded(first=50).to_parquet(tmp_path / "data/test-00000-of-00001.parquet")
+    assert seen(load(dataset_name=tmp_path)) == seen(load(tmp_path)) == EXPECTED
+
+
+def test_save_to_disk(load, refusal, tmp_path):
+    embedded().save_to_disk(tmp_path / "one", num_shards=3)
+    datasets.DatasetDict(test=embedded(first=50), train=embedded()).save_to_disk(tmp_path / "splits")
+    datasets.DatasetDict(test=embedded()).save_to_disk(tmp_path / "other")
+    assert seen(load(dataset_name=tmp_path / "one")) == seen(load(tmp_path / "splits")) == EXPECTED
+    assert 'no "train" split, only test' in refusal(dataset_name=tmp_path / "other")
+
+
+def test_a_change_to_any_shard_is_noticed(load, tmp_path):
+    embedded().save_to_disk(tmp_path / "a", num_shards=3)
+    embedded(first=50).save_to_disk(tmp_path / "b", num_shards=3)
+    before = load(tmp_path / "a").fingerprint()
+    middle = "data-00001-of-00003.arrow"
+    (tmp_path / "b" / middle).replace(tmp_path / "a" / middle)
+    assert load(tmp_path / "a").fingerprint() != before
+
+
+def test_columns_of_paths_and_of_bytes(load, tmp_path):
+    records = [{**row, "image": png(red=n)} for n, row in enumerate(rows("image"))]
+    datasets.Dataset.from_list(records).to_parquet(write(tmp_path, pictures()) / "all.parquet")
+    assert seen(load(dataset_name=tmp_path / "all.parquet")) == EXPECTED
+
+
+def test_an_image_that_the_table_only_points_to_is_watched_itself(load, tmp_path):
+    write(tmp_path, {"a.png": png(1)})
+    table = datasets.Dataset.from_list([{"image": {"bytes": None, "path": "a.png"}, "text": "a"}])
+    table.to_parquet(tmp_path / "all.parquet")
+    before = load(dataset_name=tmp_path / "all.parquet", pairs=False).fingerprint()
+    write(tmp_path, {"a.png": png(2, size=(20, 20))})
+    assert load(dataset_name=tmp_path / "all.parquet", pairs=False).fingerprint() != before
+
+
+def test_lists_of_captions_and_class_labels(load, tmp_path):
+    table = embedded(text=[[caption, "b"] for caption in CAPTIONS], label=[0, 1, 1, 0, 1])
+    table.cast_column("label", datasets.ClassLabel(names=["cat", "dog"])).save_to_disk(tmp_path)
+    assert [sample[2] for sample in seen(load(tmp_path))] == [(caption, "b") for caption in CAPTIONS]
+    assert [sample[2][0] for sample in seen(load(tmp_path, caption_column="label"))][:3] == ["cat", "dog", "dog"]
+
+
+def test_bad_cells_and_columns(refusal, tmp_path):
+    images = [
+        {"bytes": png(), "path": None},
+        None,
+        {"bytes": b"junk", "path": None},
+        *[{"bytes": png(), "path": None}] * 2,
+    ]
+    embedded(image=images, text=["a", "b", "c", None, "e"], width=[1] * 5).to_parquet(tmp_path / "all.parquet")
+    message = refusal(dataset_name=tmp_path / "all.parquet")
+    for part in ("3 problems", "row 2: no image", 'row 3: image "image" is not an image', "row 4: no caption"):
+        assert part in message
+    assert '"width" holds int64' in refusal(dataset_name=tmp_path / "all.parquet", image_column="width")
+
+
+def test_what_cannot_be_loaded(refusal, tmp_path):
+    write(tmp_path, {"cut.parquet": b"PAR1 and no more"})
+    assert "cut.parquet cannot be loaded" in refusal(dataset_name=tmp_path / "cut.parquet")
+    assert "no such file or folder" in refusal(dataset_name=tmp_path / "absent")
