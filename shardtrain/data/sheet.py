@@ -1,6 +1,6 @@
 """Contact sheets: labelled rows of images in one picture."""
 
-import unicodedata
+from contextlib import suppress
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -8,6 +8,14 @@ _GAP = 6
 _LABEL_HEIGHT = 20
 _SMALLEST_CELL, _LARGEST_CELL = 96, 512
 _NARROWEST = 320
+
+
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """Pillow's own has only ASCII, and boxes in a label look as if the caption had been misread."""
+    for name in ("DejaVuSans.ttf", "Arial Unicode.ttf"):
+        with suppress(OSError):
+            return ImageFont.truetype(name, 12)
+    return ImageFont.load_default(13)
 
 
 def contact_sheet(rows: list[tuple[str, list[Image.Image]]], columns: int = 1) -> Image.Image:
@@ -19,12 +27,10 @@ def contact_sheet(rows: list[tuple[str, list[Image.Image]]], columns: int = 1) -
     width = max(_GAP + max(len(images) for _, images in rows) * (cell + _GAP), _NARROWEST)
     height = _LABEL_HEIGHT + cell + _GAP
     sheet = Image.new("RGB", (width * min(columns, len(rows)), height * -(-len(rows) // columns)), "white")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+    draw, font = ImageDraw.Draw(sheet), _font()
     for index, (label, images) in enumerate(rows):
         left, top = index % columns * width + _GAP, index // columns * height
-        # Pillow's own font has no accents.
-        letters = unicodedata.normalize("NFD", " ".join(label.split())[:width])
-        text = "".join(letter for letter in letters if not unicodedata.combining(letter))
+        text = " ".join(label.split())[:width]
         while draw.textlength(text, font) > width - 2 * _GAP:
             text = text.removesuffix("...")[:-2] + "..."
         draw.text((left, top + 3), text, fill="black", font=font)

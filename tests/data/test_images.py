@@ -118,6 +118,7 @@ def test_depth_maps_are_scaled_and_keep_their_precision(kind, dtype):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_refusals(content, message):
     with pytest.raises(BadPicture, match=message):
         decode_source(content)

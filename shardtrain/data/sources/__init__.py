@@ -34,7 +34,7 @@ def list_samples(config: TrainConfig, needs: Needs, workers: Workers) -> Listing
         folder = path / "train" if (path / "train").is_dir() else path
         metadata = _metadata_file(path)
         tars = [] if metadata else _tars(folder, config)
-        is_folder = path.is_dir() and not (metadata or is_table(path))
+        is_folder = path.is_dir() and not (metadata or is_table(path, config))
     workers.require_same((metadata is None, len(tars), is_folder), name)
 
     if tars:

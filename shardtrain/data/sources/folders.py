@@ -17,8 +17,8 @@ _CONDITIONING_FOLDERS = ("conditioning_images", "conditioning_image", "condition
 _SOURCE, _TARGET = "source", "target"
 _IMAGE_FOLDERS = ("images", "image")
 _CAPTION_SUFFIXES = (".txt", ".caption")
-# What macOS and Synology leave beside files, and the contact sheet of a `check-data` that ran in the folder.
-_LITTER = {"__MACOSX", "@eaDir", "data-samples.png"}
+# What systems leave beside files, and the contact sheet of a `check-data` that ran in the folder.
+_LITTER = {"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information", "data-samples.png"}
 
 
 def files_in(root: Path, excluded: Iterable[str | Path | None] = ()) -> list[str]:

@@ -37,8 +37,10 @@ class TableCell(NamedTuple):
         return cell["bytes"] if isinstance(cell, dict) else cell
 
 
-def is_table(folder: Path) -> bool:
-    return _is_saved(folder) or any(next(folder.glob(f"{place}*.parquet"), None) for place in ("", "train/", "data/"))
+def is_table(folder: Path, config: TrainConfig) -> bool:
+    # A copy of a Hub repository may keep its files anywhere, but searching a folder of images takes long.
+    places = ("**/",) if config.dataset_name else ("", "train/", "data/")
+    return _is_saved(folder) or any(next(folder.glob(f"{place}*.parquet"), None) for place in places)
 
 
 def _is_saved(folder: Path) -> bool:
