@@ -87,6 +87,7 @@ def palette_image():
         "grey and alpha": (encoded(Image.new("LA", (2, 2), (0, 51))), (204, 204, 204)),
         "CMYK JPEG": (encoded(Image.new("CMYK", (8, 8), (255, 0, 51, 0)), "JPEG", quality=100), (0, 255, 204)),
         "CMYK TIFF": (encoded(Image.new("CMYK", (2, 2), (0, 0, 0, 204)), "TIFF"), (51, 51, 51)),
+        "AVIF": (encoded(Image.new("RGB", (8, 8), (51, 51, 51)), "AVIF", quality=100), (51, 51, 51)),
         "16-bit colour": (png_of(1, 1, 16, 2, b"\0" + struct.pack(">3H", 65535, 13107, 0)), (255, 51, 0)),
     }.values(),
     ids=lambda value: str(value) if isinstance(value, tuple) else "",

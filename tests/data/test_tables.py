@@ -4,6 +4,7 @@ import datasets
 import pytest
 
 from tests.data.colours import CAPTIONS, EXPECTED, pictures, png, rows, seen, write
+from tests.support.runs import column, train
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +102,11 @@ def test_what_cannot_be_loaded(refusal, tmp_path):
     write(tmp_path, {"cut.parquet": b"PAR1 and no more"})
     assert "cut.parquet cannot be loaded" in refusal(dataset_name=tmp_path / "cut.parquet")
     assert "no such file or folder" in refusal(dataset_name=tmp_path / "absent")
+
+
+def test_two_ranks_with_loader_workers_train_from_parquet(job, tmp_path):
+    embedded().to_parquet(tmp_path / "all.parquet")
+    source = {"train_data_dir": None, "dataset_name": tmp_path / "all.parquet", "cache_dir": tmp_path / "cache"}
+    output = train({**job, **source, "max_train_steps": 2, "dataloader_num_workers": 1}, env={"HF_HUB_OFFLINE": 1})
+    assert "5 samples" in output
+    assert column(job["output_dir"], "step") == [1, 2]
