@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardtrain.checkpoint.hooks import register_state_hooks
     from shardtrain.checkpoint.pretrained import save_pretrained
     from shardtrain.runtime.errors import ShardtrainError
     from shardtrain.sharding.loading import load_sharded
@@ -19,6 +20,7 @@ __all__ = [
     "class_policy",
     "full_state_dict",
     "load_sharded",
+    "register_state_hooks",
     "save_pretrained",
     "shard",
     "size_policy",
@@ -32,6 +34,7 @@ _MODULES = {
     "class_policy": "sharding.policies",
     "full_state_dict": "sharding.summon",
     "load_sharded": "sharding.loading",
+    "register_state_hooks": "checkpoint.hooks",
     "save_pretrained": "checkpoint.pretrained",
     "shard": "sharding.wrap",
     "size_policy": "sharding.policies",

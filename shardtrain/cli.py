@@ -1,6 +1,7 @@
 """The `shardtrain` command. Each command imports what it needs, so that `--help` and mistakes are instant."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    show_messages()
+    show_messages(os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0")
     try:
         arguments, unknown = _parser().parse_known_args(argv)
         if unknown:
@@ -83,6 +84,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_training_flags(check_data)
 
+    plan = command("plan", _plan, "Predict memory and traffic for each layout, from configs alone.", settings)
+    plan.add_argument("--devices", type=int, required=True, help="How many devices in all.")
+    plan.add_argument("--devices_per_node", type=int, help="By default all of them, up to 8.")
+    plan.add_argument("--device_memory", required=True, help="The memory of one device, such as 80GiB.")
+    add_training_flags(plan)
+
     demo = command("demo", _demo, "Train a miniature ControlNet on two sharded CPU ranks. Needs no download.")
     demo.add_argument("--output_dir", type=Path, default=Path("demo-output"), help="Where to write (demo-output).")
     return parser
@@ -106,6 +113,21 @@ def _check_data(arguments: argparse.Namespace) -> None:
 
     check_data(settings, arguments.sheet)
     leave()
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    from shardtrain.checkpoint.export import parse_size
+
+    settings, memory = given_settings(arguments), parse_size(arguments.device_memory)
+    per_node = min(arguments.devices, 8) if arguments.devices_per_node is None else arguments.devices_per_node
+    if min(arguments.devices, per_node) < 1 or arguments.device_memory.strip().isdecimal():
+        raise ShardtrainError("--devices and --devices_per_node must be at least 1, and --device_memory needs a unit")
+    quiet_libraries()
+    from shardtrain.planning.choice import Cluster
+    from shardtrain.planning.plan import report
+
+    for line in report(settings, Cluster(arguments.devices, min(per_node, arguments.devices), memory)):
+        print(line, flush=True)
 
 
 def _gather(arguments: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from shardtrain.checkpoint.export import ExportOptions, is_model_weights, source_bytes, write_export
 from shardtrain.checkpoint.gather import writing
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.checkpoint.pretrained import model_export
+from shardtrain.checkpoint.model_files import model_export
 from shardtrain.checkpoint.tensorfile import CHUNK_BYTES, Chunk, TensorSpec
 from shardtrain.checkpoint.tensors import TORCH_DTYPES, bytes_of, spec_of
 from shardtrain.runtime.errors import ShardtrainError, first_few
@@ -160,4 +161,5 @@ def _match(model: Any, source: DistcpSource, folder: Path, key_prefix: str | Non
         )
     if len(fitting) > 1:
         raise ShardtrainError(f"{folder} holds the model several times: pass --key_prefix with one of {fitting}")
-    return model_export(model, "", {name: stored[fitting[0] + name] for name in shapes})
+    export = model_export(model, "", model.state_dict(keep_vars=True), fitting[0])
+    return replace(export, keys={key: stored[name] for key, name in export.keys.items()})

@@ -1,24 +1,24 @@
 """Saving a live model, sharded or not, as its stock `save_pretrained` would."""
 
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
+from shardtrain.checkpoint.adapters import lora_export
 from shardtrain.checkpoint.export import ExportOptions, is_model_weights, parse_size, write_export
 from shardtrain.checkpoint.manifest import Export
+from shardtrain.checkpoint.model_files import model_export
 from shardtrain.checkpoint.tensorfile import Chunk, TensorSpec
 from shardtrain.checkpoint.tensors import bytes_of, spec_of
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.files import publishing
-from shardtrain.runtime.private import stock_class
+from shardtrain.runtime.private import unwrapped
 from shardtrain.runtime.world import World, join
 from shardtrain.sharding.shards import gathered
-from shardtrain.sharding.wrap import reshard
+from shardtrain.sharding.unwrapping import stock_state
 
 
 def save_pretrained(
@@ -31,51 +31,39 @@ def save_pretrained(
     """Write a folder that the stock class's `from_pretrained` loads.
 
     Every rank calls this. Rank 0 writes, holding one whole tensor at a time; if it fails, all ranks raise.
+    `model` may be wrapped in any way that `summon_full_params` takes. A LoRA adapter in it is written beside the
+    base weights, in the file that `load_lora_weights` reads.
     """
     world = join()
-    reshard(model)
-    state = model.state_dict(keep_vars=True)
-    export = model_export(model, "", {name: name for name in untied_names(model)})
-    code = spec_of(torch.empty(0, dtype=dtype)).dtype if dtype else None
-    options = ExportOptions(code, parse_size(max_shard_size))
-    source = _LiveSource(state, world)
-    if not world.is_main:
-        source.serve()
-    with world.channel.together():
-        if world.is_main:
-            try:
-                with publishing(Path(save_directory), is_model_weights) as scratch:
-                    write_export(export, source, scratch, options)
-            except OSError as error:
-                raise ShardtrainError(f"could not write to {save_directory}: {error}") from error
-            finally:
-                source.dismiss()
+    options = ExportOptions(spec_of(torch.empty(0, dtype=dtype)).dtype if dtype else None, parse_size(max_shard_size))
+    with stock_state(model) as state:
+        component = _component_name(model)
+        exports = [model_export(model, "", state, f"{component}."), lora_export({component: model})]
+        source = _LiveSource({f"{component}.{name}": tensor for name, tensor in state.items()}, world)
+        if not world.is_main:
+            source.serve()
+        with world.channel.together():
+            if world.is_main:
+                _write([export for export in exports if export.keys], source, Path(save_directory), options)
 
 
-def untied_names(model: nn.Module) -> list[str]:
-    """The state dict's keys, with a tied weight under its first name only, as stock files have it."""
-    first_names: dict[int, str] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        first_names.setdefault(id(tensor), name)
-    return list(first_names.values())
+def _write(exports: list[Export], source: "_LiveSource", folder: Path, options: ExportOptions) -> None:
+    try:
+        with publishing(folder, is_model_weights) as scratch:
+            for export in exports:
+                write_export(export, source, scratch, options)
+    except OSError as error:
+        raise ShardtrainError(f"could not write to {folder}: {error}") from error
+    finally:
+        source.dismiss()
 
 
-def model_export(model: Any, folder: str, stored_names: dict[str, str]) -> Export:
-    """The export of a diffusers or transformers model, given where each of its keys is stored."""
-    class_name = stock_class(model).__name__
-    if hasattr(model, "to_json_string"):
-        config = {**json.loads(model.to_json_string()), "_class_name": class_name}
-        config.pop("_name_or_path", None)
-        return Export(folder, "diffusion_pytorch_model.safetensors", stored_names, config)
-    config = {**json.loads(model.config.to_json_string()), "architectures": [class_name]}
-    config.pop("dtype", None)  # It described the base model's file. Without it, loaders go by the weights.
-    keys = {published_name(model, name): stored for name, stored in stored_names.items()}
-    return Export(folder, "model.safetensors", keys, config)
-
-
-def published_name(model: nn.Module, name: str) -> str:
-    """transformers 5 dropped a prefix from CLIPTextModel. With it, every version and every tool finds the key."""
-    return f"text_model.{name}" if stock_class(model).__name__ == "CLIPTextModel" else name
+def _component_name(model: nn.Module) -> str:
+    """What a pipeline calls such a model, which is how a LoRA file's keys begin."""
+    stock = unwrapped(model)
+    if not hasattr(stock, "to_json_string"):
+        return "text_encoder"
+    return "unet" if "UNet" in type(stock).__name__ else "transformer"
 
 
 class _LiveSource:

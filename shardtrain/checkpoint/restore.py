@@ -1,15 +1,32 @@
 """A checkpoint's tensors as lazy weights, of which each rank reads its own rows."""
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from shardtrain.checkpoint.manifest import DamagedCheckpoint
+from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, DamagedCheckpoint
 from shardtrain.checkpoint.reader import Checkpoint, Group
 from shardtrain.checkpoint.tensors import TORCH_DTYPES, bytes_of
 from shardtrain.runtime.world import World
 from shardtrain.sharding.weights import LazyTensor, Weights
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What training resumes from."""
+
+    weights: Weights
+    optimizer: Weights
+    # Empty if there is no EMA.
+    averages: Weights
+    ema_steps: int
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "Stored":
+        weights, optimizer, averages = (stored_weights(checkpoint.group(name)) for name in (MODEL, OPTIMIZER, EMA))
+        return Stored(weights, optimizer, averages, (checkpoint.manifest.ema or {}).get("optimization_step", 0))
 
 
 def stored_weights(group: Group) -> Weights:

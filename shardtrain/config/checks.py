@@ -10,6 +10,7 @@ _DEFAULTS = TrainConfig()
 # Settings that do nothing without the one that they are listed under.
 _NEEDS = {
     "dataset_name": ("dataset_config_name",),
+    "push_to_hub": ("hub_model_id", "hub_private_repo", "hub_token"),
     "aspect_ratio_buckets": ("bucket_step",),
     "train_text_encoder": ("text_encoder_lr", "adam_weight_decay_text_encoder"),
     "with_prior_preservation": ("class_data_dir", "class_prompt", "num_class_images", "prior_loss_weight"),
@@ -49,6 +50,8 @@ def check_consistency(config: TrainConfig) -> None:
         raise ShardtrainError(f"--bucket_step {config.bucket_step} is larger than --resolution {config.resolution}")
     if config.lr_scheduler == "polynomial" and config.learning_rate <= 1e-7:
         raise ShardtrainError("the polynomial schedule ends at 1e-7, so --learning_rate must be above that")
+    if config.hub_token and "wandb" in config.report_to:
+        raise ShardtrainError("wandb records the command line, so --hub_token would leak: use `hf auth login` instead")
     if config.metadata_encoding:
         try:
             codecs.lookup(config.metadata_encoding)

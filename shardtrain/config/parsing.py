@@ -8,14 +8,15 @@ from typing import Any
 
 import yaml
 
+from shardtrain.config.accelerate_settings import accelerate_settings
 from shardtrain.config.options import BY_SPELLING, OPTIONS, Option
 from shardtrain.config.schema import TrainConfig
+from shardtrain.config.stock import STOCK_FLAGS, stock_note
+from shardtrain.config.yaml_file import compose_yaml
 from shardtrain.runtime.errors import ShardtrainError, did_you_mean
-from shardtrain.runtime.text import read_lines
+from shardtrain.runtime.log import log
 
 Settings = dict[str, Any]
-
-_MAX_CONFIG_BYTES = 1 << 20
 
 
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +38,9 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
             help=option.field.metadata["help"].replace("%", "%%"),
             **shape,
         )
+    for name in STOCK_FLAGS:
+        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
+        parser.add_argument(*spellings, nargs="?", const="true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def given_settings(arguments: argparse.Namespace) -> Settings:
@@ -46,7 +50,13 @@ def given_settings(arguments: argparse.Namespace) -> Settings:
         for name, value in vars(arguments).items()
         if name in OPTIONS
     }
-    return {**(read_yaml(arguments.config) if arguments.config else {}), **flags}
+    for name in STOCK_FLAGS:
+        if name in arguments:
+            log.info(stock_note(name, getattr(arguments, name)))
+    given = {**(read_yaml(arguments.config) if arguments.config else {}), **flags}
+    # Not kept: what it asked for is recorded, and the file may be gone by the next run.
+    path = given.pop("accelerate_config", None)
+    return accelerate_settings(Path(path) if path else None, given) | given
 
 
 def _parse_flag(option: Option, text: str) -> Any:
@@ -54,20 +64,6 @@ def _parse_flag(option: Option, text: str) -> Any:
         return option.parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def compose_yaml(path: Path) -> yaml.Node | None:
-    """The file as a tree of text. A setting's own type decides what `no`, `1e-5` or `007` means."""
-    if path.is_file() and path.stat().st_size > _MAX_CONFIG_BYTES:
-        raise ShardtrainError(f"{path}: larger than the limit of 1 MiB for a config")
-    try:
-        return yaml.compose("".join(read_lines(path)), Loader=yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " Put a Windows path in single quotes." if "escape" in str(error.problem) else ""
-        raise ShardtrainError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ShardtrainError(f"{path}: not valid YAML: {error}") from error
 
 
 def read_yaml(path: Path) -> Settings:
@@ -81,6 +77,10 @@ def read_yaml(path: Path) -> Settings:
     for key, node in root.value:
         place = f"{path}, line {key.start_mark.line + 1}"
         spelling = str(key.value).strip().lstrip("-").replace("-", "_").lower()
+        if spelling in STOCK_FLAGS:
+            if not node.tag.endswith(":null"):
+                log.info(stock_note(spelling, str(node.value)))
+            continue
         if spelling not in BY_SPELLING:
             raise ShardtrainError(f'{place}: unknown setting "{key.value}"{did_you_mean(spelling, BY_SPELLING)}')
         option = BY_SPELLING[spelling]

@@ -192,6 +192,13 @@ class TrainConfig:
         "no", "The precision of computation and of frozen weights."
     )
     gradient_checkpointing: bool = setting(False, "Recompute activations in the backward pass, in frozen models too.")
+    defer_gradient_sync: Literal["auto", "on", "off"] = setting(
+        "auto", "Accumulate whole gradients on each rank, and reduce them once an update."
+    )
+    cpu_offload: bool = setting(False, "Keep sharded weights, gradients and the optimizer in host memory.")
+    use_8bit_adam: bool = setting(False, "Keep Adam's moments in 8 bits. Needs torchao.")
+    compile: bool = setting(False, "Compile the blocks of the denoiser and the ControlNet.")
+    accelerate_config: str | None = setting(None, "An accelerate config file to take FSDP settings from.")
     allow_tf32: bool = setting(False, "Allow TF32 matrix products on CUDA.")
     deterministic: bool = setting(False, "Use only repeatable kernels, so that CUDA runs are bit-identical.")
 
@@ -212,6 +219,9 @@ class TrainConfig:
     checkpoint_format: Literal["sharded", "diffusers"] = setting(
         "sharded", "With diffusers, each checkpoint is gathered as it is saved."
     )
+    save_weight_dtype: Literal["fp32", "fp16", "bf16"] = setting(
+        "fp32", "The dtype of the trained weights in the result."
+    )
     async_checkpointing: bool = setting(True, "Write checkpoints while training goes on.")
     resume_from_checkpoint: str | None = setting(None, "latest, a checkpoint's name in output_dir, or its path.")
     stop_file: str | None = setting(None, "Save and exit when this file appears; by default output_dir/STOP.")
@@ -225,7 +235,10 @@ class TrainConfig:
         aliases=("validation_prompts",),
     )
     validation_image: tuple[str, ...] = setting((), "Their conditioning images: one for each prompt, or one for all.")
-    num_validation_images: int = setting(4, "Images for each prompt.", at_least=0)
+    num_validation_images: int = setting(4, "Images for each prompt.", at_least=0, aliases=("eval_batch_size",))
+    validation_samples: int = setting(
+        0, "Hold this many samples out of training, and report the loss on them.", at_least=0
+    )
     validation_steps: int = setting(100, "Validate every so many updates.", at_least=1)
     validation_epochs: int | None = setting(
         None, "Validate every so many epochs instead.", at_least=1, aliases=("save_images_epochs",)
@@ -249,6 +262,14 @@ class TrainConfig:
     )
     logging_dir: str = setting("logs", "The trackers' folder, within output_dir.")
     tracker_project_name: str = setting("shardtrain", "The project's name in the trackers.")
+    profile: bool = setting(False, "Write a torch.profiler trace of two updates to output_dir/profile.json.")
+    peak_tflops: float | None = setting(
+        None, "A device's peak, for reporting utilisation. Known for A100, H100 and H200.", above=0
+    )
+    push_to_hub: bool = setting(False, "Upload the result and its model card.")
+    hub_model_id: str | None = setting(None, "The repository; by default named like output_dir.")
+    hub_private_repo: bool = setting(False, "Create it as private.")
+    hub_token: str | None = setting(None, "A token for the upload. `hf auth login` or HF_TOKEN is safer.", secret=True)
 
     @property
     def run_seed(self) -> int:

@@ -8,7 +8,7 @@ import transformers
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import read_json, stamp
+from shardtrain.runtime.files import read_json
 from shardtrain.runtime.hub import ModelLocation
 from shardtrain.sharding.building import Blueprint, empty_model, pretrained_blueprint
 
@@ -51,13 +51,6 @@ class BaseModel:
         if not any((folder / file).is_file() for file in ("tokenizer.json", "vocab.json", "spiece.model")):
             raise ShardtrainError(f"{self.components[name]}: no tokenizer files")
         return self.component_class(name).from_pretrained(folder)
-
-    def identity(self, name: str) -> list[str]:
-        """Changes whenever a component's files do."""
-        location = self.components[name]
-        weights = [] if name.startswith("tokenizer") else location.weight_files().parts
-        small = [path for path in location.folder.iterdir() if path.suffix in (".json", ".txt", ".model")]
-        return [stamp(path.resolve()) for path in sorted({*weights, *small})]
 
 
 def open_base_model(config: TrainConfig, name_or_path: str, *, with_weights: bool = True) -> BaseModel:

@@ -14,7 +14,7 @@ from shardtrain.families.objectives import Diffusion, Objective
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.files import read_json
 from shardtrain.runtime.hub import ModelLocation
-from shardtrain.sharding.building import Blueprint, recording_init
+from shardtrain.sharding.building import Blueprint, InitRecorder
 
 
 class Unconditional(Family):
@@ -63,7 +63,7 @@ class Unconditional(Family):
         if self.base.root:
             blueprint = super().blueprint(name)
         else:
-            with recording_init(self.config.run_seed) as recorder:
+            with InitRecorder(self.config.run_seed).building() as recorder:
                 model = UNet2DModel.from_config(config)
             blueprint = Blueprint(model, recorder.weights(model, name))
         # The pipeline has no argument for the size of its images.

@@ -7,16 +7,17 @@ from typing import Any, ClassVar
 import diffusers
 
 from shardtrain.checkpoint.manifest import Export, PipelineRecipe
-from shardtrain.checkpoint.pretrained import model_export, untied_names
+from shardtrain.checkpoint.model_files import model_export
 from shardtrain.data.samples import Needs
 from shardtrain.methods.method import CAPTION_SETTINGS, Blueprints, Method, PipelineMaker
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.hub import ModelLocation
-from shardtrain.sharding.building import Blueprint, recording_init
+from shardtrain.sharding.building import Blueprint, InitRecorder
 
 
 class ControlNet(Method):
     name = "controlnet"
+    title = "A ControlNet"
     settings = (
         *CAPTION_SETTINGS,
         "controlnet_model_name_or_path",
@@ -36,7 +37,7 @@ class ControlNet(Method):
         blueprints["controlnet"] = self._pretrained(source, denoiser) if source else self._from_denoiser(denoiser)
 
     def _from_denoiser(self, denoiser: Blueprint) -> Blueprint:
-        with recording_init(self.config.run_seed) as recorder:
+        with InitRecorder(self.config.run_seed).building() as recorder:
             model = self.family.new_controlnet(denoiser.model)
         copied = {
             name: denoiser.weights[name]
@@ -60,7 +61,7 @@ class ControlNet(Method):
 
     def exports(self, blueprints: Blueprints) -> list[Export]:
         model = blueprints["controlnet"].model
-        return [model_export(model, "controlnet", {name: f"controlnet.{name}" for name in untied_names(model)})]
+        return [model_export(model, "controlnet", model.state_dict(keep_vars=True), "controlnet.")]
 
     def pipeline_recipe(self, exports: list[Export]) -> PipelineRecipe:
         recipe = super().pipeline_recipe(exports)

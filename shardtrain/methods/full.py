@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from diffusers.models.embeddings import GaussianFourierProjection
 
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.checkpoint.pretrained import model_export, untied_names
+from shardtrain.checkpoint.model_files import model_export
 from shardtrain.methods.method import (
     CAPTION_SETTINGS,
     DREAMBOOTH_SETTINGS,
@@ -20,6 +20,7 @@ from shardtrain.methods.method import (
 
 class Full(Method):
     name = "full"
+    title = "Fine-tuned weights"
     settings = (*CAPTION_SETTINGS, *DREAMBOOTH_SETTINGS)
     defaults: ClassVar[Mapping[str, Any]] = {
         **FINE_TUNING_DEFAULTS,
@@ -38,7 +39,7 @@ class Full(Method):
     def exports(self, blueprints: Blueprints) -> list[Export]:
         models = {component: blueprints[component].model for component in self.trained_components()}
         return [
-            model_export(model, component, {name: f"{component}.{name}" for name in untied_names(model)})
+            model_export(model, component, model.state_dict(keep_vars=True), f"{component}.")
             for component, model in models.items()
         ]
 

@@ -1,19 +1,19 @@
 """Low-rank adapters, through peft."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from torch import nn
 
+from shardtrain.checkpoint.adapters import LORA_FILENAME, lora_export, lora_layers
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.checkpoint.pretrained import published_name
 from shardtrain.config.checks import is_changed
 from shardtrain.methods.method import (
     CAPTION_SETTINGS,
@@ -24,11 +24,10 @@ from shardtrain.methods.method import (
     PipelineMaker,
 )
 from shardtrain.runtime.errors import ShardtrainError, did_you_mean
-from shardtrain.sharding.building import Blueprint, InitRecorder, recording_init
+from shardtrain.sharding.building import Blueprint, InitRecorder
+from shardtrain.sharding.loading import assign
 from shardtrain.sharding.weights import LazyTensor
 
-FILENAME = "pytorch_lora_weights.safetensors"
-KOHYA_FILENAME = "pytorch_lora_weights_kohya.safetensors"
 _ADAPTER = "default"
 _CLIP_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj")
 _SHAPE_SETTINGS = ("rank", "lora_alpha", "lora_dropout", "lora_layers", "use_dora")
@@ -36,6 +35,7 @@ _SHAPE_SETTINGS = ("rank", "lora_alpha", "lora_dropout", "lora_layers", "use_dor
 
 class Lora(Method):
     name = "lora"
+    title = "A LoRA"
     settings = (
         *CAPTION_SETTINGS,
         *DREAMBOOTH_SETTINGS,
@@ -50,12 +50,15 @@ class Lora(Method):
     }
 
     def prepare(self, blueprints: Blueprints) -> None:
-        with recording_init(self.config.run_seed) as recorder, warnings.catch_warnings():
-            # The recorder makes up for it.
-            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-            if source := self.config.lora_model_name_or_path:
+        recorder = InitRecorder(self.config.run_seed)
+        if source := self.config.lora_model_name_or_path:
+            encoders = [blueprints[name].model for name in self.family.trainable_text_encoders]
+            with recorder, _off_the_meta_device(encoders), warnings.catch_warnings():
+                # The recorder makes up for it.
+                warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
                 self._load_adapters(source, blueprints)
-            new = [name for name in self.trained_components() if not _layers(blueprints[name].model)]
+        new = [name for name in self.trained_components() if not lora_layers(blueprints[name].model)]
+        with recorder.building():
             for name in new:
                 self._add_adapters(name, blueprints[name].model)
         for name in self.trained_components():
@@ -86,8 +89,8 @@ class Lora(Method):
         pipeline = self.family.make_pipeline(models, self.family.tokenizers)
         path = Path(source)
         where = {"weight_name": path.name} if path.is_file() else {"cache_dir": self.config.cache_dir}
-        if (path / FILENAME).is_file():
-            where = {"weight_name": FILENAME}
+        if (path / LORA_FILENAME).is_file():
+            where = {"weight_name": LORA_FILENAME}
         try:
             pipeline.load_lora_weights(
                 str(path.parent) if path.is_file() else source,
@@ -98,49 +101,38 @@ class Lora(Method):
             )
         except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
             raise ShardtrainError(f"{source} cannot be loaded as a LoRA for this model: {str(error)[:400]}") from error
-        adapted = {name for name, model in models.items() if _layers(model)}
+        adapted = {name for name, model in models.items() if lora_layers(model)}
         if not adapted:
             raise ShardtrainError(f"{source} has no adapters for this model")
         if untrained := adapted - set(self.trained_components()):
             raise ShardtrainError(f"{source} also adapts {', '.join(sorted(untrained))}: pass --train_text_encoder")
 
     def exports(self, blueprints: Blueprints) -> list[Export]:
-        """The scale is folded into the weights, so the strength holds for a loader that ignores alpha."""
-        plain, kohya = Export("", FILENAME, {}), Export("", KOHYA_FILENAME, {})
-        for component in self.trained_components():
-            model = blueprints[component].model
-            for name, layer in _layers(model).items():
-                key, stored = f"{component}.{published_name(model, name)}", f"{component}.{name}"
-                down, up = (f"{stored}.{half}.{_ADAPTER}.weight" for half in ("lora_A", "lora_B"))
-                plain.keys.update({f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up})
-                plain.scales[f"{key}.lora_B.weight"] = layer.scaling[_ADAPTER]
-                if layer.use_dora[_ADAPTER]:
-                    plain.keys[f"{key}.lora_magnitude_vector"] = f"{stored}.lora_magnitude_vector.{_ADAPTER}.weight"
-                if self.config.output_kohya_format:
-                    if layer.use_dora[_ADAPTER]:
-                        raise ShardtrainError(
-                            "--output_kohya_format cannot hold DoRA: tools disagree on its magnitudes"
-                        )
-                    key = f"{self.family.kohya_prefixes[component]}_{published_name(model, name).replace('.', '_')}"
-                    kohya.keys.update({f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up})
-                    kohya.scales[f"{key}.lora_up.weight"] = layer.scaling[_ADAPTER]
-                    kohya.constants[f"{key}.alpha"] = layer.r[_ADAPTER]
-        return [plain, kohya] if kohya.keys else [plain]
+        models = {name: blueprints[name].model for name in self.trained_components()}
+        kohya = [lora_export(models, self.family.kohya_prefixes)] if self.config.output_kohya_format else []
+        return [lora_export(models), *kohya]
 
     def load_result(self, folder: Path, make_pipeline: PipelineMaker) -> Any:
         pipeline = make_pipeline({})
-        pipeline.load_lora_weights(str(folder), weight_name=FILENAME)
+        pipeline.load_lora_weights(str(folder), weight_name=LORA_FILENAME)
         return pipeline
 
     def usage(self, base: str, result: str) -> list[str]:
         return [
             *self._base_pipeline_usage(base),
-            f"pipeline.load_lora_weights({result!r}, weight_name={FILENAME!r})",
+            f"pipeline.load_lora_weights({result!r}, weight_name={LORA_FILENAME!r})",
         ]
 
 
-def _layers(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+@contextmanager
+def _off_the_meta_device(models: list[nn.Module]) -> Iterator[None]:
+    """transformers drops adapter weights meant for a meta model. Memory that is never written costs nothing."""
+    cpu = torch.device("cpu")
+    for model in models:
+        assign(model, lambda name, tensor: torch.empty_like(tensor, device=cpu) if tensor.is_meta else tensor, cpu)
+    yield
+    for model in models:
+        assign(model, lambda name, tensor: tensor.to("meta") if isinstance(tensor, nn.Parameter) else tensor, cpu)
 
 
 def _check_layers(endings: list[str], model: nn.Module) -> None:

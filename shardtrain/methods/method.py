@@ -31,6 +31,7 @@ FINE_TUNING_DEFAULTS = {
 
 class Method(ABC):
     name: ClassVar[str]
+    title: ClassVar[str]
     # The settings that only some methods honour, and this one does.
     settings: ClassVar[tuple[str, ...]]
     # Where diffusers' scripts for this method differ from TrainConfig's defaults.
@@ -92,7 +93,14 @@ class Method(ABC):
         config, pipeline = self.config, pipeline or self.family.pipeline
         options = "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(config, name)))
         loader = "from_single_file" if Path(base).is_file() else "from_pretrained"
+        if config.single_file_config:
+            options += f", config={config.single_file_config!r}"
+        if vae := config.pretrained_vae_model_name_or_path:
+            subfolder = self.family.base.components["vae"].subfolder
+            options += (
+                f", vae=AutoencoderKL.from_pretrained({vae!r}{f', subfolder={subfolder!r}' if subfolder else ''})"
+            )
         return [
-            f"from diffusers import {pipeline}",
+            f"from diffusers import {'AutoencoderKL, ' if vae else ''}{pipeline}",
             f"pipeline = {pipeline}.{loader}({base!r}{options}{arguments})",
         ]

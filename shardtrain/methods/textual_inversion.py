@@ -42,6 +42,7 @@ class ExtendedEmbedding(nn.Module):
 
 class TextualInversion(Method):
     name = "textual_inversion"
+    title = "A textual inversion"
     settings = ("placeholder_token", "initializer_token", "num_vectors", "learnable_property", "repeats")
     defaults: ClassVar[Mapping[str, Any]] = {
         **FINE_TUNING_DEFAULTS,

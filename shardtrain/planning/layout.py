@@ -8,6 +8,7 @@ from torch import nn
 from shardtrain.config.schema import TrainConfig
 from shardtrain.families.family import Family
 from shardtrain.sharding.activations import checkpoint_activations
+from shardtrain.sharding.compiling import compile_blocks
 from shardtrain.sharding.loading import set_storage_dtypes
 from shardtrain.sharding.policies import Policy, block_policy, size_policy
 from shardtrain.sharding.wrap import shard
@@ -17,19 +18,31 @@ from shardtrain.sharding.wrap import shard
 class Layout:
     strategy: str
     shard_frozen: bool
-    validation_mode: str
     shard_group_size: int | None = None
+    validation_mode: str = "summon"
+    # Whether whole gradients accumulate on each rank, to be reduced once an update.
+    defer_gradient_sync: bool = False
+
+    def shard_count(self, ranks: int) -> int:
+        """Over how many ranks one copy of a model is spread."""
+        return 1 if self.strategy == "none" else self.shard_group_size or ranks
 
     def flags(self) -> str:
         group = f" --shard_group_size {self.shard_group_size}" if self.shard_group_size else ""
+        deferred = " --defer_gradient_sync on" if self.defer_gradient_sync else ""
         return (
             f"--sharding_strategy {self.strategy}{group} --shard_frozen {'on' if self.shard_frozen else 'off'} "
-            f"--validation_mode {self.validation_mode}"
+            f"--validation_mode {self.validation_mode}{deferred}"
         )
 
 
 def trains(model: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in model.parameters())
+
+
+def is_wrapped(name: str, model: nn.Module, layout: Layout) -> bool:
+    # A VAE is small, and a pipeline would need it whole on every rank anyway.
+    return trains(model) or (layout.shard_frozen and name != "vae")
 
 
 def wrap_policy(config: TrainConfig) -> Policy:
@@ -41,21 +54,27 @@ def wrap_policy(config: TrainConfig) -> Policy:
     return block_policy(config.wrap_min_params)
 
 
-def lay_out(name: str, model: Any, family: Family, layout: Layout) -> None:
-    """Set dtypes and mode, then checkpoint activations, then shard."""
+def prepare(name: str, model: Any, family: Family) -> None:
+    """What does not depend on the layout: dtypes and mode, then activation checkpointing, then compilation."""
     config, is_trained = family.config, trains(model)
     set_storage_dtypes(model, frozen=family.storage_dtype(name))
     model.train(is_trained)
     # Gradients flow through the denoiser even when it is frozen.
     if config.gradient_checkpointing and (is_trained or name == family.denoiser):
         checkpoint_activations(model)
-    # A VAE is small, and is called through `encode` and `decode`, which FSDP does not see.
-    if is_trained or (layout.shard_frozen and name != "vae"):
+    if config.compile and name not in family.encoders:
+        compile_blocks(model)
+
+
+def lay_out(name: str, model: Any, family: Family, layout: Layout) -> None:
+    prepare(name, model, family)
+    if is_wrapped(name, model, layout):
         shard(
             model,
-            policy=wrap_policy(config),
+            policy=wrap_policy(family.config),
             strategy=layout.strategy,
             shard_group_size=layout.shard_group_size,
-            compute_dtype=family.dtype if is_trained else None,
+            compute_dtype=family.dtype if trains(model) else None,
             shard_frozen=layout.shard_frozen,
+            cpu_offload=family.config.cpu_offload,
         )

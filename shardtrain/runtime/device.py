@@ -34,7 +34,7 @@ def backend_of(device: torch.device) -> str:
 
 def device_of(backend: str) -> torch.device:
     """The device that goes with a process group that the caller made."""
-    if backend != "gloo" and torch.cuda.is_available():
+    if backend not in ("gloo", "fake") and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
@@ -48,6 +48,21 @@ def configure(device: torch.device, *, dtype: torch.dtype, deterministic: bool, 
         torch.use_deterministic_algorithms(True)
     if allow_tf32:
         torch.set_float32_matmul_precision("high")
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def half_precision_tflops(device: torch.device) -> float | None:
+    """The device's peak for dense bf16 and fp16, from NVIDIA's data sheets."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    peaks = {"H100 PCIe": 756.0, "H100 NVL": 835.0, "H200 NVL": 835.0, "H100": 989.0, "H200": 989.0, "A100": 312.0}
+    return next((peak for model, peak in peaks.items() if model in name), None)
 
 
 def uses_pinned_memory(device: torch.device) -> bool:

@@ -1,17 +1,29 @@
-"""Every use of a private API of torch or transformers. Start here when a new release breaks something."""
+"""Every use of a private API of torch, torchao or transformers. Start here when a release breaks something."""
 
 import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
-__all__ = ["keep_hidden_states_available", "TorchDispatchMode", "lerp_all", "scale_all", "stock_class", "tree_map_only", "unwrapped_copy"]
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_any_only", "tree_leaves", "tree_map_only"]
 
-_FSDP_ATTRIBUTES = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
+_FLAT_PARAMETER = "_flat_param"
+_WRAPPER_ATTRIBUTES = (
+    "__composable_api",
+    "_is_fsdp_managed_module",
+    "_fsdp_use_orig_params",
+    "_compiled_call_impl",
+    _FLAT_PARAMETER,
+)
 _HOOK_TABLES = (
     "_forward_hooks",
     "_forward_pre_hooks",
@@ -29,9 +41,50 @@ def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: floa
     torch._foreach_lerp_(tensors, ends, weight)
 
 
-def stock_class(module: nn.Module) -> type[nn.Module]:
-    """The class that `module` had before `fully_shard` renamed it."""
-    return next(cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, FSDPModule))
+def allow_recompiles(limit: int) -> None:
+    torch._dynamo.config.recompile_limit = limit
+    torch._dynamo.config.accumulated_recompile_limit = 8 * limit
+
+
+def new_8bit_moment(optimizer: Any, parameter: torch.Tensor, *, signed: bool) -> torch.Tensor:
+    with torch.no_grad():
+        return optimizer._new_buffer(parameter, signed)
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def group_size(boxed_group: torch.ScriptObject) -> int:
+    """Of a process group as the dispatcher passes it."""
+    return dist.ProcessGroup.unbox(boxed_group).size()
+
+
+@contextmanager
+def fake_process_group(size: int) -> Iterator[None]:
+    """Be rank 0 of `size` ranks whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def watching_resizes(on_resize: Callable[[torch.UntypedStorage], None]) -> Iterator[None]:
+    resize = torch.UntypedStorage.resize_
+
+    def watched(storage: torch.UntypedStorage, size: int) -> None:
+        resize(storage, size)
+        on_resize(storage)
+
+    torch.UntypedStorage.resize_ = watched  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        torch.UntypedStorage.resize_ = resize  # type: ignore[method-assign]
 
 
 def keep_hidden_states_available(unit: nn.Module) -> None:
@@ -42,23 +95,64 @@ def keep_hidden_states_available(unit: nn.Module) -> None:
         _CAN_RECORD_REGISTRY[unit] = unit._can_record_outputs
 
 
+def stock_class(module: nn.Module) -> type[nn.Module]:
+    """The class that `module` had before `fully_shard` renamed it."""
+    return next(cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, FSDPModule))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """What is inside any wrappers of FSDP1, DDP, `torch.compile`, activation checkpointing and `get_peft_model`."""
+    if isinstance(module, FullyShardedDataParallel | DistributedDataParallel):
+        return unwrapped(module.module)
+    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+        if (inner := module._modules.get(name)) is not None:
+            return unwrapped(inner)
+    if hasattr(type(module), "get_base_model") and "peft_config" in dir(type(module)):
+        return unwrapped(module.get_base_model())  # type: ignore[operator]
+    return module
+
+
+def named_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike the public method, with a child that has two names under both, as a state dict has it."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def own_state(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The entries of a state dict that are not a child's, without running its hooks."""
+    skipped = {_FLAT_PARAMETER, *module._non_persistent_buffers_set}
+    entries = {**module._parameters, **module._buffers}
+    return {name: tensor for name, tensor in entries.items() if tensor is not None and name not in skipped}
+
+
+def holds_flat_parameter(model: nn.Module) -> bool:
+    """Whether `model` is the inside of an FSDP1 wrapper."""
+    return not isinstance(model, FullyShardedDataParallel) and (
+        _FLAT_PARAMETER in model._parameters or _FLAT_PARAMETER in vars(model)
+    )
+
+
 def unwrapped_copy(model: nn.Module, replacements: dict[int, torch.Tensor]) -> nn.Module:
-    """A deep copy without any trace of FSDP, with the tensors of the given ids replaced.
+    """A deep copy without any trace of a wrapper or of FSDP, with the tensors of the given ids replaced.
 
     Unlike a model rebuilt from its config, the copy keeps adapters and attention processors.
     """
     memo: dict[int, Any] = dict(replacements)
-    for module in model.modules():
+    originals = {unwrapped(module): None for module in unwrapped(model).modules()}
+    for module in originals:
         memo[id(module)] = object.__new__(stock_class(module))
+    for module in model.modules():
+        if unwrapped(module) in originals:
+            memo[id(module)] = memo[id(unwrapped(module))]
     # `deepcopy` remembers objects by id, so these must all stay alive until it has finished.
-    states = [(module, _state_without_fsdp(module)) for module in model.modules()]
+    states = [(module, _state_without_wrappers(module)) for module in originals]
     for module, state in states:
         vars(memo[id(module)]).update(copy.deepcopy(state, memo))
     return memo[id(model)]
 
 
-def _state_without_fsdp(module: nn.Module) -> dict[str, Any]:
-    state = {name: value for name, value in vars(module).items() if not name.startswith(_FSDP_ATTRIBUTES)}
+def _state_without_wrappers(module: nn.Module) -> dict[str, Any]:
+    state = {name: value for name, value in vars(module).items() if not name.startswith(_WRAPPER_ATTRIBUTES)}
+    state["_parameters"] = {name: value for name, value in module._parameters.items() if name != _FLAT_PARAMETER}
     for table in _HOOK_TABLES:
         state[table] = type(state[table])((key, hook) for key, hook in state[table].items() if not _is_fsdp_hook(hook))
     return state

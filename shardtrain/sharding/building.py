@@ -78,6 +78,13 @@ class InitRecorder(TorchDispatchMode):
             steps.append(lambda tensor: func(tensor.as_strided(*view), *args[1:], **kwargs))
         return result
 
+    @contextmanager
+    def building(self) -> Iterator["InitRecorder"]:
+        """Parameters made in this block are on the meta device, and their values are recorded."""
+        # Seeded, since a constructor may draw a value before it makes a parameter of it.
+        with seeded(derive_seed(self._seed, "construct"), _CPU), init_empty_weights(include_buffers=False), self:
+            yield self
+
     def weights(self, model: nn.Module, component: str) -> Weights:
         """The recorded parameters of `model`. Each depends only on the seed and on its name."""
         return {
@@ -92,15 +99,3 @@ class InitRecorder(TorchDispatchMode):
             for step in steps:
                 step(tensor)
         return tensor
-
-
-@contextmanager
-def recording_init(seed: int) -> Iterator[InitRecorder]:
-    """Parameters made in this block are on the meta device. The recorder knows their values."""
-    # Seeded, since a constructor may draw a value before it makes a parameter of it.
-    with (
-        seeded(derive_seed(seed, "construct"), _CPU),
-        init_empty_weights(include_buffers=False),
-        InitRecorder(seed) as recorder,
-    ):
-        yield recorder

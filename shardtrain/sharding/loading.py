@@ -1,10 +1,12 @@
 """Filling a meta model, each rank reading only its own rows."""
 
 import os
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.hub import ModelLocation
@@ -44,7 +46,7 @@ def load_sharded(
     set_storage_dtypes(blueprint.model, frozen=dtype, trainable=dtype)
     shard(blueprint.model, **shard_options)
     with world.channel.together():
-        materialize(blueprint, world.device)
+        materialize(blueprint, world.device, cpu_offload=shard_options.get("cpu_offload", False))
     return blueprint.model
 
 
@@ -62,23 +64,31 @@ def set_storage_dtypes(model: nn.Module, *, frozen: torch.dtype, trainable: torc
             tensor.data = tensor.data.to(dtype)
 
 
-def materialize(blueprint: Blueprint, device: torch.device) -> None:
+def materialize(blueprint: Blueprint, device: torch.device, *, cpu_offload: bool = False) -> None:
     """Give the blueprint's model its weights, whether or not it has been sharded."""
-    model: nn.Module = blueprint.model
-    loaded: dict[int, torch.Tensor] = {}
+
+    def read(name: str, empty: torch.Tensor) -> torch.Tensor:
+        if name not in blueprint.weights and not empty.is_meta:
+            return empty
+        rows, is_shard = blueprint.weights[name].read(local_rows(empty)), isinstance(empty, DTensor)
+        # A whole frozen weight can stay in the mapped file. A slice would keep its whole source alive.
+        private = is_shard or empty.requires_grad
+        return rows.to("cpu" if cpu_offload and is_shard else device, empty.dtype, copy=private).contiguous()
+
+    assign(blueprint.model, read, device)
+
+
+def assign(model: nn.Module, rows_of: Callable[[str, torch.Tensor], torch.Tensor], device: torch.device) -> None:
+    """Replace each tensor of the state dict by one that holds `rows_of(name, tensor)`. Tied weights stay tied."""
+    replacements: dict[int, torch.Tensor] = {}
     state = {}
     for name, empty in model.state_dict(keep_vars=True).items():
-        if name not in blueprint.weights and not empty.is_meta:
-            continue
-        if id(empty) not in loaded:
-            rows = blueprint.weights[name].read(local_rows(empty))
-            # A whole frozen weight can stay in the mapped file. A slice would keep its whole source alive.
-            private = empty.requires_grad or type(empty) is not nn.Parameter
-            tensor = laid_out_like(rows.to(device, empty.dtype, copy=private).contiguous(), empty)
+        if id(empty) not in replacements:
+            tensor = laid_out_like(rows_of(name, empty), empty)
             is_parameter = isinstance(empty, nn.Parameter)
-            loaded[id(empty)] = nn.Parameter(tensor, empty.requires_grad) if is_parameter else tensor
-        state[name] = loaded[id(empty)]
-    model.load_state_dict(state, strict=False, assign=True)
+            replacements[id(empty)] = nn.Parameter(tensor, empty.requires_grad) if is_parameter else tensor
+        state[name] = replacements[id(empty)]
+    model.load_state_dict(state, assign=True)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))

@@ -1,6 +1,7 @@
 """The part of a tensor that this rank holds: a range of rows, which may be empty."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -45,7 +46,9 @@ def laid_out_like(rows: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     """The inverse of `local`: the tensor, sharded as `model` is, of which this rank holds `rows`."""
     if not isinstance(model, DTensor):
         return rows
-    return DTensor.from_local(rows, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
+    tensor = DTensor.from_local(rows, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
+    # `from_local` moves offloaded rows to the mesh's device.
+    return tensor if tensor.device == rows.device else tensor.to(rows.device)
 
 
 def gathered(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -55,6 +58,8 @@ def gathered(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Te
         tensor = tensor.to(dtype)
     if not isinstance(tensor, DTensor):
         return tensor.clone()
+    if tensor.device.type != tensor.device_mesh.device_type:
+        tensor = cast(DTensor, tensor.to(tensor.device_mesh.device_type))  # NCCL cannot gather offloaded rows.
     whole = tensor.full_tensor()
     return whole.clone() if whole.data_ptr() == local(tensor).data_ptr() else whole
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,9 +10,7 @@ from torch import nn
 
 from shardtrain.runtime.private import unwrapped_copy
 from shardtrain.sharding.shards import gathered
-from shardtrain.sharding.wrap import reshard
-
-Model = TypeVar("Model", bound=nn.Module)
+from shardtrain.sharding.unwrapping import stock_state
 
 
 def full_state_dict(
@@ -27,50 +25,57 @@ def full_state_dict(
     Every rank calls this. With `rank0_only` the others get an empty dict. A `device` of None means the
     model's own.
     """
-    reshard(model)
-    keeps = _keeps(rank0_only)
-    copies: dict[int, torch.Tensor] = {}
-    state = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) not in copies:
-            whole = gathered(tensor, dtype)
-            copies[id(tensor)] = whole.to(device) if keeps else torch.empty(0)
-        state[name] = copies[id(tensor)]
-    return state if keeps else {}
+    with stock_state(model) as state:
+        copies = _copies(state, dtype, device, rank0_only)
+        return {name: copies[id(tensor)] for name, tensor in state.items()} if copies else {}
 
 
 @contextmanager
 def summon_full_params(
-    model: Model,
+    model: nn.Module,
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     rank0_only: bool = False,
-) -> Iterator[Model | None]:
+) -> Iterator[Any]:
     """Yield a copy of `model` that is of its stock class, whole, frozen and in eval mode.
+
+    `model` may be wrapped by FSDP2, FSDP1, DDP, `torch.compile` or peft, or by nothing. Adapters stay in the copy.
 
     Every rank enters the block, but calling the copy needs no other rank. With `rank0_only` the others get
     None. Changes to the copy do not reach `model`, and its memory is released when the block ends.
     """
-    state = full_state_dict(model, dtype=dtype, device=device, rank0_only=rank0_only)
-    if not _keeps(rank0_only):
+    with stock_state(model) as state:
+        copies = _copies(state, dtype, device, rank0_only)
+        plain = unwrapped_copy(model, _as_parameters(copies, state)) if _keeps(rank0_only) else None
+    del state, copies
+    if plain is None:
         yield None
         return
-    plain = unwrapped_copy(
-        model,
-        {
-            id(tensor): nn.Parameter(state[name], False) if isinstance(tensor, nn.Parameter) else state[name]
-            for name, tensor in model.state_dict(keep_vars=True).items()
-        },
-    )
-    del state
     if device is not None:
         plain.to(device)  # For the buffers that are not in a state dict.
     try:
-        yield cast(Model, plain.eval())
+        yield plain.eval()
     finally:
         # The caller's variable, or a pipeline, may outlive the block.
         plain.to_empty(device="meta")
+
+
+def _copies(
+    state: dict[str, torch.Tensor], dtype: torch.dtype | None, device: torch.device | str | None, rank0_only: bool
+) -> dict[int, torch.Tensor]:
+    """Whole copies by the id of their originals, so that a tied weight is gathered once."""
+    copies = {}
+    for key, tensor in {id(tensor): tensor for tensor in state.values()}.items():
+        whole = gathered(tensor, dtype)
+        if _keeps(rank0_only):
+            copies[key] = whole.to(device)
+    return copies
+
+
+def _as_parameters(copies: dict[int, torch.Tensor], state: dict[str, torch.Tensor]) -> dict[int, torch.Tensor]:
+    parameters = [id(tensor) for tensor in state.values() if isinstance(tensor, nn.Parameter)]
+    return copies | {key: nn.Parameter(copies[key], requires_grad=False) for key in parameters}
 
 
 def _keeps(rank0_only: bool) -> bool:

@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -76,12 +77,20 @@ def _spellings(name: str) -> Iterator[str]:
 
 def _map_file(path: Path) -> dict[str, torch.Tensor]:
     """Tensors backed by the file: untouched rows are never read, and ranks on a host share the pages."""
+    if path.suffix != ".safetensors":
+        return load_pickled(path)
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise ShardtrainError(f"{path}: damaged or incomplete ({error})") from error
+
+
+def load_pickled(path: Path) -> dict[str, Any]:
+    """A file of `torch.save`, mapped, and restricted to tensors and plain data."""
+    try:
         # Files from before torch 1.6 are not zip archives, and cannot be mapped.
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
         raise ShardtrainError(f"{path}: holds more than plain tensors, so it is not safe to load") from error
-    except (SafetensorError, RuntimeError, EOFError, OSError) as error:
+    except (RuntimeError, EOFError, OSError) as error:
         raise ShardtrainError(f"{path}: damaged or incomplete ({error})") from error

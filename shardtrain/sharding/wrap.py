@@ -4,9 +4,10 @@ from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from shardtrain.runtime.device import uses_pinned_memory
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.log import format_bytes
 from shardtrain.runtime.private import keep_hidden_states_available, stock_class
@@ -27,6 +28,7 @@ def shard(
     shard_group_size: int | None = None,
     compute_dtype: torch.dtype | None = None,
     shard_frozen: bool = True,
+    cpu_offload: bool = False,
 ) -> Model:
     """Shard `model` in place, and return it. Every rank calls this, with the same weights.
 
@@ -40,6 +42,7 @@ def shard(
         compute_dtype: the dtype of the forward and backward passes, which inputs must have too. Weights are
             stored in the dtype that they have, and gradients are reduced in fp32.
         shard_frozen: whether to shard the parameters that do not require a gradient.
+        cpu_offload: keep the shards and their gradients, and so the optimizer, in host memory.
     """
     if is_sharded(model):
         raise ShardtrainError(f"this {stock_class(model).__name__} is already sharded")
@@ -51,6 +54,7 @@ def shard(
     for parameter in whole:
         if not parameter.is_meta:
             parameter.data = parameter.data.to(world.device, compute_dtype)
+    offload = CPUOffloadPolicy(uses_pinned_memory(world.device)) if cpu_offload else OffloadPolicy()
     # A frozen model may never see the backward pass that would free its gathered weights.
     trains = any(parameter.requires_grad for parameter in model.parameters())
     frees_after_forward = strategy in ("full", "hybrid") or not trains
@@ -60,6 +64,7 @@ def shard(
                 unit,
                 mesh=mesh,
                 mp_policy=precision,
+                offload_policy=offload,
                 reshard_after_forward=frees_after_forward,
                 ignored_params=whole,
             )
@@ -92,10 +97,18 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def sync_replicas_on_backward(model: nn.Module, sync: bool) -> None:
-    """While gradients accumulate, only the last backward pass needs to cross between copies of a model."""
-    if isinstance(model, FSDPModule):
-        model.set_requires_all_reduce(sync)
+def sync_gradients_on_backward(model: nn.Module, is_last: bool, *, deferred: bool) -> None:
+    """Call before each pass of an update. Only the last needs to cross between copies of a model.
+
+    If `deferred`, the others do not reduce at all: whole gradients accumulate, and gathered weights stay.
+    """
+    if not isinstance(model, FSDPModule):
+        return
+    if deferred:
+        model.set_requires_gradient_sync(is_last)
+        model.set_reshard_after_backward(is_last)
+    else:
+        model.set_requires_all_reduce(is_last)
 
 
 def describe(model: nn.Module) -> str:

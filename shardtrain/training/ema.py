@@ -16,7 +16,7 @@ from shardtrain.sharding.weights import Weights
 class Ema:
     def __init__(self, parameters: dict[str, nn.Parameter], config: TrainConfig) -> None:
         self._parameters = parameters
-        self._offloaded = config.offload_ema
+        self._offloaded = config.offload_ema and not config.cpu_offload
         self._averages = {
             name: local(parameter).to("cpu" if config.offload_ema else None, copy=True)
             for name, parameter in parameters.items()

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable
 
 from shardtrain.data.batches import Batch
-from shardtrain.runtime.device import peak_memory_bytes
 from shardtrain.runtime.stop import Stopped, StopRequest
 from shardtrain.runtime.world import World
 from shardtrain.training.checkpoints import Checkpoints
@@ -36,16 +35,7 @@ def run_loop(
             waited = time.perf_counter() - started
             result = train_step(state, update, world)
             seconds = time.perf_counter() - started
-            reporter.log(
-                progress.step,
-                {
-                    **result._asdict(),
-                    "step_seconds": seconds,
-                    "data_wait_seconds": waited,
-                    "samples_per_second": progress.global_batch / seconds,
-                    "peak_memory_bytes": peak_memory_bytes(world.device),
-                },
-            )
+            reporter.log(result._asdict() | validator.metrics(state), seconds, waited)
             stop.raise_if_agreed()
             if checkpoints.due(progress.step):
                 reporter.sync()

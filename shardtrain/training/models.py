@@ -26,6 +26,7 @@ class ModelSet:
         self.names = list(blueprints)
         self.trained = [name for name, blueprint in blueprints.items() if trains(blueprint.model)]
         self.loaded: dict[str, Any] = {}
+        self.is_sampling = False
         # Taken over, so that each one's mapped files are closed as soon as it is loaded.
         self._blueprints = blueprints
         self._world = world
@@ -41,7 +42,7 @@ class ModelSet:
             blueprint = self._blueprints.pop(name) if first_time else self.family.blueprint(name)
             lay_out(name, blueprint.model, self.family, self.layout)
             with self._world.channel.together():
-                materialize(blueprint, self._world.device)
+                materialize(blueprint, self._world.device, cpu_offload=self.family.config.cpu_offload)
             self.loaded[name] = blueprint.model
             if first_time:
                 log.info(f"  {name} ({'trained' if name in self.trained else 'frozen'}): {describe(blueprint.model)}")

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from shardtrain.checkpoint.export import is_model_weights, write_export
+from shardtrain.checkpoint.export import ExportOptions, is_model_weights, write_export
 from shardtrain.checkpoint.folder import checkpoints_in, locked, set_aside
 from shardtrain.checkpoint.pipeline import write_pipeline
 from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.tensorfile import FLOAT_CODES
 from shardtrain.config.parsing import Settings, to_yaml
 from shardtrain.config.schema import TrainConfig
 from shardtrain.methods.method import Method
@@ -16,6 +17,7 @@ from shardtrain.runtime.files import appearing_whole, publishing, remove, remove
 from shardtrain.runtime.log import log
 from shardtrain.runtime.shared import hosts_without
 from shardtrain.runtime.world import World
+from shardtrain.training.resume import ResumePoint
 
 _RESULT_PATTERNS = ("config.json", "model_index.json", "*.safetensors", "*.bin")
 VALIDATION = "validation"
@@ -34,11 +36,11 @@ def claimed(run: Path, world: World) -> Iterator[None]:
         yield
 
 
-def _continues_here(run: Path, resumed: Checkpoint | None) -> bool:
+def _continues_here(run: Path, resumed: ResumePoint | None) -> bool:
     return resumed is not None and resumed.path.resolve().is_relative_to(run.resolve())
 
 
-def check_nothing_is_lost(config: TrainConfig, resumed: Checkpoint | None) -> None:
+def check_nothing_is_lost(config: TrainConfig, resumed: ResumePoint | None) -> None:
     run = Path(config.output_dir)
     for source in (config.pretrained_model_name_or_path, config.controlnet_model_name_or_path):
         if source and Path(source).resolve() == run.resolve():
@@ -54,13 +56,13 @@ def check_nothing_is_lost(config: TrainConfig, resumed: Checkpoint | None) -> No
         )
 
 
-def prepare(run: Path, settings: Settings, resumed: Checkpoint | None) -> None:
+def prepare(run: Path, settings: Settings, resumed: ResumePoint | None) -> None:
     """Called when nothing can stop training from starting any more, since it deletes."""
     remove_scratch(run)
     if resumed and _continues_here(run, resumed):
         for step, path in checkpoints_in(run).items():
             # Left in place, these would win over this run's checkpoints in `latest` and in rotation.
-            if step >= resumed.manifest.step and path.resolve() != resumed.path.resolve():
+            if step >= resumed.step and path.resolve() != resumed.path.resolve():
                 log.warning(f"moved {path}, which this run does not continue, to {set_aside(path)}")
     else:
         for path in [*checkpoints_in(run).values(), *(run / VALIDATION).glob("step-*")]:
@@ -69,17 +71,19 @@ def prepare(run: Path, settings: Settings, resumed: Checkpoint | None) -> None:
         scratch.write_text(to_yaml(settings), encoding="utf-8")
 
 
-def write_result(method: Method, last: Path) -> None:
+def write_result(method: Method, last: Path) -> list[Path]:
     """Gather the last checkpoint into the run's folder, laid out as diffusers' scripts leave theirs."""
+    options = ExportOptions(FLOAT_CODES[method.config.save_weight_dtype])
     checkpoint, run = Checkpoint(last), Path(method.config.output_dir)
     manifest, ema = checkpoint.manifest, method.config.use_ema and checkpoint.manifest.ema is not None
     try:
         with publishing(run, is_model_weights) as scratch:
             if method.leaves_pipeline and manifest.pipeline:
-                write_pipeline(checkpoint, manifest.pipeline, scratch, ema=ema)
+                write_pipeline(checkpoint, manifest.pipeline, scratch, ema=ema, options=options)
             else:
                 for export in manifest.exports:
-                    write_export(export, checkpoint.weights(ema), scratch)
+                    write_export(export, checkpoint.weights(ema), scratch, options)
+            return [run / path.relative_to(scratch) for path in sorted(scratch.rglob("*")) if path.is_file()]
     except OSError as error:
         raise ShardtrainError(
             f"could not write the result: {error}. `shardtrain gather {last}` makes it later."

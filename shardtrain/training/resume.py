@@ -1,42 +1,62 @@
 """Finding the checkpoint to resume from, and fitting this run to it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardtrain.checkpoint.folder import checkpoints_in, locate
-from shardtrain.checkpoint.manifest import MODEL, DamagedCheckpoint
+from shardtrain.checkpoint.manifest import MODEL, DamagedCheckpoint, Export
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.restore import open_verified
+from shardtrain.checkpoint.restore import Stored, open_verified
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
+from shardtrain.methods.method import Blueprints
 from shardtrain.runtime.errors import ShardtrainError, first_few
 from shardtrain.runtime.log import log
 from shardtrain.runtime.world import World
+from shardtrain.training.models import state_of
+from shardtrain.training.progress import Progress
+from shardtrain.training.state import stored_names
+from shardtrain.training.stock_checkpoints import is_stock_checkpoint, read_stock_checkpoint, stock_step
 
 _NOT_WORTH_LISTING = ("resume_from_checkpoint", "overwrite_output_dir", "stop_file")
 
 
-def find_checkpoint(config: TrainConfig, world: World) -> Checkpoint | None:
+@dataclass(frozen=True)
+class ResumePoint:
+    path: Path
+    step: int
+    # None for a checkpoint of diffusers' own scripts.
+    checkpoint: Checkpoint | None
+
+
+def find_resume_point(config: TrainConfig, world: World) -> ResumePoint | None:
     """Verified byte for byte. A collective."""
     wanted, run = config.resume_from_checkpoint, Path(config.output_dir)
     if not wanted:
         return None
     if wanted != "latest":
-        return open_verified(world.channel.on_main(lambda: _named(wanted, run)), world)
+        return _open(world.channel.on_main(lambda: _named(wanted, run)), world)
     damage = []
     for path in world.channel.on_main(lambda: list(checkpoints_in(run).values())[::-1]):
         try:
-            checkpoint = open_verified(path, world)
+            point = _open(path, world)
         except DamagedCheckpoint as error:
             damage.append(str(error))
             continue
         if damage:
             log.warning(f"falling back to {path}, since what is newer is damaged: {'; '.join(damage)}")
-        return checkpoint
+        return point
     if damage:
         raise ShardtrainError(f"no checkpoint in {run} is intact:\n  " + first_few(damage, 5, "\n  "))
     log.info(f"No checkpoint in {run}: starting afresh.")
     return None
+
+
+def _open(path: Path, world: World) -> ResumePoint:
+    if world.channel.on_main(lambda: is_stock_checkpoint(path)):
+        return ResumePoint(path, stock_step(path), None)
+    checkpoint = open_verified(path, world)
+    return ResumePoint(path, checkpoint.manifest.step, checkpoint)
 
 
 def _named(wanted: str, run: Path) -> Path:
@@ -77,7 +97,24 @@ def _batch_advice(global_batch: int, batch: int, ranks: int) -> str:
     return f"Pass --train_batch_size {size} --gradient_accumulation_steps {per_rank // size}."
 
 
-def check_fit(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> None:
+def continue_from(
+    point: ResumePoint, fresh: Progress, settings: Settings, blueprints: Blueprints, exports: list[Export]
+) -> tuple[Stored, Progress]:
+    """The tensors and the progress to go on with. Refuses a checkpoint of another model."""
+    if point.checkpoint is None:
+        stored, loss_scale = read_stock_checkpoint(point.path, blueprints, exports)
+        log.info(
+            f"Resuming from {point.path}, of diffusers' own script, at step {point.step}. The order of samples is new."
+        )
+        return stored, replace(fresh, step=point.step, position=point.step * fresh.global_batch, loss_scale=loss_scale)
+    state = state_of({name: blueprint.model for name, blueprint in blueprints.items()}, stored_names(exports))
+    _check_fit(point.checkpoint, {name: tuple(tensor.shape) for name, tensor in state.items()})
+    _report_changes(point.checkpoint, settings, fresh.data_fingerprint)
+    progress = Progress(**point.checkpoint.manifest.progress)
+    return Stored.of(point.checkpoint), replace(progress, data_fingerprint=fresh.data_fingerprint)
+
+
+def _check_fit(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> None:
     """Refuse a checkpoint of another model, given the shapes of what this run stores."""
     stored = checkpoint.group(MODEL)
     problems = [f"{name} is not in this model" for name in stored.pieces if name not in shapes]
@@ -90,7 +127,7 @@ def check_fit(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> Non
         raise ShardtrainError(f"{checkpoint.path} is of another model: {first_few(problems, 3, '; ')}")
 
 
-def report_changes(checkpoint: Checkpoint, settings: Settings, data_fingerprint: str) -> None:
+def _report_changes(checkpoint: Checkpoint, settings: Settings, data_fingerprint: str) -> None:
     before = checkpoint.manifest.run_config
     changes = [
         f"\n  {name}: {before[name]} -> {value}"
@@ -99,5 +136,5 @@ def report_changes(checkpoint: Checkpoint, settings: Settings, data_fingerprint:
     ]
     changed = f" Changed settings:{''.join(changes)}" if changes else ""
     log.info(f"Resuming from {checkpoint.path}, at step {checkpoint.manifest.step}.{changed}")
-    if checkpoint.manifest.progress["data_fingerprint"] not in ("", data_fingerprint):
+    if checkpoint.manifest.progress["data_fingerprint"] != data_fingerprint:
         log.warning("the training data has changed since this checkpoint, so the order of samples may differ")

@@ -3,32 +3,28 @@
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
+from textwrap import indent
 
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.batches import Precomputed, updates
+from shardtrain.data.batches import updates
 from shardtrain.data.sources import source_name
-from shardtrain.data.stream import SampleStream
 from shardtrain.data.workers import Workers
 from shardtrain.methods.recipe import complete_config, family_of, find_base_model
-from shardtrain.planning.auto import choose_layout
 from shardtrain.runtime import device as devices
 from shardtrain.runtime.log import log, show_messages
 from shardtrain.runtime.stop import Stopped, StopRequest
 from shardtrain.runtime.world import join
-from shardtrain.training import output
+from shardtrain.training import hub_upload, output
+from shardtrain.training.assembly import Assembly, assemble, out_of_memory_advice
 from shardtrain.training.checkpoints import Checkpoints
-from shardtrain.training.class_images import class_images
-from shardtrain.training.ema import Ema
 from shardtrain.training.loop import run_loop
-from shardtrain.training.models import ModelSet
-from shardtrain.training.optimizer import Optimizer
-from shardtrain.training.precompute import precompute
+from shardtrain.training.model_card import usage, write_model_card
 from shardtrain.training.preflight import check_same_job
 from shardtrain.training.reporting import Reporter
+from shardtrain.training.speed import ideal_step_seconds
 from shardtrain.training.startup import Startup, start_up
-from shardtrain.training.state import TrainState
 from shardtrain.training.validation import Validator
 
 
@@ -48,35 +44,19 @@ def train(settings: Settings) -> None:
     with StopRequest(world.channel, stop_file) as stop, output.claimed(run, world):
         workers = Workers(world, stop)
         try:
-            _train(start_up(config, base, workers), workers)
+            startup = start_up(config, base, workers)
+            assembly = assemble(startup, workers)
+            with out_of_memory_advice(assembly.state.models, world):
+                _train(startup, assembly, workers)
         except Stopped:
             # Gone, so that the next start is not stopped too. A batch script takes this as the acknowledgement.
             world.channel.on_main(lambda: stop_file.unlink(missing_ok=True))
             log.info("Stopped on request, with nothing lost. Continue with --resume_from_checkpoint latest.")
 
 
-def _train(startup: Startup, workers: Workers) -> None:
-    method, progress, duration, resumed = startup.method, startup.progress, startup.duration, startup.resumed
-    config, world, stop, run = method.config, workers.world, workers.stop, Path(method.config.output_dir)
-    end = progress.position + (duration.total_steps - progress.step) * progress.global_batch
-
-    layout = choose_layout(config)
-    models = ModelSet(method.family, startup.blueprints, layout, world, stop)
-    stream = SampleStream(startup.dataset, class_images(models, workers), config, progress.global_batch)
-    precomputed = precompute(models, stream, end, workers)
-    models.load(name for name in models.names if not _replaced(name, precomputed))
-    state = TrainState(
-        models,
-        startup.exports,
-        Optimizer(models.parameters(), method, progress.global_batch, duration.total_steps),
-        progress,
-        Ema(models.parameters(), config) if config.use_ema else None,
-    )
-    if resumed:
-        with world.channel.together():
-            state.restore(resumed)
-    stop.raise_if_agreed()
-
+def _train(startup: Startup, assembly: Assembly, workers: Workers) -> None:
+    method, progress, duration, state = startup.method, startup.progress, startup.duration, assembly.state
+    config, world, run = method.config, workers.world, Path(method.config.output_dir)
     log.info(
         f"Training {method.family.name} {method.name} for {duration.total_steps:,} updates of {progress.global_batch} "
         f"samples, on {world.size} x {world.device.type}, with seed {config.seed}."
@@ -86,26 +66,30 @@ def _train(startup: Startup, workers: Workers) -> None:
         exports=startup.exports,
         pipeline=method.pipeline_recipe(startup.exports),
         total_limit=config.checkpoints_total_limit,
-        layout={"ranks": world.size, "device": world.device.type, **asdict(layout)},
+        layout={"ranks": world.size, "device": world.device.type, **asdict(state.models.layout)},
         run_config=startup.settings,
     )
-    checkpoints = Checkpoints(config, template, duration, world, resumed.path if resumed else None, progress.step)
-    world.channel.on_main(lambda: output.prepare(run, startup.settings, resumed))
+    checkpoints = Checkpoints(
+        config, template, duration, world, startup.resumed.path if startup.resumed else None, progress.step
+    )
+    ideal_seconds = world.channel.on_main(lambda: ideal_step_seconds(method.family, assembly.absent, world))
+    world.channel.on_main(lambda: output.prepare(run, startup.settings, startup.resumed))
     with world.channel.together():
-        reporter = Reporter(config, startup.settings, progress.step, duration.total_steps, active=world.is_main)
+        reporter = Reporter(config, startup.settings, progress, duration.total_steps, ideal_seconds, world)
     with closing(reporter):
-        validator = Validator(method, startup.cases, duration, world, stop, reporter.log_image)
-        with closing(updates(stream, precomputed, world, progress.position, end)) as batches:
-            run_loop(state, batches, checkpoints, validator, reporter, stop, world)
+        validator = Validator(method, startup.cases, startup.held_out, duration, workers, reporter.log_image)
+        with closing(updates(assembly.stream, assembly.precomputed, world, progress.position, startup.end)) as batches:
+            run_loop(state, batches, checkpoints, validator, reporter, workers.stop, world)
         last = checkpoints.latest
         assert last is not None, "the last update is always saved"
-        world.channel.on_main(lambda: output.write_result(method, last))
-        validator.run_on_result(state)
-    usage = method.usage(str(config.pretrained_model_name_or_path), str(run))
-    log.info(f"Finished. The result is in {run}, and loads with:\n\n" + "".join(f"    {line}\n" for line in usage))
+        files = world.channel.on_main(lambda: output.write_result(method, last))
+        sheet = validator.run_on_result(state)
 
+    def publish() -> None:
+        described = write_model_card(method, duration.total_steps, progress.global_batch, sheet, startup.repository)
+        if startup.repository:
+            hub_upload.upload(config, startup.repository, files + described)
+            log.info(f"Uploaded to {startup.repository}.")
 
-def _replaced(component: str, precomputed: Precomputed) -> bool:
-    if component == "vae":
-        return precomputed.images is not None
-    return component.startswith("text_encoder") and precomputed.captions is not None
+    world.channel.on_main(publish)
+    log.info(f"Finished. The result is in {run}, and loads with:\n\n{indent(usage(method, str(run)), '    ')}\n")

@@ -38,6 +38,7 @@ class Sampler:
     def from_models(self, models: ModelSet, requests: list[Request]) -> None:
         """Write each image once, leaving the models as they were. A collective."""
         lockstep = models.layout.validation_mode == "sharded"
+        models.is_sampling = True
         with models.borrowing(models.names), ExitStack() as stack:
             components = {}
             for name, model in models.loaded.items():
@@ -45,11 +46,12 @@ class Sampler:
                     dtype = self._family.dtype if name in models.trained else None
                     components[name] = stack.enter_context(summon_full_params(model, dtype=dtype))
                 else:
-                    components[name] = stack.enter_context(_evaluating(model))
+                    components[name] = stack.enter_context(evaluating(model))
             self.from_pipeline(
                 self._family.make_pipeline(components, self._family.tokenizers), requests, lockstep=lockstep
             )
             del components, model
+        models.is_sampling = False
         release_cached_memory(self._world.device)
 
     def from_pipeline(self, pipeline: Any, requests: list[Request], *, lockstep: bool = False) -> None:
@@ -64,6 +66,9 @@ class Sampler:
                 raise Stopped
 
         with ExitStack() as stack, progress_bar("making images", rounds, "image", delay=10) as bar:
+            if self._family.config.compile:
+                # Compiling again, for other shapes and without gradients, would take longer than sampling.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             _match_input_dtypes(pipeline, self._family, stack)
             first = getattr(pipeline, "controlnet", None) or getattr(pipeline, self._family.denoiser)
             stack.enter_context(first.register_forward_pre_hook(leave_if_stopping, prepend=True))
@@ -91,7 +96,7 @@ class Sampler:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[nn.Module]:
+def evaluating(model: nn.Module) -> Iterator[nn.Module]:
     # Module by module, since checkpointing leaves some layers of a frozen model in train mode.
     modes = {module: module.training for module in model.modules()}
     try:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, Export
-from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.restore import stored_weights
+from shardtrain.checkpoint.restore import Stored
 from shardtrain.runtime.log import log
 from shardtrain.sharding.loading import overwrite
 from shardtrain.sharding.shards import LocalRows
@@ -30,28 +29,27 @@ class TrainState:
     optimizer: Optimizer
     progress: Progress
     ema: Ema | None = None
+    knows_prefetch_order: bool = False
 
     def weights(self) -> dict[str, torch.Tensor]:
         return state_of({name: self.models.loaded[name] for name in self.models.trained}, stored_names(self.exports))
 
     def parts(self) -> dict[str, LocalRows]:
-        tensors = {MODEL: self.weights(), OPTIMIZER: self.optimizer.state()}
-        parts = {
-            f"{group}/{name}": LocalRows.of(t) for group, members in tensors.items() for name, t in members.items()
+        groups = {
+            MODEL: {name: LocalRows.of(tensor) for name, tensor in self.weights().items()},
+            OPTIMIZER: self.optimizer.state(),
+            EMA: self.ema.state() if self.ema else {},
         }
-        return parts | {f"{EMA}/{name}": part for name, part in (self.ema.state() if self.ema else {}).items()}
+        return {f"{group}/{name}": part for group, members in groups.items() for name, part in members.items()}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        weights = stored_weights(checkpoint.group(MODEL))
+    def restore(self, stored: Stored) -> None:
         for name, tensor in self.weights().items():
-            overwrite(tensor, weights[name])
-        self.optimizer.restore(stored_weights(checkpoint.group(OPTIMIZER)))
-        settings = checkpoint.manifest.ema
-        if self.ema and settings:
-            self.ema.restore(stored_weights(checkpoint.group(EMA)), settings["optimization_step"])
-        elif self.ema:
-            log.warning(f"{checkpoint.path} has no EMA, so the average starts from its weights")
-            self.ema.restore(weights, 0)
+            overwrite(tensor, stored.weights[name])
+        self.optimizer.restore(stored.optimizer)
+        if self.ema:
+            if not stored.averages:
+                log.warning("the checkpoint has no EMA, so the average starts from its weights")
+            self.ema.restore(stored.averages or stored.weights, stored.ema_steps)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """One update."""
 
 import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,9 @@ from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.private import scale_all
 from shardtrain.runtime.seeds import derive_seed
 from shardtrain.runtime.world import World
+from shardtrain.sharding.prefetch import learning_prefetch_order
 from shardtrain.sharding.shards import local
-from shardtrain.sharding.wrap import shard_count, sync_replicas_on_backward
+from shardtrain.sharding.wrap import sync_gradients_on_backward
 from shardtrain.training.state import TrainState
 
 _FAILURES_TOLERATED = 10
@@ -60,8 +62,12 @@ def _accumulate_gradients(state: TrainState, update: list[Batch], scale: float, 
         # Dropout draws from the global generators. Seeded here, they need no place in a checkpoint.
         seed_global_generators(derive_seed(batch.seeds[0], "dropout"), world.device)
         for name in models.trained:
-            sync_replicas_on_backward(models.loaded[name], batch is update[-1])
-        loss = batch_loss(models.family, models.loaded, batch, world.device) / len(update)
+            sync_gradients_on_backward(
+                models.loaded[name], batch is update[-1], deferred=models.layout.defer_gradient_sync
+            )
+        with nullcontext() if state.knows_prefetch_order else learning_prefetch_order(models.loaded.values()):
+            loss = batch_loss(models.family, models.loaded, batch, world.device) / len(update)
+        state.knows_prefetch_order = True
         (loss * scale).backward()
         total += loss.detach()
     return total
@@ -71,8 +77,7 @@ def _global_loss_and_norm(
     state: TrainState, loss: torch.Tensor, gradients: list[torch.Tensor], world: World
 ) -> tuple[float, float]:
     """One small collective, and the update's only wait for the device."""
-    layout = state.models.layout
-    copies = world.size // shard_count(world, layout.strategy, layout.shard_group_size)
+    copies = world.size // state.models.layout.shard_count(world.size)
     norm = torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()])
     sums = torch.stack([loss.double() / world.size, norm.to(world.device).double().square() / copies])
     dist.all_reduce(sums)

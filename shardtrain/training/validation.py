@@ -1,4 +1,4 @@
-"""Validation images: when they are due, and where they go."""
+"""Validation: when it is due, and where its images go."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +11,14 @@ from shardtrain.data.buckets import nearest_bucket
 from shardtrain.data.images import centred, decode, framed, to_image
 from shardtrain.data.samples import BadPicture, PictureFile
 from shardtrain.data.sheet import contact_sheet
+from shardtrain.data.stream import Visit
+from shardtrain.data.workers import Workers
 from shardtrain.methods.method import Method
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.seeds import derive_seed
-from shardtrain.runtime.stop import StopRequest
-from shardtrain.runtime.world import World
 from shardtrain.sharding.loading import materialize, overwrite, set_storage_dtypes
 from shardtrain.sharding.weights import LazyTensor
+from shardtrain.training.held_out import held_out_loss
 from shardtrain.training.output import VALIDATION
 from shardtrain.training.progress import Duration
 from shardtrain.training.sampling import Request, Sampler
@@ -63,17 +64,18 @@ class Validator:
         self,
         method: Method,
         cases: list[Case],
+        held_out: list[Visit],
         duration: Duration,
-        world: World,
-        stop: StopRequest,
+        workers: Workers,
         report: Callable[[int, Image.Image], None],
     ) -> None:
         config = self._config = method.config
         self._method = method
         self._cases = cases
-        self._world = world
+        self._held_out = held_out
+        self._world = workers.world
         self._report = report
-        self._sampler = Sampler(method.family, world, stop)
+        self._sampler = Sampler(method.family, workers.world, workers.stop)
         self._last_step = duration.total_steps
         epochs = config.validation_epochs
         self._interval = epochs * duration.steps_per_epoch if epochs else config.validation_steps
@@ -84,16 +86,23 @@ class Validator:
             return self._config.validate_at_start
         return step % self._interval == 0 and step < self._last_step
 
+    def metrics(self, state: TrainState) -> dict[str, float]:
+        """The held-out loss, when it is due."""
+        step = state.progress.step
+        if not self._held_out or not (self.due(step) or step == self._last_step):
+            return {}
+        return {"validation_loss": held_out_loss(state, self._held_out, self._world)}
+
     def run(self, state: TrainState) -> None:
         if self._cases:
             with state.averaged():
                 self._sampler.from_models(state.models, self._requests(state.progress.step))
             self._write_sheet(state.progress.step)
 
-    def run_on_result(self, state: TrainState) -> None:
-        """Validate the files that the run has left. This is the end of `state`."""
+    def run_on_result(self, state: TrainState) -> Path | None:
+        """Validate the files that the run has left, and return the contact sheet. This is the end of `state`."""
         if not self._cases:
-            return
+            return None
         run, step = Path(self._config.output_dir), state.progress.step
         if state.models.layout.validation_mode == "sharded":
             self._read_result_into(state, run)
@@ -104,6 +113,7 @@ class Validator:
                 pipeline = self._method.load_result(run, self._base_pipeline)
             self._sampler.from_pipeline(pipeline.to(self._world.device), self._requests(step))
         self._write_sheet(step)
+        return self._folder(step) / SHEET
 
     def _base_pipeline(self, given: dict[str, Any]) -> Any:
         family, models = self._method.family, dict(given)

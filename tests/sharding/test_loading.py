@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import shardtrain
 from shardtrain.runtime.hub import ModelLocation
-from shardtrain.sharding.building import pretrained_blueprint, recording_init
+from shardtrain.sharding.building import InitRecorder, pretrained_blueprint
 from shardtrain.sharding.shards import local_bytes
 from tests.support import models
 from tests.support.ranks import on_ranks
@@ -124,7 +124,7 @@ def test_no_rank_ever_holds_a_private_copy_of_the_whole_model(tmp_path):
 
 def test_recorded_initialisation_has_the_stock_distributions_and_zeros():
     def new(seed):
-        with recording_init(seed) as recorder:
+        with InitRecorder(seed).building() as recorder:
             model = diffusers.ControlNetModel.from_unet(unet, load_weights_from_unet=False)
         assert all(parameter.is_meta for parameter in model.parameters())
         return {name: lazy.whole() for name, lazy in recorder.weights(model, "controlnet").items()}

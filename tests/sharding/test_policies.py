@@ -76,7 +76,7 @@ def test_a_class_that_the_model_lacks_is_refused_with_those_it_has():
 def test_a_callable_may_judge_modules_or_list_them():
     model = models.unet()
     assert classes_of(model, lambda module: module is model.mid_block) == classes_of(model, lambda m: [m.mid_block])
-    with pytest.raises(ShardtrainError, match="down_blocks.*no forward"):
+    with pytest.raises(ShardtrainError, match=r"down_blocks.*no forward"):
         select_units(model, lambda m: [m.down_blocks])
     with pytest.raises(ShardtrainError, match="not part of"):
         select_units(model, lambda m: [nn.Linear(1, 1)])

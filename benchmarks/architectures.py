@@ -1,0 +1,135 @@
+"""The architectures of public models, as configs alone or with random weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from shardtrain.demo.miniature import clip_config, letter_tokenizer
+from shardtrain.sharding.building import empty_model
+
+Component = tuple[str, dict[str, Any]]
+
+
+def _clip(width: int, layers: int, heads: int, *, projection: bool = False) -> Component:
+    config = clip_config(letter_tokenizer(77), width, layers, heads).to_dict() | {"vocab_size": 49408}
+    return "CLIPTextModelWithProjection" if projection else "CLIPTextModel", config
+
+
+def _vae(width: int = 128, **options: Any) -> Component:
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    return "AutoencoderKL", {
+        "block_out_channels": [width, 2 * width, 4 * width, 4 * width],
+        "layers_per_block": 2,
+        **blocks,
+        **options,
+    }
+
+
+def _sd(scale: int) -> dict[str, Component]:
+    unet = {
+        "block_out_channels": [width // scale for width in (320, 640, 1280, 1280)],
+        "cross_attention_dim": 768 // scale,
+        "sample_size": 64,
+    }
+    return {
+        "unet": ("UNet2DConditionModel", unet),
+        "vae": _vae(128 // scale),
+        "text_encoder": _clip(768 // scale, 12, 12),
+    }
+
+
+_T5_XXL = (
+    "T5EncoderModel",
+    {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_heads": 64, "num_layers": 24, "feed_forward_proj": "gated-gelu"},
+)
+_WIDE_VAE = _vae(latent_channels=16, shift_factor=0.1, use_quant_conv=False, use_post_quant_conv=False)
+_SDXL_UNET = {
+    "block_out_channels": [320, 640, 1280],
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+    "transformer_layers_per_block": [1, 2, 10],
+    "attention_head_dim": [5, 10, 20],
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+    "sample_size": 128,
+}
+_SD35_LARGE = {
+    "num_layers": 38,
+    "num_attention_heads": 38,
+    "caption_projection_dim": 2432,
+    "pos_embed_max_size": 192,
+    "qk_norm": "rms_norm",
+}
+
+# The pipeline's class, its scheduler's, and its models.
+ARCHITECTURES: dict[str, tuple[str, str, dict[str, Component]]] = {
+    "half": ("StableDiffusionPipeline", "DDIMScheduler", _sd(2)),
+    "sd15": ("StableDiffusionPipeline", "DDIMScheduler", _sd(1)),
+    "sdxl": (
+        "StableDiffusionXLPipeline",
+        "DDIMScheduler",
+        {
+            "unet": ("UNet2DConditionModel", _SDXL_UNET),
+            "vae": _vae(),
+            "text_encoder": _clip(768, 12, 12),
+            "text_encoder_2": _clip(1280, 32, 20, projection=True),
+        },
+    ),
+    "sd35": (
+        "StableDiffusion3Pipeline",
+        "FlowMatchEulerDiscreteScheduler",
+        {
+            "transformer": ("SD3Transformer2DModel", _SD35_LARGE),
+            "vae": _WIDE_VAE,
+            "text_encoder": _clip(768, 12, 12, projection=True),
+            "text_encoder_2": _clip(1280, 32, 20, projection=True),
+            "text_encoder_3": _T5_XXL,
+        },
+    ),
+    "flux": (
+        "FluxPipeline",
+        "FlowMatchEulerDiscreteScheduler",
+        {
+            "transformer": ("FluxTransformer2DModel", {"guidance_embeds": True}),
+            "vae": _WIDE_VAE,
+            "text_encoder": _clip(768, 12, 12),
+            "text_encoder_2": _T5_XXL,
+        },
+    ),
+}
+
+
+def write_pipeline(name: str, folder: Path, *, weights: bool) -> Path:
+    """Does nothing if `folder` is already written. Tokenizers are stand-ins, which changes no shape."""
+    if (folder / "model_index.json").exists():
+        return folder
+    pipeline, scheduler, components = ARCHITECTURES[name]
+    index: dict[str, Any] = {"_class_name": pipeline, "scheduler": ["diffusers", scheduler]}
+    options = {"beta_schedule": "scaled_linear", "clip_sample": False, "steps_offset": 1} if "DDIM" in scheduler else {}
+    getattr(diffusers, scheduler)(**options).save_pretrained(folder / "scheduler")
+    torch.manual_seed(0)
+    for component, (class_name, config) in components.items():
+        is_text = component.startswith("text_encoder")
+        model_class = getattr(transformers if is_text else diffusers, class_name)
+        index[component] = ["transformers" if is_text else "diffusers", class_name]
+        if weights:
+            model = model_class(model_class.config_class.from_dict(config)) if is_text else model_class(**config)
+            model.save_pretrained(folder / component)
+        else:
+            model = empty_model(model_class, config)
+            (model.config.save_pretrained if is_text else model.save_config)(folder / component)
+        if is_text:
+            tokenizer = component.replace("text_encoder", "tokenizer")
+            letter_tokenizer(77).save_pretrained(folder / tokenizer)
+            index[tokenizer] = ["transformers", "CLIPTokenizer"]
+    if pipeline == "StableDiffusionPipeline":
+        index |= {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
+    (folder / "model_index.json").write_text(json.dumps(index))
+    return folder

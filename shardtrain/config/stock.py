@@ -1,0 +1,56 @@
+"""The flags of diffusers' example scripts that are not settings here. None is passed over in silence."""
+
+from typing import NamedTuple
+
+from shardtrain.runtime.errors import ShardtrainError
+
+
+class StockFlag(NamedTuple):
+    reason: str
+    # The values that ask for nothing that is missing here. None means any.
+    harmless: tuple[str, ...] | None = None
+
+
+_OFF = ("false",)
+_PRODIGY = StockFlag("only Prodigy uses it, and the optimizer is AdamW")
+_CROP = StockFlag("SDXL is told each image's true crop", ("0",))
+
+STOCK_FLAGS = {
+    "enable_xformers_memory_efficient_attention": StockFlag("torch's own attention is as economical"),
+    "set_grads_to_none": StockFlag("gradients are always freed"),
+    "local_rank": StockFlag("the launcher's environment says it"),
+    "foreach_ema": StockFlag("the EMA is always updated that way"),
+    "dataset_preprocess_batch_size": StockFlag("encodings are written to disk as they are made"),
+    "sample_batch_size": StockFlag("class images are made one at a time on each rank"),
+    "prior_generation_precision": StockFlag("class images are made in --mixed_precision"),
+    "preserve_input_precision": StockFlag("16-bit grey images always keep their precision"),
+    "save_model_epochs": StockFlag("`shardtrain gather` makes a model of any checkpoint; see --checkpointing_steps"),
+    "save_steps": StockFlag("`shardtrain gather` takes the embeddings from any checkpoint; see --checkpointing_steps"),
+    "dream_detail_preservation": StockFlag("only --dream_training uses it"),
+    "prodigy_beta3": _PRODIGY,
+    "prodigy_decouple": _PRODIGY,
+    "prodigy_use_bias_correction": _PRODIGY,
+    "prodigy_safeguard_warmup": _PRODIGY,
+    "crops_coords_top_left_h": _CROP,
+    "crops_coords_top_left_w": _CROP,
+    "optimizer": StockFlag("the optimizer is AdamW; others would give a result that depends on the layout", ("adamw",)),
+    "num_extra_conditioning_channels": StockFlag("the data has no extra channels to give the ControlNet", ("0",)),
+    "use_adafactor": StockFlag("its factored state does not shard by rows; --use_8bit_adam saves memory too", _OFF),
+    "enable_npu_flash_attention": StockFlag("shardtrain runs on CUDA and on the CPU", _OFF),
+    "enable_model_cpu_offload": StockFlag(
+        "--precompute takes the encoders off the device, --cpu_offload the rest", _OFF
+    ),
+    "dream_training": StockFlag("DREAM is not among the objectives", _OFF),
+    "do_edm_style_training": StockFlag("EDM is not among the objectives", _OFF),
+    "non_ema_revision": StockFlag("choose the weights to start from with --revision or --variant", ()),
+    "save_as_full_pipeline": StockFlag("`shardtrain gather --pipeline` assembles one", _OFF),
+    "no_safe_serialization": StockFlag("nothing is written as a pickle", _OFF),
+}
+
+
+def stock_note(name: str, value: str) -> str:
+    """What to tell the user about a harmless flag. Any other is refused."""
+    flag = STOCK_FLAGS[name]
+    if flag.harmless is not None and value.strip().lower() not in flag.harmless:
+        raise ShardtrainError(f"--{name}{'' if value == 'true' else ' ' + value} is not supported: {flag.reason}")
+    return f"--{name} is not needed: {flag.reason}"

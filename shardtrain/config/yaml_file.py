@@ -1,0 +1,24 @@
+"""YAML files as people write them."""
+
+from pathlib import Path
+
+import yaml
+
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.text import read_lines
+
+_MAX_CONFIG_BYTES = 1 << 20
+
+
+def compose_yaml(path: Path) -> yaml.Node | None:
+    """The file as a tree of text. A setting's own type decides what `no`, `1e-5` or `007` means."""
+    if path.is_file() and path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise ShardtrainError(f"{path}: larger than the limit of 1 MiB for a config")
+    try:
+        return yaml.compose("".join(read_lines(path)), Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = " Put a Windows path in single quotes." if "escape" in str(error.problem) else ""
+        raise ShardtrainError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ShardtrainError(f"{path}: not valid YAML: {error}") from error

@@ -1,0 +1,114 @@
+"""The layouts that the user's flags allow, fastest first, and whether one fits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.families.family import Family, Models
+from shardtrain.planning.footprint import Footprint
+from shardtrain.planning.layout import Layout, trains
+
+# The rest is for the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
+USABLE_SHARE = 0.85
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ranks: int
+    ranks_on_node: int
+    device_bytes: int
+    # On the CPU, what is said to be on the host is in the same memory as the rest.
+    shares_host_memory: bool = False
+
+    @property
+    def budget(self) -> float:
+        return USABLE_SHARE * self.device_bytes
+
+    def held_on_host(self, held: Footprint) -> int:
+        return held.host + held.staging if self.shares_host_memory else 0
+
+
+def candidates(config: TrainConfig, cluster: Cluster) -> Iterator[Layout]:
+    """In the order of the traffic that they need, where traffic between nodes counts most."""
+    ranks, group = cluster.ranks, config.shard_group_size or cluster.ranks_on_node
+    order = [("none", False), ("grad_op", False), ("full", False), ("full", True)]
+    if 1 < group < ranks and ranks % group == 0:
+        order[1:1] = [("hybrid", False), ("hybrid", True)]
+    if ranks == 1:
+        # One rank gains nothing from grad_op, nor from sharding what is frozen unless that offloads it.
+        order = [("none", False), ("full", False)]
+    if config.cpu_offload:
+        order = [("full", True), ("full", False)]
+    if config.sharding_strategy != "auto":
+        order = [(config.sharding_strategy, False), (config.sharding_strategy, True)]
+        order = [entry for entry in order if entry != ("none", True)]
+    if config.shard_frozen != "auto":
+        wanted = config.shard_frozen == "on"
+        order = [entry for entry in order if entry[1] == wanted] or [("full", wanted)]
+    for strategy, frozen in order:
+        layout = Layout(strategy, frozen, group if strategy == "hybrid" else None)
+        if config.gradient_accumulation_steps > 1 and strategy != "none":
+            if config.defer_gradient_sync == "on" or (config.defer_gradient_sync == "auto" and strategy == "grad_op"):
+                yield replace(layout, defer_gradient_sync=True)
+            if config.defer_gradient_sync == "on":
+                continue
+        yield layout
+
+
+def with_validation_mode(
+    layout: Layout, config: TrainConfig, held: Footprint, cluster: Cluster, sampling_bytes: Callable[[], int]
+) -> Layout:
+    if config.validation_mode != "auto":
+        return replace(layout, validation_mode=config.validation_mode)
+    fits = validation_peak(layout, held, sampling_bytes()) + cluster.held_on_host(held) <= cluster.budget
+    return replace(layout, validation_mode="summon" if fits else "sharded")
+
+
+def validation_peak(layout: Layout, held: Footprint, sampling_bytes: int) -> int:
+    if layout.validation_mode == "summon":
+        return held.resident + held.absent + held.summoned + sampling_bytes
+    return held.resident + held.absent + gathered_at_once(layout, held) + sampling_bytes
+
+
+def gathered_at_once(layout: Layout, held: Footprint) -> int:
+    """The unit that computes, the next one's gather, and the model's own unit; or all that is kept."""
+    return 3 * held.largest_unit + (held.gathered if layout.strategy in ("none", "grad_op") else 0)
+
+
+def likely_absent(family: Family, models: Models) -> set[str]:
+    """The encoders that --precompute will probably replace, judged without the data."""
+    config, encoders = family.config, set(family.encoders)
+    if config.precompute == "off":
+        return set()
+    text = set() if any(trains(models[name]) for name in encoders) else encoders - {"vae"}
+    return text | (encoders & {"vae"} if config.center_crop or config.precompute == "on" else set())
+
+
+def validates(family: Family) -> bool:
+    config = family.config
+    return (
+        bool(config.num_validation_images and (config.validation_prompt or not family.tokenizers))
+        or config.with_prior_preservation
+    )
+
+
+def next_flag(config: TrainConfig, layout: Layout, ranks: int, *, in_validation: bool = False) -> str:
+    """What to try after running out of memory: the cheapest saving that is not yet made."""
+    batch = config.train_batch_size
+    smaller = max((size for size in range(1, batch) if batch % size == 0), default=0)
+    savings = [
+        (in_validation and layout.validation_mode == "summon", "--validation_mode sharded"),
+        (layout.defer_gradient_sync, "--defer_gradient_sync off"),
+        (config.mixed_precision == "no", "--mixed_precision bf16"),
+        (not config.gradient_checkpointing and not in_validation, "--gradient_checkpointing"),
+        (layout.strategy != "full", "--sharding_strategy full"),
+        (not layout.shard_frozen and ranks > 1, "--shard_frozen on"),
+        (config.use_ema and not (config.offload_ema or config.cpu_offload), "--offload_ema"),
+        (
+            smaller and not in_validation,
+            f"--train_batch_size {smaller} --gradient_accumulation_steps "
+            f"{config.gradient_accumulation_steps * batch // (smaller or 1)}",
+        ),
+        (not config.cpu_offload, "--cpu_offload"),
+    ]
+    return next((flag for applies, flag in savings if applies), "more devices, or a lower --resolution")

@@ -1,0 +1,46 @@
+"""Telling FSDP which unit comes next, so that its gather overlaps the computation before it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from shardtrain.runtime.private import tree_any_only
+
+
+@contextmanager
+def learning_prefetch_order(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Watch one forward pass through `models`, and prefetch in that order from then on.
+
+    Left alone, FSDP does not look across models, and in the backward pass it gathers a frozen unit that no
+    gradient will reach.
+    """
+    owners: dict[Any, nn.Module] = {
+        unit: model for model in models for unit in model.modules() if isinstance(unit, FSDPModule)
+    }
+    entered: dict[Any, None] = {}
+    left_with_gradient: dict[Any, None] = {}
+
+    def on_leaving(unit: nn.Module, arguments: Any, output: Any) -> None:
+        if tree_any_only(torch.Tensor, lambda tensor: tensor.requires_grad, output):
+            left_with_gradient.setdefault(unit)
+
+    with ExitStack() as stack:
+        for unit in owners:
+            stack.enter_context(unit.register_forward_pre_hook(lambda unit, arguments: entered.setdefault(unit)))
+            stack.enter_context(unit.register_forward_hook(on_leaving))
+        yield
+
+    for unit, following in pairwise(entered):
+        # A trained model's gathers must wait for the optimizer, which only its own forward pass ensures.
+        if owners[unit] is owners[following] or not any(p.requires_grad for p in owners[following].parameters()):
+            unit.set_modules_to_forward_prefetch([following])
+    for model in set(owners.values()):
+        order = [unit for unit in left_with_gradient if owners[unit] is model]
+        # The last in the backward pass names itself, since an empty list would mean FSDP's own guess.
+        for earlier, unit in pairwise(order[:1] + order):
+            unit.set_modules_to_backward_prefetch([earlier])

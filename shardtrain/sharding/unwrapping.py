@@ -1,0 +1,47 @@
+"""Seeing a stock model through whatever has wrapped it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.private import holds_flat_parameter, named_children, own_state, unwrapped
+from shardtrain.sharding.wrap import reshard
+
+
+@contextmanager
+def stock_state(model: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+    """The model's own tensors under their stock keys, valid for the block. FSDP2's are still sharded.
+
+    A collective for FSDP1, which can only gather all of a model at once.
+    """
+    reshard(model)
+    if holds_flat_parameter(model):
+        raise ShardtrainError(
+            f"this {type(model).__name__} was taken out of its FSDP1 wrapper, which has its weights: "
+            "pass what `accelerator.prepare` returned, not what `unwrap_model` did"
+        )
+    if FullyShardedDataParallel.fsdp_modules(model):
+        with FullyShardedDataParallel.summon_full_params(model, writeback=False):
+            yield _state(model)
+    else:
+        yield _state(model)
+
+
+def stock_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules`, as if there were no wrappers."""
+    module = unwrapped(model)
+    yield name, module
+    for child_name, child in named_children(module):
+        yield from stock_modules(child, f"{name}.{child_name}".lstrip("."))
+
+
+def _state(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{prefix}.{name}".lstrip("."): tensor
+        for prefix, module in stock_modules(model)
+        for name, tensor in own_state(module).items()
+    }

@@ -1,0 +1,42 @@
+"""Measuring a run's speed: the profiler, and the share of the device's arithmetic that it uses."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import profiler
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.families.family import Family
+from shardtrain.planning.tracing import Tracer
+from shardtrain.runtime.device import half_precision_tflops
+from shardtrain.runtime.log import log
+from shardtrain.runtime.world import World
+
+
+def ideal_step_seconds(family: Family, absent: set[str], world: World) -> float | None:
+    """How long an update's arithmetic would take at the device's peak, if that is known."""
+    config = family.config
+    peak = config.peak_tflops or (half_precision_tflops(world.device) if config.mixed_precision != "no" else None)
+    if peak is None:
+        return None
+    flops = Tracer(config, family.base, absent).unsharded_pass().model_flops
+    return flops * config.gradient_accumulation_steps / (peak * 1e12)
+
+
+@contextmanager
+def profiling(config: TrainConfig) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each update. The third and the fourth are recorded."""
+    if not config.profile:
+        yield lambda: None
+        return
+    path = Path(config.output_dir, "profile.json")
+
+    def write(finished: profiler.profile) -> None:
+        finished.export_chrome_trace(str(path))
+        log.info(f"Wrote {path}, which Perfetto opens.")
+
+    with profiler.profile(
+        schedule=profiler.schedule(wait=1, warmup=1, active=2, repeat=1), on_trace_ready=write
+    ) as running:
+        yield running.step

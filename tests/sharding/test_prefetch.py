@@ -1,0 +1,34 @@
+import diffusers
+import torch
+
+import shardtrain
+from shardtrain.planning.meter import metering
+from shardtrain.sharding.prefetch import learning_prefetch_order
+from tests.support import models
+from tests.support.ranks import on_ranks
+
+
+def test_the_frozen_denoisers_first_gather_starts_within_the_controlnet(base, start_controlnet):
+    folder = base("sd")
+
+    def work():
+        controlnet = shardtrain.load_sharded(diffusers.ControlNetModel, start_controlnet)
+        unet = shardtrain.load_sharded(diffusers.UNet2DConditionModel, folder, subfolder="unet", trainable=False)
+        inputs = torch.randn(1, 4, 8, 8), 1, torch.randn(1, 3, models.WIDTH)
+
+        def gathers():
+            """How many by the end of the ControlNet, of the forward pass and of the backward pass."""
+            with metering() as meter:
+                down, middle = controlnet(*inputs, torch.rand(1, 3, 16, 16), return_dict=False)
+                counts = [meter.gathers]
+                output = unet(*inputs, down_block_additional_residuals=down, mid_block_additional_residual=middle)
+                counts.append(meter.gathers)
+                output.sample.sum().backward()
+            return [*counts, meter.gathers]
+
+        with learning_prefetch_order([controlnet, unet]):
+            before = gathers()
+        return before, gathers()
+
+    before, after = on_ranks(2, work)[0]
+    assert after == [before[0] + 1, before[1], before[2] - 1]
