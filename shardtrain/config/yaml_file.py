@@ -1,5 +1,6 @@
 """YAML files as people write them."""
 
+import re
 from pathlib import Path
 
 import yaml
@@ -14,8 +15,10 @@ def compose_yaml(path: Path) -> yaml.Node | None:
     """The file as a tree of text. A setting's own type decides what `no`, `1e-5` or `007` means."""
     if path.is_file() and path.stat().st_size > _MAX_CONFIG_BYTES:
         raise ShardtrainError(f"{path}: larger than the limit of 1 MiB for a config")
+    # Text copied from a web page has no-break spaces, which YAML does not count as space.
+    text = "".join(re.sub(r"^(\s*[\w-]+:)\xa0", r"\1 ", line) for line in read_lines(path))
     try:
-        return yaml.compose("".join(read_lines(path)), Loader=yaml.SafeLoader)
+        return yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Put a Windows path in single quotes." if "escape" in str(error.problem) else ""

@@ -76,6 +76,7 @@ def test_the_printed_snippet_loads_the_trained_model_in_stock_diffusers(cell, ba
 
     namespace = {}
     exec(textwrap.dedent(re.search(r"loads with:\n\n((    .*\n)+)", cell.output)[1]), namespace)
+    assert namespace["image"].size == (16, 16)
     assert np.abs(_generate(namespace["pipeline"], cell) - live).max() <= 1
 
     untrained = diffusers.DiffusionPipeline.from_pretrained(base(cell.family))

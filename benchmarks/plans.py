@@ -1,0 +1,55 @@
+"""What `shardtrain plan` predicts for public models on 80 GiB devices: python -m benchmarks.plans"""
+
+import time
+
+from benchmarks.architectures import write_pipeline
+from benchmarks.processes import GIB, work_folder
+from shardtrain.training.libraries import quiet_libraries
+
+MODELS = {"sd15": ("SD 1.5", 512), "sdxl": ("SDXL", 1024), "sd35": ("SD3.5 Large", 1024), "flux": ("Flux.1", 1024)}
+_SETTINGS = {"mixed_precision": "bf16", "train_batch_size": 1, "gradient_checkpointing": True, "center_crop": True}
+
+
+def main() -> None:
+    quiet_libraries()
+    from shardtrain.planning.choice import Cluster
+    from shardtrain.planning.plan import planned_method, predictions, report
+
+    def base(name: str) -> dict[str, object]:
+        return {
+            "pretrained_model_name_or_path": str(write_pipeline(name, work_folder() / f"{name}-configs", weights=False))
+        }
+
+    print("| Model | Devices | Layout | Weights | Optimizer | Peak | Sent an update |\n|---|--:|---|--:|--:|--:|--:|")
+    for name, (title, resolution) in MODELS.items():
+        for ranks in (1, 8, 64, 512):
+            cluster = Cluster(ranks, min(ranks, 8), 80 * GIB)
+            method = planned_method({**base(name), **_SETTINGS, "method": "full", "resolution": resolution})
+            best = next((each for each in predictions(method, cluster) if each.fits(cluster)), None)
+            if best and best.trace:
+                sizes = (best.held.weights, best.held.optimizer, best.peak, best.trace.sent_bytes)
+                print(
+                    f"| {title} | {ranks} | {best.layout.strategy} | {' | '.join(f'{size / GIB:.1f}' for size in sizes)} |",
+                    flush=True,
+                )
+            else:
+                print(f"| {title} | {ranks} | none fits | | | | |", flush=True)
+
+    inversion = {"method": "textual_inversion", "placeholder_token": "<toy>", "initializer_token": "a"}
+    cluster = Cluster(1, 1, 80 * GIB)
+    first, *_ = predictions(
+        planned_method({**base("sd15"), **_SETTINGS, **inversion, "mixed_precision": "fp16", "center_crop": False}),
+        cluster,
+    )
+    print(
+        f"\nSD 1.5 textual inversion, 512 px, batch 1, fp16, checkpointing, no precompute: {first.peak / 1e6:.0f} MB\n"
+    )
+
+    started = time.process_time()
+    flux = {**base("flux"), **_SETTINGS, "method": "full", "resolution": 1024, "validation_prompt": ("a",)}
+    print(*report(flux, Cluster(8, 8, 80 * GIB)), sep="\n")
+    print(f"That plan took {time.process_time() - started:.0f} s of CPU time.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""ControlNet training, side by side with a plain DDP loop: python -m benchmarks.training"""
+
+import argparse
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks.architectures import write_pipeline
+from benchmarks.processes import GIB, loopback_bytes, spread, torchrun, watch, work_folder
+from shardtrain.demo.circles import circles, write_dataset
+
+
+@dataclass(frozen=True)
+class Preset:
+    architecture: str
+    ranks: int
+    resolution: int
+    batch: int
+    precision: str
+    steps: int
+
+
+PRESETS = {
+    "half": Preset("half", 2, 256, 2, "no", 5),
+    "sd15": Preset("sd15", 2, 256, 2, "no", 3),
+    "gpu": Preset("sdxl", max(1, torch.cuda.device_count()), 1024, 2, "bf16", 30),
+}
+_OURS = ["-m", "shardtrain", "train", "--seed=0", "--report_to=none"]
+_SHARDED = [*_OURS, "--sharding_strategy=full", "--shard_frozen=on"]
+VARIANTS = {
+    "baseline": ["-m", "benchmarks.baseline"],
+    "pure": ["-m", "benchmarks.baseline", "--pure"],
+    "default": _OURS,
+    "no-precompute": [*_OURS, "--precompute=off"],
+    "smallest": [*_SHARDED, "--gradient_checkpointing"],
+    "sharded": _SHARDED,
+    "one-unit-a-layer": [*_SHARDED, "--wrap_policy=size", "--wrap_min_params=100000"],
+    "cpu-offload": [*_SHARDED, "--cpu_offload"],
+    "8bit-adam": [*_OURS, "--use_8bit_adam"],
+    "compile": [*_OURS, "--compile"],
+    "tf32": [*_OURS, "--allow_tf32"],
+    "loader-workers": [*_OURS, "--dataloader_num_workers=2"],
+}
+_USUAL = ["baseline", "default", "no-precompute", "smallest", "pure"]
+
+
+@dataclass(frozen=True)
+class Result:
+    step_seconds: float
+    first_step_seconds: float
+    peak_bytes: int
+    # By each rank in an update. Only gloo's traffic shows on the loopback interface.
+    sent_bytes: float
+
+
+def measure(arguments: list[str], preset: Preset, folder: Path) -> Result:
+    run = folder / "run"
+    for stale in (run, folder / "cache"):
+        shutil.rmtree(stale, ignore_errors=True)
+    shared = {
+        "pretrained_model_name_or_path": folder / preset.architecture,
+        "train_data_dir": folder / "data",
+        "output_dir": run,
+        "resolution": preset.resolution,
+        "train_batch_size": preset.batch,
+        "max_train_steps": preset.steps,
+        "mixed_precision": preset.precision,
+    }
+    # The time and the traffic so far, as each update is logged.
+    marks: list[tuple[float, int]] = []
+
+    def note_updates(seconds: float) -> None:
+        if len(_rows(run)) > len(marks):
+            marks.append((seconds, loopback_bytes()))
+
+    command = [*torchrun(preset.ranks), *arguments, *(f"--{name}={value}" for name, value in shared.items())]
+    watched, rows = watch(command, folder / "log.txt", note_updates), _rows(run)
+    return Result(
+        # The first update also allocates the optimizer's state, and compiles.
+        step_seconds=median(row["step_seconds"] for row in rows[1:]),
+        first_step_seconds=marks[0][0],
+        peak_bytes=int(rows[-1]["peak_memory_bytes"]) if torch.cuda.is_available() else watched.peak_bytes_a_process,
+        sent_bytes=(marks[-1][1] - marks[0][1]) / max(1, len(marks) - 1) / preset.ranks,
+    )
+
+
+def _rows(run: Path) -> list[dict[str, float]]:
+    if (run / "metrics.jsonl").exists():
+        return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines(True) if line[-1] == "\n"]
+    if not (events := sorted(run.glob("logs/train_controlnet/events.*"))):
+        return []
+    # diffusers' own script logs only to TensorBoard.
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    log = EventAccumulator(str(events[0])).Reload()
+    times = [event.wall_time for event in log.Scalars("loss")] if "loss" in log.Tags()["scalars"] else []
+    return [
+        {"step_seconds": time - before, "peak_memory_bytes": 0}
+        for before, time in zip(times[:1] + times, times, strict=False)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--preset", choices=PRESETS, default="gpu" if torch.cuda.is_available() else "half")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=_USUAL, help="The first is the reference.")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--stock_script", type=Path, help="Also run this train_controlnet.py. It needs torchvision.")
+    options = parser.parse_args()
+    preset, folder = PRESETS[options.preset], work_folder()
+    variants = {name: VARIANTS[name] for name in options.variants}
+    if options.stock_script:
+        variants["stock script"] = [str(options.stock_script.absolute()), "--conditioning_image_column=conditioning"]
+    write_pipeline(preset.architecture, folder / preset.architecture, weights=True)
+    _write_data(folder / "data", 2 * preset.batch * preset.ranks)
+
+    results: dict[str, list[Result]] = {name: [] for name in variants}
+    for _ in range(options.rounds):
+        for name, arguments in variants.items():
+            results[name].append(measure(arguments, preset, folder))
+            print(name, results[name][-1], flush=True)
+    _print_table(results, preset)
+
+
+def _write_data(folder: Path, count: int) -> None:
+    write_dataset(folder, circles()[:count])
+    # `datasets`, which the stock script reads with, makes images only of columns named like this.
+    rows = [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
+    lines = [json.dumps({**row, "conditioning_file_name": row["conditioning_image"]}) + "\n" for row in rows]
+    (folder / "metadata.jsonl").write_text("".join(lines))
+
+
+def _print_table(results: dict[str, list[Result]], preset: Preset) -> None:
+    reference, pure = next(iter(results.values())), results.get("pure")
+    print("\n| Run | Samples/s | Speed | GiB a rank | Memory | First step, s | MiB sent | Pure share |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for name, runs in results.items():
+        paired = list(zip(runs, reference, strict=True))
+        cells = [
+            spread([preset.batch * preset.ranks / run.step_seconds for run in runs]),
+            spread([other.step_seconds / run.step_seconds for run, other in paired]),
+            f"{median(run.peak_bytes for run in runs) / GIB:.2f}",
+            spread([run.peak_bytes / other.peak_bytes for run, other in paired]),
+            f"{median(run.first_step_seconds for run in runs):.0f}",
+            "-" if torch.cuda.is_available() else f"{median(run.sent_bytes for run in runs) / 2**20:.0f}",
+            f"{median(p.step_seconds / r.step_seconds for p, r in zip(pure, runs, strict=True)):.0%}" if pure else "-",
+        ]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""A mistake gets one clear message, before any model loads."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support.runs import refused
+
+MISTAKES = {
+    "no model": ({"pretrained_model_name_or_path": None}, "pass --pretrained_model_name_or_path"),
+    "missing model": ({"pretrained_model_name_or_path": "./absent"}, "./absent: no such folder"),
+    "missing data": ({"train_data_dir": "absent"}, "absent does not exist"),
+    "missing variant": ({"variant": "fp16"}, 'no weights of the variant "fp16"'),
+    "missing validation image": (
+        {"validation_prompt": "a", "validation_image": "absent.png"},
+        '"absent.png" not found',
+    ),
+    "prompt without image": ({"validation_prompt": "a"}, "1 --validation_prompt and 0 --validation_image"),
+    "wrap class": ({"wrap_policy": "classes", "wrap_classes": "Resnet"}, "The classes there: Attention, BasicTrans"),
+    "shard group": ({"sharding_strategy": "hybrid", "shard_group_size": 3}, "does not divide the number of ranks, 2"),
+    "resolution": ({"resolution": 20}, "multiple of 8"),
+    "another method's flag": ({"rank": 8}, "--rank is for --method lora"),
+    "another family's flag": ({"flow_shift": 2}, "--flow_shift is for the family sd3 or flux"),
+    "contradiction": ({"sharding_strategy": "none"}, "--shard_frozen cannot be on"),
+}
+
+
+def assert_early(output, message):
+    assert message in output
+    assert "Traceback" not in output
+    assert "a rank" not in output, "a model was loaded"
+
+
+@pytest.mark.parametrize(("settings", "message"), MISTAKES.values(), ids=MISTAKES)
+def test_mistake(job, settings, message):
+    assert_early(refused({**job, **settings}, ranks=2), message)
+
+
+def test_wrong_models(job, base, tmp_path):
+    assert_early(refused({**job, "pretrained_model_name_or_path": base("sd") / "unet"}), "pass the pipeline around it")
+    assert_early(refused({**job, "pretrained_model_name_or_path": base("sdxl")}), "made for another model")
+    assert_early(refused({**job, "controlnet_model_name_or_path": base("sd") / "unet"}), "takes a ControlNetModel")
+    empty_cell = {
+        "pretrained_model_name_or_path": base("flux"),
+        "method": "textual_inversion",
+        "controlnet_model_name_or_path": None,
+    }
+    assert_early(refused({**job, **empty_cell}), "FluxPipeline: controlnet, full, lora\n")
+
+    unknown = shutil.copytree(base("sd"), tmp_path / "unknown")
+    index = json.loads((unknown / "model_index.json").read_text())
+    (unknown / "model_index.json").write_text(json.dumps({**index, "_class_name": "KandinskyPipeline"}))
+    assert_early(
+        refused({**job, "pretrained_model_name_or_path": unknown}), "is a KandinskyPipeline. What can be trained"
+    )
