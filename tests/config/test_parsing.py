@@ -81,7 +81,8 @@ def test_a_recorded_config_reads_back_the_same_without_its_token(config):
 
 
 def test_help_and_mistakes_need_no_heavy_import():
-    program = "import sys, shardtrain.cli as c\ntry: c.main(sys.argv[1:])\nfinally: assert not {'torch', 'numpy'} & set(sys.modules)"
+    program = "import sys, shardtrain.cli as c\ntry: c.main(sys.argv[1:])\n"
+    program += "finally: assert not {'torch', 'numpy'} & set(sys.modules)"
     for arguments, code, expected in (
         (["--help"], 0, "gather"),
         (["train", "--help"], 0, "--learning_rate"),
