@@ -129,7 +129,7 @@ class Watchdog:
     def _stacks(self) -> str:
         frames = sys._current_frames()
         return "".join(
-            f"Stack of {self.name}, thread {thread.name}:\n" + "".join(traceback.format_stack(frames[thread.ident]))
+            f"\nStack of {self.name}, thread {thread.name}:\n" + "".join(traceback.format_stack(frames[thread.ident]))
             for thread in reversed(threading.enumerate())
             if thread.ident in frames and thread.name in ("MainThread", "checkpoint")
         )
@@ -203,7 +203,8 @@ def _ask(request: Callable[[], T], seconds: float) -> T:
 
 
 def _lost(names: str) -> str:
-    return f"error: lost {names}: killed (perhaps for lack of memory), frozen, or its node is down\n"
+    # On a line of its own, after the progress bar.
+    return f"\nerror: lost {names}: killed (perhaps for lack of memory), frozen, or its node is down\n"
 
 
 def _write(text: str) -> None:
