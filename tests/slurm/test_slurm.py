@@ -50,17 +50,20 @@ def unbroken(settings, folder):
 @pytest.mark.parametrize("cluster", PROCTRACKS, indirect=True)
 def test_a_job_warned_of_its_time_limit_requeues_and_ends_as_an_unbroken_run(cluster, settings, tmp_path):
     awkward = """it's a "$$5" `name` \\ ${local_rank} *"""
-    job = submit(cluster, settings, tmp_path, PAUSE_BEFORE_THIRD_UPDATE, "--tracker_project_name", awkward)
-    job.wait_until(lambda: len(waiting(tmp_path / "gate")) == 2)
-    assert job["NodeList"] == "n[1-2]"
-    # This brings the limit within the script's warning, however long start-up took.
-    job.set_time_limit(5)
-    job.wait_until(lambda: asked_to_stop(tmp_path))
-    job.set_time_limit(60)
-    open_gate(tmp_path / "gate")
+    hook = "before_updates(lambda step: step in (2, 4) and pause(folder / f'gate-{step}'))"
+    job = submit(cluster, settings, tmp_path, hook, "--tracker_project_name", awkward)
+    for gate in (tmp_path / "gate-2", tmp_path / "gate-4"):
+        job.wait_until(lambda gate=gate: len(waiting(gate)) == 2)
+        assert job["NodeList"] == "n[1-2]"
+        # This brings the limit within the script's warning, however long start-up took.
+        job.set_time_limit(5)
+        job.wait_until(lambda: asked_to_stop(tmp_path))
+        job.set_time_limit(60)
+        open_gate(gate)
 
-    assert (job.wait(), job["Restarts"]) == ("COMPLETED", "1"), job.output
-    assert "at step 3." in job.output
+    assert (job.wait(), job["Restarts"]) == ("COMPLETED", "2"), job.output
+    assert "at step 2." in job.output
+    assert "at step 4." in job.output
     run = settings["output_dir"]
     assert column(run, "step") == [1, 2, 3, 4, 5, 6]
     assert_identical(stored(run / "checkpoint-6"), unbroken(settings, tmp_path))
@@ -121,6 +124,16 @@ def test_a_job_that_finishes_after_its_warning_does_not_requeue(cluster, setting
     job.wait_until(lambda: asked_to_stop(tmp_path))
     open_gate(tmp_path / "gate")
     assert (job.wait(), job["Restarts"]) == ("COMPLETED", "0"), job.output
+
+
+def test_the_script_passes_over_a_port_that_another_job_holds(cluster, settings, tmp_path):
+    listen = "import socket, time; held = socket.create_server(('', 20002)); print('held', flush=True); time.sleep(900)"
+    other = cluster.submit("--wrap", f'python -c "{listen}"', env={}, cwd=tmp_path)
+    other.wait_until(lambda: "held" in other.output)
+    job = submit(cluster, settings, tmp_path, "")
+    assert job.number == "2"
+    job.wait_until(lambda: any("127.0.0.1:20003" in process.cmdline() for process in cluster.trainers()))
+    assert job.wait() == "COMPLETED", job.output
 
 
 def test_the_script_refuses_to_resume_from_a_named_checkpoint(cluster, settings, tmp_path):
