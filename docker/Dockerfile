@@ -1,0 +1,36 @@
+# From the repository's root: docker build -f docker/Dockerfile -t shardtrain .
+
+# Any Debian or Ubuntu image whose python3 is 3.11 or newer. torch's wheels bring their own CUDA libraries and NCCL.
+ARG BASE=docker.io/nvidia/cuda:13.0.0-base-ubuntu24.04
+FROM ${BASE}
+
+# --compile needs the compiler and Python's headers at run time.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ca-certificates g++ python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+
+# Pass your own id, so that files written to mounted folders are yours. Ubuntu's images already use 1000.
+ARG UID=1000
+RUN useradd --non-unique --uid "${UID}" --create-home --no-log-init trainer \
+    && install --directory --owner "${UID}" /workspace /home/trainer/.cache
+
+# Largest first: a change to the source rebuilds only the last layer, and a new dependency does not fetch torch again.
+# TORCH is what `pip install` is given, so it may name an index or a wheel.
+ARG TORCH=torch==2.13.0
+RUN pip install --no-cache-dir ${TORCH}
+
+COPY pyproject.toml /opt/shardtrain/
+RUN python -c 'import tomllib; project = tomllib.load(open("/opt/shardtrain/pyproject.toml", "rb"))["project"]; \
+print(*project["dependencies"], *project["optional-dependencies"]["datasets"], sep="\n")' >/tmp/requirements.txt \
+    && pip install --no-cache-dir --requirement /tmp/requirements.txt \
+    && rm /tmp/requirements.txt
+
+COPY . /opt/shardtrain/
+RUN pip install --no-cache-dir --no-deps /opt/shardtrain && rm -rf /opt/shardtrain/build
+
+USER trainer
+WORKDIR /workspace
+CMD ["shardtrain", "--help"]
