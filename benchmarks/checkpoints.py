@@ -90,7 +90,8 @@ def _report(folder: Path) -> None:
     for name, measured in runs.items():
         seconds, peaks = zip(*measured, strict=True)
         print(
-            f"{name}: {spread(seconds)} s, {median(seconds) / reference:.2f} of accelerate's; {max(peaks) / 2**20:.0f} MiB private"
+            f"{name}: {spread(seconds)} s, {median(seconds) / reference:.2f} of accelerate's; "
+            f"{max(peaks) / 2**20:.0f} MiB private"
         )
 
 

@@ -28,10 +28,8 @@ def main() -> None:
             best = next((each for each in predictions(method, cluster) if each.fits(cluster)), None)
             if best and best.trace:
                 sizes = (best.held.weights, best.held.optimizer, best.peak, best.trace.sent_bytes)
-                print(
-                    f"| {title} | {ranks} | {best.layout.strategy} | {' | '.join(f'{size / GIB:.1f}' for size in sizes)} |",
-                    flush=True,
-                )
+                cells = " | ".join(f"{size / GIB:.1f}" for size in sizes)
+                print(f"| {title} | {ranks} | {best.layout.strategy} | {cells} |", flush=True)
             else:
                 print(f"| {title} | {ranks} | none fits | | | | |", flush=True)
 

@@ -126,4 +126,4 @@ def describe(model: nn.Module) -> str:
         sizes.setdefault(stock_class(unit).__name__, []).append(sum(p.nbytes for p in own))
     kinds = ", ".join(f"{len(units)} {name}" for name, units in sorted(sizes.items()))
     count, largest = sum(map(len, sizes.values())), max(map(max, sizes.values()))
-    return f"{held} a rank of {total}, in {count} units of at most {format_bytes(largest)} ({kinds})"
+    return f"{held} a rank of {total}, in {count} unit{'s' * (count > 1)} of at most {format_bytes(largest)} ({kinds})"

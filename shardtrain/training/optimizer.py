@@ -56,6 +56,16 @@ class Optimizer:
         """That of the first component that trains."""
         return self._peaks[0] * self._schedule(finished_steps)
 
+    def gradients(self) -> list[torch.Tensor]:
+        """Zeros for a parameter that the loss does not reach.
+
+        FSDP gives it zeros or nothing, depending on where the units end, and weight decay would follow that.
+        """
+        for parameter in self.parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter, requires_grad=False)
+        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+
     def step(self, finished_steps: int) -> None:
         for group, peak in zip(self._adam.param_groups, self._peaks, strict=True):
             rate = peak * self._schedule(finished_steps)
@@ -67,7 +77,6 @@ class Optimizer:
         self._adam.zero_grad()
 
     def state(self) -> dict[str, LocalRows]:
-        """A parameter that has never had a gradient has none."""
         parts = {}
         for name, parameter in self.parameters.items():
             for key, tensor in self._adam.state.get(parameter, {}).items():

@@ -33,7 +33,7 @@ def train_step(state: TrainState, update: list[Batch], world: World) -> StepResu
     progress, optimizer = state.progress, state.optimizer
     scale = progress.loss_scale or 1.0
     local_loss = _accumulate_gradients(state, update, scale, world)
-    gradients = [local(p.grad) for p in optimizer.parameters.values() if p.grad is not None]
+    gradients = [local(gradient) for gradient in optimizer.gradients()]
     loss, norm = _global_loss_and_norm(state, local_loss, gradients, world)
     result = StepResult(loss, norm / scale, optimizer.learning_rate(progress.step))
 

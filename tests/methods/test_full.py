@@ -78,7 +78,7 @@ def test_parameters_that_never_get_a_gradient_train_save_and_resume(base, data, 
     }
     train(settings)
     unbroken = stored(tmp_path / "checkpoint-3")
-    assert any(f"optimizer/{name}.step" not in unbroken for name in stored_group(tmp_path / "checkpoint-3"))
+    assert any(not tensor.any() for name, tensor in unbroken.items() if name.endswith(".exp_avg_sq"))
     train({**settings, "resume_from_checkpoint": "checkpoint-1"})
     assert_identical(stored(tmp_path / "checkpoint-3"), unbroken)
 

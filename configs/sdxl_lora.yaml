@@ -1,0 +1,23 @@
+# A LoRA for SDXL. Add --train_data_dir.
+pretrained_model_name_or_path: stabilityai/stable-diffusion-xl-base-1.0
+method: lora
+output_dir: sdxl-lora
+
+resolution: 1024
+aspect_ratio_buckets: true
+center_crop: true  # Fixed crops let latents be precomputed.
+dataloader_num_workers: 4
+
+rank: 16
+train_batch_size: 1
+learning_rate: 1e-4
+lr_scheduler: constant_with_warmup
+lr_warmup_steps: 100
+max_train_steps: 2000
+
+mixed_precision: bf16
+gradient_checkpointing: true
+checkpointing_steps: 500
+checkpoints_total_limit: 3
+validation_steps: 250
+seed: 0

@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.cells import CELLS, WORD
+from tests.support.runs import COMMON, column, train
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def test_there_is_one_for_every_cell():
+    assert sorted(path.stem for path in CONFIGS.iterdir()) == sorted(map("_".join, CELLS))
+
+
+@pytest.mark.parametrize(("family", "method"), CELLS)
+def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_path):
+    path = CONFIGS / f"{family}_{method}.yaml"
+    own = yaml.safe_load(path.read_text())
+    tiny = {
+        "pretrained_model_name_or_path": base(family),
+        "resolution": 16,
+        "train_batch_size": 1,
+        "max_train_steps": 1,
+        "dataloader_num_workers": 0,
+        "num_validation_images": 0,
+        "bucket_step": 8 if own.get("aspect_ratio_buckets") else None,
+        "max_sequence_length": 8 if "max_sequence_length" in own else None,
+    }
+    words = {"placeholder_token": WORD, "initializer_token": "a"} if method == "textual_inversion" else {}
+    unset = dict.fromkeys(COMMON)
+    output = train({**unset, "config": path, **tiny, **words, "train_data_dir": data, "output_dir": tmp_path}, ranks=1)
+    assert f"Training {family} {method}" in output
+    assert "warning" not in output
+    assert column(tmp_path, "loss")[0] > 0

@@ -1,0 +1,75 @@
+"""The manual's code runs, and its generated page and links are current."""
+
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.ranks import free_port, on_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def test_the_flag_reference_is_current():
+    assert runpy.run_path(str(ROOT / "docs/make_flags.py"))["page"]() == (ROOT / "docs/flags.md").read_text(), (
+        "run make docs"
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_commands_of_the_quick_start_and_of_planning_run(base, data, tmp_path):
+    for name, target in {
+        "BASE": base("sd"),
+        "DATA": data,
+        "edge.png": data / "edges/0.png",
+        "launch": ROOT / "launch",
+    }.items():
+        (tmp_path / name).symlink_to(target)
+    environment = {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PET_MASTER_PORT": str(free_port()),
+    }
+    for block in blocks("quick-start.md", "sh") + blocks("sharding.md", "sh"):
+        for line in block.replace("\\\n", "").splitlines():
+            small = ["--resolution", "16"] if "BASE" in line else []
+            result = subprocess.run(
+                shlex.split(line) + small, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=240
+            )
+            assert result.returncode == 0, result.stderr
+    assert (tmp_path / "out/checkpoint-1/controlnet/config.json").exists()
+    assert len(list((tmp_path / "out/validation/step-1").glob("prompt-*.png"))) == 4
+    assert "Recommended" in result.stdout
+
+
+def test_the_custom_loop_runs_and_resumes(base, tmp_path):
+    (program,), arguments = blocks("library.md", "python"), ["loop.py", str(base("sd")), str(tmp_path)]
+
+    def work():
+        sys.argv = arguments
+        namespace = {}
+        exec(program, namespace)
+        return namespace["ema"].optimization_step
+
+    assert on_ranks(2, work) == [3, 3]
+    assert on_ranks(2, work) == [6, 6]
+    assert all((tmp_path / name).exists() for name in ("sample.png", "unet/config.json", "state/unet_ema/config.json"))
