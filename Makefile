@@ -38,7 +38,7 @@ test-compile: install
 	$(SLOW) tests/training
 
 test-real: install
-	$(SLOW) tests/slow/test_real_weights.py
+	$(SLOW) tests/slow/test_real_weights.py tests/runtime/test_hub_cache.py
 
 test-package: install
 	$(SLOW) tests/slow/test_package.py

@@ -3,7 +3,7 @@
 import argparse
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -108,10 +108,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", choices=PRESETS, default="gpu" if torch.cuda.is_available() else "half")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=_USUAL, help="The first is the reference.")
+    parser.add_argument("--steps", type=int, help="Updates in each run; the first is not timed.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--stock_script", type=Path, help="Also run this train_controlnet.py. It needs torchvision.")
     options = parser.parse_args()
     preset, folder = PRESETS[options.preset], work_folder()
+    preset = replace(preset, steps=options.steps or preset.steps)
     variants = {name: VARIANTS[name] for name in options.variants}
     if options.stock_script:
         variants["stock script"] = [str(options.stock_script.absolute()), "--conditioning_image_column=conditioning"]

@@ -11,7 +11,7 @@ def checkpoint_activations(model: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         model.enable_gradient_checkpointing()
         return
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):

@@ -31,5 +31,5 @@ def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_pa
     unset = dict.fromkeys(COMMON)
     output = train({**unset, "config": path, **tiny, **words, "train_data_dir": data, "output_dir": tmp_path}, ranks=1)
     assert f"Training {family} {method}" in output
-    assert "warning" not in output
+    assert "warning" not in output, output
     assert column(tmp_path, "loss")[0] > 0

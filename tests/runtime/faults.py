@@ -1,6 +1,5 @@
 """Ways to hold up a rank, so that a test can act at a known point."""
 
-import multiprocessing
 import os
 import time
 from pathlib import Path
@@ -24,11 +23,6 @@ def before_updates(action):
     from shardtrain.training import loop
 
     before_calls(loop, "train_step", lambda count, state, *rest: action(state.progress.step + 1))
-
-
-def fork_loader_workers():
-    """As under a real launcher. A rank that came from a fork server would start another server for its workers."""
-    multiprocessing.set_start_method("fork", force=True)
 
 
 def pause(gate):

@@ -13,7 +13,7 @@ from shardtrain.data import batches
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.rendezvous import meet
 from shardtrain.runtime.world import join
-from tests.runtime.faults import before_calls, before_updates, fork_loader_workers, open_gate, pause, waiting
+from tests.runtime.faults import before_calls, before_updates, open_gate, pause, waiting
 from tests.support.ranks import Job, on_ranks
 from tests.support.runs import refused, start, stored
 
@@ -23,7 +23,6 @@ TIMEOUT = 5
 
 def at_second_update(culprit, fault):
     def plant(rank):
-        fork_loader_workers()
         before_updates(lambda step: (rank, step) == (culprit, 2) and fault())
 
     return plant
@@ -77,7 +76,6 @@ def test_a_stalled_rank_dumps_its_stack(job):
 
 def test_a_stalled_loader_worker_is_a_stall(job):
     def plant(rank):
-        fork_loader_workers()
         before_calls(batches, "collate", lambda count, *_: count == 2 and time.sleep(600))
 
     output = refused({**job, "timeout_seconds": TIMEOUT, "dataloader_num_workers": 1}, before=plant)

@@ -10,13 +10,12 @@ import pytest
 from shardtrain.data.encodings import EncodingStore
 from shardtrain.training import run as run_module
 from shardtrain.training.sampling import Sampler
-from tests.runtime.faults import before_calls, before_updates, fork_loader_workers, open_gate, pause, waiting
+from tests.runtime.faults import before_calls, before_updates, open_gate, pause, waiting
 from tests.support.runs import assert_identical, column, start, stored, train
 
 
 def pause_before_second_update(gate):
     def plant(rank):
-        fork_loader_workers()
         before_updates(lambda step: step == 2 and pause(gate))
 
     return plant

@@ -25,6 +25,8 @@ def free_port():
 
 def _rank_main(work, environment, folder, directory):
     os.setpgrp()
+    # As under a real launcher. Otherwise each rank would start a fork server of its own for its loader workers.
+    multiprocessing.set_start_method("fork", force=True)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(directory)
