@@ -1,6 +1,7 @@
 """What users come from: a plain accelerate DDP loop with the recipe of diffusers' ControlNet example.
 
-With --pure it times only the forward and backward pass, with no encoders, communication or optimizer.
+With --pure it times only the forward and backward pass, with no encoders, communication or optimizer, and with
+the frozen UNet in the same memory order as shardtrain has it.
 """
 
 import argparse
@@ -38,7 +39,9 @@ def main() -> None:
     optimizer = torch.optim.AdamW(controlnet.parameters(), lr=5e-6)
     rows = [json.loads(line) for line in (options.train_data_dir / "metadata.jsonl").read_text().splitlines()]
     loader = torch.utils.data.DataLoader(rows, options.train_batch_size, shuffle=True)  # type: ignore[arg-type, var-annotated]
-    if not options.pure:
+    if options.pure:
+        pipeline.unet.to(memory_format=torch.channels_last)
+    else:
         controlnet, optimizer, loader = accelerator.prepare(controlnet, optimizer, loader)
 
     def pixels(names: list[str]) -> torch.Tensor:

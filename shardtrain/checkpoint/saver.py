@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
+from zlib import crc32
 
 import torch
 
@@ -49,6 +50,8 @@ class Saver:
     ) -> None:
         """Return as soon as `parts` may change again. Rank 0 calls `afterwards` once `path` is complete."""
         self.wait()
+        # Replicas share the tensors out before staging, so that the hosts hold one copy between them.
+        parts = {name: part for name, part in parts.items() if crc32(name.encode()) % part.copies == part.copy_index}
         if blocking or not self._background or not self._has_room(parts):
             self._write(path, parts, manifest, afterwards)
             return
@@ -75,13 +78,19 @@ class Saver:
         if pending is not None:
             pending.result()
 
+    def release(self) -> None:
+        """Free the staging copy, after the last save."""
+        self.wait()
+        self._staging.clear()
+
     def let_finish(self, seconds: float) -> None:
         """For a rank about to die of something else: do not take the save down with it."""
         if self._pending is not None:
             wait([self._pending], seconds)
 
     def _has_room(self, parts: dict[str, LocalRows]) -> bool:
-        needed = sum(part.rows.nbytes for name, part in parts.items() if name not in self._staging)
+        sizes = [part.rows.nbytes for name, part in parts.items() if name not in self._staging]
+        needed = sum(devices.host_allocation_bytes(size, self._world.device) for size in sizes)
         on_node = needed * self._world.ranks_on_node
         if self._world.channel.any(needed > 0 and on_node > _STAGING_SHARE * available_host_bytes()):
             log.warning(

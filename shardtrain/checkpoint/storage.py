@@ -1,6 +1,6 @@
 """Writing shard files through torch.distributed.checkpoint.
 
-torch plans who writes what, so that replicas share the work, and brings a failure to every rank. Its own
+torch checks that the ranks' rows cover each tensor once, and brings a failure to every rank. Its own
 safetensors writer builds each file in memory and records no checksums, so the bytes are written here.
 """
 

@@ -18,6 +18,11 @@ from shardtrain.runtime.log import log
 
 Settings = dict[str, Any]
 
+# Pairs that say one thing in two ways, of which the second wins. Giving the first drops a weaker source's second.
+_ALTERNATIVES = {"validation_steps": "validation_epochs", "num_train_epochs": "max_train_steps"}
+# They are about one start, not about the run. Replayed from run.yaml, they would delete or rewind it.
+_NOT_RECORDED = ("overwrite_output_dir", "resume_from_checkpoint", "stop_file", "accelerate_config")
+
 
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, help="A YAML file whose keys are these flags. The command line wins.")
@@ -53,10 +58,15 @@ def given_settings(arguments: argparse.Namespace) -> Settings:
     for name in STOCK_FLAGS:
         if name in arguments:
             log.info(stock_note(name, getattr(arguments, name)))
-    given = {**(read_yaml(arguments.config) if arguments.config else {}), **flags}
+    given = overridden(read_yaml(arguments.config) if arguments.config else {}, flags)
     # Not kept: what it asked for is recorded, and the file may be gone by the next run.
     path = given.pop("accelerate_config", None)
     return accelerate_settings(Path(path) if path else None, given) | given
+
+
+def overridden(weaker: Settings, stronger: Settings) -> Settings:
+    displaced = {second for first, second in _ALTERNATIVES.items() if first in stronger}
+    return {name: value for name, value in weaker.items() if name not in displaced} | stronger
 
 
 def _parse_flag(option: Option, text: str) -> Any:
@@ -107,7 +117,11 @@ def _parse_node(option: Option, node: yaml.Node) -> Any:
 
 def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Settings:
     """The config as plain data, without secrets."""
-    hidden = {*leave_out, *(name for name, option in OPTIONS.items() if option.field.metadata["secret"])}
+    hidden = {
+        *leave_out,
+        *_NOT_RECORDED,
+        *(name for name, option in OPTIONS.items() if option.field.metadata["secret"]),
+    }
     values = {name: getattr(config, name) for name in OPTIONS if name not in hidden}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 

@@ -1,6 +1,7 @@
 """Every training setting. Flags, YAML keys, help and the reference page all come from this class."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 
@@ -270,6 +271,10 @@ class TrainConfig:
     hub_model_id: str | None = setting(None, "The repository; by default named like output_dir.")
     hub_private_repo: bool = setting(False, "Create it as private.")
     hub_token: str | None = setting(None, "A token for the upload. `hf auth login` or HF_TOKEN is safer.", secret=True)
+
+    @property
+    def stop_path(self) -> Path:
+        return Path(self.stop_file or Path(self.output_dir, "STOP"))
 
     @property
     def run_seed(self) -> int:

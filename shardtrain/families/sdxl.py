@@ -45,7 +45,12 @@ class StableDiffusionXL(StableDiffusion):
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
         tokens, pooled = encode_with_both_clips(self, models, captions, device)
-        return {"tokens": tokens, "pooled": pooled[1]}
+        text = {"tokens": tokens, "pooled": pooled[1]}
+        if all(captions) or not self.pipeline_options()["force_zeros_for_empty_prompt"]:
+            return text
+        # Caption dropout must train what guidance will compare with, and the stock pipeline compares with zeros.
+        kept = send(torch.tensor([bool(caption) for caption in captions]), device)
+        return {"tokens": tokens * kept[:, None, None], "pooled": pooled[1] * kept[:, None]}
 
     def conditions(self, inputs: Inputs) -> dict[str, Any]:
         added = {"text_embeds": inputs.text["pooled"], "time_ids": inputs.geometry}

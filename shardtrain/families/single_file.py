@@ -33,21 +33,36 @@ def converted_folder(path: Path, config: TrainConfig) -> Path:
 
 def _convert(path: Path, config: TrainConfig, target: Path) -> None:
     from diffusers.loaders.single_file import SingleFileComponentError
-    from diffusers.loaders.single_file_utils import fetch_diffusers_config, load_single_file_checkpoint
+    from diffusers.loaders.single_file_utils import (
+        fetch_diffusers_config,
+        infer_diffusers_model_type,
+        load_single_file_checkpoint,
+    )
 
     # diffusers reads a .ckpt with `weights_only`, so no code in it runs.
-    source = (
-        config.single_file_config
-        or fetch_diffusers_config(load_single_file_checkpoint(str(path)))["pretrained_model_name_or_path"]
-    )
+    tensors = load_single_file_checkpoint(str(path))
+    if not config.single_file_config and infer_diffusers_model_type(tensors) == "v2":
+        raise ShardtrainError(
+            f"{path} is an SD 2.x model, whose file does not say whether it predicts epsilon or v: "
+            "pass the pipeline that it came from as --single_file_config"
+        )
+    source = config.single_file_config or fetch_diffusers_config(tensors)["pretrained_model_name_or_path"]
+    # Marks that community trainers leave, and that diffusers does not read.
+    marks = {"v_pred": {"prediction_type": "v_prediction"}, "ztsnr": {"rescale_betas_zero_snr": True}}
+    schedule = {key: value for mark, entries in marks.items() if mark in tensors for key, value in entries.items()}
+    del tensors
     try:
         configs = ModelLocation(source, cache_dir=config.cache_dir).folder
     except ShardtrainError as error:
         raise ShardtrainError(f"{path} needs the configs of {error} Or pass --single_file_config.") from error
     pipeline_class = getattr(diffusers, read_json(configs / "model_index.json")["_class_name"])
     try:
-        pipeline_class.from_single_file(str(path), config=str(configs)).save_pretrained(target)
+        pipeline = pipeline_class.from_single_file(str(path), config=str(configs))
     except (SingleFileComponentError, KeyError, ValueError) as error:
         raise ShardtrainError(
             f"{path} is not a whole {pipeline_class.__name__}: {str(error).splitlines()[0]}"
         ) from error
+    pipeline.scheduler.register_to_config(**schedule)
+    pipeline.save_pretrained(target)
+    if prediction := pipeline.scheduler.config.get("prediction_type"):
+        log.info(f"It has the configs of {source}, and predicts {prediction}. --prediction_type overrides that.")

@@ -4,7 +4,7 @@ import secrets
 from pathlib import Path
 
 from shardtrain.config.checks import check_consistency, is_changed
-from shardtrain.config.parsing import Settings
+from shardtrain.config.parsing import Settings, overridden
 from shardtrain.config.schema import TrainConfig
 from shardtrain.families import FAMILIES
 from shardtrain.families.base_model import BaseModel, new_base_model, open_base_model
@@ -13,9 +13,6 @@ from shardtrain.families.single_file import converted_folder
 from shardtrain.methods import METHODS
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.runtime.errors import ShardtrainError
-
-# Pairs of settings that say one thing in two ways. Giving the first drops a script's default for the second.
-_ALTERNATIVES = {"validation_steps": "validation_epochs", "num_train_epochs": "max_train_steps"}
 
 
 def find_base_model(settings: Settings, *, with_weights: bool = True) -> BaseModel:
@@ -57,16 +54,17 @@ def complete_config(settings: Settings, family: type[Family] | None) -> TrainCon
     """Fill in the defaults of diffusers' script for this family and method, and refuse what does not apply."""
     method = METHODS[settings.get("method", TrainConfig.method)]
     defaults = {**method.defaults, **(family.defaults(method.name) if family else {})}
-    for given, displaced in _ALTERNATIVES.items():
-        if given in settings:
-            defaults.pop(displaced, None)
-    config = TrainConfig(**{**defaults, **settings})
+    config = TrainConfig(**overridden(defaults, settings))
     for name, owner in sorted(foreign_settings(family, method).items()):
         if is_changed(config, name):
             this = f"{family.name} {method.name}" if family else method.name
             raise ShardtrainError(f"--{name} is for {owner}, and this run is {this}")
     check_consistency(config)
     return config
+
+
+def config_for(settings: Settings, base: BaseModel) -> TrainConfig:
+    return complete_config(settings, family_of(base, settings.get("method", TrainConfig.method)))
 
 
 def new_seed() -> int:
@@ -82,6 +80,9 @@ def make_method(config: TrainConfig, base: BaseModel) -> Method:
     for name, side in sides.items():
         if side % family.size_multiple:
             raise ShardtrainError(f"--{name} {side} must be a multiple of {family.size_multiple} for this model")
+    if config.cpu_offload and config.validation_mode == "sharded" and not family.encoders:
+        # With every weight on the host, the stock pipeline would take that for its device.
+        raise ShardtrainError("an unconditional model with --cpu_offload needs --validation_mode summon")
     return METHODS[config.method](family)
 
 

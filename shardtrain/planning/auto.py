@@ -5,7 +5,14 @@ from functools import cache
 from typing import Any
 
 from shardtrain.families.family import Family
-from shardtrain.planning.choice import Cluster, candidates, gathered_at_once, validates, with_validation_mode
+from shardtrain.planning.choice import (
+    Cluster,
+    candidates,
+    gathered_at_once,
+    validates,
+    validation_peak,
+    with_validation_mode,
+)
 from shardtrain.planning.footprint import Footprint, footprint
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.tracing import Tracer
@@ -29,17 +36,19 @@ def choose_layout(family: Family, absent: set[str], cluster: Cluster, earlier: d
     activations = cache(lambda: tracer.unsharded_pass().peak_bytes)
     held = footprint(family, models, absent, options[0], cluster.ranks)
     negligible = held.resident + held.summoned < _NEGLIGIBLE_SHARE * cluster.device_bytes
-    layout, reason = options[0], "as the flags say" if len(options) == 1 else "the models are small"
-    if len(options) > 1 and not negligible:
-        for layout in options:
-            held = footprint(family, models, absent, layout, cluster.ranks)
-            peak = _estimated_peak(layout, held, activations()) + cluster.held_on_host(held)
-            if peak <= cluster.budget:
-                break
-        verdict = "the fastest that fits" if peak <= cluster.budget else "the smallest, and it may not fit"
-        reason = f"{verdict}: about {format_bytes(peak)} of {format_bytes(cluster.device_bytes)} a rank"
-    sampling = tracer.sampling_bytes if validates(family) and not negligible else lambda: 0
-    return with_validation_mode(layout, config, held, cluster, sampling), reason
+    sampling = cache(tracer.sampling_bytes if validates(family) and not negligible else lambda: 0)
+    if len(options) == 1 or negligible:
+        reason = "as the flags say" if len(options) == 1 else "the models are small"
+        return with_validation_mode(options[0], config, held, cluster, sampling), reason
+    for option in options:
+        held = footprint(family, models, absent, option, cluster.ranks)
+        layout = with_validation_mode(option, config, held, cluster, sampling)
+        validating = validation_peak(layout, held, sampling()) if validates(family) else 0
+        peak = max(_estimated_peak(layout, held, activations()), validating) + cluster.held_on_host(held)
+        if peak <= cluster.budget:
+            break
+    verdict = "the fastest that fits" if peak <= cluster.budget else "the smallest, and it may not fit"
+    return layout, f"{verdict}: about {format_bytes(peak)} of {format_bytes(cluster.device_bytes)} a rank"
 
 
 def _estimated_peak(layout: Layout, held: Footprint, activations: int) -> int:

@@ -85,11 +85,10 @@ def likely_absent(family: Family, models: Models) -> set[str]:
 
 
 def validates(family: Family) -> bool:
+    """Whether the run ever brings all of its models together outside an update."""
     config = family.config
-    return (
-        bool(config.num_validation_images and (config.validation_prompt or not family.tokenizers))
-        or config.with_prior_preservation
-    )
+    makes_images = config.num_validation_images and (config.validation_prompt or not family.tokenizers)
+    return bool(makes_images or config.with_prior_preservation or config.validation_samples)
 
 
 def next_flag(config: TrainConfig, layout: Layout, ranks: int, *, in_validation: bool = False) -> str:

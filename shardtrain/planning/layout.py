@@ -54,7 +54,7 @@ def wrap_policy(config: TrainConfig) -> Policy:
     return block_policy(config.wrap_min_params)
 
 
-def prepare(name: str, model: Any, family: Family) -> None:
+def set_modes(name: str, model: Any, family: Family) -> None:
     """What does not depend on the layout: dtypes and mode, then activation checkpointing, then compilation."""
     config, is_trained = family.config, trains(model)
     set_storage_dtypes(model, frozen=family.storage_dtype(name))
@@ -67,7 +67,7 @@ def prepare(name: str, model: Any, family: Family) -> None:
 
 
 def lay_out(name: str, model: Any, family: Family, layout: Layout) -> None:
-    prepare(name, model, family)
+    set_modes(name, model, family)
     if is_wrapped(name, model, layout):
         shard(
             model,

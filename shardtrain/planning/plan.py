@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from shardtrain.config.parsing import Settings
-from shardtrain.config.schema import TrainConfig
 from shardtrain.methods.method import Method
-from shardtrain.methods.recipe import complete_config, family_of, find_base_model, make_blueprints, make_method
+from shardtrain.methods.recipe import config_for, find_base_model, make_blueprints, make_method
 from shardtrain.planning.choice import (
     Cluster,
     candidates,
@@ -44,7 +43,7 @@ class Prediction:
 def planned_method(settings: Settings) -> Method:
     settings = {**settings, "seed": 0}
     base = find_base_model(settings, with_weights=False)
-    config = complete_config(settings, family_of(base, settings.get("method", TrainConfig.method)))
+    config = config_for(settings, base)
     return make_method(replace(config, lora_model_name_or_path=None), base)
 
 

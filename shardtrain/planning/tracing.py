@@ -14,7 +14,7 @@ from shardtrain.families.base_model import BaseModel
 from shardtrain.families.family import Family
 from shardtrain.methods.loss import batch_loss
 from shardtrain.methods.recipe import make_blueprints, make_method
-from shardtrain.planning.layout import Layout, lay_out, prepare, trains
+from shardtrain.planning.layout import Layout, lay_out, set_modes, trains
 from shardtrain.planning.meter import Meter, metering
 from shardtrain.runtime.private import FakeTensorMode
 from shardtrain.sharding.loading import assign
@@ -92,7 +92,7 @@ class Tracer:
             if layout and name not in self._absent:
                 lay_out(name, model, family, layout)
             else:
-                prepare(name, model, family)
+                set_modes(name, model, family)
                 # Without FSDP, nothing else would cast the trained weights for computing.
                 nn.Module.to(model, family.storage_dtype(name))
         with FakeTensorMode(allow_non_fake_inputs=True):

@@ -5,17 +5,28 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import torch
 
 from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.host import return_freed_tensors
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def claim_device(local_rank: int) -> torch.device:
     if not torch.cuda.is_available():
+        if (
+            torch.version.cuda
+            and any(Path("/dev").glob("nvidia[0-9]*"))
+            and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+        ):
+            raise ShardtrainError(
+                f"this node has a GPU, but torch cannot use it. Does the driver support CUDA {torch.version.cuda}? "
+                'To train on the CPU, set CUDA_VISIBLE_DEVICES="".'
+            )
         return torch.device("cpu")
     if torch.cuda.device_count() == 1 and "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
         local_rank = 0  # srun has shown this task only the GPU that is its own.
@@ -42,6 +53,8 @@ def device_of(backend: str) -> torch.device:
 def configure(device: torch.device, *, dtype: torch.dtype, deterministic: bool, allow_tf32: bool) -> None:
     if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
         raise ShardtrainError(f"{torch.cuda.get_device_name()} has no bf16: pass --mixed_precision fp16")
+    if is_host(device):
+        return_freed_tensors()
     if deterministic:
         # cuBLAS reads this when it starts, and is not repeatable without it.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -67,6 +80,11 @@ def half_precision_tflops(device: torch.device) -> float | None:
 
 def uses_pinned_memory(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def host_allocation_bytes(size: int, device: torch.device) -> int:
+    """torch rounds each pinned allocation up to a power of two."""
+    return 1 << (size - 1).bit_length() if size and uses_pinned_memory(device) else size
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

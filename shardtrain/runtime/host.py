@@ -1,5 +1,7 @@
-"""How much host memory is left."""
+"""Host memory: how much is left, and keeping the allocator from hoarding it."""
 
+import ctypes
+import os
 from pathlib import Path
 
 import psutil
@@ -7,6 +9,19 @@ import psutil
 # The limit, the usage, and the key in memory.stat of the file cache that the kernel can drop.
 _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+_M_MMAP_THRESHOLD = -3
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def use_huge_pages() -> None:
+    """Makes fresh memory for large tensors cheap to touch. torch reads this when it first allocates."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def return_freed_tensors() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, and a sharded model's short-lived ones then double its memory."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _HUGE_PAGE_BYTES)
 
 
 def available_host_bytes(membership: Path = Path("/proc/self/cgroup"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:

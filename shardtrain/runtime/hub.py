@@ -100,8 +100,8 @@ class ModelLocation:
         return parts
 
     def _download(self, name: str) -> Path | None:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
+        from huggingface_hub import hf_hub_download, is_offline_mode
+        from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
         try:
             path = hf_hub_download(
@@ -111,9 +111,12 @@ class ModelLocation:
                 revision=self.revision,
                 cache_dir=self.cache_dir,
             )
-        except EntryNotFoundError:
+        except RemoteEntryNotFoundError:
             return None
         except OSError as error:
+            # With no network, what is not in the cache may well not exist. Otherwise a failure is a failure.
+            if isinstance(error, LocalEntryNotFoundError) and is_offline_mode():
+                return None
             raise ShardtrainError(f"{self}: could not download {name}: {_summary(error)}") from error
         return Path(path)
 
@@ -121,12 +124,15 @@ class ModelLocation:
 @cache
 def _snapshot(repository: str, revision: str | None, cache_dir: str | None) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.errors import HFValidationError, IncompleteSnapshotError
 
     if repository.startswith((".", "/", "~")) or Path(repository).exists():
         raise ShardtrainError(f"{repository}: no such folder")
     try:
         return Path(snapshot_download(repository, revision=revision, cache_dir=cache_dir, allow_patterns=_SMALL_FILES))
+    except IncompleteSnapshotError as error:
+        # Offline, with a cache that diffusers filled: it leaves out folders that no pipeline uses.
+        return Path(error.snapshot_path)
     except HFValidationError as error:
         raise ShardtrainError(f"{repository}: no such folder, and not a valid Hub id") from error
     except OSError as error:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -53,6 +54,10 @@ def new_8bit_moment(optimizer: Any, parameter: torch.Tensor, *, signed: bool) ->
 
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def group_size(boxed_group: torch.ScriptObject) -> int:

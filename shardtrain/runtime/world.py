@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -15,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardtrain.runtime import device as devices
 from shardtrain.runtime.errors import OtherRankFailed, ShardtrainError
 from shardtrain.runtime.launchers import adopt_slurm_environment
+from shardtrain.runtime.private import set_timeout
 from shardtrain.runtime.rendezvous import meet
 from shardtrain.runtime.watchdog import Watchdog
 
@@ -80,6 +82,7 @@ class World:
     group: dist.ProcessGroup | None
     # Only in a process that shardtrain owns: it ends the process when the job fails.
     watchdog: Watchdog | None
+    timeout: timedelta | None
     _meshes: dict[int, DeviceMesh] = field(default_factory=dict)
 
     @property
@@ -107,6 +110,10 @@ class World:
             self._meshes[shard_count] = init_device_mesh(
                 self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
             )
+            if self.timeout:
+                # A mesh's groups would otherwise have the backend's default, which for NCCL is ten minutes.
+                for group in self._meshes[shard_count].get_all_groups():
+                    set_timeout(group, self.timeout)
         return self._meshes[shard_count]
 
 
@@ -121,11 +128,14 @@ def join(timeout_seconds: float | None = None) -> World:
     global _world
     if _world is not None and dist.is_initialized() and _world.group is dist.group.WORLD:
         return _world
-    watchdog = None
+    watchdog = timeout = None
     if dist.is_initialized():
         device = devices.device_of(dist.get_backend())
     else:
         adopt_slurm_environment()
+        # Channels go over gloo, which cannot guess the interface any better than NCCL could.
+        if (interface := os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=")) in psutil.net_if_addrs():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         device = devices.claim_device(int(os.environ.get("LOCAL_RANK", 0)))
         # Longer than the watchdog's, which can say more about what went wrong.
         timeout = timedelta(seconds=timeout_seconds + 60) if timeout_seconds else None
@@ -136,7 +146,7 @@ def join(timeout_seconds: float | None = None) -> World:
     size = dist.get_world_size()
     rank = dist.get_rank()
     on_node = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    _world = World(rank, size, *on_node, device, dist.group.WORLD, watchdog)
+    _world = World(rank, size, *on_node, device, dist.group.WORLD, watchdog, timeout)
     return _world
 
 

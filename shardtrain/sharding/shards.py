@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 
@@ -14,10 +15,18 @@ class LocalRows:
     rows: torch.Tensor
     first_row: int
     shape: torch.Size
+    # How many ranks hold these very rows, and which of them this is.
+    copies: int = 1
+    copy_index: int = 0
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "LocalRows":
-        return LocalRows(local(tensor), local_rows(tensor).start, tensor.shape)
+        """A tensor that is not sharded is taken to be the same on all ranks."""
+        copies, index = dist.get_world_size(), dist.get_rank()
+        if isinstance(tensor, DTensor):
+            shards = tensor.device_mesh.size(tensor.device_mesh.ndim - 1)
+            copies, index = copies // shards, index // shards
+        return LocalRows(local(tensor), local_rows(tensor).start, tensor.shape, copies, index)
 
     @property
     def offsets(self) -> torch.Size:

@@ -14,6 +14,7 @@ from torch import nn
 
 from shardtrain.runtime.errors import ShardtrainError, first_few
 from shardtrain.runtime.hub import ModelLocation
+from shardtrain.runtime.log import log
 
 # The attention layers of early diffusers files, among them SD 1.x's VAE.
 _OLD_ATTENTION = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", ".to_out.0.": ".proj_attn."}
@@ -63,6 +64,9 @@ def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
         raise ShardtrainError(
             f"{location}: the weights do not fit the {type(model).__name__} of its config: {first_few(problems)}"
         )
+    known = {spelling for name in state for spelling in _spellings(name)}
+    if unused := [key for key in stored if key not in known and not key.endswith("position_ids")]:
+        log.warning(f"{location}: the {type(model).__name__} of its config has no use for {first_few(unused, 3)}")
     return {name: LazyTensor.of(found[id(tensor)]) for name, tensor in state.items() if id(tensor) in found}
 
 

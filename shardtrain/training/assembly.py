@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from shardtrain.data.batches import Precomputed
 from shardtrain.data.stream import SampleStream
@@ -21,6 +22,12 @@ from shardtrain.training.optimizer import Optimizer
 from shardtrain.training.precompute import precompute
 from shardtrain.training.startup import Startup
 from shardtrain.training.state import TrainState
+
+# While these are unchanged, a resume keeps the checkpoint's layout, and with it the very same bits.
+_DECIDES_MEMORY = (
+    *("ranks", "device", "device_gib"),
+    *("train_batch_size", "resolution", "mixed_precision", "gradient_checkpointing", "use_ema", "use_8bit_adam"),
+)
 
 
 @dataclass
@@ -66,12 +73,17 @@ def _layout(startup: Startup, absent: set[str], world: World) -> tuple[Layout, s
     """Rank 0 decides, for the smallest device."""
     memory = min(world.channel.gather(devices.memory_bytes(world.device, world.ranks_on_node)))
     cluster = Cluster(world.size, world.ranks_on_node, memory, devices.is_host(world.device))
-    checkpoint = startup.resumed.checkpoint if startup.resumed else None
-    earlier = checkpoint.manifest.layout if checkpoint else {}
-    same_devices = (earlier.get("ranks"), earlier.get("device")) == (world.size, world.device.type)
-    return world.channel.on_main(
-        lambda: choose_layout(startup.method.family, absent, cluster, earlier if same_devices else {})
-    )
+    earlier = {}
+    if startup.resumed and (checkpoint := startup.resumed.checkpoint):
+        before, now = checkpoint.manifest.layout | checkpoint.manifest.run_config, devices_of(world) | startup.settings
+        if all(before.get(name) == now.get(name) for name in _DECIDES_MEMORY):
+            earlier = checkpoint.manifest.layout
+    return world.channel.on_main(lambda: choose_layout(startup.method.family, absent, cluster, earlier))
+
+
+def devices_of(world: World) -> dict[str, Any]:
+    memory = devices.memory_bytes(world.device, world.ranks_on_node)
+    return {"ranks": world.size, "device": world.device.type, "device_gib": round(memory / 2**30)}
 
 
 @contextmanager

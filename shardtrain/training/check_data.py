@@ -10,7 +10,7 @@ from shardtrain.data.items import BadSamples
 from shardtrain.data.report import sample_sheet
 from shardtrain.data.samples import Needs
 from shardtrain.data.workers import Workers
-from shardtrain.methods.recipe import complete_config, family_of, find_base_model, make_method
+from shardtrain.methods.recipe import complete_config, config_for, find_base_model, make_method
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.log import show_messages
 from shardtrain.runtime.stop import Stopped, StopRequest
@@ -22,7 +22,7 @@ def check_data(settings: Settings, sheet: Path) -> None:
     world = join(settings.get("timeout_seconds", TrainConfig.timeout_seconds))
     show_messages(world.is_main)
     config, needs = _config_and_needs(settings)
-    with StopRequest(world.channel, Path(config.stop_file or Path(config.output_dir, "STOP"))) as stop:
+    with StopRequest(world.channel, config.stop_path) as stop:
         try:
             dataset = load_dataset(replace(config, skip_bad_samples=True), needs, Workers(world, stop))
         except BadSamples as error:
@@ -54,7 +54,7 @@ def _config_and_needs(settings: Settings) -> tuple[TrainConfig, Needs]:
     settings = {**settings, "seed": settings.get("seed") or 0}
     if settings.get("pretrained_model_name_or_path") or settings.get("model_config_name_or_path"):
         base = find_base_model(settings, with_weights=False)
-        config = complete_config(settings, family_of(base, settings.get("method", TrainConfig.method)))
+        config = config_for(settings, base)
         return config, make_method(config, base).needs()
     config = complete_config(settings, None)
     caption = config.instance_prompt if config.placeholder_token is None else config.placeholder_token

@@ -9,6 +9,7 @@ from shardtrain.checkpoint.folder import checkpoint_path, rotate
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.saver import Saver
 from shardtrain.config.schema import TrainConfig
+from shardtrain.runtime.files import remove
 from shardtrain.runtime.log import log
 from shardtrain.runtime.world import World
 from shardtrain.training.progress import Duration
@@ -33,6 +34,8 @@ class Checkpoints:
             world, background=config.async_checkpointing, with_exports=config.checkpoint_format == "diffusers"
         )
         self.latest = latest
+        # Those of an overwritten run, to remove after the first save.
+        self.replaced: list[Path] = []
         self._saved_step = step
         self._saved_at = time.monotonic()
 
@@ -69,5 +72,7 @@ class Checkpoints:
 
     def _saved(self, path: Path) -> None:
         log.info(f"Saved {path}")
+        while self.replaced:
+            remove(self.replaced.pop())
         if limit := self._config.checkpoints_total_limit:
             rotate(path.parent, limit)

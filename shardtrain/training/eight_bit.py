@@ -4,6 +4,7 @@ They are stored in fp32 like any others, so a checkpoint resumes with either opt
 go the scales of each rank's blocks, with which the same layout gets back the very same bits.
 """
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -26,8 +27,8 @@ def is_quantized(moment: torch.Tensor) -> bool:
 
 def stored_parts(name: str, moment: torch.Tensor) -> dict[str, LocalRows]:
     shard: Any = local(moment)
-    values = LocalRows(shard.dequantize().cpu(), local_rows(moment).start, moment.shape)
-    return {name: values, _scales_name(name, moment): LocalRows.of(shard.scale)}
+    values = replace(LocalRows.of(moment), rows=shard.dequantize().cpu())
+    return {name: values, _scales_name(name, moment): LocalRows(shard.scale, 0, shard.scale.shape)}
 
 
 def restore(name: str, moment: torch.Tensor, stored: Weights) -> None:

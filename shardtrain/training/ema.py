@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from diffusers.training_utils import EMAModel
@@ -60,9 +61,7 @@ class Ema:
         return {key: value for key, value in self._stock.state_dict().items() if key != "shadow_params"}
 
     def state(self) -> dict[str, LocalRows]:
-        return {
-            name: LocalRows(self._averages[name], local_rows(p).start, p.shape) for name, p in self._parameters.items()
-        }
+        return {name: replace(LocalRows.of(p), rows=self._averages[name]) for name, p in self._parameters.items()}
 
     def restore(self, stored: Weights, steps: int) -> None:
         self._stock.optimization_step = steps

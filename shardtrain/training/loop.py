@@ -12,9 +12,6 @@ from shardtrain.training.state import TrainState
 from shardtrain.training.step import train_step
 from shardtrain.training.validation import Validator
 
-# How long a failing rank stays alive for a checkpoint that is still being written.
-_SAVE_GRACE_SECONDS = 120
-
 
 def run_loop(
     state: TrainState,
@@ -35,7 +32,11 @@ def run_loop(
             waited = time.perf_counter() - started
             result = train_step(state, update, world)
             seconds = time.perf_counter() - started
-            reporter.log(result._asdict() | validator.metrics(state), seconds, waited)
+            metrics = result._asdict()
+            try:
+                metrics |= validator.metrics(state)
+            finally:
+                reporter.log(metrics, seconds, waited)
             stop.raise_if_agreed()
             if checkpoints.due(progress.step):
                 reporter.sync()
@@ -49,5 +50,6 @@ def run_loop(
         checkpoints.saver.wait()
         raise
     except Exception:
-        checkpoints.saver.let_finish(_SAVE_GRACE_SECONDS)
+        # For less than the timeout, after which the watchdog would report a stall instead of the cause.
+        checkpoints.saver.let_finish(0.8 * state.models.family.config.timeout_seconds)
         raise

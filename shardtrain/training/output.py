@@ -20,6 +20,13 @@ from shardtrain.runtime.world import World
 from shardtrain.training.resume import ResumePoint
 
 _RESULT_PATTERNS = ("config.json", "model_index.json", "*.safetensors", "*.bin")
+_SOURCES = (
+    "pretrained_model_name_or_path",
+    "pretrained_vae_model_name_or_path",
+    "controlnet_model_name_or_path",
+    "lora_model_name_or_path",
+    "tokenizer_name",
+)
 VALIDATION = "validation"
 
 
@@ -42,9 +49,17 @@ def _continues_here(run: Path, resumed: ResumePoint | None) -> bool:
 
 def check_nothing_is_lost(config: TrainConfig, resumed: ResumePoint | None) -> None:
     run = Path(config.output_dir)
-    for source in (config.pretrained_model_name_or_path, config.controlnet_model_name_or_path):
-        if source and Path(source).resolve() == run.resolve():
-            raise ShardtrainError(f"--output_dir {run} is the model that training starts from: choose another")
+    for name in _SOURCES:
+        source = Path(getattr(config, name) or "/").resolve()
+        if source == run.resolve() or (source.is_file() and source.parent == run.resolve()):
+            raise ShardtrainError(
+                f"--{name} is in --output_dir {run}, where the result would replace it: choose another"
+            )
+        for checkpoint in checkpoints_in(run).values():
+            if source.is_relative_to(checkpoint.resolve()):
+                raise ShardtrainError(
+                    f"--{name} is inside {checkpoint}, which this run may remove: choose another --output_dir"
+                )
     earlier = [
         *checkpoints_in(run).values(),
         *(path for pattern in _RESULT_PATTERNS for path in run.glob(pattern)),
@@ -56,8 +71,9 @@ def check_nothing_is_lost(config: TrainConfig, resumed: ResumePoint | None) -> N
         )
 
 
-def prepare(run: Path, settings: Settings, resumed: ResumePoint | None) -> None:
-    """Called when nothing can stop training from starting any more, since it deletes."""
+def clear_the_way(run: Path, settings: Settings, resumed: ResumePoint | None) -> list[Path]:
+    """Returns the checkpoints of an overwritten run, set aside until this one has saved one of its own."""
+    replaced = []
     remove_scratch(run)
     if resumed and _continues_here(run, resumed):
         for step, path in checkpoints_in(run).items():
@@ -65,10 +81,12 @@ def prepare(run: Path, settings: Settings, resumed: ResumePoint | None) -> None:
             if step >= resumed.step and path.resolve() != resumed.path.resolve():
                 log.warning(f"moved {path}, which this run does not continue, to {set_aside(path)}")
     else:
-        for path in [*checkpoints_in(run).values(), *(run / VALIDATION).glob("step-*")]:
+        replaced = [set_aside(path) for path in checkpoints_in(run).values()]
+        for path in list((run / VALIDATION).glob("step-*")):
             remove(path)
     with appearing_whole(run / "run.yaml") as scratch:
         scratch.write_text(to_yaml(settings), encoding="utf-8")
+    return replaced
 
 
 def write_result(method: Method, last: Path) -> list[Path]:

@@ -20,6 +20,7 @@ def check_same_job(settings: Settings, world: World) -> None:
     facts = {
         "Python": "{}.{}".format(*sys.version_info),
         "shardtrain": __version__,
+        "the device": world.device.type,
         **{library: version(library) for library in _LIBRARIES},
         **{
             f"--{name}": value

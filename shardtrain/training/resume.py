@@ -18,8 +18,6 @@ from shardtrain.training.progress import Progress
 from shardtrain.training.state import stored_names
 from shardtrain.training.stock_checkpoints import is_stock_checkpoint, read_stock_checkpoint, stock_step
 
-_NOT_WORTH_LISTING = ("resume_from_checkpoint", "overwrite_output_dir", "stop_file")
-
 
 @dataclass(frozen=True)
 class ResumePoint:
@@ -130,9 +128,7 @@ def _check_fit(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> No
 def _report_changes(checkpoint: Checkpoint, settings: Settings, data_fingerprint: str) -> None:
     before = checkpoint.manifest.run_config
     changes = [
-        f"\n  {name}: {before[name]} -> {value}"
-        for name, value in settings.items()
-        if before.get(name, value) != value and name not in _NOT_WORTH_LISTING
+        f"\n  {name}: {before[name]} -> {value}" for name, value in settings.items() if before.get(name, value) != value
     ]
     changed = f" Changed settings:{''.join(changes)}" if changes else ""
     log.info(f"Resuming from {checkpoint.path}, at step {checkpoint.manifest.step}.{changed}")

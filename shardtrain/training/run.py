@@ -11,13 +11,13 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import updates
 from shardtrain.data.sources import source_name
 from shardtrain.data.workers import Workers
-from shardtrain.methods.recipe import complete_config, family_of, find_base_model
+from shardtrain.methods.recipe import complete_config, config_for, find_base_model
 from shardtrain.runtime import device as devices
 from shardtrain.runtime.log import log, show_messages
 from shardtrain.runtime.stop import Stopped, StopRequest
 from shardtrain.runtime.world import join
 from shardtrain.training import hub_upload, output
-from shardtrain.training.assembly import Assembly, assemble, out_of_memory_advice
+from shardtrain.training.assembly import Assembly, assemble, devices_of, out_of_memory_advice
 from shardtrain.training.checkpoints import Checkpoints
 from shardtrain.training.loop import run_loop
 from shardtrain.training.model_card import usage, write_model_card
@@ -35,13 +35,11 @@ def train(settings: Settings) -> None:
     check_same_job(settings, world)
     source_name(complete_config(settings, None))
     base = world.node_by_node(lambda: find_base_model(settings))
-    config = complete_config(settings, family_of(base, settings.get("method", TrainConfig.method)))
+    config = config_for(settings, base)
     dtype = devices.DTYPES[config.mixed_precision]
     devices.configure(world.device, dtype=dtype, deterministic=config.deterministic, allow_tf32=config.allow_tf32)
 
-    run = Path(config.output_dir)
-    stop_file = Path(config.stop_file or run / "STOP")
-    with StopRequest(world.channel, stop_file) as stop, output.claimed(run, world):
+    with StopRequest(world.channel, config.stop_path) as stop, output.claimed(Path(config.output_dir), world):
         workers = Workers(world, stop)
         try:
             startup = start_up(config, base, workers)
@@ -50,7 +48,7 @@ def train(settings: Settings) -> None:
                 _train(startup, assembly, workers)
         except Stopped:
             # Gone, so that the next start is not stopped too. A batch script takes this as the acknowledgement.
-            world.channel.on_main(lambda: stop_file.unlink(missing_ok=True))
+            world.channel.on_main(lambda: config.stop_path.unlink(missing_ok=True))
             log.info("Stopped on request, with nothing lost. Continue with --resume_from_checkpoint latest.")
 
 
@@ -66,20 +64,21 @@ def _train(startup: Startup, assembly: Assembly, workers: Workers) -> None:
         exports=startup.exports,
         pipeline=method.pipeline_recipe(startup.exports),
         total_limit=config.checkpoints_total_limit,
-        layout={"ranks": world.size, "device": world.device.type, **asdict(state.models.layout)},
+        layout=devices_of(world) | asdict(state.models.layout),
         run_config=startup.settings,
     )
     checkpoints = Checkpoints(
         config, template, duration, world, startup.resumed.path if startup.resumed else None, progress.step
     )
     ideal_seconds = world.channel.on_main(lambda: ideal_step_seconds(method.family, assembly.absent, world))
-    world.channel.on_main(lambda: output.prepare(run, startup.settings, startup.resumed))
+    checkpoints.replaced = world.channel.on_main(lambda: output.clear_the_way(run, startup.settings, startup.resumed))
     with world.channel.together():
         reporter = Reporter(config, startup.settings, progress, duration.total_steps, ideal_seconds, world)
     with closing(reporter):
         validator = Validator(method, startup.cases, startup.held_out, duration, workers, reporter.log_image)
         with closing(updates(assembly.stream, assembly.precomputed, world, progress.position, startup.end)) as batches:
             run_loop(state, batches, checkpoints, validator, reporter, workers.stop, world)
+        checkpoints.saver.release()
         last = checkpoints.latest
         assert last is not None, "the last update is always saved"
         files = world.channel.on_main(lambda: output.write_result(method, last))

@@ -27,6 +27,8 @@ class Request(NamedTuple):
     size: tuple[int, int]
     seed: int
     path: Path
+    # None for the pipeline's own number.
+    steps: int | None = None
 
 
 class Sampler:
@@ -55,11 +57,14 @@ class Sampler:
         release_cached_memory(self._world.device)
 
     def from_pipeline(self, pipeline: Any, requests: list[Request], *, lockstep: bool = False) -> None:
-        """A collective."""
+        """A collective. Unless in lockstep, a rank with no image to make needs no pipeline."""
         world, stop = self._world, self._stop
         mine = requests[world.rank :: world.size]
         # Each call of a sharded model is a collective, so a rank with nothing left to do repeats an image.
         rounds = -(-len(requests) // world.size) if lockstep else len(mine)
+        if not rounds:
+            stop.raise_if_agreed()
+            return
 
         def leave_if_stopping(module: nn.Module, arguments: Any) -> None:
             if stop.agreed() if lockstep else stop.noticed():
@@ -86,8 +91,8 @@ class Sampler:
     def _generate(self, pipeline: Any, request: Request) -> Image.Image:
         family = self._family
         arguments = family.call_arguments(request.prompt, *request.size)
-        if steps := family.config.validation_inference_steps:
-            arguments["num_inference_steps"] = steps
+        if request.steps:
+            arguments["num_inference_steps"] = request.steps
         if request.conditioning:
             arguments[family.control_argument] = request.conditioning
         # SD3's ControlNet pipeline also draws from the global generator.

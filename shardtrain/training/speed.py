@@ -20,7 +20,11 @@ def ideal_step_seconds(family: Family, absent: set[str], world: World) -> float 
     peak = config.peak_tflops or (half_precision_tflops(world.device) if config.mixed_precision != "no" else None)
     if peak is None:
         return None
-    flops = Tracer(config, family.base, absent).unsharded_pass().model_flops
+    try:
+        flops = Tracer(config, family.base, absent).unsharded_pass().model_flops
+    except RuntimeError as error:
+        log.warning(f"utilisation will not be reported, since the model could not be traced: {error}")
+        return None
     return flops * config.gradient_accumulation_steps / (peak * 1e12)
 
 

@@ -20,6 +20,7 @@ from shardtrain.runtime.world import World
 from shardtrain.sharding.policies import require_classes
 from shardtrain.sharding.wrap import shard_count
 from shardtrain.training import eight_bit, hub_upload, output, resume, trackers
+from shardtrain.training.disk import check_disk_space
 from shardtrain.training.held_out import hold_out
 from shardtrain.training.progress import Duration, Progress
 from shardtrain.training.validation import Case, validation_cases
@@ -79,10 +80,16 @@ def start_up(config: TrainConfig, base: BaseModel, workers: Workers) -> Startup:
 
     blueprints, exports = _checked_models(method, world)
     settings = recorded_settings(config, foreign_settings(type(method.family), type(method)))
+    if base.root and not base.root.is_local:
+        settings["revision"] = base.root.revision  # The commit, so that a resume notices if the branch has moved.
     stored = None
     if resumed:
         with world.channel.together():
             stored, progress = resume.continue_from(resumed, progress, settings, blueprints, exports)
+    trained = sum(
+        p.numel() for blueprint in blueprints.values() for p in blueprint.model.parameters() if p.requires_grad
+    )
+    world.channel.on_main(lambda: check_disk_space(config, trained, duration.total_steps - progress.step))
     progress.use_loss_scaling(config.mixed_precision == "fp16")
     repository = world.channel.on_main(lambda: hub_upload.create_repository(config)) if config.push_to_hub else None
     return Startup(

@@ -109,9 +109,11 @@ class Validator:
             self._sampler.from_models(state.models, self._requests(step))
         else:
             state.release()
+            requests, pipeline = self._requests(step), None
             with self._world.channel.together():
-                pipeline = self._method.load_result(run, self._base_pipeline)
-            self._sampler.from_pipeline(pipeline.to(self._world.device), self._requests(step))
+                if self._world.rank < len(requests):
+                    pipeline = self._method.load_result(run, self._base_pipeline).to(self._world.device)
+            self._sampler.from_pipeline(pipeline, requests)
         self._write_sheet(step)
         return self._folder(step) / SHEET
 
@@ -151,6 +153,7 @@ class Validator:
                 image.size if image else (config.resolution, config.resolution),
                 derive_seed(config.run_seed, "validation", case, index),
                 folder / f"prompt-{case}-image-{index}.png",
+                config.validation_inference_steps,
             )
             for case, (prompt, image) in enumerate(self._cases)
             for index in range(config.num_validation_images)

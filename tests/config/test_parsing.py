@@ -92,3 +92,7 @@ def test_help_and_mistakes_need_no_heavy_import():
         assert result.returncode == code
         assert expected in result.stdout + result.stderr
         assert "Traceback" not in result.stderr
+
+
+def test_epochs_on_the_command_line_beat_steps_in_the_config(config):
+    assert settings_of("--config", config("max_train_steps: 9"), "--num_train_epochs", 2) == {"num_train_epochs": 2}

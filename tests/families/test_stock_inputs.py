@@ -165,3 +165,14 @@ def test_every_sample_has_its_own_noise_and_timestep(base):
     together = objective.noised(torch.zeros(4, 4, 2, 2), Draws([1, 2, 3, 4], CPU))
     assert len(set(together.timesteps.tolist())) == len(set(together.target.sum(dim=(1, 2, 3)).tolist())) == 4
     assert torch.equal(objective.noised(torch.zeros(1, 4, 2, 2), Draws([3], CPU)).target[0], together.target[2])
+
+
+def test_sdxl_caption_dropout_trains_what_the_stock_pipeline_guides_against(base, data):
+    method = method_for(cell_settings("sdxl", "controlnet", base, data))
+    text = method.family.encode_text(whole_models(method), ["a cat", ""], CPU)
+    tokens, negative, pooled, negative_pooled = diffusers.DiffusionPipeline.from_pretrained(base("sdxl")).encode_prompt(
+        "a cat"
+    )
+    torch.testing.assert_close(
+        text, {"tokens": torch.cat([tokens, negative]), "pooled": torch.cat([pooled, negative_pooled])}
+    )

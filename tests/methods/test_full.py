@@ -99,7 +99,6 @@ def test_dreambooth_makes_the_class_images_it_lacks_and_weights_their_loss(base,
         "class_data_dir": classes,
         "class_prompt": "a dog",
         "num_class_images": 4,
-        "validation_inference_steps": 2,
     }
 
     def first_loss(name, ranks, **more):

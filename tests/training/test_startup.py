@@ -54,3 +54,11 @@ def test_wrong_models(job, base, tmp_path):
     assert_early(
         refused({**job, "pretrained_model_name_or_path": unknown}), "is a KandinskyPipeline. What can be trained"
     )
+
+
+def test_a_disk_too_small_for_one_checkpoint_is_found_before_training(job):
+    def shrink_disk(rank):
+        usage = shutil.disk_usage("/")._replace(free=1000)
+        shutil.disk_usage = lambda path: usage
+
+    assert_early(refused(job, before=shrink_disk), "a checkpoint takes")
