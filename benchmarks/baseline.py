@@ -1,7 +1,7 @@
 """What users come from: a plain accelerate DDP loop with the recipe of diffusers' ControlNet example.
 
 With --pure it times only the forward and backward pass, with no encoders, communication or optimizer, and with
-the frozen UNet in the same memory order as shardtrain has it.
+the allocator set as shardtrain sets it.
 """
 
 import argparse
@@ -15,6 +15,8 @@ import torch
 from accelerate import Accelerator
 from diffusers import ControlNetModel, DDPMScheduler, DiffusionPipeline
 from PIL import Image
+
+from shardtrain.runtime.host import tune_allocator
 
 
 def main() -> None:
@@ -40,13 +42,19 @@ def main() -> None:
     rows = [json.loads(line) for line in (options.train_data_dir / "metadata.jsonl").read_text().splitlines()]
     loader = torch.utils.data.DataLoader(rows, options.train_batch_size, shuffle=True)  # type: ignore[arg-type, var-annotated]
     if options.pure:
-        pipeline.unet.to(memory_format=torch.channels_last)
+        tune_allocator(frugal=False)
     else:
         controlnet, optimizer, loader = accelerator.prepare(controlnet, optimizer, loader)
 
     def pixels(names: list[str]) -> torch.Tensor:
         images = [Image.open(options.train_data_dir / name).resize((options.resolution,) * 2) for name in names]
-        return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous().to(device, dtype) / 255
+        return (
+            torch.from_numpy(np.stack([np.asarray(image) for image in images]))
+            .permute(0, 3, 1, 2)
+            .contiguous()
+            .to(device, dtype)
+            / 255
+        )
 
     def text_conditions(captions: list[str]) -> dict[str, object]:
         encoded = pipeline.encode_prompt(

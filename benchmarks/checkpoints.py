@@ -40,7 +40,8 @@ def save(folder: Path, size: str) -> None:
     manifest, saver = Manifest(1, [model_export(unet, "unet", state, "unet.")]), Saver(world)
     seconds: dict[str, list[float]] = {"blocking": [], "background": []}
     for kind in list(seconds) * (_ROUNDS + 1):
-        world.channel.on_main(lambda: (shutil.rmtree(folder / "checkpoint-1", ignore_errors=True), os.sync()))
+        world.channel.on_main(lambda: shutil.rmtree(folder / "checkpoint-1", ignore_errors=True))
+        world.channel.on_main(os.sync)
         started = time.perf_counter()
         saver.save(folder / "checkpoint-1", parts, manifest, blocking=kind == "blocking")
         seconds[kind].append(time.perf_counter() - started)

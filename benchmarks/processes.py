@@ -42,7 +42,7 @@ def watch(
     watched, started, mapped_at = Watched(), time.perf_counter(), 0.0
     with log.open("w") as output:
         process = psutil.Popen([str(part) for part in command], stdout=output, stderr=subprocess.STDOUT)
-        family = [process]
+        family: list[psutil.Process] = [process]
         try:
             while process.poll() is None:
                 watched.seconds = time.perf_counter() - started

@@ -12,7 +12,6 @@ from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import add_training_flags, given_settings
 from shardtrain.runtime.errors import ShardtrainError, did_you_mean
 from shardtrain.runtime.failure import exit_with
-from shardtrain.runtime.host import use_huge_pages
 from shardtrain.runtime.log import show_messages
 from shardtrain.training.libraries import quiet_libraries
 
@@ -98,7 +97,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def _train(arguments: argparse.Namespace) -> None:
     settings = given_settings(arguments)
-    use_huge_pages()
     quiet_libraries()
     from shardtrain.runtime.world import leave
     from shardtrain.training.run import train

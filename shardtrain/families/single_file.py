@@ -48,7 +48,10 @@ def _convert(path: Path, config: TrainConfig, target: Path) -> None:
         )
     source = config.single_file_config or fetch_diffusers_config(tensors)["pretrained_model_name_or_path"]
     # Marks that community trainers leave, and that diffusers does not read.
-    marks = {"v_pred": {"prediction_type": "v_prediction"}, "ztsnr": {"rescale_betas_zero_snr": True}}
+    marks: dict[str, dict[str, object]] = {
+        "v_pred": {"prediction_type": "v_prediction"},
+        "ztsnr": {"rescale_betas_zero_snr": True},
+    }
     schedule = {key: value for mark, entries in marks.items() if mark in tensors for key, value in entries.items()}
     del tensors
     try:

@@ -11,7 +11,6 @@ import psutil
 import torch
 
 from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.host import return_freed_tensors
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -53,8 +52,6 @@ def device_of(backend: str) -> torch.device:
 def configure(device: torch.device, *, dtype: torch.dtype, deterministic: bool, allow_tf32: bool) -> None:
     if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
         raise ShardtrainError(f"{torch.cuda.get_device_name()} has no bf16: pass --mixed_precision fp16")
-    if is_host(device):
-        return_freed_tensors()
     if deterministic:
         # cuBLAS reads this when it starts, and is not repeatable without it.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -1,7 +1,6 @@
-"""Host memory: how much is left, and keeping the allocator from hoarding it."""
+"""Host memory: how much is left, and how the allocator treats it."""
 
 import ctypes
-import os
 from pathlib import Path
 
 import psutil
@@ -9,19 +8,20 @@ import psutil
 # The limit, the usage, and the key in memory.stat of the file cache that the kernel can drop.
 _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_M_MMAP_THRESHOLD = -3
-_HUGE_PAGE_BYTES = 2 << 20
+# The parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
-def use_huge_pages() -> None:
-    """Makes fresh memory for large tensors cheap to touch. torch reads this when it first allocates."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+def tune_allocator(*, frugal: bool) -> None:
+    """For training on the CPU, where torch has no caching allocator. glibc's default is a poor middle way.
 
-
-def return_freed_tensors() -> None:
-    """glibc keeps freed blocks of up to 32 MiB, and a sharded model's short-lived ones then double its memory."""
+    It keeps freed blocks of up to 32 MiB, of which a sharded model makes enough to double its memory; and it
+    returns larger ones, whose pages must then be faulted in again at every step.
+    """
+    settings = {_M_MMAP_THRESHOLD: 2 << 20} if frugal else {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _HUGE_PAGE_BYTES)
+        for parameter, value in settings.items():
+            mallopt(parameter, value)
 
 
 def available_host_bytes(membership: Path = Path("/proc/self/cgroup"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:

@@ -13,6 +13,7 @@ from shardtrain.planning.choice import Cluster, likely_absent, next_flag
 from shardtrain.planning.layout import Layout
 from shardtrain.runtime import device as devices
 from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.host import tune_allocator
 from shardtrain.runtime.log import log
 from shardtrain.runtime.world import World
 from shardtrain.training.class_images import class_images
@@ -45,6 +46,8 @@ def assemble(startup: Startup, workers: Workers) -> Assembly:
     family, config = method.family, method.config
     expected = likely_absent(family, {name: blueprint.model for name, blueprint in startup.blueprints.items()})
     layout, reason = _layout(startup, expected, world)
+    if devices.is_host(world.device):
+        tune_allocator(frugal=layout.strategy != "none")
     models = ModelSet(family, startup.blueprints, layout, world, workers.stop)
     with out_of_memory_advice(models, world):
         stream = SampleStream(startup.dataset, class_images(models, workers), config, progress.global_batch)

@@ -16,7 +16,7 @@ from shardtrain.runtime.log import log
 from shardtrain.runtime.stop import StopRequest
 from shardtrain.runtime.world import World
 from shardtrain.sharding.loading import materialize
-from shardtrain.sharding.wrap import describe, is_sharded
+from shardtrain.sharding.wrap import describe
 
 
 class ModelSet:
@@ -43,9 +43,6 @@ class ModelSet:
             lay_out(name, blueprint.model, self.family, self.layout)
             with self._world.channel.together():
                 materialize(blueprint, self._world.device, cpu_offload=self.family.config.cpu_offload)
-            if name == self.family.denoiser and not is_sharded(blueprint.model):
-                # Convolution kernels want this order, and would rearrange the weights at every call. FSDP refuses it.
-                nn.Module.to(blueprint.model, memory_format=torch.channels_last)  # type: ignore[call-overload]
             self.loaded[name] = blueprint.model
             if first_time:
                 log.info(f"  {name} ({'trained' if name in self.trained else 'frozen'}): {describe(blueprint.model)}")
