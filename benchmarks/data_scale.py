@@ -85,7 +85,7 @@ def start(folder: Path, with_resume: bool) -> dict[str, float]:
 
 
 def measure(rows: int, scratch: Path | None) -> dict[str, float]:
-    figures: dict[str, dict[int, float]] = {}
+    figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory(dir=scratch) as temporary:
         os.environ["SHARDTRAIN_CACHE"] = f"{temporary}/cache"
         folder = Path(temporary, "data")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.sharding.shards import LocalRows, local, local_rows
+from shardtrain.sharding.shards import LocalRows
 from shardtrain.sharding.weights import Weights
 
 
@@ -22,29 +22,30 @@ def check_installed() -> None:
 
 def is_quantized(moment: torch.Tensor) -> bool:
     """Small shards are not."""
-    return hasattr(local(moment), "codes")
+    return hasattr(moment, "codes")
 
 
-def stored_parts(name: str, moment: torch.Tensor) -> dict[str, LocalRows]:
-    shard: Any = local(moment)
-    values = replace(LocalRows.of(moment), rows=shard.dequantize().cpu())
-    return {name: values, _scales_name(name, moment): LocalRows(shard.scale, 0, shard.scale.shape)}
+def stored_parts(name: str, part: LocalRows) -> dict[str, LocalRows]:
+    moment: Any = part.rows
+    scales_name = _scales_name(name, slice(part.first_row, part.first_row + len(moment)))
+    return {
+        name: replace(part, rows=moment.dequantize().cpu()),
+        scales_name: LocalRows(moment.scale, 0, moment.scale.shape),
+    }
 
 
-def restore(name: str, moment: torch.Tensor, stored: Weights) -> None:
+def restore(name: str, moment: Any, rows: slice, stored: Weights) -> None:
     from torchao.optim.quant_utils import quantize_8bit_with_qmap
 
-    shard: Any = local(moment)
-    values = stored[name].read(local_rows(moment)).to(shard.device)
-    if (scales := stored.get(_scales_name(name, moment))) is None:
-        shard.copy_(values)
+    values = stored[name].read(rows).to(moment.device)
+    if (scales := stored.get(_scales_name(name, rows))) is None:
+        moment.copy_(values)
         return
-    shard.scale.copy_(scales.whole())
+    moment.scale.copy_(scales.whole())
     # A block that has only ever been zero has no scale to divide by.
-    normalized = values.view(len(shard.scale), -1) / shard.scale.clamp(min=1e-30)[:, None]
-    shard.codes.copy_(quantize_8bit_with_qmap(normalized.view(values.shape), shard.qmap))
+    normalized = values.view(len(moment.scale), -1) / moment.scale.clamp(min=1e-30)[:, None]
+    moment.codes.copy_(quantize_8bit_with_qmap(normalized.view(values.shape), moment.qmap))
 
 
-def _scales_name(name: str, moment: torch.Tensor) -> str:
-    rows = local_rows(moment)
+def _scales_name(name: str, rows: slice) -> str:
     return f"{name}.scales.{rows.start}-{rows.stop}"

@@ -1,6 +1,7 @@
 """AdamW on sharded weights, its schedule, and its state by name."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,7 @@ from torch import nn
 from shardtrain.config.schema import TrainConfig
 from shardtrain.methods.method import Method
 from shardtrain.runtime.private import new_8bit_moment
-from shardtrain.sharding.loading import overwrite
-from shardtrain.sharding.shards import LocalRows
+from shardtrain.sharding.shards import LocalRows, local, local_rows
 from shardtrain.sharding.weights import Weights
 from shardtrain.training import eight_bit
 
@@ -35,9 +35,11 @@ class Optimizer:
     ) -> None:
         config = method.config
         self.parameters = parameters
-        by_component: dict[str, list[nn.Parameter]] = {}
-        for name, parameter in parameters.items():
-            by_component.setdefault(name.partition(".")[0], []).append(parameter)
+        # Adam is elementwise, so it works on the plain shards, and spares DTensor's dispatch for each of them.
+        self._shards = {name: local(parameter) for name, parameter in parameters.items()}
+        by_component: dict[str, list[torch.Tensor]] = {}
+        for name, shard in self._shards.items():
+            by_component.setdefault(name.partition(".")[0], []).append(shard)
         groups: list[Any] = [
             {"params": members, **method.optimizer_options(name)} for name, members in by_component.items()
         ]
@@ -57,14 +59,17 @@ class Optimizer:
         return self._peaks[0] * self._schedule(finished_steps)
 
     def gradients(self) -> list[torch.Tensor]:
-        """Zeros for a parameter that the loss does not reach.
+        """This rank's shards of them, which `step` will apply. Zeros for a parameter that the loss does not reach.
 
         FSDP gives it zeros or nothing, depending on where the units end, and weight decay would follow that.
         """
-        for parameter in self.parameters.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter, requires_grad=False)
-        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+        gradients = []
+        for name, parameter in self.parameters.items():
+            shard = self._shards[name]
+            shard.data = local(parameter)  # FSDP may move a shard when it first runs, to pad or to pin it.
+            shard.grad = torch.zeros_like(shard) if parameter.grad is None else local(parameter.grad)
+            gradients.append(shard.grad)
+        return gradients
 
     def step(self, finished_steps: int) -> None:
         for group, peak in zip(self._adam.param_groups, self._peaks, strict=True):
@@ -74,36 +79,36 @@ class Optimizer:
         self._adam.step()
 
     def zero_grad(self) -> None:
-        self._adam.zero_grad()
+        for tensor in (*self.parameters.values(), *self._shards.values()):
+            tensor.grad = None
 
     def state(self) -> dict[str, LocalRows]:
         parts = {}
         for name, parameter in self.parameters.items():
-            for key, tensor in self._adam.state.get(parameter, {}).items():
-                if eight_bit.is_quantized(tensor):
-                    parts.update(eight_bit.stored_parts(f"{name}.{key}", tensor))
-                else:
-                    parts[f"{name}.{key}"] = LocalRows.of(tensor)
+            for key, tensor in self._adam.state.get(self._shards[name], {}).items():
+                part = LocalRows.of(tensor) if key == "step" else replace(LocalRows.of(parameter), rows=tensor)
+                stored = f"{name}.{key}"
+                parts.update(eight_bit.stored_parts(stored, part) if eight_bit.is_quantized(tensor) else {stored: part})
         return parts
 
     def restore(self, stored: Weights) -> None:
         for name, parameter in self.parameters.items():
             if f"{name}.step" not in stored:
                 continue
-            state = self._adam.state[parameter]
-            step_device = "cpu" if self._in_8_bits else parameter.device
+            shard, rows = self._shards[name], local_rows(parameter)
+            state = self._adam.state[shard]
+            step_device = "cpu" if self._in_8_bits else shard.device
             state["step"] = stored[f"{name}.step"].whole().to(step_device, torch.float32, copy=True)
             for key in ("exp_avg", "exp_avg_sq"):
                 if self._in_8_bits:
-                    state[key] = new_8bit_moment(self._adam, parameter, signed=key == "exp_avg")
+                    state[key] = new_8bit_moment(self._adam, shard, signed=key == "exp_avg")
                 else:
-                    state[key] = torch.zeros_like(parameter, requires_grad=False)
+                    state[key] = torch.empty_like(shard)
                 if eight_bit.is_quantized(state[key]):
-                    eight_bit.restore(f"{name}.{key}", state[key], stored)
+                    eight_bit.restore(f"{name}.{key}", state[key], rows, stored)
                 else:
-                    overwrite(state[key], stored[f"{name}.{key}"])
+                    state[key].copy_(stored[f"{name}.{key}"].read(rows))
 
     def release(self) -> None:
-        self.parameters.clear()
-        self._adam.state.clear()
-        self._adam.param_groups.clear()
+        for holder in (self.parameters, self._shards, self._adam.state, self._adam.param_groups):
+            holder.clear()

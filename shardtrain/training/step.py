@@ -15,7 +15,6 @@ from shardtrain.runtime.private import scale_all
 from shardtrain.runtime.seeds import derive_seed
 from shardtrain.runtime.world import World
 from shardtrain.sharding.prefetch import learning_prefetch_order
-from shardtrain.sharding.shards import local
 from shardtrain.sharding.wrap import sync_gradients_on_backward
 from shardtrain.training.state import TrainState
 
@@ -33,7 +32,7 @@ def train_step(state: TrainState, update: list[Batch], world: World) -> StepResu
     progress, optimizer = state.progress, state.optimizer
     scale = progress.loss_scale or 1.0
     local_loss = _accumulate_gradients(state, update, scale, world)
-    gradients = [local(gradient) for gradient in optimizer.gradients()]
+    gradients = optimizer.gradients()
     loss, norm = _global_loss_and_norm(state, local_loss, gradients, world)
     result = StepResult(loss, norm / scale, optimizer.learning_rate(progress.step))
 

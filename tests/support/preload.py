@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that starting a rank takes no time."""
 
+import gc
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -20,3 +21,5 @@ for family in FAMILIES:
     for name in filter(None, (family.pipeline, family.controlnet_pipeline)):
         getattr(diffusers, name)
 _ = transformers.T5EncoderModel, transformers.CLIPTextModel
+# Otherwise a rank's first garbage collection copies every page of what it has inherited.
+gc.freeze()
