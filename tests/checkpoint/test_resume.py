@@ -109,7 +109,7 @@ def test_a_fresh_run_replaces_an_earlier_one_only_when_told_to(resuming, run):
     overwriting = {**fresh, "overwrite_output_dir": True}
     own_weights = {"lora_model_name_or_path": run / "checkpoint-4/a.safetensors", "controlnet_model_name_or_path": None}
     assert "which this run may remove" in refused({**overwriting, **own_weights, "method": "lora"})
-    refused({**overwriting, "learning_rate": 1e39})
+    refused({**overwriting, "learning_rate": 1e39, "lr_scheduler": "constant"})
     assert len(list(run.glob("set-aside/checkpoint-*"))) == 4, "a run that fails at once costs nothing"
     (run / "set-aside/checkpoint-4").rename(run / "checkpoint-4")
     train(overwriting, ranks=1)
