@@ -156,7 +156,7 @@ def joined() -> World | None:
 
 def leave() -> None:
     global _world
-    if _world is not None:
+    if _world is not None and dist.is_initialized():
         _world.channel.any(False)
         if _world.watchdog:
             _world.watchdog.close()
