@@ -25,10 +25,12 @@ class Preset:
 
 
 PRESETS = {
-    "half": Preset("half", 2, 256, 2, "no", 5),
-    "sd15": Preset("sd15", 2, 256, 2, "no", 3),
+    "half": Preset("half", 2, 256, 2, "no", 8),
+    "sd15": Preset("sd15", 2, 256, 2, "no", 4),
     "gpu": Preset("sdxl", max(1, torch.cuda.device_count()), 1024, 2, "bf16", 30),
 }
+# The first update compiles and allocates the optimizer's state, and the second grows the heap around that.
+_WARM_UP_STEPS = 2
 _OURS = ["-m", "shardtrain", "train", "--seed=0", "--report_to=none"]
 _SHARDED = [*_OURS, "--sharding_strategy=full", "--shard_frozen=on"]
 VARIANTS = {
@@ -39,6 +41,7 @@ VARIANTS = {
     "smallest": [*_SHARDED, "--gradient_checkpointing"],
     "sharded": _SHARDED,
     "one-unit-a-layer": [*_SHARDED, "--wrap_policy=size", "--wrap_min_params=100000"],
+    "without-prefetch": ["-m", "benchmarks.without_prefetch", *_SHARDED[2:]],
     "cpu-offload": [*_SHARDED, "--cpu_offload"],
     "8bit-adam": [*_OURS, "--use_8bit_adam"],
     "compile": [*_OURS, "--compile"],
@@ -80,8 +83,7 @@ def measure(arguments: list[str], preset: Preset, folder: Path) -> Result:
     command = [*torchrun(preset.ranks), *arguments, *(f"--{name}={value}" for name, value in shared.items())]
     watched, rows = watch(command, folder / "log.txt", note_updates), _rows(run)
     return Result(
-        # The first update also allocates the optimizer's state, and compiles.
-        step_seconds=median(row["step_seconds"] for row in rows[1:]),
+        step_seconds=median(row["step_seconds"] for row in rows[_WARM_UP_STEPS:]),
         first_step_seconds=marks[0][0],
         peak_bytes=int(rows[-1]["peak_memory_bytes"]) if torch.cuda.is_available() else watched.peak_bytes_a_process,
         sent_bytes=(marks[-1][1] - marks[0][1]) / max(1, len(marks) - 1) / preset.ranks,
@@ -108,10 +110,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", choices=PRESETS, default="gpu" if torch.cuda.is_available() else "half")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=_USUAL, help="The first is the reference.")
-    parser.add_argument("--steps", type=int, help="Updates in each run; the first is not timed.")
+    parser.add_argument("--steps", type=int, help=f"Updates in each run; the first {_WARM_UP_STEPS} are not timed.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--stock_script", type=Path, help="Also run this train_controlnet.py. It needs torchvision.")
     options = parser.parse_args()
+    if options.steps is not None and options.steps <= _WARM_UP_STEPS:
+        parser.error(f"--steps must be more than the {_WARM_UP_STEPS} of the warm-up")
     preset, folder = PRESETS[options.preset], work_folder()
     preset = replace(preset, steps=options.steps or preset.steps)
     variants = {name: VARIANTS[name] for name in options.variants}
