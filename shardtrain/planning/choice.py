@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.families.family import Family, Models
+from shardtrain.planning.applying import trains
 from shardtrain.planning.footprint import Footprint
-from shardtrain.planning.layout import Layout, trains
+from shardtrain.planning.layout import Layout
 
 # The rest is for the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
 USABLE_SHARE = 0.85

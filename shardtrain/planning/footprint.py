@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardtrain.families.family import Family, Models
-from shardtrain.planning.layout import Layout, is_wrapped, trains, wrap_policy
-from shardtrain.sharding.policies import select_units
+from shardtrain.planning.applying import is_wrapped, trains, wrap_policy
+from shardtrain.planning.layout import Layout
+from shardtrain.sharding.policies import own_parameters, select_units
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,5 @@ def footprint(family: Family, models: Models, absent: set[str], layout: Layout, 
 
 
 def _largest_unit(model: Any, family: Family) -> int:
-    claimed: set[int] = set()
-    sizes = []
-    for _, unit in select_units(model, wrap_policy(family.config)):
-        own = [parameter for parameter in unit.parameters() if id(parameter) not in claimed]
-        claimed.update(map(id, own))
-        sizes.append(sum(parameter.numel() for parameter in own))
-    return max(sizes)
+    units = [unit for _, unit in select_units(model, wrap_policy(family.config))]
+    return max(sum(parameter.numel() for parameter in own) for _, own in own_parameters(units))

@@ -1,17 +1,6 @@
-"""A layout, and applying it to a meta model."""
+"""How a run's models are spread over its devices."""
 
 from dataclasses import dataclass
-from typing import Any
-
-from torch import nn
-
-from shardtrain.config.schema import TrainConfig
-from shardtrain.families.family import Family
-from shardtrain.sharding.activations import checkpoint_activations
-from shardtrain.sharding.compiling import compile_blocks
-from shardtrain.sharding.loading import set_storage_dtypes
-from shardtrain.sharding.policies import Policy, block_policy, size_policy
-from shardtrain.sharding.wrap import shard
 
 
 @dataclass(frozen=True)
@@ -33,48 +22,4 @@ class Layout:
         return (
             f"--sharding_strategy {self.strategy}{group} --shard_frozen {'on' if self.shard_frozen else 'off'} "
             f"--validation_mode {self.validation_mode}{deferred}"
-        )
-
-
-def trains(model: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in model.parameters())
-
-
-def is_wrapped(name: str, model: nn.Module, layout: Layout) -> bool:
-    # A VAE is small, and a pipeline would need it whole on every rank anyway.
-    return trains(model) or (layout.shard_frozen and name != "vae")
-
-
-def wrap_policy(config: TrainConfig) -> Policy:
-    if config.wrap_policy == "classes":
-        # Not `class_policy`: a class need only be in one of the run's models, which start-up has checked.
-        return lambda module: type(module).__name__ in config.wrap_classes
-    if config.wrap_policy == "size":
-        return size_policy(config.wrap_min_params) if config.wrap_min_params else size_policy()
-    return block_policy(config.wrap_min_params)
-
-
-def set_modes(name: str, model: Any, family: Family) -> None:
-    """What does not depend on the layout: dtypes and mode, then activation checkpointing, then compilation."""
-    config, is_trained = family.config, trains(model)
-    set_storage_dtypes(model, frozen=family.storage_dtype(name))
-    model.train(is_trained)
-    # Gradients flow through the denoiser even when it is frozen.
-    if config.gradient_checkpointing and (is_trained or name == family.denoiser):
-        checkpoint_activations(model)
-    if config.compile and name not in family.encoders:
-        compile_blocks(model)
-
-
-def lay_out(name: str, model: Any, family: Family, layout: Layout) -> None:
-    set_modes(name, model, family)
-    if is_wrapped(name, model, layout):
-        shard(
-            model,
-            policy=wrap_policy(family.config),
-            strategy=layout.strategy,
-            shard_group_size=layout.shard_group_size,
-            compute_dtype=family.dtype if trains(model) else None,
-            shard_frozen=layout.shard_frozen,
-            cpu_offload=family.config.cpu_offload,
         )

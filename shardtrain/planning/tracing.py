@@ -14,7 +14,8 @@ from shardtrain.families.base_model import BaseModel
 from shardtrain.families.family import Family
 from shardtrain.methods.loss import batch_loss
 from shardtrain.methods.recipe import make_blueprints, make_method
-from shardtrain.planning.layout import Layout, lay_out, set_modes, trains
+from shardtrain.planning.applying import lay_out, set_modes, trains
+from shardtrain.planning.layout import Layout
 from shardtrain.planning.meter import Meter, metering
 from shardtrain.runtime.private import FakeTensorMode
 from shardtrain.sharding.loading import assign

@@ -117,6 +117,15 @@ def select_units(model: nn.Module, policy: Policy) -> list[tuple[str, nn.Module]
     return [*units, ("", model)]
 
 
+def own_parameters(units: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
+    """Each of `units`, given inner ones first, with the parameters that no earlier one holds."""
+    claimed: set[int] = set()
+    for unit in units:
+        own = [parameter for parameter in unit.parameters() if id(parameter) not in claimed]
+        claimed.update(map(id, own))
+        yield unit, own
+
+
 def _outermost_blocks(module: nn.Module) -> Iterator[nn.Module]:
     listed = _inner_blocks(module)
     yield from listed

@@ -12,7 +12,7 @@ from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.log import format_bytes
 from shardtrain.runtime.private import keep_hidden_states_available, stock_class
 from shardtrain.runtime.world import World, join
-from shardtrain.sharding.policies import Policy, block_policy, select_units
+from shardtrain.sharding.policies import Policy, block_policy, own_parameters, select_units
 from shardtrain.sharding.shards import local_bytes
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -118,12 +118,9 @@ def describe(model: nn.Module) -> str:
     total = format_bytes(sum(parameter.nbytes for parameter in parameters))
     if not is_sharded(model):
         return f"whole, {total} a rank"
-    claimed: set[int] = set()
     sizes: dict[str, list[int]] = {}
-    for unit in reversed([module for module in model.modules() if isinstance(module, FSDPModule)]):
-        own = [p for p in unit.parameters() if isinstance(p, DTensor) and id(p) not in claimed]
-        claimed.update(map(id, own))
-        sizes.setdefault(stock_class(unit).__name__, []).append(sum(p.nbytes for p in own))
+    for unit, own in own_parameters(reversed([module for module in model.modules() if isinstance(module, FSDPModule)])):
+        sizes.setdefault(stock_class(unit).__name__, []).append(sum(p.nbytes for p in own if isinstance(p, DTensor)))
     kinds = ", ".join(f"{len(units)} {name}" for name, units in sorted(sizes.items()))
     count, largest = sum(map(len, sizes.values())), max(map(max, sizes.values()))
     return f"{held} a rank of {total}, in {count} unit{'s' * (count > 1)} of at most {format_bytes(largest)} ({kinds})"

@@ -10,7 +10,8 @@ from torch import nn
 
 from shardtrain.families.family import Family
 from shardtrain.methods.method import Blueprints
-from shardtrain.planning.layout import Layout, lay_out, trains
+from shardtrain.planning.applying import lay_out, trains
+from shardtrain.planning.layout import Layout
 from shardtrain.runtime.device import release_cached_memory
 from shardtrain.runtime.log import log
 from shardtrain.runtime.stop import StopRequest

@@ -9,6 +9,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.restore import Stored, open_verified
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
+from shardtrain.families.base_model import BaseModel, open_base_model
 from shardtrain.methods.method import Blueprints
 from shardtrain.runtime.errors import ShardtrainError, first_few
 from shardtrain.runtime.log import log
@@ -84,6 +85,17 @@ def continued_config(config: TrainConfig, checkpoint: Checkpoint, ranks: int) ->
         )
     seed = manifest.run_config["seed"] if config.seed is None else config.seed
     return replace(config, seed=seed, gradient_accumulation_steps=accumulation)
+
+
+def continued_base(base: BaseModel, config: TrainConfig, checkpoint: Checkpoint, world: World) -> BaseModel:
+    """A Hub model at the commit that the run began with, unless `--revision` names another. A collective."""
+    root, before = base.root, checkpoint.manifest.run_config
+    name, commit = before.get("pretrained_model_name_or_path"), before.get("revision")
+    if root is None or root.is_local or config.revision or not commit or name != root.name_or_path:
+        return base
+    if commit != root.revision:
+        log.info(f"{root} has changed. Keeping commit {commit}; pass --revision main for the newest.")
+    return world.node_by_node(lambda: open_base_model(replace(config, revision=commit), root.name_or_path))
 
 
 def _batch_advice(global_batch: int, batch: int, ranks: int) -> str:

@@ -57,6 +57,7 @@ def start_up(config: TrainConfig, base: BaseModel, workers: Workers) -> Startup:
     world.channel.on_main(lambda: output.check_nothing_is_lost(config, resumed))
     if resumed and resumed.checkpoint:
         config = resume.continued_config(config, resumed.checkpoint, world.size)
+        base = resume.continued_base(base, config, resumed.checkpoint, world)
     elif config.seed is None:
         config = replace(config, seed=world.channel.on_main(new_seed))
 
@@ -81,7 +82,7 @@ def start_up(config: TrainConfig, base: BaseModel, workers: Workers) -> Startup:
     blueprints, exports = _checked_models(method, world)
     settings = recorded_settings(config, foreign_settings(type(method.family), type(method)))
     if base.root and not base.root.is_local:
-        settings["revision"] = base.root.revision  # The commit, so that a resume notices if the branch has moved.
+        settings["revision"] = base.root.revision  # The commit, for a resume after the branch has moved.
     stored = None
     if resumed:
         with world.channel.together():

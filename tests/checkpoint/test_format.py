@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from shardtrain import ShardtrainError
 from shardtrain.checkpoint.export import ExportOptions, write_export
@@ -31,7 +32,6 @@ LAYOUTS = st.sampled_from([(1, 1), (2, 2), (3, 3), (4, 4), (5, 5), (4, 2), (2, 1
 
 def distributed(tensor, shard_count):
     """Split by torch itself, not by our idea of how it splits."""
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
     if not tensor.ndim or not tensor.numel():
         return tensor

@@ -8,8 +8,11 @@ import sys
 import diffusers
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from diffusers.training_utils import EMAModel
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
+import shardtrain
 from shardtrain.cli import main
 from tests.support.damage import DAMAGE
 from tests.support.ranks import on_ranks
@@ -129,10 +132,6 @@ def distcp(start_controlnet, tmp_path_factory):
     folder = tmp_path_factory.mktemp("distcp")
 
     def work():
-        import torch.distributed.checkpoint as dcp
-        from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
-
-        import shardtrain
 
         state = shardtrain.load_sharded(CONTROLNET, start_controlnet).state_dict()
         dcp.save({"model": state, "ema": state, "step": 3}, checkpoint_id=folder / "plain")

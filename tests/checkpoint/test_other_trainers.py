@@ -5,9 +5,11 @@ import shutil
 import diffusers
 import pytest
 import torch
+from accelerate import Accelerator
 from diffusers.training_utils import EMAModel
 
 import shardtrain
+from shardtrain.training import step
 from tests.support import models
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored_group, train
@@ -19,7 +21,6 @@ def test_save_state_and_load_state_keep_each_ranks_own_adam_state(base, tmp_path
     folder = base("sd") / "unet"
 
     def loop(steps, load=None, save=None, sharded=True):
-        from accelerate import Accelerator
 
         unet = shardtrain.load_sharded(UNET, folder) if sharded else UNET.from_pretrained(folder)
         optimizer, ema = (
@@ -31,8 +32,8 @@ def test_save_state_and_load_state_keep_each_ranks_own_adam_state(base, tmp_path
             shardtrain.register_state_hooks(accelerator, unet, optimizer, ema)
         if load:
             accelerator.load_state(load)
-        for step in steps:
-            torch.manual_seed(step)
+        for seed in steps:
+            torch.manual_seed(seed)
             unet(torch.randn(1, 4, 8, 8), 1, torch.randn(1, 3, models.WIDTH)).sample.square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -85,7 +86,6 @@ def resuming(stock_run, base, data, tmp_path):
 
 def test_a_stock_checkpoint_resumes_sharded_with_weights_adam_ema_and_step(stock_run, resuming, tmp_path):
     def skip_the_update(rank):
-        from shardtrain.training import step
 
         loss = step.batch_loss
         step.batch_loss = lambda *arguments: loss(*arguments) * torch.nan

@@ -1,15 +1,18 @@
 import errno
 import os
 import random
+import threading
 import time
 from pathlib import Path
 
 import diffusers
 import pytest
 
+from shardtrain.checkpoint import saver, storage
 from shardtrain.checkpoint.folder import checkpoints_in
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.cli import main
+from shardtrain.runtime.files import publishing
 from shardtrain.runtime.host import available_host_bytes
 from tests.support.runs import assert_identical, column, metrics, refused, start, stored, stored_group, train
 
@@ -22,7 +25,6 @@ def on_write(action):
     """A `before` for `start`: calls `action(rank, path)` ahead of each shard file's write."""
 
     def plant(rank):
-        from shardtrain.checkpoint import storage
 
         write = storage.write_file
         storage.write_file = lambda path, *rest: (action(rank, path), write(path, *rest))
@@ -60,9 +62,6 @@ def test_training_goes_on_during_a_save_which_holds_the_weights_of_its_own_step(
 
 def test_saving_blocks_when_one_host_has_no_room(job):
     def plant(rank):
-        import threading
-
-        from shardtrain.checkpoint import saver
 
         if rank == 1:
             saver.available_host_bytes = lambda: 1000
@@ -115,7 +114,6 @@ def test_two_runs_cannot_share_a_folder(job):
 
 
 def test_a_kill_while_the_result_is_replaced_never_leaves_a_mixture(tmp_path, monkeypatch):
-    from shardtrain.runtime.files import publishing
 
     def publish(version):
         with publishing(tmp_path) as scratch:

@@ -4,6 +4,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardtrain import ShardtrainError
+from shardtrain.training import loop
 from tests.support.cells import WORD, cell_settings
 from tests.support.inprocess import CPU, method_for, whole_models
 from tests.support.runs import stored, train
@@ -11,7 +12,6 @@ from tests.support.runs import stored, train
 
 def test_only_the_new_rows_train_and_have_optimizer_state(base, data, tmp_path):
     def compare_tables_at_the_end(rank):
-        from shardtrain.training import loop
 
         step = loop.train_step
 

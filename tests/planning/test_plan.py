@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch import profiler
 
 from benchmarks.architectures import write_pipeline
 from shardtrain.cli import main
@@ -10,8 +11,13 @@ from shardtrain.planning.auto import choose_layout
 from shardtrain.planning.choice import Cluster
 from shardtrain.planning.footprint import footprint
 from shardtrain.planning.layout import Layout
+from shardtrain.planning.meter import metering
 from shardtrain.planning.plan import planned_method, predictions
 from shardtrain.planning.tracing import Tracer
+from shardtrain.sharding.shards import local_bytes
+from shardtrain.training import loop
+from shardtrain.training.optimizer import Optimizer
+from shardtrain.training.state import TrainState
 from tests.support import models
 from tests.support.runs import COMMON, train
 
@@ -30,11 +36,6 @@ def mid_size(tmp_path_factory):
 
 def measure_updates(rank):
     """Prints the bytes held between updates, and the allocator's peak beyond them, as torch's profiler saw it."""
-    from torch import profiler
-
-    from shardtrain.planning.meter import metering
-    from shardtrain.sharding.shards import local_bytes
-    from shardtrain.training import loop
 
     step = loop.train_step
 
@@ -90,9 +91,6 @@ def test_predictions_are_within_a_tenth_of_a_real_run(mid_size, data, tmp_path, 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_each_rank_holds_its_share_of_weights_gradients_optimizer_and_ema(mid_size, data, tmp_path, ranks):
     def report_shares(rank):
-        from shardtrain.sharding.shards import local_bytes
-        from shardtrain.training.optimizer import Optimizer
-        from shardtrain.training.state import TrainState
 
         step, parts = Optimizer.step, TrainState.parts
 

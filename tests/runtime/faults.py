@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+from shardtrain.training import loop
+
 
 def before_calls(owner, name, action):
     """Run `action(count, *arguments)` before each call of `owner.name`. The first count is 1."""
@@ -20,7 +22,6 @@ def before_calls(owner, name, action):
 
 def before_updates(action):
     """Run `action(step)` before each update, with the number that the update will have."""
-    from shardtrain.training import loop
 
     before_calls(loop, "train_step", lambda count, state, *rest: action(state.progress.step + 1))
 

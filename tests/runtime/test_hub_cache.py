@@ -1,5 +1,6 @@
 """Downloads happen once a node, and a node with no network works from the cache."""
 
+import json
 import os
 import shutil
 
@@ -9,8 +10,6 @@ from huggingface_hub import constants
 from shardtrain.runtime.world import join
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, refused, stored, train
-
-COMMIT = "1" * 40
 
 
 def test_each_nodes_first_rank_fills_the_cache_for_the_others(tmp_path):
@@ -34,14 +33,25 @@ def go_offline(rank):
     constants.HF_HUB_OFFLINE = True
 
 
-def test_offline_ranks_train_from_the_cache(job, base, unbroken, tmp_path):
-    repository = tmp_path / "cache/models--someone--tiny"
-    shutil.copytree(base("sd"), repository / "snapshots" / COMMIT)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(COMMIT)
-    hub = {"pretrained_model_name_or_path": "someone/tiny", "cache_dir": tmp_path / "cache"}
-    train({**job, **hub, "max_train_steps": 1}, before=go_offline)
-    assert_identical(stored(job["output_dir"] / "checkpoint-1"), stored(unbroken / "checkpoint-1"))
+def cache_as_main(pipeline, cache, commit):
+    repository = cache / "models--someone--tiny"
+    (repository / "refs").mkdir(parents=True, exist_ok=True)
+    (repository / "refs/main").write_text(commit)
+    return shutil.copytree(pipeline, repository / "snapshots" / commit)
+
+
+def test_offline_ranks_train_from_the_cache_and_resume_at_the_same_commit(job, base, tmp_path):
+    cache, run = tmp_path / "cache", job["output_dir"]
+    settings = {**job, "pretrained_model_name_or_path": "someone/tiny", "cache_dir": cache}
+    cache_as_main(base("sd"), cache, "1" * 40)
+    train({**settings, "max_train_steps": 1}, before=go_offline)
+
+    scheduler = cache_as_main(base("sd"), cache, "2" * 40) / "scheduler/scheduler_config.json"
+    scheduler.write_text(json.dumps(json.loads(scheduler.read_text()) | {"beta_end": 0.5}))
+    output = train({**settings, "resume_from_checkpoint": "latest"}, before=go_offline)
+    assert f"Keeping commit {'1' * 40}" in output
+    train({**job, "output_dir": tmp_path / "local"})
+    assert_identical(stored(run / "checkpoint-3"), stored(tmp_path / "local/checkpoint-3"))
 
 
 def test_offline_with_an_empty_cache_names_the_model(job, tmp_path):

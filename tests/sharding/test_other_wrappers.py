@@ -4,12 +4,14 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from accelerate import Accelerator
 from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import shardtrain
+from shardtrain.checkpoint.gather import gather
 from shardtrain.sharding.shards import local_bytes
 from tests.sharding.test_summon import picture
 from tests.support import models
@@ -71,7 +73,6 @@ def test_an_fsdp1_controlnet_fails_in_the_stock_pipeline_after_unwrap_model(base
     folder = base("sd")
 
     def work():
-        from accelerate import Accelerator
 
         accelerator = Accelerator(cpu=True)
         model = fsdp1(CONTROLNET.from_pretrained(start_controlnet))
@@ -175,9 +176,6 @@ def other_models():
 
 def test_shard_step_summon_save_and_gather_work_on_any_model(tmp_path):
     def work():
-        from accelerate import Accelerator
-
-        from shardtrain.checkpoint.gather import gather
 
         torch.manual_seed(0)
         for name, (config, inputs) in other_models().items():

@@ -4,7 +4,7 @@ import torch
 
 from shardtrain.data.batches import Batch
 from shardtrain.methods.recipe import complete_config, family_of, find_base_model, make_blueprints, make_method
-from shardtrain.planning.layout import trains
+from shardtrain.planning.applying import trains
 from shardtrain.sharding.loading import materialize, set_storage_dtypes
 
 CPU = torch.device("cpu")

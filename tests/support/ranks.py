@@ -13,6 +13,8 @@ from pathlib import Path
 
 import cloudpickle
 
+from shardtrain.runtime.world import leave
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
@@ -37,8 +39,6 @@ def _rank_main(work, environment, folder, directory):
     result = pickle.loads(work)()
     (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(result))
     sys.stdout.flush()
-    from shardtrain.runtime.world import leave
-
     leave()
 
 

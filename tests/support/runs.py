@@ -1,9 +1,11 @@
 """Running the real command on forked ranks, and reading what it leaves."""
 
 import json
+import os
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from shardtrain.cli import main
@@ -39,7 +41,6 @@ def start(settings, ranks=2, *, before=None, command="train", **options):
     arguments = [command, *flags(settings)]
 
     def work():
-        import os
 
         if before:
             before(int(os.environ["RANK"]))
@@ -75,7 +76,6 @@ def column(run, name):
 
 def stored(checkpoint):
     """Every tensor of a checkpoint, put together with nothing but the documented format."""
-    from safetensors import safe_open
 
     pieces = {}
     for path in Path(checkpoint, "shards").glob("*.safetensors"):

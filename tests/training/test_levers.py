@@ -5,9 +5,16 @@ import re
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
+from shardtrain.methods.loss import batch_loss
+from shardtrain.training import loop, step
+from tests.support import models
 from tests.support.cells import cell_settings, validation_settings
+from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
 
 # torchao compiles its update for each shape, which would take minutes here and is not what is being tested.
@@ -27,7 +34,6 @@ def test_cpu_offload_trains_validates_and_resumes_bit_identically(job, data, tmp
 
 
 def test_8bit_adam_follows_adam_and_resumes(base, data, tmp_path):
-    from tests.support import models
 
     pipeline = models.sd()
     pipeline.register_modules(unet=models.unet(block_out_channels=(32, 64)))
@@ -55,7 +61,6 @@ def test_8bit_adam_follows_adam_and_resumes(base, data, tmp_path):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compiled_blocks_train_alike_and_export_stock_keys(base, data, tmp_path, backend):
     def choose_backend(rank):
-        import torch
 
         def counting(graph, inputs, **options):
             print("compiled a graph")
@@ -86,7 +91,6 @@ def test_compiled_blocks_train_alike_and_export_stock_keys(base, data, tmp_path,
 
 def test_frozen_blocks_that_no_gradient_reaches_run_and_gather_once(job):
     def count_calls(rank):
-        from shardtrain.training import loop
 
         step = loop.train_step
 
@@ -117,11 +121,6 @@ def test_frozen_blocks_that_no_gradient_reaches_run_and_gather_once(job):
 
 
 def test_utilisation_is_the_models_arithmetic_over_the_stated_peak(job):
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.utils.flop_counter import FlopCounterMode
-
-    from shardtrain.methods.loss import batch_loss
-    from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 
     train(
         {
@@ -145,9 +144,6 @@ def test_utilisation_is_the_models_arithmetic_over_the_stated_peak(job):
 
 def test_running_out_of_memory_names_the_next_flag(job):
     def exhaust(rank):
-        import torch
-
-        from shardtrain.training import step
 
         loss = step.batch_loss
         step.batch_loss = lambda *arguments: torch.empty(2**60, dtype=torch.uint8) if rank else loss(*arguments)

@@ -5,9 +5,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from diffusers.models.transformers import transformer_flux as flux
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardtrain.training import loop, progress, step
 from shardtrain.training.progress import Progress
 from tests.support.cells import cell_settings, validation_settings
 from tests.support.runs import assert_identical, column, refused, stored, train
@@ -19,9 +22,6 @@ def progress_of(checkpoint):
 
 def probe_dtypes(rank):
     """Prints the dtypes of what is stored, and of what the gradient reduction carries."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    from shardtrain.training import loop
 
     class Reductions(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -78,7 +78,6 @@ def test_fp16_step_validate_step_resume_step(base, data, tmp_path, family, metho
     }
 
     def start_at_another_scale(rank):
-        from shardtrain.training import progress
 
         progress._INITIAL_SCALE = 2.0**10
         probe_dtypes(rank)
@@ -97,8 +96,8 @@ def test_loss_scaling_follows_torchs_grad_scaler():
     progress.use_loss_scaling(True)
     weight = torch.nn.Parameter(torch.ones(()))
     optimizer = torch.optim.SGD([weight], lr=0)
-    for step in range(2100):
-        overflows = step in (3, 4, 50, 2090)
+    for number in range(2100):
+        overflows = number in (3, 4, 50, 2090)
         scaler.scale(weight)
         weight.grad = torch.tensor(math.inf if overflows else 1.0)
         scaler.step(optimizer)
@@ -125,13 +124,12 @@ def test_a_vae_that_overflows_in_fp16_gives_finite_losses_and_no_black_images(jo
         }
     )
     assert None not in column(job["output_dir"], "loss")
-    for step in (2, 3):
-        assert np.asarray(Image.open(job["output_dir"] / f"validation/step-{step}/prompt-0-image-0.png")).std() > 5
+    for number in (2, 3):
+        assert np.asarray(Image.open(job["output_dir"] / f"validation/step-{number}/prompt-0-image-0.png")).std() > 5
 
 
 def test_bf16_flux_keeps_rotary_tables_and_timesteps_in_fp32_with_and_without_checkpointing(base, data, tmp_path):
     def probe(rank):
-        from diffusers.models.transformers import transformer_flux as flux
 
         def watch(cls, pick):
             forward = cls.forward
@@ -156,7 +154,6 @@ def test_bf16_flux_keeps_rotary_tables_and_timesteps_in_fp32_with_and_without_ch
 
 def poison_rank_1(steps):
     def plant(rank):
-        from shardtrain.training import step
 
         loss, calls = step.batch_loss, iter(range(1, 1000))
         step.batch_loss = lambda *arguments: loss(*arguments) * (math.nan if next(calls) in steps and rank == 1 else 1)

@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.cells import validation_settings
@@ -110,7 +110,6 @@ def hub():
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
     def use_stand_in(rank):
-        from huggingface_hub import constants
 
         constants.ENDPOINT = endpoint
 
