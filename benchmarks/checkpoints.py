@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.processes import GIB, spread, torchrun, watch, work_folder
+from benchmarks.processes import GIB, hide_gpus, spread, torchrun, watch, work_folder
 
 _WIDTHS = {"large": (320, 640, 1280, 1280), "small": (96, 192, 384, 384)}
 _ROUNDS = 3
@@ -54,6 +54,7 @@ def save(folder: Path, size: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--save", choices=_WIDTHS, help=argparse.SUPPRESS)
+    hide_gpus()
     folder, size = work_folder() / "checkpoints", parser.parse_args().save
     if size:
         save(folder, size)

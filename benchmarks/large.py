@@ -7,11 +7,14 @@ import shutil
 import sys
 
 from benchmarks.architectures import write_pipeline
-from benchmarks.processes import GIB, torchrun, watch, work_folder
+from benchmarks.processes import GIB, hide_gpus, torchrun, watch, work_folder
 from shardtrain.demo.circles import circles, write_dataset
+
+_LIMIT_GIB = 16
 
 
 def main() -> None:
+    hide_gpus()
     folder = work_folder()
     base, data, run = write_pipeline("sd15", folder / "sd15", weights=True), folder / "large-data", folder / "large-run"
     write_dataset(data, circles()[:4])
@@ -40,6 +43,8 @@ def main() -> None:
     print(f"Trained in {trained.seconds:.0f} s. Peak over both ranks: {trained.peak_bytes_in_all / GIB:.1f} GiB.")
     print(f"Gathered in {gathered.seconds:.1f} s, with {gathered.peak_private_bytes / 2**20:.0f} MiB.")
     shutil.rmtree(run)
+    if trained.peak_bytes_in_all > _LIMIT_GIB * GIB:
+        sys.exit(f"That is more than the {_LIMIT_GIB} GiB allowed.")
 
 
 if __name__ == "__main__":

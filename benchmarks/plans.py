@@ -31,7 +31,7 @@ def main() -> None:
                 cells = " | ".join(f"{size / GIB:.1f}" for size in sizes)
                 print(f"| {title} | {ranks} | {best.layout.strategy} | {cells} |", flush=True)
             else:
-                print(f"| {title} | {ranks} | none fits | | | | |", flush=True)
+                print(f"| {title} | {ranks} | does not fit | | | | |", flush=True)
 
     inversion = {"method": "textual_inversion", "placeholder_token": "<toy>", "initializer_token": "a"}
     cluster = Cluster(1, 1, 80 * GIB)

@@ -32,6 +32,11 @@ def torchrun(ranks: int) -> list[str]:
     return [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
 
 
+def hide_gpus() -> None:
+    """For a benchmark that is defined on CPU ranks."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def watch(
     command: Sequence[object],
     log: Path,

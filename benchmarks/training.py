@@ -24,10 +24,11 @@ class Preset:
     steps: int
 
 
+_RANKS = torch.cuda.device_count() or 2
 PRESETS = {
-    "half": Preset("half", 2, 256, 2, "no", 8),
-    "sd15": Preset("sd15", 2, 256, 2, "no", 4),
-    "gpu": Preset("sdxl", max(1, torch.cuda.device_count()), 1024, 2, "bf16", 30),
+    "half": Preset("half", _RANKS, 256, 2, "no", 8),
+    "sd15": Preset("sd15", _RANKS, 256, 2, "no", 4),
+    "gpu": Preset("sdxl", _RANKS, 1024, 2, "bf16", 30),
 }
 # The first update compiles and allocates the optimizer's state, and the second grows the heap around that.
 _WARM_UP_STEPS = 2

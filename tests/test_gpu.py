@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvidia-smi")
 def train_on_gpus():
     visible = os.environ["SHARDTRAIN_TEST_GPUS"]
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    environment |= {"NVIDIA_TF32_OVERRIDE": "0"} | ({} if visible == "all" else {"CUDA_VISIBLE_DEVICES": visible})
+    environment |= {} if visible == "all" else {"CUDA_VISIBLE_DEVICES": visible}
     count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     ranks = min(2, int(subprocess.check_output(count, env=environment, timeout=120)))
     if not ranks:
@@ -28,7 +28,9 @@ def train_on_gpus():
     def train(settings):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
         command = [*torchrun, "-m", "shardtrain", "train", *flags({**settings, "train_batch_size": 4 // ranks})]
-        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+        # Otherwise cuDNN uses TF32 unasked.
+        exact = {} if settings.get("allow_tf32") else {"NVIDIA_TF32_OVERRIDE": "0"}
+        result = subprocess.run(command, env=environment | exact, capture_output=True, text=True, timeout=280)
         assert result.returncode == 0, result.stderr
         assert f"on {ranks} x cuda" in result.stderr
 
@@ -71,3 +73,8 @@ def test_half_precision_validates_and_resumes_bit_identically(train_on_gpus, job
     unbroken = stored(run / "checkpoint-3")
     train_on_gpus({**settings, "resume_from_checkpoint": "checkpoint-1"})
     assert_identical(stored(run / "checkpoint-3"), unbroken)
+
+
+def test_tf32_follows_fp32(train_on_gpus, job):
+    train_on_gpus({**job, "allow_tf32": True})
+    assert column(job["output_dir"], "loss") == pytest.approx(train_controlnet({**COMMON, **job}, 4)["loss"], rel=0.01)

@@ -119,7 +119,7 @@ def convert(
     source = DistcpSource(folder)
     export = _match(model, source, folder, key_prefix)
     total = source_bytes([export], source)
-    names = [export.filename, f"{export.filename}.index.json"]
+    names = ["config.json", export.filename, f"{export.filename}.index.json"]
     with writing(output_dir, names, total, options, overwrite=overwrite, is_stale=is_model_weights) as (
         scratch,
         options,

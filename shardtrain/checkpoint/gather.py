@@ -48,12 +48,17 @@ def gather(
         recipe = _recipe(checkpoint, base_model, root)
         kinds, exports = kinds[-1:], manifest.exports
         paths = [*files_to_copy(recipe), *recipe.documents]
+        if adapters := [export.filename for export in exports if not export.folder]:
+            log.warning(
+                f"the pipeline is the base model, with {' and '.join(adapters)} beside it: after `from_pretrained`, "
+                "call `load_lora_weights` or `load_textual_inversion`"
+            )
     else:
         exports = [export for ema in kinds for export in components(checkpoint, ema=ema)]
         paths = []
     names = sorted({Path(name).parts[0] for name in paths + [e.folder or e.filename for e in exports]})
     total = source_bytes(exports, checkpoint.weights(kinds[-1]))
-    with writing(root, names, total, options, overwrite=overwrite or inside) as (scratch, options):
+    with writing(root, names, total, options, overwrite=overwrite or output_dir is None) as (scratch, options):
         for ema in kinds:
             if pipeline:
                 write_pipeline(checkpoint, recipe, scratch, ema=ema, options=options)

@@ -82,6 +82,7 @@ class Saver:
         """Free the staging copy, after the last save."""
         self.wait()
         self._staging.clear()
+        devices.release_pinned_memory(self._world.device)
 
     def let_finish(self, seconds: float) -> None:
         """For a rank about to die of something else: do not take the save down with it."""

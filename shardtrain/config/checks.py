@@ -25,12 +25,15 @@ def is_changed(config: TrainConfig, name: str) -> bool:
 
 def idle_settings(config: TrainConfig) -> list[str]:
     """Notes on settings that have no effect in this run. Stock command lines are full of them."""
-    return [
+    notes = [
         f"--{name} has no effect without --{switch}"
         for switch, names in _NEEDS.items()
         for name in names
         if is_changed(config, name) and not getattr(config, switch)
     ]
+    if config.instance_data_dir and is_changed(config, "caption_column"):
+        notes.append("--caption_column has no effect with --instance_data_dir")
+    return notes
 
 
 def check_consistency(config: TrainConfig) -> None:

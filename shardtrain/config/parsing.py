@@ -122,6 +122,8 @@ def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Set
         *_NOT_RECORDED,
         *(name for name, option in OPTIONS.items() if option.field.metadata["secret"]),
     }
+    if config.instance_prompt is not None:
+        hidden.add("caption_column")  # Read back, it would win over the prompt.
     values = {name: getattr(config, name) for name in OPTIONS if name not in hidden}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 

@@ -115,7 +115,9 @@ class TrainConfig:
     text_encoder_lr: float = setting(5e-6, "Their learning rate.", above=0)
     adam_weight_decay_text_encoder: float = setting(1e-3, "Their weight decay.", at_least=0)
     instance_data_dir: str | None = setting(None, "A folder of images of the subject.")
-    instance_prompt: str | None = setting(None, "The caption of all of them.")
+    instance_prompt: str | None = setting(
+        None, "The caption of all of them. With --caption_column, of those that have none."
+    )
     with_prior_preservation: bool = setting(False, "Pair each sample with an image of the subject's class.")
     class_data_dir: str | None = setting(None, "The class images. The base model makes any that are lacking.")
     class_prompt: str | None = setting(None, "The caption of the class images.")

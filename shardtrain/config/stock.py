@@ -43,7 +43,7 @@ STOCK_FLAGS = {
     "dream_training": StockFlag("DREAM is not among the objectives", _OFF),
     "do_edm_style_training": StockFlag("EDM is not among the objectives", _OFF),
     "non_ema_revision": StockFlag("choose the weights to start from with --revision or --variant", ()),
-    "save_as_full_pipeline": StockFlag("`shardtrain gather --pipeline` assembles one", _OFF),
+    "save_as_full_pipeline": StockFlag("only the embeddings are saved, for `load_textual_inversion`", _OFF),
     "no_safe_serialization": StockFlag("nothing is written as a pickle", _OFF),
 }
 

@@ -77,11 +77,11 @@ class ControlNet(Method):
 
     def usage(self, base: str, result: str) -> list[str]:
         family = self.family
-        imports, loading = self._base_pipeline_usage(
+        imports, *loading = self._base_pipeline_usage(
             base, pipeline=family.controlnet_pipeline, arguments=", controlnet=controlnet"
         )
         return [
             f"{imports}, {family.controlnet}",
             f"controlnet = {family.controlnet}.from_pretrained({result!r})",
-            loading,
+            *loading,
         ]

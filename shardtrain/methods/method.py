@@ -100,7 +100,16 @@ class Method(ABC):
             options += (
                 f", vae=AutoencoderKL.from_pretrained({vae!r}{f', subfolder={subfolder!r}' if subfolder else ''})"
             )
-        return [
+        lines = [
             f"from diffusers import {'AutoencoderKL, ' if vae else ''}{pipeline}",
             f"pipeline = {pipeline}.{loader}({base!r}{options}{arguments})",
         ]
+        # Neither the flag nor a single file's marks reach the scheduler that diffusers loads.
+        schedule = "".join(
+            f", {key}={value!r}"
+            for key in ("prediction_type", "rescale_betas_zero_snr")
+            if (value := self.family.scheduler_config.get(key))
+        )
+        if schedule and (config.prediction_type or Path(base).is_file()):
+            lines.append(f"pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config{schedule})")
+        return lines

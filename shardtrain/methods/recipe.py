@@ -1,6 +1,7 @@
 """From the user's settings to a family, a method and a complete config."""
 
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 from shardtrain.config.checks import check_consistency, is_changed
@@ -60,6 +61,10 @@ def complete_config(settings: Settings, family: type[Family] | None) -> TrainCon
             this = f"{family.name} {method.name}" if family else method.name
             raise ShardtrainError(f"--{name} is for {owner}, and this run is {this}")
     check_consistency(config)
+    if "caption_column" in settings and config.instance_prompt is not None and not config.instance_data_dir:
+        # As in diffusers' DreamBooth scripts, which demand the prompt even when the data has captions.
+        fallback = config.instance_prompt if config.default_caption is None else config.default_caption
+        return replace(config, instance_prompt=None, default_caption=fallback)
     return config
 
 

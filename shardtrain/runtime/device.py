@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.private import empty_pinned_cache
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -44,9 +45,12 @@ def backend_of(device: torch.device) -> str:
 
 def device_of(backend: str) -> torch.device:
     """The device that goes with a process group that the caller made."""
-    if backend not in ("gloo", "fake") and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    if backend in ("gloo", "fake") or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if not torch.cuda.is_initialized() and "LOCAL_RANK" in os.environ:
+        # The caller has chosen no device, and asking for the current one would put every rank on the first.
+        return claim_device(int(os.environ["LOCAL_RANK"]))
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def configure(device: torch.device, *, dtype: torch.dtype, deterministic: bool, allow_tf32: bool) -> None:
@@ -91,6 +95,11 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=True)
 
 
+def receive(tensor: torch.Tensor) -> list[float]:
+    """Wait for the device. The watchdog knows that a rank in this module may only be waiting for another."""
+    return tensor.tolist()
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -99,6 +108,11 @@ def synchronize(device: torch.device) -> None:
 def release_cached_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+def release_pinned_memory(device: torch.device) -> None:
+    if uses_pinned_memory(device):
+        empty_pinned_cache()
 
 
 def seed_global_generators(seed: int, device: torch.device) -> None:

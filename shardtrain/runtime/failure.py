@@ -1,6 +1,5 @@
 """Ending a job with its cause printed once."""
 
-import os
 import re
 import sys
 import time
@@ -8,6 +7,7 @@ import traceback
 from typing import TYPE_CHECKING, NoReturn
 
 from shardtrain.runtime.errors import OtherRankFailed, ShardtrainError
+from shardtrain.runtime.launchers import is_first_on_node
 
 if TYPE_CHECKING:
     from shardtrain.runtime.watchdog import Watchdog
@@ -23,7 +23,7 @@ def exit_with(error: Exception) -> NoReturn:
     world = module.joined() if module else None
     if world is not None and world.watchdog is not None:
         _end_job(error, world.watchdog, world.rank, world.size)
-    if int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0):
+    if not is_first_on_node():
         # The ranks have not met. If the node's first has the same error, it speaks and the launcher ends us.
         time.sleep(_PATIENCE_SECONDS)
     print(_report(error), end="", file=sys.stderr, flush=True)

@@ -22,6 +22,11 @@ def adopt_slurm_environment() -> None:
     env.setdefault("MASTER_PORT", str(_FIRST_PORT + step % _PORTS))
 
 
+def is_first_on_node() -> bool:
+    """Known before the ranks have met."""
+    return not int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+
+
 def _tasks_by_node(compressed: str) -> list[int]:
     """From SLURM's form, such as "8(x3),4"."""
     entries = re.findall(r"(\d+)(?:\(x(\d+)\))?", compressed)

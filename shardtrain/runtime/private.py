@@ -42,6 +42,10 @@ def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: floa
     torch._foreach_lerp_(tensors, ends, weight)
 
 
+def empty_pinned_cache() -> None:
+    torch._C._host_emptyCache()
+
+
 def allow_recompiles(limit: int) -> None:
     torch._dynamo.config.recompile_limit = limit
     torch._dynamo.config.accumulated_recompile_limit = 8 * limit

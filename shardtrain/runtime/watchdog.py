@@ -145,7 +145,7 @@ class _Stall:
     """How long a thread has stayed at one instruction of one call."""
 
     # A rank inside these may only be waiting for the rank that is really stuck, so that one gets a head start.
-    _COLLECTIVE_MODULES = ("torch.distributed", "torch.autograd")
+    _COLLECTIVE_MODULES = ("torch.distributed", "torch.autograd", "torch.cuda", "shardtrain.runtime.device")
     _HEAD_START_SECONDS = 3.0
 
     def __init__(self, thread: int, suspicious_seconds: float) -> None:

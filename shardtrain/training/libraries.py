@@ -4,6 +4,8 @@ import logging
 import os
 import warnings
 
+from shardtrain.runtime.launchers import is_first_on_node
+
 
 def quiet_libraries() -> None:
     """Call before importing diffusers, which has much to say even then. The user's own variables win."""
@@ -20,7 +22,7 @@ def quiet_libraries() -> None:
 
     diffusers_logging.disable_progress_bar()
     transformers_logging.disable_progress_bar()
-    if os.environ.get("LOCAL_RANK", "0") != "0":
+    if not is_first_on_node():
         warnings.simplefilter("ignore")
     elif "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         enable_progress_bars()  # A download is worth showing.

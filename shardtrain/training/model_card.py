@@ -19,7 +19,8 @@ def usage(method: Method, result: str) -> str:
     """Python that loads the result and makes an image with it."""
     config, family = method.config, method.family
     lines = method.usage(str(config.pretrained_model_name_or_path), result)
-    prompt = next(iter(config.validation_prompt), config.instance_prompt or config.placeholder_token or "a photo")
+    trained_on = config.instance_prompt or config.placeholder_token or config.default_caption
+    prompt = next(iter(config.validation_prompt), trained_on or "a photo")
     arguments = family.call_arguments(prompt, config.resolution, config.resolution)
     if config.validation_inference_steps:
         arguments["num_inference_steps"] = config.validation_inference_steps

@@ -11,6 +11,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.tensorfile import FLOAT_CODES
 from shardtrain.config.parsing import Settings, to_yaml
 from shardtrain.config.schema import TrainConfig
+from shardtrain.methods import METHODS
 from shardtrain.methods.method import Method
 from shardtrain.runtime.errors import ShardtrainError, first_few
 from shardtrain.runtime.files import appearing_whole, publishing, remove, remove_scratch
@@ -20,6 +21,7 @@ from shardtrain.runtime.world import World
 from shardtrain.training.resume import ResumePoint
 
 _RESULT_PATTERNS = ("config.json", "model_index.json", "*.safetensors", "*.bin")
+_PIPELINE_PATTERNS = ("unet", "transformer", "vae", "text_encoder*", "tokenizer*", "scheduler")
 _SOURCES = (
     "pretrained_model_name_or_path",
     "pretrained_vae_model_name_or_path",
@@ -40,6 +42,8 @@ def claimed(run: Path, world: World) -> Iterator[None]:
         )
     with ExitStack() as stack:
         world.channel.on_main(lambda: stack.enter_context(locked(run)))
+        # Before the disk is measured: a killed save may have left most of a checkpoint.
+        world.channel.on_main(lambda: remove_scratch(run))
         yield
 
 
@@ -60,9 +64,10 @@ def check_nothing_is_lost(config: TrainConfig, resumed: ResumePoint | None) -> N
                 raise ShardtrainError(
                     f"--{name} is inside {checkpoint}, which this run may remove: choose another --output_dir"
                 )
+    patterns = _RESULT_PATTERNS + (_PIPELINE_PATTERNS if METHODS[config.method].leaves_pipeline else ())
     earlier = [
         *checkpoints_in(run).values(),
-        *(path for pattern in _RESULT_PATTERNS for path in run.glob(pattern)),
+        *(path for pattern in patterns for path in run.glob(pattern)),
     ]
     if earlier and not (config.overwrite_output_dir or _continues_here(run, resumed)):
         raise ShardtrainError(
@@ -74,7 +79,6 @@ def check_nothing_is_lost(config: TrainConfig, resumed: ResumePoint | None) -> N
 def clear_the_way(run: Path, settings: Settings, resumed: ResumePoint | None) -> list[Path]:
     """Returns the checkpoints of an overwritten run, set aside until this one has saved one of its own."""
     replaced = []
-    remove_scratch(run)
     if resumed and _continues_here(run, resumed):
         for step, path in checkpoints_in(run).items():
             # Left in place, these would win over this run's checkpoints in `latest` and in rotation.

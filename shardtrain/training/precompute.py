@@ -144,9 +144,9 @@ class _Planner:
         family = self._family
         groups = [*(items for _, items in self._stream.buckets), self._stream.class_items]
         texts = dict.fromkeys(["", *(text for items in groups for item in items for text in item.captions)])
-        store = self._store(
-            [*_text_encoders(family), *family.tokenizers], family.dtype, self._config.max_sequence_length
-        )
+        # SDXL's options say how the empty caption is encoded.
+        options = (family.dtype, self._config.max_sequence_length, family.pipeline_options())
+        store = self._store([*_text_encoders(family), *family.tokenizers], *options)
         return self._plan(store, {caption_key(text): text for text in texts}, self._visits, self._caption_bytes())
 
     def images(self) -> _Plan:

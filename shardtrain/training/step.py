@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from shardtrain.data.batches import Batch
 from shardtrain.methods.loss import batch_loss
-from shardtrain.runtime.device import seed_global_generators
+from shardtrain.runtime.device import receive, seed_global_generators
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.private import scale_all
 from shardtrain.runtime.seeds import derive_seed
@@ -80,5 +80,5 @@ def _global_loss_and_norm(
     norm = torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()])
     sums = torch.stack([loss.double() / world.size, norm.to(world.device).double().square() / copies])
     dist.all_reduce(sums)
-    mean_loss, squared_norm = sums.tolist()
+    mean_loss, squared_norm = receive(sums)
     return mean_loss, math.sqrt(squared_norm)

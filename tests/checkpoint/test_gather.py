@@ -152,6 +152,8 @@ def test_distcp_checkpoints_are_converted(distcp, start_controlnet, base, tmp_pa
     gather(distcp / "plain", *config, "--output_dir", tmp_path / "b", "--key_prefix", "ema")
     for name in "ab":
         assert_identical(loaded(tmp_path / name), loaded(start_controlnet))
+    (tmp_path / "config.json").write_text("mine")
+    assert "config.json exists" in failure(capsys, distcp / "accelerate", *config, "--output_dir", tmp_path)
     assert "--model_config" in failure(capsys, distcp / "plain")
     wrong = failure(
         capsys, distcp / "accelerate", "--model_config", base("sd") / "unet", "--output_dir", tmp_path / "c"

@@ -115,8 +115,9 @@ def test_gather_writes_what_the_run_left(cell, tmp_path):
         assert_identical(load_file(path), load_file(cell.run / folder / path.name))
 
 
-def test_gather_assembles_a_pipeline_that_loads(cell, base, tmp_path):
+def test_gather_assembles_a_pipeline_that_loads(cell, base, tmp_path, capsys):
     main(["gather", str(cell.run), "--output_dir", str(tmp_path), "--pipeline"])
+    assert ("is the base model" in capsys.readouterr().err) == (cell.method in ("lora", "textual_inversion"))
     pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
     assert ("ControlNet" in type(pipeline).__name__) == (cell.method == "controlnet")
     if cell.family != "unconditional":

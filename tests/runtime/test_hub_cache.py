@@ -51,6 +51,8 @@ def test_offline_ranks_train_from_the_cache_and_resume_at_the_same_commit(job, b
     output = train({**settings, "resume_from_checkpoint": "latest"}, before=go_offline)
     assert f"Keeping commit {'1' * 40}" in output
     train({**job, "output_dir": tmp_path / "local"})
+    train({**settings, "revision": "1" * 40, "output_dir": tmp_path / "named"}, before=go_offline)
+    assert_identical(stored(tmp_path / "named/checkpoint-3"), stored(tmp_path / "local/checkpoint-3"))
     assert_identical(stored(run / "checkpoint-3"), stored(tmp_path / "local/checkpoint-3"))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.models.transformers import transformer_flux as flux
+from diffusers.training_utils import EMAModel
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardtrain.training import loop, progress, step
 from shardtrain.training.progress import Progress
 from tests.support.cells import cell_settings, validation_settings
-from tests.support.runs import assert_identical, column, refused, stored, train
+from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
 
 
 def progress_of(checkpoint):
@@ -174,3 +175,15 @@ def test_all_ranks_skip_an_update_that_is_not_finite_on_one_and_stop_if_it_repea
 def test_weights_that_are_not_finite_are_never_saved(job):
     assert "is not finite" in refused({**job, "learning_rate": 1e39, "max_train_steps": 1})
     assert not list(job["output_dir"].glob("checkpoint-*"))
+
+
+def test_an_ema_at_decay_0_9999_moves_under_bf16(job):
+    def age_the_average(rank):
+        stock = EMAModel.get_decay
+        EMAModel.get_decay = lambda self, count: stock(self, count + 10**6)
+
+    train({**job, "mixed_precision": "bf16", "use_ema": True, "checkpointing_steps": 1}, before=age_the_average)
+    before, after = (stored_group(job["output_dir"] / f"checkpoint-{number}", "ema") for number in (2, 3))
+    live = stored_group(job["output_dir"] / "checkpoint-3")
+    expected = {name: (0.9999 * before[name].double() + 0.0001 * live[name].double()).float() for name in before}
+    assert_same_training(after, expected, before, 0.01)

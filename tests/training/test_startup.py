@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from tests.support.runs import refused
+from shardtrain.runtime.files import scratch_path
+from tests.support.runs import refused, train
 
 MISTAKES = {
     "no model": ({"pretrained_model_name_or_path": None}, "pass --pretrained_model_name_or_path"),
@@ -62,3 +63,20 @@ def test_a_disk_too_small_for_one_checkpoint_is_found_before_training(job):
         shutil.disk_usage = lambda path: usage
 
     assert_early(refused(job, before=shrink_disk), "a checkpoint takes")
+
+
+def test_what_a_killed_save_left_does_not_count_against_the_disk(job):
+    leftover = scratch_path(job["output_dir"])
+    leftover.mkdir(parents=True)
+
+    def fill_disk(rank):
+        usage = shutil.disk_usage("/")
+        shutil.disk_usage = lambda path: usage._replace(free=1000) if leftover.exists() else usage
+
+    train({**job, "max_train_steps": 1}, ranks=1, before=fill_disk)
+    assert (job["output_dir"] / "checkpoint-1").is_dir()
+
+
+def test_a_full_run_does_not_replace_a_gathered_model_unasked(job):
+    (job["output_dir"] / "unet").mkdir(parents=True)
+    assert_early(refused({**job, "method": "full", "controlnet_model_name_or_path": None}), "an earlier run (unet)")
