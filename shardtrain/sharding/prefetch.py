@@ -40,7 +40,18 @@ def learning_prefetch_order(models: Iterable[nn.Module]) -> Iterator[None]:
         if owners[unit] is owners[following] or not any(p.requires_grad for p in owners[following].parameters()):
             unit.set_modules_to_forward_prefetch([following])
     for model in set(owners.values()):
-        order = [unit for unit in left_with_gradient if owners[unit] is model]
-        # The last in the backward pass names itself, since an empty list would mean FSDP's own guess.
-        for earlier, unit in pairwise(order[:1] + order):
-            unit.set_modules_to_backward_prefetch([earlier])
+        _prefetch_backward([unit for unit in left_with_gradient if owners[unit] is model], model)
+
+
+def _prefetch_backward(left: list[Any], model: nn.Module) -> None:
+    """`left` has the units in the order that their forward passes ended.
+
+    A stage is fetched together with its last inner unit. FSDP prefetches once for each of a unit's outputs, so a
+    stage that asked for that one itself would ask again when it was done with.
+    """
+    upcoming: list[Any] = []
+    for unit in left:
+        is_stage = bool(upcoming) and unit is not model and upcoming[0] in unit.modules()
+        # A unit with nothing to fetch names itself, since an empty list would mean FSDP's own guess.
+        unit.set_modules_to_backward_prefetch(upcoming if upcoming and not is_stage else [unit])
+        upcoming = [unit, *upcoming] if is_stage else [unit]

@@ -132,7 +132,6 @@ def distcp(start_controlnet, tmp_path_factory):
     folder = tmp_path_factory.mktemp("distcp")
 
     def work():
-
         state = shardtrain.load_sharded(CONTROLNET, start_controlnet).state_dict()
         dcp.save({"model": state, "ema": state, "step": 3}, checkpoint_id=folder / "plain")
         # As accelerate's FSDP plugin saves.

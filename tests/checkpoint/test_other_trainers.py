@@ -21,7 +21,6 @@ def test_save_state_and_load_state_keep_each_ranks_own_adam_state(base, tmp_path
     folder = base("sd") / "unet"
 
     def loop(steps, load=None, save=None, sharded=True):
-
         unet = shardtrain.load_sharded(UNET, folder) if sharded else UNET.from_pretrained(folder)
         optimizer, ema = (
             torch.optim.AdamW(unet.parameters(), 1e-2 if load is None else 5.0, eps=1e-3),
@@ -86,7 +85,6 @@ def resuming(stock_run, base, data, tmp_path):
 
 def test_a_stock_checkpoint_resumes_sharded_with_weights_adam_ema_and_step(stock_run, resuming, tmp_path):
     def skip_the_update(rank):
-
         loss = step.batch_loss
         step.batch_loss = lambda *arguments: loss(*arguments) * torch.nan
 

@@ -25,7 +25,6 @@ def on_write(action):
     """A `before` for `start`: calls `action(rank, path)` ahead of each shard file's write."""
 
     def plant(rank):
-
         write = storage.write_file
         storage.write_file = lambda path, *rest: (action(rank, path), write(path, *rest))
 
@@ -62,7 +61,6 @@ def test_training_goes_on_during_a_save_which_holds_the_weights_of_its_own_step(
 
 def test_saving_blocks_when_one_host_has_no_room(job):
     def plant(rank):
-
         if rank == 1:
             saver.available_host_bytes = lambda: 1000
         on_write(lambda *_: print("written by", threading.current_thread().name))(rank)
@@ -114,7 +112,6 @@ def test_two_runs_cannot_share_a_folder(job):
 
 
 def test_a_kill_while_the_result_is_replaced_never_leaves_a_mixture(tmp_path, monkeypatch):
-
     def publish(version):
         with publishing(tmp_path) as scratch:
             for name in ("unet/weights", "text_encoder/weights", "model_index.json"):

@@ -12,7 +12,6 @@ from tests.support.runs import stored, train
 
 def test_only_the_new_rows_train_and_have_optimizer_state(base, data, tmp_path):
     def compare_tables_at_the_end(rank):
-
         step = loop.train_step
 
         def checked(state, *arguments):

@@ -91,7 +91,6 @@ def test_predictions_are_within_a_tenth_of_a_real_run(mid_size, data, tmp_path, 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_each_rank_holds_its_share_of_weights_gradients_optimizer_and_ema(mid_size, data, tmp_path, ranks):
     def report_shares(rank):
-
         step, parts = Optimizer.step, TrainState.parts
 
         def share(name, tensors):

@@ -100,7 +100,6 @@ def test_no_rank_ever_holds_a_private_copy_of_the_whole_model(tmp_path):
     whole = sum(parameter.nbytes for parameter in unet.parameters())
 
     def work():
-
         def private():
             info = psutil.Process().memory_info()
             return info.rss - info.shared

@@ -73,7 +73,6 @@ def test_an_fsdp1_controlnet_fails_in_the_stock_pipeline_after_unwrap_model(base
     folder = base("sd")
 
     def work():
-
         accelerator = Accelerator(cpu=True)
         model = fsdp1(CONTROLNET.from_pretrained(start_controlnet))
         with shardtrain.summon_full_params(model) as plain:
@@ -176,7 +175,6 @@ def other_models():
 
 def test_shard_step_summon_save_and_gather_work_on_any_model(tmp_path):
     def work():
-
         torch.manual_seed(0)
         for name, (config, inputs) in other_models().items():
             model_class, accelerator = getattr(diffusers, name), Accelerator(cpu=True)

@@ -1,5 +1,6 @@
 import diffusers
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 import shardtrain
 from shardtrain.planning.meter import metering
@@ -32,3 +33,23 @@ def test_the_frozen_denoisers_first_gather_starts_within_the_controlnet(base, st
 
     before, after = on_ranks(2, work)[0]
     assert after == [before[0] + 1, before[1], before[2] - 1]
+
+
+def test_a_unit_inside_a_stage_with_several_outputs_is_gathered_once_a_pass(start_controlnet):
+    def work():
+        policy = shardtrain.class_policy("DownBlock2D", "CrossAttnDownBlock2D", "Downsample2D")
+        controlnet = shardtrain.shard(diffusers.ControlNetModel.from_pretrained(start_controlnet), policy=policy)
+        inputs = torch.randn(1, 4, 8, 8), 1, torch.randn(1, 3, models.WIDTH), torch.rand(1, 3, 16, 16)
+
+        def run():
+            down, middle = controlnet(*inputs, return_dict=False)
+            sum(residual.sum() for residual in (*down, middle)).backward()
+
+        with learning_prefetch_order([controlnet]):
+            run()
+        with metering() as meter:
+            run()
+        return meter.gathers, sum(isinstance(module, FSDPModule) for module in controlnet.modules())
+
+    gathers, units = on_ranks(2, work)[0]
+    assert gathers == 2 * units

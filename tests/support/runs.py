@@ -41,7 +41,6 @@ def start(settings, ranks=2, *, before=None, command="train", **options):
     arguments = [command, *flags(settings)]
 
     def work():
-
         if before:
             before(int(os.environ["RANK"]))
         main(arguments)

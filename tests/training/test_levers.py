@@ -34,7 +34,6 @@ def test_cpu_offload_trains_validates_and_resumes_bit_identically(job, data, tmp
 
 
 def test_8bit_adam_follows_adam_and_resumes(base, data, tmp_path):
-
     pipeline = models.sd()
     pipeline.register_modules(unet=models.unet(block_out_channels=(32, 64)))
     pipeline.save_pretrained(tmp_path / "base")
@@ -61,7 +60,6 @@ def test_8bit_adam_follows_adam_and_resumes(base, data, tmp_path):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compiled_blocks_train_alike_and_export_stock_keys(base, data, tmp_path, backend):
     def choose_backend(rank):
-
         def counting(graph, inputs, **options):
             print("compiled a graph")
             return torch._dynamo.lookup_backend(backend)(graph, inputs)
@@ -91,7 +89,6 @@ def test_compiled_blocks_train_alike_and_export_stock_keys(base, data, tmp_path,
 
 def test_frozen_blocks_that_no_gradient_reaches_run_and_gather_once(job):
     def count_calls(rank):
-
         step = loop.train_step
 
         def counted(state, *arguments):
@@ -121,7 +118,6 @@ def test_frozen_blocks_that_no_gradient_reaches_run_and_gather_once(job):
 
 
 def test_utilisation_is_the_models_arithmetic_over_the_stated_peak(job):
-
     train(
         {
             **job,
@@ -144,7 +140,6 @@ def test_utilisation_is_the_models_arithmetic_over_the_stated_peak(job):
 
 def test_running_out_of_memory_names_the_next_flag(job):
     def exhaust(rank):
-
         loss = step.batch_loss
         step.batch_loss = lambda *arguments: torch.empty(2**60, dtype=torch.uint8) if rank else loss(*arguments)
 

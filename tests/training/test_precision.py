@@ -79,7 +79,6 @@ def test_fp16_step_validate_step_resume_step(base, data, tmp_path, family, metho
     }
 
     def start_at_another_scale(rank):
-
         progress._INITIAL_SCALE = 2.0**10
         probe_dtypes(rank)
 
@@ -131,7 +130,6 @@ def test_a_vae_that_overflows_in_fp16_gives_finite_losses_and_no_black_images(jo
 
 def test_bf16_flux_keeps_rotary_tables_and_timesteps_in_fp32_with_and_without_checkpointing(base, data, tmp_path):
     def probe(rank):
-
         def watch(cls, pick):
             forward = cls.forward
             cls.forward = lambda *args, **kwargs: (
@@ -155,7 +153,6 @@ def test_bf16_flux_keeps_rotary_tables_and_timesteps_in_fp32_with_and_without_ch
 
 def poison_rank_1(steps):
     def plant(rank):
-
         loss, calls = step.batch_loss, iter(range(1, 1000))
         step.batch_loss = lambda *arguments: loss(*arguments) * (math.nan if next(calls) in steps and rank == 1 else 1)
 

@@ -110,7 +110,6 @@ def hub():
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
     def use_stand_in(rank):
-
         constants.ENDPOINT = endpoint
 
     yield use_stand_in, files
