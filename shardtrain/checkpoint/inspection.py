@@ -14,7 +14,7 @@ def inspect(checkpoint: Checkpoint) -> Iterator[str]:
     manifest = checkpoint.manifest
     yield f"checkpoint  {checkpoint.path}{' (a milestone)' if manifest.milestone else ''}"
     yield f"step        {manifest.step}"
-    yield f"layout      {', '.join(f'{name} {value}' for name, value in manifest.layout.items())}"
+    yield "layout      " + ", ".join(f"{name} {value}" for name, value in manifest.layout.items() if value is not None)
     for export in manifest.exports:
         kind = f" ({export.config.get('_class_name') or export.config['architectures'][0]})" if export.config else ""
         yield f"gathers to  {'/'.join(filter(None, (export.folder, export.filename)))}{kind}"

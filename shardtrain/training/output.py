@@ -98,8 +98,10 @@ def write_result(method: Method, last: Path) -> list[Path]:
     options = ExportOptions(FLOAT_CODES[method.config.save_weight_dtype])
     checkpoint, run = Checkpoint(last), Path(method.config.output_dir)
     manifest, ema = checkpoint.manifest, method.config.use_ema and checkpoint.manifest.ema is not None
+    # Another method's result in this folder is left whole.
+    replaces_model = not method.leaves_pipeline and any(export.config for export in manifest.exports)
     try:
-        with publishing(run, is_model_weights) as scratch:
+        with publishing(run, lambda old: replaces_model and is_model_weights(old)) as scratch:
             if method.leaves_pipeline and manifest.pipeline:
                 write_pipeline(checkpoint, manifest.pipeline, scratch, ema=ema, options=options)
             else:

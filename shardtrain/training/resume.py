@@ -87,6 +87,12 @@ def continued_config(config: TrainConfig, checkpoint: Checkpoint, ranks: int) ->
     return replace(config, seed=seed, gradient_accumulation_steps=accumulation)
 
 
+def check_ema_is_kept(config: TrainConfig, checkpoint: Checkpoint, given: Settings) -> None:
+    """A forgotten flag would end the average, and rotation would then remove it for good."""
+    if checkpoint.manifest.ema is not None and not config.use_ema and "use_ema" not in given:
+        raise ShardtrainError(f"{checkpoint.path} has an EMA: pass --use_ema to keep it, or --use_ema false to drop it")
+
+
 def continued_base(base: BaseModel, config: TrainConfig, checkpoint: Checkpoint, world: World) -> BaseModel:
     """A Hub model at the commit that the run began with, unless `--revision` names another. A collective."""
     root, before = base.root, checkpoint.manifest.run_config
@@ -145,4 +151,6 @@ def _report_changes(checkpoint: Checkpoint, settings: Settings, data_fingerprint
     changed = f" Changed settings:{''.join(changes)}" if changes else ""
     log.info(f"Resuming from {checkpoint.path}, at step {checkpoint.manifest.step}.{changed}")
     if checkpoint.manifest.progress["data_fingerprint"] != data_fingerprint:
-        log.warning("the training data has changed since this checkpoint, so the order of samples may differ")
+        log.warning(
+            "the training data or its resolution has changed since this checkpoint, so the order of samples may differ"
+        )

@@ -42,14 +42,14 @@ def train(settings: Settings) -> None:
     with StopRequest(world.channel, config.stop_path) as stop, output.claimed(Path(config.output_dir), world):
         workers = Workers(world, stop)
         try:
-            startup = start_up(config, base, workers)
+            startup = start_up(config, settings, base, workers)
             assembly = assemble(startup, workers)
             with out_of_memory_advice(assembly.state.models, world):
                 _train(startup, assembly, workers)
         except Stopped:
             # Gone, so that the next start is not stopped too. A batch script takes this as the acknowledgement.
             world.channel.on_main(lambda: config.stop_path.unlink(missing_ok=True))
-            log.info("Stopped on request, with nothing lost. Continue with --resume_from_checkpoint latest.")
+            log.info("Stopped on request, with nothing lost. Repeat the command with --resume_from_checkpoint latest.")
 
 
 def _train(startup: Startup, assembly: Assembly, workers: Workers) -> None:

@@ -49,13 +49,14 @@ class Startup:
         return self.duration.total_steps * self.progress.global_batch
 
 
-def start_up(config: TrainConfig, base: BaseModel, workers: Workers) -> Startup:
-    """A collective. The cheap checks come first."""
+def start_up(config: TrainConfig, given: Settings, base: BaseModel, workers: Workers) -> Startup:
+    """A collective. `given` is what the user set of `config`. The cheap checks come first."""
     world = workers.world
     _check_settings(config, world)
     resumed = resume.find_resume_point(config, world)
     world.channel.on_main(lambda: output.check_nothing_is_lost(config, resumed))
     if resumed and resumed.checkpoint:
+        resume.check_ema_is_kept(config, resumed.checkpoint, given)
         config = resume.continued_config(config, resumed.checkpoint, world.size)
         base = resume.continued_base(base, config, resumed.checkpoint, world)
     elif config.seed is None:

@@ -50,3 +50,9 @@ def test_the_base_model_decides_what_the_data_needs(base, tmp_path):
     assert "5 problems" in refused(settings, command="check-data")
     settings["pretrained_model_name_or_path"] = base("unconditional")
     assert "5 of 5 samples are usable" in train(settings, ranks=1, command="check-data")
+
+
+def test_a_caption_file_that_is_not_read_is_pointed_out(tmp_path):
+    write(tmp_path, {**pictures("{}.png", None), "metadata.json": "[]"})
+    settings = {"train_data_dir": tmp_path, "method": "lora", "default_caption": "a", "sheet": tmp_path / "sheet.png"}
+    assert "metadata.json is not read" in train(settings, ranks=1, command="check-data")

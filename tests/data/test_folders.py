@@ -45,6 +45,13 @@ def test_a_plain_folder_without_what_tools_leave_in_it(load, tmp_path):
     assert seen(dataset) == [(n, None, ("a toy",)) for n in range(5)]
 
 
+@pytest.mark.parametrize("run", ["earlier", "."])
+def test_an_earlier_runs_pictures_are_not_samples(load, tmp_path, run):
+    write(tmp_path, pictures("{}.png", None))
+    write(tmp_path / run, {"run.yaml": "", "metrics.jsonl": "", "samples.png": png(), "validation/step-1/a.png": png()})
+    assert len(load(tmp_path, pairs=False, captions=("a toy",))) == 5
+
+
 def test_photographs_that_cannot_be_read_are_not_passed_over(refusal, tmp_path):
     write(tmp_path, {"a.png": png(), "b.HEIC": b"\0\0\0\x18ftypheic" + bytes(40)})
     assert '"b.HEIC" ' in refusal(tmp_path, pairs=False, captions=())

@@ -80,3 +80,18 @@ def test_what_a_killed_save_left_does_not_count_against_the_disk(job):
 def test_a_full_run_does_not_replace_a_gathered_model_unasked(job):
     (job["output_dir"] / "unet").mkdir(parents=True)
     assert_early(refused({**job, "method": "full", "controlnet_model_name_or_path": None}), "an earlier run (unet)")
+
+
+def test_an_ema_is_dropped_only_on_purpose(job):
+    train({**job, "use_ema": True, "max_train_steps": 1}, ranks=1)
+    resumed = {**job, "resume_from_checkpoint": "latest", "max_train_steps": 2}
+    assert_early(refused(resumed), "has an EMA: pass --use_ema")
+    assert "use_ema: True -> False" in train({**resumed, "use_ema": False}, ranks=1)
+
+
+def test_another_methods_result_is_left_whole(job):
+    train({**job, "max_train_steps": 1}, ranks=1)
+    lora = {"method": "lora", "controlnet_model_name_or_path": None, "overwrite_output_dir": True}
+    train({**job, **lora, "max_train_steps": 1}, ranks=1)
+    names = {path.name for path in job["output_dir"].iterdir()}
+    assert {"config.json", "diffusion_pytorch_model.safetensors", "pytorch_lora_weights.safetensors"} <= names

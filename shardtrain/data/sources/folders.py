@@ -11,6 +11,7 @@ from shardtrain.data.samples import Listing, Needs, PictureFile, Sample, is_imag
 from shardtrain.data.sources.captions import caption_of_lines, read_text
 from shardtrain.data.workers import Workers
 from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.log import log
 
 _CONDITIONING_FOLDERS = ("conditioning_images", "conditioning_image", "conditioning")
 # The layout of the original ControlNet data set.
@@ -19,6 +20,10 @@ _IMAGE_FOLDERS = ("images", "image")
 _CAPTION_SUFFIXES = (".txt", ".caption")
 # What systems leave beside files, and the contact sheet of a `check-data` that ran in the folder.
 _LITTER = {"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information", "data-samples.png"}
+# What marks the folder of a run, and where that keeps its pictures.
+_RUN_FILES = {"run.yaml", "metrics.jsonl"}
+_RUN_PICTURES = {"validation", "logs", "samples.png"}
+_TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
 
 
 def files_in(root: Path, excluded: Iterable[str | Path | None] = ()) -> list[str]:
@@ -34,6 +39,9 @@ def files_in(root: Path, excluded: Iterable[str | Path | None] = ()) -> list[str
             subfolders.clear()
             continue
         visited.add(real)
+        if _RUN_FILES.issubset(files):
+            for entries in (subfolders, files):
+                entries[:] = set(entries) - _RUN_FILES - _RUN_PICTURES
         subfolders[:] = sorted(filter(_is_data, subfolders))
         relative = Path(folder).relative_to(root).as_posix()
         names += [name if relative == "." else f"{relative}/{name}" for name in filter(_is_data, files)]
@@ -67,6 +75,9 @@ def list_folder(root: Path, config: TrainConfig, needs: Needs, workers: Workers)
     workers.require_same(len(images), root)
     read = needs.captions is None
     captions = workers.map(captions_of, images, "reading captions", threaded=False) if read else [()] * len(images)
+    tables = (name for name in files if "/" not in name and name.lower().endswith(_TABLE_SUFFIXES))
+    if read and not any(captions) and (table := next(tables, None)):
+        log.warning(f"{root / table} is not read. If it has the captions, save them as metadata.jsonl or metadata.csv.")
     listing, origin, roots = Listing(), str(root), (root,)
     for name, caption in zip(images, captions, strict=True):
         if isinstance(caption, str):
