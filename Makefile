@@ -1,19 +1,29 @@
 PYTHON ?= python3
-# For a particular build: make test TORCH=torch==2.13.0
-TORCH ?= torch>=2.11
-BIN := .venv/bin
+# Every target installs the versions in constraints.txt. For another torch: make test TORCH=torch==2.13.0
+TORCH ?= $(shell grep '^torch==' constraints.txt)
+VENV ?= .venv
+BIN := $(VENV)/bin
 SLOW := $(BIN)/pytest -m slow -s
+# Named after what was asked for, so that a change of TORCH installs again.
+INSTALLED := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d ' ' -f 1)
 
-.PHONY: install demo test lint docs test-kills test-compile test-real test-package test-slurm test-docker test-gpu \
-	test-large bench bench-checkpoints bench-data bench-plans
+.PHONY: install lock demo test lint docs test-kills test-compile test-real test-package test-slurm test-docker \
+	test-gpu test-large bench bench-checkpoints bench-data bench-plans gpu-report
 
-install: .venv/.installed
+install: $(INSTALLED)
 
-.venv/.installed: pyproject.toml
-	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+$(INSTALLED): pyproject.toml constraints.txt
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/.installed*
+	grep -v '^torch==' constraints.txt > $(VENV)/constraints.txt
+	$(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt "$(TORCH)" --editable ".[dev]"
 	touch $@
+
+# Moves every version but torch's to its newest. The CUDA libraries are left out, since each torch chooses its own.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	build/lock/bin/pip freeze --exclude-editable | grep -Ev '^(nvidia-|cuda-|triton=)' | sed 's/+cpu$$//' > constraints.txt
 
 demo: install
 	$(BIN)/shardtrain demo

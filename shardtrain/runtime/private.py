@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -60,8 +59,9 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
+def clone_store(store: Any) -> dist.Store:
+    """Open a second connection to a store. Before 2.14, torch's type stubs lack the method."""
+    return store.clone()
 
 
 def group_size(boxed_group: torch.ScriptObject) -> int:

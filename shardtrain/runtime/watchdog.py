@@ -19,6 +19,7 @@ from typing import NoReturn, TypeVar
 import torch.distributed as dist
 
 from shardtrain.runtime.errors import first_few
+from shardtrain.runtime.private import clone_store
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ class Watchdog:
         self._timeout = timeout_seconds
         self._silence = min(timeout_seconds, _LONGEST_SILENCE_SECONDS)
         # Its own connection, since the main thread blocks on the other while it makes process groups.
-        self._store = store.clone() if size > 1 else store  # type: ignore[attr-defined]
+        self._store = clone_store(store) if size > 1 else store
         self.name = f"rank {rank} on {socket.gethostname()}"
         self._store.set(f"name/{rank}", self.name)
         # The store lives in rank 0 or in its torchrun, and cannot be asked for the name once it is gone.

@@ -16,7 +16,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from shardtrain.runtime import device as devices
 from shardtrain.runtime.errors import OtherRankFailed, ShardtrainError
 from shardtrain.runtime.launchers import adopt_slurm_environment
-from shardtrain.runtime.private import set_timeout
 from shardtrain.runtime.rendezvous import meet
 from shardtrain.runtime.watchdog import Watchdog
 
@@ -34,7 +33,7 @@ class Channel:
     """
 
     def __init__(self) -> None:
-        self.group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+        self.group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * dist.get_world_size()
@@ -113,7 +112,7 @@ class World:
             if self.timeout:
                 # A mesh's groups would otherwise have the backend's default, which for NCCL is ten minutes.
                 for group in self._meshes[shard_count].get_all_groups():
-                    set_timeout(group, self.timeout)
+                    group.set_timeout(self.timeout)
         return self._meshes[shard_count]
 
 

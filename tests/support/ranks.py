@@ -9,6 +9,7 @@ import socket
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import cloudpickle
@@ -36,6 +37,8 @@ def _rank_main(work, environment, folder, directory):
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("error", category=category, module="shardtrain")
     result = pickle.loads(work)()
     (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(result))
     sys.stdout.flush()
