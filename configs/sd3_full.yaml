@@ -19,7 +19,6 @@ lr_warmup_steps: 500
 max_train_steps: 10000
 
 mixed_precision: bf16
-gradient_checkpointing: true
 checkpointing_steps: 500
 checkpoints_total_limit: 3
 validation_steps: 500

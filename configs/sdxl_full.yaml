@@ -18,7 +18,6 @@ max_train_steps: 10000
 use_ema: true
 
 mixed_precision: bf16
-gradient_checkpointing: true
 checkpointing_steps: 500
 checkpoints_total_limit: 3
 validation_steps: 500

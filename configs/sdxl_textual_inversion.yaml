@@ -12,7 +12,6 @@ learning_rate: 5e-4
 max_train_steps: 3000
 
 mixed_precision: bf16
-gradient_checkpointing: true
 checkpointing_steps: 500
 checkpoints_total_limit: 3
 validation_steps: 250

@@ -14,10 +14,10 @@ from shardtrain.checkpoint.export import ExportOptions, is_model_weights, source
 from shardtrain.checkpoint.gather import writing
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.checkpoint.model_files import model_export
-from shardtrain.checkpoint.tensorfile import CHUNK_BYTES, Chunk, TensorSpec
-from shardtrain.checkpoint.tensors import TORCH_DTYPES, bytes_of, spec_of
 from shardtrain.runtime.errors import ShardtrainError, first_few
 from shardtrain.runtime.files import read_json
+from shardtrain.runtime.tensorfile import CHUNK_BYTES, Chunk, TensorSpec
+from shardtrain.runtime.tensors import TORCH_DTYPES, bytes_of, spec_of
 from shardtrain.sharding.building import empty_model
 
 _RECORDS = {

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.tensorfile import (
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.files import write_json
+from shardtrain.runtime.tensorfile import (
     Chunk,
     TensorSource,
     TensorSpec,
@@ -16,8 +18,6 @@ from shardtrain.checkpoint.tensorfile import (
     widest_first,
     write_file,
 )
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import write_json
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _UNITS |= {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
@@ -107,7 +107,7 @@ def write_export(export: Export, source: TensorSource, folder: Path, options: Ex
 
 def _convert(key: str, chunk: Chunk, stored: str, wanted: str, scale: float) -> Chunk:
     # Imported only now, because importing torch takes longer than a plain export does.
-    from shardtrain.checkpoint.tensors import bytes_of, converted
+    from shardtrain.runtime.tensors import bytes_of, converted
 
     values = converted(chunk, stored, wanted, scale)
     if wanted == "F16" and values.isinf().any():

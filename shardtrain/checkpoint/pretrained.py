@@ -11,11 +11,11 @@ from shardtrain.checkpoint.adapters import lora_export
 from shardtrain.checkpoint.export import ExportOptions, is_model_weights, parse_size, write_export
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.checkpoint.model_files import model_export
-from shardtrain.checkpoint.tensorfile import Chunk, TensorSpec
-from shardtrain.checkpoint.tensors import bytes_of, spec_of
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.files import publishing
 from shardtrain.runtime.private import unwrapped
+from shardtrain.runtime.tensorfile import Chunk, TensorSpec
+from shardtrain.runtime.tensors import bytes_of, spec_of
 from shardtrain.runtime.world import World, join
 from shardtrain.sharding.shards import gathered
 from shardtrain.sharding.unwrapping import stock_state

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import xxhash
 
 from shardtrain.checkpoint.manifest import EMA, MODEL, SHARDS, DamagedCheckpoint, Manifest, checksum
-from shardtrain.checkpoint.tensorfile import CHUNK_BYTES, Chunk, TensorSpec, decode_header
+from shardtrain.runtime.tensorfile import CHUNK_BYTES, Chunk, TensorSpec, decode_header
 
 # Keys of a shard file's metadata. The first is the one that torch's HuggingFaceStorageReader reads.
 OFFSETS_KEY = "DCP_SHARDING_INFO"

@@ -8,7 +8,7 @@ import torch
 
 from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, DamagedCheckpoint
 from shardtrain.checkpoint.reader import Checkpoint, Group
-from shardtrain.checkpoint.tensors import TORCH_DTYPES, bytes_of
+from shardtrain.runtime.tensors import TORCH_DTYPES, bytes_of
 from shardtrain.runtime.world import World
 from shardtrain.sharding.weights import LazyTensor, Weights
 

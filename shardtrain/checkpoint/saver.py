@@ -1,7 +1,6 @@
 """Saving a checkpoint in the background, whole or not at all."""
 
 import shutil
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -18,7 +17,9 @@ from shardtrain.runtime import device as devices
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.files import scratch_path, sync, sync_tree
 from shardtrain.runtime.host import available_host_bytes
+from shardtrain.runtime.host_buffers import host_buffers
 from shardtrain.runtime.log import format_bytes, log
+from shardtrain.runtime.threads import in_background
 from shardtrain.runtime.world import Channel, World
 from shardtrain.sharding.shards import LocalRows
 
@@ -36,8 +37,21 @@ class Saver:
         # Its own channel, so that the saving thread's collectives never interleave with the trainer's.
         self._channel = Channel()
         # Kept between saves: allocating, and on CUDA pinning, costs more than the copy.
-        self._staging: dict[str, torch.Tensor] = {}
+        self._staging: Future[dict[str, torch.Tensor]] | None = None
+        self._staged_names: set[str] = set()
         self._pending: Future[None] | None = None
+
+    def prepare(self, parts: dict[str, LocalRows]) -> None:
+        """Allocate the staging copy in the background, so that the first save is as quick as the rest."""
+        parts = _own_share(parts)
+        # All ranks allocate again if any must, since the check for room is a collective.
+        if not self._background or not self._world.channel.any(not parts.keys() <= self._staged_names):
+            return
+        self._drop_staging()
+        like = {name: torch.empty(p.rows.shape, dtype=p.rows.dtype, device="meta") for name, p in parts.items()}
+        if self._has_room(sum(tensor.nbytes for tensor in like.values())):
+            self._staging = in_background("staging", lambda: host_buffers(like, self._world.device))
+            self._staged_names = set(parts)
 
     def save(
         self,
@@ -50,23 +64,19 @@ class Saver:
     ) -> None:
         """Return as soon as `parts` may change again. Rank 0 calls `afterwards` once `path` is complete."""
         self.wait()
-        # Replicas share the tensors out before staging, so that the hosts hold one copy between them.
-        parts = {name: part for name, part in parts.items() if crc32(name.encode()) % part.copies == part.copy_index}
-        if blocking or not self._background or not self._has_room(parts):
+        if not blocking:
+            self.prepare(parts)
+        parts = _own_share(parts)
+        if blocking or self._staging is None:
             self._write(path, parts, manifest, afterwards)
             return
-        staged = {name: replace(part, rows=self._stage(name, part.rows)) for name, part in parts.items()}
+        buffers = self._staging.result()
+        staged = {
+            name: replace(part, rows=buffers[name].copy_(part.values(), non_blocking=True), dequantize=None)
+            for name, part in parts.items()
+        }
         devices.synchronize(self._world.device)
-        pending = self._pending = Future()
-
-        def work() -> None:
-            try:
-                self._write(path, staged, manifest, afterwards)
-                pending.set_result(None)
-            except Exception as error:  # noqa: BLE001 - `wait` raises it in the training thread
-                pending.set_exception(error)
-
-        threading.Thread(target=work, name="checkpoint", daemon=True).start()
+        self._pending = in_background("checkpoint", lambda: self._write(path, staged, manifest, afterwards))
 
     def check(self) -> None:
         """Raise, on all ranks at the same call, if the background save has failed."""
@@ -81,31 +91,28 @@ class Saver:
     def release(self) -> None:
         """Free the staging copy, after the last save."""
         self.wait()
-        self._staging.clear()
-        devices.release_pinned_memory(self._world.device)
+        self._drop_staging()
 
     def let_finish(self, seconds: float) -> None:
         """For a rank about to die of something else: do not take the save down with it."""
         if self._pending is not None:
             wait([self._pending], seconds)
 
-    def _has_room(self, parts: dict[str, LocalRows]) -> bool:
-        sizes = [part.rows.nbytes for name, part in parts.items() if name not in self._staging]
-        needed = sum(devices.host_allocation_bytes(size, self._world.device) for size in sizes)
+    def _drop_staging(self) -> None:
+        if self._staging is not None:
+            wait([self._staging])
+            self._staging, self._staged_names = None, set()
+            devices.release_pinned_memory(self._world.device)
+
+    def _has_room(self, needed: int) -> bool:
         on_node = needed * self._world.ranks_on_node
-        if self._world.channel.any(needed > 0 and on_node > _STAGING_SHARE * available_host_bytes()):
+        if self._world.channel.any(on_node > _STAGING_SHARE * available_host_bytes()):
             log.warning(
                 f"the host has no room for a staging copy of {format_bytes(on_node)}, "
                 "so training will wait for each checkpoint"
             )
             self._background = False
         return self._background
-
-    def _stage(self, name: str, rows: torch.Tensor) -> torch.Tensor:
-        if name not in self._staging:
-            pinned = devices.uses_pinned_memory(self._world.device)
-            self._staging[name] = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=pinned)
-        return self._staging[name].copy_(rows, non_blocking=True)
 
     def _write(
         self, path: Path, parts: dict[str, LocalRows], manifest: Manifest, afterwards: Callable[[], None]
@@ -130,3 +137,8 @@ class Saver:
         sync_tree(scratch)
         scratch.rename(path)
         sync(path.parent)
+
+
+def _own_share(parts: dict[str, LocalRows]) -> dict[str, LocalRows]:
+    """Replicas share the tensors out before staging, so that the hosts hold one copy between them."""
+    return {name: part for name, part in parts.items() if crc32(name.encode()) % part.copies == part.copy_index}

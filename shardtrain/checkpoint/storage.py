@@ -19,10 +19,10 @@ from torch.futures import Future
 
 from shardtrain.checkpoint.manifest import ShardFile, checksum
 from shardtrain.checkpoint.reader import CHECKSUMS_KEY, OFFSETS_KEY, shard_filename
-from shardtrain.checkpoint.tensorfile import encode_header, widest_first, write_file
-from shardtrain.checkpoint.tensors import bytes_of, spec_of
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.files import sync
+from shardtrain.runtime.tensorfile import encode_header, widest_first, write_file
+from shardtrain.runtime.tensors import bytes_of, spec_of
 from shardtrain.sharding.shards import LocalRows
 
 
@@ -81,7 +81,7 @@ class _Writer(dcp.StorageWriter):
         specs = widest_first({name: spec_of(self._parts[name].rows) for name in names})
         checksums = {}
         for name in specs:
-            rows = self._parts[name].rows
+            rows = self._parts[name].values()
             if rows.is_floating_point() and rows.numel() and not all(map(torch.isfinite, rows.aminmax())):
                 raise ShardtrainError(f"{name} is not finite, so training has diverged")
             checksums[name] = checksum(bytes_of(rows))
@@ -89,7 +89,7 @@ class _Writer(dcp.StorageWriter):
         header = encode_header(specs, {OFFSETS_KEY: json.dumps(offsets), CHECKSUMS_KEY: json.dumps(checksums)})
         path = self._checkpoint / filename
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_file(path, header, (bytes_of(self._parts[name].rows) for name in specs))
+        write_file(path, header, (bytes_of(self._parts[name].values()) for name in specs))
         # Each rank syncs its own files: on a network file system, no other node can.
         sync(path)
         return ShardFile(path.stat().st_size, len(header), checksum(header))

@@ -24,7 +24,12 @@ _ENVIRONMENT = {
     "FSDP_TRANSFORMER_CLS_TO_WRAP": "fsdp_transformer_layer_cls_to_wrap",
 }
 # Giving one of these overrides everything in its group.
-_GROUPS = (("wrap_policy", "wrap_classes"), ("wrap_policy", "wrap_min_params"))
+_GROUPS = (
+    ("wrap_policy", "wrap_classes"),
+    ("wrap_policy", "wrap_min_params"),
+    ("global_batch_size", "gradient_accumulation_steps"),
+    ("recompute", "gradient_checkpointing"),
+)
 
 
 def accelerate_settings(path: Path | None, given: dict[str, Any]) -> dict[str, Any]:

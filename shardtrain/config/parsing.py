@@ -18,8 +18,14 @@ from shardtrain.runtime.log import log
 
 Settings = dict[str, Any]
 
-# Pairs that say one thing in two ways, of which the second wins. Giving the first drops a weaker source's second.
-_ALTERNATIVES = {"validation_steps": "validation_epochs", "num_train_epochs": "max_train_steps"}
+# Settings that say one thing in different ways. Giving a key drops what a weaker source says of its values.
+_DISPLACES = {
+    "validation_steps": ("validation_epochs",),
+    "num_train_epochs": ("max_train_steps",),
+    "global_batch_size": ("train_batch_size", "gradient_accumulation_steps"),
+    "recompute": ("gradient_checkpointing",),
+    "gradient_checkpointing": ("recompute",),
+}
 # They are about one start, not about the run. Replayed from run.yaml, they would delete or rewind it.
 _NOT_RECORDED = ("overwrite_output_dir", "resume_from_checkpoint", "stop_file", "accelerate_config")
 
@@ -65,7 +71,7 @@ def given_settings(arguments: argparse.Namespace) -> Settings:
 
 
 def overridden(weaker: Settings, stronger: Settings) -> Settings:
-    displaced = {second for first, second in _ALTERNATIVES.items() if first in stronger}
+    displaced = {name for given, names in _DISPLACES.items() if stronger.get(given) is not None for name in names}
     return {name: value for name, value in weaker.items() if name not in displaced} | stronger
 
 
@@ -120,6 +126,7 @@ def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Set
     hidden = {
         *leave_out,
         *_NOT_RECORDED,
+        "gradient_checkpointing",  # It has become `recompute`.
         *(name for name, option in OPTIONS.items() if option.field.metadata["secret"]),
     }
     if config.instance_prompt is not None:

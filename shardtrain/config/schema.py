@@ -43,7 +43,9 @@ class TrainConfig:
         "For a single-file model: a pipeline folder or Hub id with its configs. By default diffusers infers it.",
     )
     pretrained_vae_model_name_or_path: str | None = setting(None, "A VAE to use instead of the base model's.")
-    upcast_vae: bool = setting(False, "Run the VAE in fp32. Under fp16, one marked force_upcast always does.")
+    upcast_vae: bool = setting(
+        False, "Run the VAE in fp32, as diffusers' SDXL scripts do. Under fp16, one marked force_upcast always does."
+    )
     tokenizer_name: str | None = setting(None, "A tokenizer to use instead of the base model's first.")
     max_sequence_length: int = setting(77, "How many tokens of a caption T5 reads.", at_least=1, at_most=512)
     model_config_name_or_path: str | None = setting(
@@ -151,8 +153,13 @@ class TrainConfig:
     seed: int | None = setting(
         None, "Decides all that is random. By default one is drawn, and recorded.", section="Optimisation"
     )
-    train_batch_size: int = setting(4, "Samples for each rank in one forward pass.", at_least=1)
-    gradient_accumulation_steps: int = setting(1, "Forward passes in one update.", at_least=1)
+    global_batch_size: int | None = setting(
+        None,
+        "Samples in one update, over all ranks. The planner chooses whichever of the next two is not given.",
+        at_least=1,
+    )
+    train_batch_size: int | None = setting(4, "Samples for each rank in one forward pass.", at_least=1)
+    gradient_accumulation_steps: int | None = setting(1, "Forward passes in one update.", at_least=1)
     num_train_epochs: int = setting(1, "Passes over the data.", at_least=1, aliases=("num_epochs",))
     max_train_steps: int | None = setting(None, "Updates in all. Wins over num_train_epochs.", at_least=1)
     learning_rate: float = setting(5e-6, "The peak learning rate.", above=0)
@@ -194,7 +201,12 @@ class TrainConfig:
     mixed_precision: Literal["no", "bf16", "fp16"] = setting(
         "no", "The precision of computation and of frozen weights."
     )
-    gradient_checkpointing: bool = setting(False, "Recompute activations in the backward pass, in frozen models too.")
+    recompute: Literal["auto", "off", "selective", "full"] = setting(
+        "auto",
+        "Activation checkpointing, in frozen models too. selective keeps the results of matrix products, convolutions "
+        "and attention; auto recomputes the least that fits.",
+    )
+    gradient_checkpointing: bool = setting(False, "The same as --recompute full.")
     defer_gradient_sync: Literal["auto", "on", "off"] = setting(
         "auto", "Accumulate whole gradients on each rank, and reduce them once an update."
     )

@@ -81,27 +81,27 @@ def _stacked(encodings: list[Encoding]) -> Encoding:
 
 
 class _Batches(Dataset[Batch | ShardtrainError]):
-    def __init__(self, stream: SampleStream, precomputed: Precomputed) -> None:
+    def __init__(self, stream: SampleStream, precomputed: Precomputed, size: int) -> None:
         self._stream = stream
+        self._size = size
         self._precomputed = precomputed
 
     def __getitem__(self, position: int) -> Batch | ShardtrainError:
         config = self._stream.config
-        visits = self._stream.visits(range(position, position + config.train_batch_size))
+        visits = self._stream.visits(range(position, position + self._size))
         try:
-            return collate(visits, config.train_batch_size, config.image_interpolation_mode, self._precomputed)
+            return collate(visits, self._size, config.image_interpolation_mode, self._precomputed)
         except ShardtrainError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
 
 
 def updates(
-    stream: SampleStream, precomputed: Precomputed, world: World, start: int, stop: int
+    stream: SampleStream, precomputed: Precomputed, world: World, size: int, start: int, stop: int
 ) -> Generator[list[Batch], None, None]:
-    """This rank's batches for each update between two positions in the stream. Close it to end the workers."""
+    """Yield this rank's batches of `size` for each update between two positions. Close it to end the workers."""
     config = stream.config
-    size = config.train_batch_size
     loader = DataLoader(
-        _Batches(stream, precomputed),
+        _Batches(stream, precomputed, size),
         batch_size=None,
         sampler=range(start + world.rank * size, stop, world.size * size),
         num_workers=config.dataloader_num_workers,
@@ -114,6 +114,6 @@ def updates(
         if isinstance(batch, ShardtrainError):
             raise batch
         update.append(batch)
-        if len(update) == config.gradient_accumulation_steps:
+        if len(update) * size * world.size == stream.global_batch:
             yield update
             update = []

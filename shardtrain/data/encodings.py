@@ -10,13 +10,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from shardtrain.checkpoint.tensorfile import TensorSpec, decode_header
-from shardtrain.checkpoint.tensors import TORCH_DTYPES, bytes_of
 from shardtrain.data.images import Frame
 from shardtrain.data.items import CheckedPicture
 from shardtrain.data.scan import digest, file_digest
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.files import appearing_whole, cache_folder, stamp
+from shardtrain.runtime.tensorfile import TensorSpec, decode_header
+from shardtrain.runtime.tensors import TORCH_DTYPES, bytes_of
 
 Encoding = dict[str, torch.Tensor]
 

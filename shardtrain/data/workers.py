@@ -1,6 +1,5 @@
 """Sharing a list of jobs out among the ranks, and among threads within each."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,16 +19,12 @@ _MOST_THREADS = 16
 _JOBS_AHEAD = 4
 
 
-def _usable_cores() -> int:
-    """A scheduler may grant only some of a node's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Workers:
     def __init__(self, world: World, stop: StopRequest) -> None:
         self.world = world
         self.stop = stop
-        self._threads = min(_MOST_THREADS, max(1, _usable_cores() // world.ranks_on_node))
+        self.cores = max(1, int(world.core_share()))
+        self._threads = min(_MOST_THREADS, self.cores)
 
     def together(self) -> AbstractContextManager[None]:
         return self.world.channel.together()

@@ -55,7 +55,12 @@ def complete_config(settings: Settings, family: type[Family] | None) -> TrainCon
     """Fill in the defaults of diffusers' script for this family and method, and refuse what does not apply."""
     method = METHODS[settings.get("method", TrainConfig.method)]
     defaults = {**method.defaults, **(family.defaults(method.name) if family else {})}
-    config = TrainConfig(**overridden(defaults, settings))
+    batch_settings = ("train_batch_size", "gradient_accumulation_steps")
+    settings = {name: value for name, value in settings.items() if value is not None or name not in batch_settings}
+    if "gradient_checkpointing" in settings:
+        settings = {"recompute": "full" if settings["gradient_checkpointing"] else "off", **settings}
+    left_to_planner: Settings = dict.fromkeys(batch_settings) if settings.get("global_batch_size") else {}
+    config = TrainConfig(**left_to_planner | overridden(defaults, settings))
     for name, owner in sorted(foreign_settings(family, method).items()):
         if is_changed(config, name):
             this = f"{family.name} {method.name}" if family else method.name

@@ -18,9 +18,14 @@ def trains(model: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in model.parameters())
 
 
-def is_wrapped(name: str, model: nn.Module, layout: Layout) -> bool:
+def uses_fsdp(config: TrainConfig, layout: Layout) -> bool:
+    """What is neither sharded nor offloaded does not pay for FSDP."""
+    return layout.strategy != "none" or config.cpu_offload
+
+
+def is_wrapped(name: str, model: nn.Module, config: TrainConfig, layout: Layout) -> bool:
     # A VAE is small, and a pipeline would need it whole on every rank anyway.
-    return trains(model) or (layout.shard_frozen and name != "vae")
+    return uses_fsdp(config, layout) and (trains(model) or (layout.shard_frozen and name != "vae"))
 
 
 def wrap_policy(config: TrainConfig) -> Policy:
@@ -32,21 +37,21 @@ def wrap_policy(config: TrainConfig) -> Policy:
     return block_policy(config.wrap_min_params)
 
 
-def set_modes(name: str, model: Any, family: Family) -> None:
-    """What does not depend on the layout: dtypes and mode, then activation checkpointing, then compilation."""
-    config, is_trained = family.config, trains(model)
+def set_modes(name: str, model: Any, family: Family, recompute: str) -> None:
+    """Set the dtypes, the mode and the activation checkpointing."""
+    is_trained = trains(model)
     set_storage_dtypes(model, frozen=family.storage_dtype(name))
     model.train(is_trained)
     # Gradients flow through the denoiser even when it is frozen.
-    if config.gradient_checkpointing and (is_trained or name == family.denoiser):
-        checkpoint_activations(model)
-    if config.compile and name not in family.encoders:
-        compile_blocks(model)
+    if is_trained or name == family.denoiser:
+        checkpoint_activations(model, recompute)
 
 
 def lay_out(name: str, model: Any, family: Family, layout: Layout) -> None:
-    set_modes(name, model, family)
-    if is_wrapped(name, model, layout):
+    set_modes(name, model, family, layout.recompute)
+    if family.config.compile and name not in family.encoders:
+        compile_blocks(model)
+    if is_wrapped(name, model, family.config, layout):
         shard(
             model,
             policy=wrap_policy(family.config),

@@ -1,57 +1,53 @@
-"""Settling the `auto` settings as a run starts: from exact sums, and one traced pass for the activations."""
+"""Settling the `auto` settings: the fastest layout that the flags allow and that fits."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from itertools import groupby
 
-from shardtrain.families.family import Family
-from shardtrain.planning.choice import (
-    Cluster,
-    candidates,
-    gathered_at_once,
-    validates,
-    validation_peak,
-    with_validation_mode,
-)
-from shardtrain.planning.footprint import Footprint, footprint
+from shardtrain.planning.choice import candidates
+from shardtrain.planning.estimator import Estimator, Prediction, with_validation_mode
 from shardtrain.planning.layout import Layout
-from shardtrain.planning.tracing import Tracer
 from shardtrain.runtime.log import format_bytes
 
-# Sharding a state this small could free no memory worth the traffic, so nothing needs tracing.
+# A run is not traced if its state is this small a share of a device, and its activations fit even at this many bytes
+# for each pixel, which is four times what Flux keeps.
 _NEGLIGIBLE_SHARE = 0.02
+_MOST_BYTES_A_PIXEL = 256 << 10
 
 
-def choose_layout(family: Family, absent: set[str], cluster: Cluster, earlier: dict[str, Any]) -> tuple[Layout, str]:
-    """The fastest layout that the flags allow and that fits, and why. `earlier` is that of a checkpoint, if any."""
-    config = family.config
+def choose_layout(estimator: Estimator, earlier: Layout | None = None) -> tuple[Layout, str]:
+    """Return the layout and the reason for it. `earlier` is that of a checkpoint, which is kept if the flags allow."""
+    config, cluster = estimator.family.config, estimator.cluster
     options = list(candidates(config, cluster))
-    for layout in options:
-        if all(earlier.get(name, "") == value for name, value in vars(layout).items() if name != "validation_mode"):
-            mode = earlier["validation_mode"] if config.validation_mode == "auto" else config.validation_mode
-            return replace(layout, validation_mode=mode), "as in the checkpoint"
-
-    tracer = Tracer(config, family.base, absent)
-    models = tracer.empty_models()[1]
-    activations = cache(lambda: tracer.unsharded_pass().peak_bytes)
-    held = footprint(family, models, absent, options[0], cluster.ranks)
-    negligible = held.resident + held.summoned < _NEGLIGIBLE_SHARE * cluster.device_bytes
-    sampling = cache(tracer.sampling_bytes if validates(family) and not negligible else lambda: 0)
-    if len(options) == 1 or negligible:
-        reason = "as the flags say" if len(options) == 1 else "the models are small"
-        return with_validation_mode(options[0], config, held, cluster, sampling), reason
-    for option in options:
-        held = footprint(family, models, absent, option, cluster.ranks)
-        layout = with_validation_mode(option, config, held, cluster, sampling)
-        validating = validation_peak(layout, held, sampling()) if validates(family) else 0
-        peak = max(_estimated_peak(layout, held, activations()), validating) + cluster.held_on_host(held)
-        if peak <= cluster.budget:
+    if earlier and (kept := replace(earlier, validation_mode=config.validation_mode)) in options:
+        return with_validation_mode(kept, earlier.validation_mode), "as in the checkpoint"
+    first, held = options[0], estimator.held(options[0])
+    if options == [with_validation_mode(first, "summon")]:
+        return first, "as the flags say"
+    is_negligible = held.resident + held.summoned < _NEGLIGIBLE_SHARE * cluster.device_bytes
+    if is_negligible and first.micro_batch * config.resolution**2 * _MOST_BYTES_A_PIXEL < cluster.budget:
+        return with_validation_mode(first, "summon"), "the models are small"
+    for prediction in predictions(estimator):
+        if fits := prediction.fits(cluster):
             break
-    verdict = "the fastest that fits" if peak <= cluster.budget else "the smallest, and it may not fit"
-    return layout, f"{verdict}: about {format_bytes(peak)} of {format_bytes(cluster.device_bytes)} a rank"
+    verdict = "the fastest that fits" if fits else "the smallest, and it may not fit"
+    sizes = f"about {format_bytes(prediction.needed(cluster))} of {format_bytes(cluster.device_bytes)} a rank"
+    return prediction.layout, f"{verdict}: {sizes}"
 
 
-def _estimated_peak(layout: Layout, held: Footprint, activations: int) -> int:
-    """An upper bound: gradients really grow only as activations shrink."""
-    deferred = held.unsharded_gradients if layout.defer_gradient_sync else 0
-    return held.resident + held.gradients + deferred + gathered_at_once(layout, held) + activations
+def predictions(estimator: Estimator) -> Iterator[Prediction]:
+    """Predict each way of sharding, fastest first, with the largest micro-batch that fits it.
+
+    More recomputation is tried only if none of them fits.
+    """
+    cluster = estimator.cluster
+    for _, layouts in groupby(candidates(estimator.family.config, cluster), lambda layout: layout.recompute):
+        any_fits = False
+        for _, alike in groupby(layouts, lambda layout: (layout.strategy, layout.shard_frozen)):
+            for layout in alike:
+                if (prediction := estimator.predict(layout)).fits(cluster):
+                    any_fits = True
+                    break
+            yield prediction
+        if any_fits:
+            return

@@ -1,13 +1,15 @@
 """The layouts that the user's flags allow, fastest first, and whether one fits."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
+from shardtrain.config.batch_size import batch_splits
 from shardtrain.config.schema import TrainConfig
 from shardtrain.families.family import Family, Models
 from shardtrain.planning.applying import trains
 from shardtrain.planning.footprint import Footprint
 from shardtrain.planning.layout import Layout
+from shardtrain.sharding.activations import RECOMPUTE_MODES
 
 # The rest is for the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
 USABLE_SHARE = 0.85
@@ -30,7 +32,26 @@ class Cluster:
 
 
 def candidates(config: TrainConfig, cluster: Cluster) -> Iterator[Layout]:
-    """In the order of the traffic that they need, where traffic between nodes counts most."""
+    """Recomputation costs the most time, then traffic, then a smaller micro-batch."""
+    for recompute in RECOMPUTE_MODES if config.recompute == "auto" else [config.recompute]:
+        for strategy, frozen, group in _shardings(config, cluster):
+            for micro_batch, accumulation in batch_splits(config, cluster.ranks):
+                for deferred in _deferrals(config, strategy, accumulation):
+                    yield Layout(
+                        strategy, frozen, group, config.validation_mode, deferred, recompute, micro_batch, accumulation
+                    )
+
+
+def _deferrals(config: TrainConfig, strategy: str, accumulation: int) -> tuple[bool, ...]:
+    if accumulation == 1 or strategy == "none":
+        return (False,)
+    if config.defer_gradient_sync == "auto":
+        return (True, False) if strategy == "grad_op" else (False,)
+    return (config.defer_gradient_sync == "on",)
+
+
+def _shardings(config: TrainConfig, cluster: Cluster) -> list[tuple[str, bool, int | None]]:
+    """List each strategy, whether it shards what is frozen, and its group. Traffic between nodes counts most."""
     ranks, group = cluster.ranks, config.shard_group_size or cluster.ranks_on_node
     order = [("none", False), ("grad_op", False), ("full", False), ("full", True)]
     if 1 < group < ranks and ranks % group == 0:
@@ -46,34 +67,7 @@ def candidates(config: TrainConfig, cluster: Cluster) -> Iterator[Layout]:
     if config.shard_frozen != "auto":
         wanted = config.shard_frozen == "on"
         order = [entry for entry in order if entry[1] == wanted] or [("full", wanted)]
-    for strategy, frozen in order:
-        layout = Layout(strategy, frozen, group if strategy == "hybrid" else None)
-        if config.gradient_accumulation_steps > 1 and strategy != "none":
-            if config.defer_gradient_sync == "on" or (config.defer_gradient_sync == "auto" and strategy == "grad_op"):
-                yield replace(layout, defer_gradient_sync=True)
-            if config.defer_gradient_sync == "on":
-                continue
-        yield layout
-
-
-def with_validation_mode(
-    layout: Layout, config: TrainConfig, held: Footprint, cluster: Cluster, sampling_bytes: Callable[[], int]
-) -> Layout:
-    if config.validation_mode != "auto":
-        return replace(layout, validation_mode=config.validation_mode)
-    fits = validation_peak(layout, held, sampling_bytes()) + cluster.held_on_host(held) <= cluster.budget
-    return replace(layout, validation_mode="summon" if fits else "sharded")
-
-
-def validation_peak(layout: Layout, held: Footprint, sampling_bytes: int) -> int:
-    if layout.validation_mode == "summon":
-        return held.resident + held.absent + held.summoned + sampling_bytes
-    return held.resident + held.absent + gathered_at_once(layout, held) + sampling_bytes
-
-
-def gathered_at_once(layout: Layout, held: Footprint) -> int:
-    """The unit that computes, the next one's gather, and the model's own unit; or all that is kept."""
-    return 3 * held.largest_unit + (held.gathered if layout.strategy in ("none", "grad_op") else 0)
+    return [(strategy, frozen, group if strategy == "hybrid" else None) for strategy, frozen in order]
 
 
 def likely_absent(family: Family, models: Models) -> set[str]:
@@ -94,20 +88,20 @@ def validates(family: Family) -> bool:
 
 def next_flag(config: TrainConfig, layout: Layout, ranks: int, *, in_validation: bool = False) -> str:
     """What to try after running out of memory: the cheapest saving that is not yet made."""
-    batch = config.train_batch_size
+    batch = layout.micro_batch
     smaller = max((size for size in range(1, batch) if batch % size == 0), default=0)
     savings = [
         (in_validation and layout.validation_mode == "summon", "--validation_mode sharded"),
         (layout.defer_gradient_sync, "--defer_gradient_sync off"),
         (config.mixed_precision == "no", "--mixed_precision bf16"),
-        (not config.gradient_checkpointing and not in_validation, "--gradient_checkpointing"),
+        (layout.recompute != "full" and not in_validation, "--recompute full"),
         (layout.strategy != "full", "--sharding_strategy full"),
         (not layout.shard_frozen and ranks > 1, "--shard_frozen on"),
         (config.use_ema and not (config.offload_ema or config.cpu_offload), "--offload_ema"),
         (
             smaller and not in_validation,
             f"--train_batch_size {smaller} --gradient_accumulation_steps "
-            f"{config.gradient_accumulation_steps * batch // (smaller or 1)}",
+            f"{layout.accumulation * batch // (smaller or 1)}",
         ),
         (not config.cpu_offload, "--cpu_offload"),
     ]

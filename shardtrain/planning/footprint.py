@@ -1,13 +1,16 @@
 """What a rank holds whatever it is computing: exact sums over the models' tensors."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+
+import torch
 
 from shardtrain.families.family import Family, Models
-from shardtrain.planning.applying import is_wrapped, trains, wrap_policy
+from shardtrain.planning.applying import is_wrapped, uses_fsdp
 from shardtrain.planning.layout import Layout
-from shardtrain.sharding.policies import own_parameters, select_units
+from shardtrain.sharding.data_parallel import trained_parameters
+from shardtrain.sharding.replica_share import assign_owners
 
 
 @dataclass(frozen=True)
@@ -25,33 +28,30 @@ class Footprint:
     absent: int
     # The whole copies that `summon` validation makes.
     summoned: int
-    # The trained models' weights when all are gathered, and their gradients when none is sharded.
-    gathered: int
-    unsharded_gradients: int
-    largest_unit: int
 
     @property
     def resident(self) -> int:
-        """Between updates."""
+        """What stays on the device between updates."""
         return self.weights + self.optimizer + self.ema
+
+
+def shard_values(parameter: torch.Tensor, shards: int) -> int:
+    """Count the values in one shard. FSDP pads the rows, so that all shards are alike."""
+    return math.ceil(len(parameter) / shards) * parameter.shape[1:].numel()
 
 
 def footprint(family: Family, models: Models, absent: set[str], layout: Layout, ranks: int) -> Footprint:
     """`models` are not sharded, and only their shapes are read."""
     config, shards, compute = family.config, layout.shard_count(ranks), family.dtype.itemsize
-    whole = sharded = trained = missing = summoned = gathered = unsharded_gradients = largest_unit = 0
+    whole = sharded = missing = summoned = 0
     for name, model in models.items():
-        wrapped, is_trained = is_wrapped(name, model, layout), trains(model)
+        wrapped = is_wrapped(name, model, config, layout)
         own_whole = sum(buffer.nbytes for buffer in model.buffers())
         own_sharded = 0
         for parameter in model.parameters():
             size = 4 if parameter.requires_grad else family.storage_dtype(name).itemsize
-            if parameter.requires_grad or (wrapped and layout.shard_frozen):
-                held = size * math.ceil(len(parameter) / shards) * parameter.shape[1:].numel()
-                own_sharded += held
-                trained += held * parameter.requires_grad
-                gathered += compute * parameter.numel() * is_trained
-                unsharded_gradients += 4 * parameter.numel() * parameter.requires_grad
+            if wrapped and (parameter.requires_grad or layout.shard_frozen):
+                own_sharded += size * shard_values(parameter, shards)
             else:
                 own_whole += size * parameter.numel()
             summoned += compute * parameter.numel() * wrapped
@@ -59,28 +59,25 @@ def footprint(family: Family, models: Models, absent: set[str], layout: Layout, 
             missing += own_whole + (0 if config.cpu_offload else own_sharded)
         else:
             whole, sharded = whole + own_whole, sharded + own_sharded
-        if wrapped:
-            largest_unit = max(largest_unit, compute * _largest_unit(model, family))
+
+    sizes = {name: 4 * shard_values(parameter, shards) for name, parameter in trained_parameters(models).items()}
+    trained, share = sum(sizes.values()), _largest_share(sizes, ranks // shards)
+    if compute < 4 and not uses_fsdp(config, layout):
+        whole += trained * compute // 4  # The copies in the compute dtype.
+    stepped = share if config.cpu_offload else trained
     # Two moments; in 8 bits, with an fp32 scale for every 256 values.
-    optimizer = trained // 2 + trained // 128 if config.use_8bit_adam else 2 * trained
-    ema = trained if config.use_ema else 0
-    on_device = 0 if config.cpu_offload else 1
-    device_ema = 0 if config.offload_ema else ema * on_device
-    return Footprint(
-        weights=whole + sharded * on_device,
-        gradients=trained * on_device,
-        optimizer=optimizer * on_device,
-        ema=device_ema,
-        host=(sharded + trained + optimizer) * (1 - on_device) + ema - device_ema,
-        staging=(3 * trained + ema) * shards // ranks if config.async_checkpointing else 0,
-        absent=missing,
-        summoned=summoned,
-        gathered=gathered,
-        unsharded_gradients=unsharded_gradients,
-        largest_unit=largest_unit,
-    )
+    optimizer = stepped // 2 + stepped // 128 if config.use_8bit_adam else 2 * stepped
+    ema = share if config.use_ema else 0
+    staging = 3 * trained * shards // ranks + ema if config.async_checkpointing else 0
+    if config.cpu_offload:
+        return Footprint(whole, 0, 0, 0, sharded + trained + optimizer + ema, staging, missing, summoned)
+    # An offloaded EMA has as much again in pinned buffers.
+    device_ema, host = (0, 2 * ema) if config.offload_ema else (ema, 0)
+    return Footprint(whole + sharded, trained, optimizer, device_ema, host, staging, missing, summoned)
 
 
-def _largest_unit(model: Any, family: Family) -> int:
-    units = [unit for _, unit in select_units(model, wrap_policy(family.config))]
-    return max(sum(parameter.numel() for parameter in own) for _, own in own_parameters(units))
+def _largest_share(sizes: dict[str, int], replicas: int) -> int:
+    shares: Counter[int] = Counter()
+    for name, owner in assign_owners(sizes, replicas).items():
+        shares[owner] += sizes[name]
+    return max(shares.values())

@@ -1,6 +1,7 @@
-"""How a run's models are spread over its devices."""
+"""How a run is spread over its devices. The result does not depend on any of it, beyond rounding."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,10 @@ class Layout:
     validation_mode: str = "summon"
     # Whether whole gradients accumulate on each rank, to be reduced once an update.
     defer_gradient_sync: bool = False
+    recompute: str = "off"
+    # Samples for each rank in one forward pass, and passes in one update.
+    micro_batch: int = 1
+    accumulation: int = 1
 
     def shard_count(self, ranks: int) -> int:
         """Over how many ranks one copy of a model is spread."""
@@ -21,5 +26,33 @@ class Layout:
         deferred = " --defer_gradient_sync on" if self.defer_gradient_sync else ""
         return (
             f"--sharding_strategy {self.strategy}{group} --shard_frozen {'on' if self.shard_frozen else 'off'} "
-            f"--validation_mode {self.validation_mode}{deferred}"
+            f"--validation_mode {self.validation_mode}{deferred} --recompute {self.recompute} "
+            f"--train_batch_size {self.micro_batch} --gradient_accumulation_steps {self.accumulation}"
+        )
+
+    def to_manifest(self) -> dict[str, Any]:
+        """These keys are part of the checkpoint format, whatever the fields come to be called."""
+        return {
+            "strategy": self.strategy,
+            "shard_frozen": self.shard_frozen,
+            "shard_group_size": self.shard_group_size,
+            "validation_mode": self.validation_mode,
+            "defer_gradient_sync": self.defer_gradient_sync,
+            "recompute": self.recompute,
+            "micro_batch": self.micro_batch,
+            "accumulation": self.accumulation,
+        }
+
+    @staticmethod
+    def from_manifest(stored: dict[str, Any], run_config: dict[str, Any]) -> "Layout":
+        """The first release kept the last three fields among the run's settings."""
+        return Layout(
+            stored["strategy"],
+            stored["shard_frozen"],
+            stored["shard_group_size"],
+            stored["validation_mode"],
+            stored["defer_gradient_sync"],
+            stored.get("recompute", "full" if run_config.get("gradient_checkpointing") else "off"),
+            stored.get("micro_batch", run_config["train_batch_size"]),
+            stored.get("accumulation", run_config["gradient_accumulation_steps"]),
         )

@@ -2,104 +2,83 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
-from shardtrain.families.base_model import BaseModel
 from shardtrain.families.family import Family
 from shardtrain.methods.loss import batch_loss
-from shardtrain.methods.recipe import make_blueprints, make_method
-from shardtrain.planning.applying import lay_out, set_modes, trains
-from shardtrain.planning.layout import Layout
-from shardtrain.planning.meter import Meter, metering
-from shardtrain.runtime.private import FakeTensorMode
+from shardtrain.methods.method import Blueprints
+from shardtrain.planning.applying import set_modes
+from shardtrain.planning.meter import Meter
+from shardtrain.planning.units import UnitName
+from shardtrain.runtime.private import FakeTensorMode, in_backward_pass, tree_leaves
+from shardtrain.sharding.data_parallel import trained_parameters
 from shardtrain.sharding.loading import assign
-from shardtrain.sharding.prefetch import learning_prefetch_order
-from shardtrain.sharding.shards import local
-from shardtrain.sharding.wrap import sync_gradients_on_backward
 
 _CPU = torch.device("cpu")
 
 
+class Stretch(NamedTuple):
+    """A part of a pass in which one unit computes, or none."""
+
+    unit: UnitName | None
+    is_backward: bool
+    # The most that is live, without the weights and their gradients.
+    activation_bytes: int
+    # The trained values whose gradients have been computed by its end.
+    gradient_values: int
+
+
 @dataclass(frozen=True)
 class Trace:
-    # The most that an update allocates beyond the resident state: activations, gradients and gathered weights.
-    peak_bytes: int
-    sent_bytes: float
+    """One forward and backward pass of the whole models. It holds for any sharding."""
+
+    stretches: list[Stretch]
     model_flops: int
 
 
 class Tracer:
-    """`absent` names the encoders that precomputed encodings replace."""
+    """`absent` names the encoders that precomputed encodings replace. The blueprints are left as they are."""
 
-    def __init__(self, config: TrainConfig, base: BaseModel, absent: set[str]) -> None:
-        # Neither compiling nor offloading changes what is allocated in a pass.
-        self._config = replace(config, compile=False, cpu_offload=False, lora_model_name_or_path=None)
-        self._base = replace(base, with_weights=False)
-        self._absent = absent
+    def __init__(self, family: Family, blueprints: Blueprints, absent: set[str]) -> None:
+        self._family, self._config, self._blueprints, self._absent = family, family.config, blueprints, absent
 
-    def empty_models(self) -> tuple[Family, dict[str, Any]]:
-        method = make_method(self._config, self._base)
-        return method.family, {name: blueprint.model for name, blueprint in make_blueprints(method).items()}
-
-    def update(self, layout: Layout) -> Trace:
-        """One update of the sharded models, as rank 0 of the current process group, which should be a fake one."""
-        passes = self._config.gradient_accumulation_steps
-        with self._faked(layout) as (family, models):
-            batch = self._batch(family, models, self._config.train_batch_size)
-            with _metering(models) as meter:
-                # One pass that accumulates and one that ends the update stand for any number.
-                for is_last in (False, True)[-min(passes, 2) :]:
-                    sent_before = meter.sent_bytes
-                    for model in filter(trains, models.values()):
-                        sync_gradients_on_backward(model, is_last, deferred=layout.defer_gradient_sync)
-                    with learning_prefetch_order(model for name, model in models.items() if name not in self._absent):
-                        loss = batch_loss(family, models, batch, _CPU)
-                    loss.backward()
-        # With deferred synchronisation, only the first pass gathers and only the last reduces.
-        repeats = 0 if layout.defer_gradient_sync and layout.strategy == "grad_op" else max(0, passes - 2)
-        return Trace(meter.peak_bytes, meter.sent_bytes + repeats * sent_before, 0)
-
-    def unsharded_pass(self) -> Trace:
-        """One forward and backward pass with no FSDP. The peak is that of the activations alone."""
-        with self._faked(None) as (family, models):
-            trained = [p for model in models.values() for p in model.parameters() if p.requires_grad]
-            for parameter in trained:
-                parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
-            batch = self._batch(family, models, self._config.train_batch_size)
-            with _metering(models) as meter:
-                batch_loss(family, models, batch, _CPU).backward()
-        return Trace(meter.peak_bytes, 0, meter.model_flops)
+    def training_pass(self, units: list[UnitName], recompute: str, micro_batch: int) -> Trace:
+        with self._faked(recompute) as models:
+            batch = self._batch(self._family, models, micro_batch)
+            with _meter(models) as meter:
+                recorder = _Recorder(models, units, meter)
+                batch_loss(self._family, models, batch, _CPU).backward()
+                recorder.move_to(None)
+        return Trace(recorder.stretches, meter.model_flops)
 
     def sampling_bytes(self) -> int:
         """The activations of making one image: a denoising step with guidance, then decoding."""
-        with self._faked(None) as (family, models), torch.no_grad():
+        family = self._family
+        with self._faked("off") as models, torch.no_grad():
             batch = self._batch(family, models, 2, encoded=set(family.encoders))
-            with _metering(models) as meter:
+            with _meter(models) as meter:
                 batch_loss(family, models, batch, _CPU)
                 if "vae" in models:
                     models["vae"].decode(batch.images["mean"][:1])
         return meter.peak_bytes
 
     @contextmanager
-    def _faked(self, layout: Layout | None) -> Iterator[tuple[Family, dict[str, Any]]]:
-        family, models = self.empty_models()
+    def _faked(self, recompute: str) -> Iterator[dict[str, Any]]:
+        models = {name: blueprint.copy().model for name, blueprint in self._blueprints.items()}
         for name, model in models.items():
-            if layout and name not in self._absent:
-                lay_out(name, model, family, layout)
-            else:
-                set_modes(name, model, family)
-                # Without FSDP, nothing else would cast the trained weights for computing.
-                nn.Module.to(model, family.storage_dtype(name))
+            set_modes(name, model, self._family, recompute)
+            # In a run, the trained weights are cast for computing too.
+            nn.Module.to(model, self._family.storage_dtype(name))
         with FakeTensorMode(allow_non_fake_inputs=True):
             for model in models.values():
-                assign(model, lambda name, empty: torch.empty(local(empty).shape, dtype=empty.dtype), _CPU)
-            yield family, models
+                assign(model, lambda name, empty: torch.empty(empty.shape, dtype=empty.dtype), _CPU)
+            yield models
 
     def _batch(self, family: Family, models: dict[str, Any], size: int, encoded: set[str] | None = None) -> Batch:
         config = self._config
@@ -118,7 +97,51 @@ class Tracer:
         return Batch(images, conditioning, captions, text, torch.empty(size, 6), list(range(size)), torch.empty(size))
 
 
-@contextmanager
-def _metering(models: dict[str, Any]) -> Iterator[Meter]:
-    with metering(tensor for model in models.values() for tensor in (*model.parameters(), *model.buffers())) as meter:
-        yield meter
+def _meter(models: dict[str, Any]) -> Meter:
+    return Meter(tensor for model in models.values() for tensor in (*model.parameters(), *model.buffers()))
+
+
+class _Recorder:
+    """Cuts a pass into stretches, at the points where FSDP would gather a unit."""
+
+    def __init__(self, models: dict[str, Any], units: list[UnitName], meter: Meter) -> None:
+        self.stretches: list[Stretch] = []
+        self._meter = meter
+        self._unit: UnitName | None = None
+        self._is_backward = False
+        self._gradient_values = 0
+        self._callers: list[UnitName | None] = []
+        self._reached: set[UnitName] = set()
+        for unit in units:
+            module = models[unit.component].get_submodule(unit.path)
+            module.register_forward_pre_hook(partial(self._enter, unit))
+            module.register_forward_hook(partial(self._leave, unit))
+        for parameter in trained_parameters(models).values():
+            parameter.register_post_accumulate_grad_hook(self._drop_gradient)
+
+    def move_to(self, unit: UnitName | None) -> None:
+        self.stretches.append(Stretch(self._unit, self._is_backward, self._meter.take_peak(), self._gradient_values))
+        self._unit, self._is_backward = unit, in_backward_pass()
+
+    def _enter(self, unit: UnitName, module: nn.Module, arguments: Any) -> None:
+        if not in_backward_pass():
+            self._callers.append(self._unit)
+            self.move_to(unit)
+
+    def _leave(self, unit: UnitName, module: nn.Module, arguments: Any, output: Any) -> None:
+        if not in_backward_pass():
+            self.move_to(self._callers.pop())
+            for tensor in tree_leaves(output):
+                if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+                    tensor.register_hook(partial(self._reach, unit))
+
+    def _reach(self, unit: UnitName, gradient: torch.Tensor) -> None:
+        # A stage's output is also that of its last block, which is the one that computes next.
+        is_around = self._is_backward and self._unit is not None and unit.encloses(self._unit)
+        if unit not in self._reached and not is_around:
+            self.move_to(unit)
+        self._reached.add(unit)
+
+    def _drop_gradient(self, parameter: torch.Tensor) -> None:
+        self._gradient_values += parameter.numel()
+        parameter.grad = None

@@ -3,7 +3,7 @@
 import os
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,6 +64,18 @@ def configure(device: torch.device, *, dtype: torch.dtype, deterministic: bool, 
         torch.set_float32_matmul_precision("high")
 
 
+def describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "CPU"
+    return f"{torch.cuda.get_device_name(device)}, {memory_bytes(device, 1) / 2**30:.0f} GiB"
+
+
+def driver_versions(device: torch.device) -> dict[str, str]:
+    if device.type != "cuda":
+        return {}
+    return {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+
+
 def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
@@ -83,11 +95,6 @@ def uses_pinned_memory(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def host_allocation_bytes(size: int, device: torch.device) -> int:
-    """torch rounds each pinned allocation up to a power of two."""
-    return 1 << (size - 1).bit_length() if size and uses_pinned_memory(device) else size
-
-
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy to the device without making the host wait for the work queued there."""
     if tensor.is_cpu and uses_pinned_memory(device):
@@ -103,6 +110,21 @@ def receive(tensor: torch.Tensor) -> list[float]:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def mark_queue(device: torch.device) -> Callable[[], None]:
+    """Return a function that waits for the work queued on the device so far. Any thread may call it."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event()
+    event.record()
+    return event.synchronize
+
+
+def use_in_this_thread(device: torch.device) -> None:
+    """A new thread starts on GPU 0, where pinning memory would create a context for every rank."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def release_cached_memory(device: torch.device) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -18,6 +20,16 @@ def show_messages(shown: bool = True) -> None:
     log.handlers = [_AboveProgressBar()]
     log.propagate = False
     log.setLevel(logging.INFO if shown else logging.CRITICAL)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Show neither messages nor progress bars for a block."""
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = False
 
 
 def progress_bar(description: str, total: int, unit: str, *, initial: int = 0, delay: float = 0) -> tqdm:

@@ -1,8 +1,6 @@
 """Every use of a private API of torch, torchao or transformers. Start here when a release breaks something."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,11 +8,16 @@ import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_any_only", "tree_leaves", "tree_map_only"]
+
+# torch 2.13 renamed these two, and deprecated the old names.
+all_gather_flat: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_flat: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 _FLAT_PARAMETER = "_flat_param"
 _WRAPPER_ATTRIBUTES = (
@@ -41,6 +44,25 @@ def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: floa
     torch._foreach_lerp_(tensors, ends, weight)
 
 
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor], *, non_blocking: bool = False) -> None:
+    torch._foreach_copy_(targets, sources, non_blocking)
+
+
+def views_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Cut `flat` into consecutive views with the shapes of `tensors`."""
+    return list(torch._utils._unflatten_dense_tensors(flat, tensors))
+
+
+def local_shard(tensor: DTensor) -> torch.Tensor:
+    """Return what `to_local` does, without its autograd node, which costs several times as much."""
+    return tensor._local_tensor
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own parameters as a dict to change in place. `setattr` is thirty times slower."""
+    return module._parameters
+
+
 def empty_pinned_cache() -> None:
     torch._C._host_emptyCache()
 
@@ -62,38 +84,6 @@ def in_backward_pass() -> bool:
 def clone_store(store: Any) -> dist.Store:
     """Open a second connection to a store. Before 2.14, torch's type stubs lack the method."""
     return store.clone()
-
-
-def group_size(boxed_group: torch.ScriptObject) -> int:
-    """Of a process group as the dispatcher passes it."""
-    return dist.ProcessGroup.unbox(boxed_group).size()
-
-
-@contextmanager
-def fake_process_group(size: int) -> Iterator[None]:
-    """Be rank 0 of `size` ranks whose collectives do nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
-@contextmanager
-def watching_resizes(on_resize: Callable[[torch.UntypedStorage], None]) -> Iterator[None]:
-    resize = torch.UntypedStorage.resize_
-
-    def watched(storage: torch.UntypedStorage, size: int) -> None:
-        resize(storage, size)
-        on_resize(storage)
-
-    torch.UntypedStorage.resize_ = watched  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        torch.UntypedStorage.resize_ = resize  # type: ignore[method-assign]
 
 
 def keep_hidden_states_available(unit: nn.Module) -> None:

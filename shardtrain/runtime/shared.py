@@ -25,9 +25,14 @@ def hosts_without(folder: Path, channel: Channel) -> list[str]:
         return mark.name
 
     mark = folder / channel.on_main(leave_mark)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not (seen := mark.exists()) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    reports = channel.gather((seen, socket.gethostname()))
+    reports = channel.gather((appears(mark), socket.gethostname()))
     channel.on_main(mark.unlink)
     return [f"rank {rank} on {host}" for rank, (seen, host) in enumerate(reports) if not seen]
+
+
+def appears(path: Path) -> bool:
+    """Wait a moment for a file that another node has made."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not (seen := path.exists()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return seen

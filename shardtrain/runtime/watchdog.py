@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import suppress
 from types import FrameType
 from typing import NoReturn, TypeVar
@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from shardtrain.runtime.errors import first_few
 from shardtrain.runtime.private import clone_store
+from shardtrain.runtime.threads import in_background
 
 T = TypeVar("T")
 
@@ -185,19 +186,10 @@ def _module_of(frame: FrameType) -> str:
 
 def _ask(request: Callable[[], T], seconds: float) -> T:
     """Use the store with a time limit. Its own does not cover a host that is frozen or unplugged."""
-    answer: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            answer.set_result(request())
-        except RuntimeError as error:
-            answer.set_exception(error)
-
-    thread = threading.Thread(target=work, name="store", daemon=True)
-    thread.start()
+    answer = in_background("store", request)
     for _ in range(round(seconds / _BEAT_SECONDS)):
-        if not answer.done():
-            thread.join(_BEAT_SECONDS)
+        if wait([answer], _BEAT_SECONDS).done:
+            break
     if not answer.done() or answer.exception():
         raise ConnectionError
     return answer.result()

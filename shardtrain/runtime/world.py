@@ -1,6 +1,7 @@
 """The ranks of a job, and how they agree with each other."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -91,6 +92,15 @@ class World:
     @cached_property
     def channel(self) -> Channel:
         return Channel()
+
+    def core_share(self) -> float:
+        """Count the cores that this rank may use, divided among the ranks that may use them too.
+
+        Every rank must call this.
+        """
+        host, cores = socket.gethostname(), os.sched_getaffinity(0)
+        neighbours = [other for other_host, other in self.channel.gather((host, cores)) if other_host == host]
+        return len(cores) / sum(not cores.isdisjoint(other) for other in neighbours)
 
     def node_by_node(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank, each node's first rank before the others, which then find its downloads."""

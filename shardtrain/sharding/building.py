@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,6 +28,11 @@ class Blueprint:
 
     model: Any
     weights: Weights
+
+    def copy(self) -> "Blueprint":
+        """Make a second skeleton without running the constructor, which can take seconds and gigabytes."""
+        buffers = {id(buffer): buffer.detach() for buffer in self.model.buffers()}
+        return Blueprint(deepcopy(self.model, buffers), self.weights)
 
 
 def empty_model(model_class: Any, config: dict[str, Any]) -> Any:

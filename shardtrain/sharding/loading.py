@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardtrain.runtime.device import is_host
 from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.hub import ModelLocation
 from shardtrain.runtime.world import join
@@ -70,9 +71,12 @@ def materialize(blueprint: Blueprint, device: torch.device, *, cpu_offload: bool
     def read(name: str, empty: torch.Tensor) -> torch.Tensor:
         if name not in blueprint.weights and not empty.is_meta:
             return empty
-        rows, is_shard = blueprint.weights[name].read(local_rows(empty)), isinstance(empty, DTensor)
-        # A whole frozen weight can stay in the mapped file. A slice would keep its whole source alive.
+        source, is_shard = blueprint.weights[name], isinstance(empty, DTensor)
+        # On the CPU, a whole frozen weight can stay in the mapped file. A slice would keep its whole source alive.
         private = is_shard or empty.requires_grad
+        if source.mapped is not None and is_host(device) and not private:
+            return source.mapped.to(empty.dtype)
+        rows = source.read(local_rows(empty))
         return rows.to("cpu" if cpu_offload and is_shard else device, empty.dtype, copy=private).contiguous()
 
     assign(blueprint.model, read, device)

@@ -1,11 +1,14 @@
 """The part of a tensor that this rank holds: a range of rows, which may be empty."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+
+from shardtrain.runtime.private import local_shard
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class LocalRows:
     # How many ranks hold these very rows, and which of them this is.
     copies: int = 1
     copy_index: int = 0
+    # Turns quantised rows into plain ones. It is called for one tensor at a time, so that only one is ever expanded.
+    dequantize: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "LocalRows":
@@ -28,6 +33,9 @@ class LocalRows:
             copies, index = copies // shards, index // shards
         return LocalRows(local(tensor), local_rows(tensor).start, tensor.shape, copies, index)
 
+    def values(self) -> torch.Tensor:
+        return self.dequantize(self.rows) if self.dequantize else self.rows
+
     @property
     def offsets(self) -> torch.Size:
         return torch.Size([self.first_row, *[0] * len(self.shape)][: len(self.shape)])
@@ -35,8 +43,7 @@ class LocalRows:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's rows, sharing their memory with `tensor`."""
-    with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    return (local_shard(tensor) if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def local_rows(tensor: torch.Tensor) -> slice:

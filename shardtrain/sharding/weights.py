@@ -4,6 +4,7 @@ import pickle
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch import nn
 from shardtrain.runtime.errors import ShardtrainError, first_few
 from shardtrain.runtime.hub import ModelLocation
 from shardtrain.runtime.log import log
+from shardtrain.runtime.tensorfile import read_header
+from shardtrain.runtime.tensors import bytes_of
 
 # The attention layers of early diffusers files, among them SD 1.x's VAE.
 _OLD_ATTENTION = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", ".to_out.0.": ".proj_attn."}
@@ -24,6 +27,8 @@ _OLD_ATTENTION = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", "
 class LazyTensor:
     shape: tuple[int, ...]
     read: Callable[[slice], torch.Tensor]
+    # The whole tensor as a view of its file, if it has one. The ranks of a host share such pages.
+    mapped: torch.Tensor | None = None
 
     @staticmethod
     def computed(shape: tuple[int, ...], compute: Callable[[], torch.Tensor]) -> "LazyTensor":
@@ -42,9 +47,9 @@ Weights = dict[str, LazyTensor]
 
 def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
     """The weights at `location` under the names that `model` uses. Fails unless they fit it."""
-    stored: dict[str, torch.Tensor] = {}
+    stored: Weights = {}
     for path in location.weight_files().parts:
-        stored.update(_map_file(path))
+        stored.update(file_weights(path))
     state = model.state_dict(keep_vars=True)
     found = {
         id(tensor): stored[spelling]
@@ -58,7 +63,7 @@ def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
             # A buffer that the file lacks keeps the value that the constructor computed.
             if isinstance(tensor, nn.Parameter):
                 problems.append(f"{name} is missing")
-        elif (shape := found[id(tensor)].shape) != tensor.shape:
+        elif (shape := found[id(tensor)].shape) != tuple(tensor.shape):
             problems.append(f"{name} has shape {list(shape)} instead of {list(tensor.shape)}")
     if problems:
         raise ShardtrainError(
@@ -67,7 +72,7 @@ def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
     known = {spelling for name in state for spelling in _spellings(name)}
     if unused := [key for key in stored if key not in known and not key.endswith("position_ids")]:
         log.warning(f"{location}: the {type(model).__name__} of its config has no use for {first_few(unused, 3)}")
-    return {name: LazyTensor.of(found[id(tensor)]) for name, tensor in state.items() if id(tensor) in found}
+    return {name: found[id(tensor)] for name, tensor in state.items() if id(tensor) in found}
 
 
 def _spellings(name: str) -> Iterator[str]:
@@ -79,14 +84,32 @@ def _spellings(name: str) -> Iterator[str]:
     yield name
 
 
-def _map_file(path: Path) -> dict[str, torch.Tensor]:
-    """Tensors backed by the file: untouched rows are never read, and ranks on a host share the pages."""
+def file_weights(path: Path) -> Weights:
+    """Open a file of weights without reading any."""
     if path.suffix != ".safetensors":
-        return load_pickled(path)
+        return {name: LazyTensor.of(tensor) for name, tensor in load_pickled(path).items()}
     try:
-        return load_file(path)
+        mapped, located = load_file(path), read_header(path)
     except (SafetensorError, OSError) as error:
         raise ShardtrainError(f"{path}: damaged or incomplete ({error})") from error
+    return {
+        name: LazyTensor(tuple(tensor.shape), partial(_read_rows, path, located[name][1], tensor.to("meta")), tensor)
+        for name, tensor in mapped.items()
+    }
+
+
+def _read_rows(path: Path, position: int, whole: torch.Tensor, rows: slice) -> torch.Tensor:
+    """One large read. On Lustre, BeeGFS and NFS, faulting the same bytes in page by page is many times slower."""
+    wanted = whole[rows] if whole.ndim else whole
+    tensor = torch.empty(wanted.shape, dtype=wanted.dtype)
+    try:
+        with path.open("rb") as file:
+            file.seek(position + int(wanted.storage_offset()) * wanted.itemsize)
+            if tensor.numel() and file.readinto(bytes_of(tensor)) != tensor.nbytes:
+                raise ShardtrainError(f"{path}: was cut short after it was opened")
+    except OSError as error:
+        raise ShardtrainError(f"{path}: {error.strerror}") from error
+    return tensor
 
 
 def load_pickled(path: Path) -> dict[str, Any]:

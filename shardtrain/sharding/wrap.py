@@ -97,20 +97,6 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def sync_gradients_on_backward(model: nn.Module, is_last: bool, *, deferred: bool) -> None:
-    """Call before each pass of an update. Only the last needs to cross between copies of a model.
-
-    If `deferred`, the others do not reduce at all: whole gradients accumulate, and gathered weights stay.
-    """
-    if not isinstance(model, FSDPModule):
-        return
-    if deferred:
-        model.set_requires_gradient_sync(is_last)
-        model.set_reshard_after_backward(is_last)
-    else:
-        model.set_requires_all_reduce(is_last)
-
-
 def describe(model: nn.Module) -> str:
     """A line on how the model is split, and what it costs this rank."""
     parameters = list(model.parameters())

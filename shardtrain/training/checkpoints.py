@@ -39,6 +39,13 @@ class Checkpoints:
         self._saved_step = step
         self._saved_at = time.monotonic()
 
+    def prepare(self, state: TrainState) -> None:
+        """Get ready for background saves, if any will come. Call this once the optimizer has its state."""
+        config, step, last = self._config, state.progress.step, self._duration.total_steps
+        intervals = filter(None, (config.checkpointing_steps, config.milestone_steps))
+        if config.checkpointing_minutes or any((last - 1) // steps > (step - 1) // steps for steps in intervals):
+            self.saver.prepare(state.parts())
+
     def due(self, step: int) -> bool:
         """A collective."""
         self.saver.check()

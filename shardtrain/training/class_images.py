@@ -1,8 +1,10 @@
 """DreamBooth's class images: the base model makes those that the user has not brought."""
 
+from collections.abc import Callable
 from itertools import count, islice
 from pathlib import Path
 
+from shardtrain.config.schema import TrainConfig
 from shardtrain.data.dataset import Item, class_image_names, load_class_images
 from shardtrain.data.workers import Workers
 from shardtrain.runtime.errors import ShardtrainError, first_few
@@ -13,9 +15,9 @@ from shardtrain.training.models import ModelSet
 from shardtrain.training.sampling import Request, Sampler
 
 
-def class_images(models: ModelSet, workers: Workers) -> list[Item]:
-    """Call before any training or resuming has changed the models. A collective."""
-    config, world = models.family.config, workers.world
+def class_images(config: TrainConfig, untrained_models: Callable[[], ModelSet], workers: Workers) -> list[Item]:
+    """Every rank must call this. The models are asked for only if images are lacking."""
+    world = workers.world
     if not config.with_prior_preservation:
         return []
     folder = Path(config.class_data_dir or "")
@@ -31,5 +33,9 @@ def class_images(models: ModelSet, workers: Workers) -> list[Item]:
             Request(config.class_prompt or "", None, size, derive_seed(config.run_seed, name), folder / name)
             for name in names
         ]
-        Sampler(models.family, world, workers.stop).from_models(models, requests)
+        models = untrained_models()
+        models.load(models.names)
+        with models.data_parallel().computing():
+            Sampler(models.family, world, workers.stop).from_models(models, requests)
+        models.unload(models.names)
     return load_class_images(config, workers)

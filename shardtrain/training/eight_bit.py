@@ -29,8 +29,8 @@ def stored_parts(name: str, part: LocalRows) -> dict[str, LocalRows]:
     moment: Any = part.rows
     scales_name = _scales_name(name, slice(part.first_row, part.first_row + len(moment)))
     return {
-        name: replace(part, rows=moment.dequantize().cpu()),
-        scales_name: LocalRows(moment.scale, 0, moment.scale.shape),
+        name: replace(part, dequantize=type(moment).dequantize),
+        scales_name: replace(part, rows=moment.scale, first_row=0, shape=moment.scale.shape),
     }
 
 

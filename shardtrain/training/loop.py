@@ -1,5 +1,6 @@
 """The training loop. It names no family and no method."""
 
+import math
 import time
 from collections.abc import Iterable
 
@@ -7,6 +8,7 @@ from shardtrain.data.batches import Batch
 from shardtrain.runtime.stop import Stopped, StopRequest
 from shardtrain.runtime.world import World
 from shardtrain.training.checkpoints import Checkpoints
+from shardtrain.training.hooks import around_update
 from shardtrain.training.reporting import Reporter
 from shardtrain.training.state import TrainState
 from shardtrain.training.step import train_step
@@ -23,14 +25,15 @@ def run_loop(
     world: World,
 ) -> None:
     """Returns, or raises Stopped, with the last finished update safely on disk."""
-    progress = state.progress
+    progress, is_prepared = state.progress, False
     try:
         if progress.step == 0 and validator.due(0):
             validator.run(state)
         started = time.perf_counter()
         for update in updates:
             waited = time.perf_counter() - started
-            result = train_step(state, update, world)
+            with around_update(state):
+                result = train_step(state, update, world)
             seconds = time.perf_counter() - started
             metrics = result._asdict()
             try:
@@ -38,6 +41,9 @@ def run_loop(
             finally:
                 reporter.log(metrics, seconds, waited)
             stop.raise_if_agreed()
+            if not is_prepared and math.isfinite(result.grad_norm):
+                checkpoints.prepare(state)
+                is_prepared = True
             if checkpoints.due(progress.step):
                 reporter.sync()
                 checkpoints.save(state)

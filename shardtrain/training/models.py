@@ -6,17 +6,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardtrain.families.family import Family
 from shardtrain.methods.method import Blueprints
-from shardtrain.planning.applying import lay_out, trains
+from shardtrain.planning.applying import lay_out, trains, uses_fsdp
 from shardtrain.planning.layout import Layout
 from shardtrain.runtime.device import release_cached_memory
 from shardtrain.runtime.log import log
 from shardtrain.runtime.stop import StopRequest
 from shardtrain.runtime.world import World
+from shardtrain.sharding.data_parallel import DataParallel, Sharded
 from shardtrain.sharding.loading import materialize
+from shardtrain.sharding.replicated import Replicated
 from shardtrain.sharding.wrap import describe
 
 
@@ -65,14 +66,11 @@ class ModelSet:
             if leaving := [name for name in absent if name in self.family.encoders and name not in self.trained]:
                 self.unload(leaving)
 
-    def parameters(self) -> dict[str, nn.Parameter]:
-        """What trains, as "<component>.<name>"."""
-        return {
-            f"{component}.{name}": parameter
-            for component in self.trained
-            for name, parameter in self.loaded[component].named_parameters()
-            if parameter.requires_grad
-        }
+    def data_parallel(self) -> DataParallel:
+        """Call this once, after the models that train are loaded."""
+        if uses_fsdp(self.family.config, self.layout):
+            return Sharded(dict(self.loaded), defer_sync=self.layout.defer_gradient_sync)
+        return Replicated(self.loaded, self.family.dtype, self._world)
 
 
 def state_of(models: dict[str, Any], names: set[str]) -> dict[str, torch.Tensor]:

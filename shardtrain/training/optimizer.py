@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from diffusers.optimization import get_scheduler
-from torch import nn
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.methods.method import Method
-from shardtrain.runtime.private import new_8bit_moment
-from shardtrain.sharding.shards import LocalRows, local, local_rows
+from shardtrain.runtime.private import new_8bit_moment, scale_all
+from shardtrain.sharding.data_parallel import DataParallel
+from shardtrain.sharding.replica_share import ReplicaShare
+from shardtrain.sharding.shards import LocalRows, local_rows
 from shardtrain.sharding.weights import Weights
 from shardtrain.training import eight_bit
 
@@ -31,15 +32,16 @@ def schedule(config: TrainConfig, total_steps: int, peak: float) -> Callable[[in
 
 class Optimizer:
     def __init__(
-        self, parameters: dict[str, nn.Parameter], method: Method, global_batch: int, total_steps: int
+        self, weights: DataParallel, share: ReplicaShare, method: Method, global_batch: int, total_steps: int
     ) -> None:
         config = method.config
-        self.parameters = parameters
-        # Adam is elementwise, so it works on the plain shards, and spares DTensor's dispatch for each of them.
-        self._shards = {name: local(parameter) for name, parameter in parameters.items()}
-        by_component: dict[str, list[torch.Tensor]] = {}
+        self._weights = weights
+        # On the host a step is dearer than a broadcast, so there each replica updates only its share.
+        self._share = share if config.cpu_offload else None
+        self._shards = {name: weights.shards[name] for name in (share.names if self._share else weights.shards)}
+        by_component: dict[str, list[torch.Tensor]] = {name.partition(".")[0]: [] for name in weights.shards}
         for name, shard in self._shards.items():
-            by_component.setdefault(name.partition(".")[0], []).append(shard)
+            by_component[name.partition(".")[0]].append(shard)
         groups: list[Any] = [
             {"params": members, **method.optimizer_options(name)} for name, members in by_component.items()
         ]
@@ -58,45 +60,37 @@ class Optimizer:
         """That of the first component that trains."""
         return self._peaks[0] * self._schedule(finished_steps)
 
-    def gradients(self) -> list[torch.Tensor]:
-        """This rank's shards of them, which `step` will apply. Zeros for a parameter that the loss does not reach.
-
-        FSDP gives it zeros or nothing, depending on where the units end, and weight decay would follow that.
-        """
-        gradients = []
-        for name, parameter in self.parameters.items():
-            shard = self._shards[name]
-            shard.data = local(parameter)  # FSDP may move a shard when it first runs, to pad or to pin it.
-            shard.grad = torch.zeros_like(shard) if parameter.grad is None else local(parameter.grad)
-            gradients.append(shard.grad)
-        return gradients
-
-    def step(self, finished_steps: int) -> None:
+    def step(self, gradients: dict[str, torch.Tensor], factor: float, finished_steps: int) -> None:
+        """Apply `gradients` times `factor`. Every rank must call this."""
+        if factor != 1 and self._shards:
+            scale_all([gradients[name] for name in self._shards], factor)
+        for name, shard in self._shards.items():
+            shard.grad = gradients[name]
         for group, peak in zip(self._adam.param_groups, self._peaks, strict=True):
             rate = peak * self._schedule(finished_steps)
             # torchao compiles its update, and would compile it again for each new number.
             group["lr"] = torch.tensor(rate) if self._in_8_bits else rate
         self._adam.step()
-
-    def zero_grad(self) -> None:
-        for tensor in (*self.parameters.values(), *self._shards.values()):
-            tensor.grad = None
+        for shard in self._shards.values():
+            shard.grad = None
+        if self._share:
+            self._share.broadcast(self._weights.shards)
 
     def state(self) -> dict[str, LocalRows]:
         parts = {}
-        for name, parameter in self.parameters.items():
-            for key, tensor in self._adam.state.get(self._shards[name], {}).items():
-                part = LocalRows.of(tensor) if key == "step" else replace(LocalRows.of(parameter), rows=tensor)
-                stored = f"{name}.{key}"
+        for name, shard in self._shards.items():
+            rows = LocalRows.of(self._weights.parameters[name])
+            for key, tensor in self._adam.state.get(shard, {}).items():
+                part = LocalRows.of(tensor) if key == "step" else replace(rows, rows=tensor)
+                part, stored = self._share.owned(part) if self._share else part, f"{name}.{key}"
                 parts.update(eight_bit.stored_parts(stored, part) if eight_bit.is_quantized(tensor) else {stored: part})
         return parts
 
     def restore(self, stored: Weights) -> None:
-        for name, parameter in self.parameters.items():
+        for name, shard in self._shards.items():
             if f"{name}.step" not in stored:
                 continue
-            shard, rows = self._shards[name], local_rows(parameter)
-            state = self._adam.state[shard]
+            rows, state = local_rows(self._weights.parameters[name]), self._adam.state[shard]
             step_device = "cpu" if self._in_8_bits else shard.device
             state["step"] = stored[f"{name}.step"].whole().to(step_device, torch.float32, copy=True)
             for key in ("exp_avg", "exp_avg_sq"):
@@ -108,7 +102,3 @@ class Optimizer:
                     eight_bit.restore(f"{name}.{key}", state[key], rows, stored)
                 else:
                     state[key].copy_(stored[f"{name}.{key}"].read(rows))
-
-    def release(self) -> None:
-        for holder in (self.parameters, self._shards, self._adam.state, self._adam.param_groups):
-            holder.clear()

@@ -8,7 +8,6 @@ from shardtrain.checkpoint.export import ExportOptions, is_model_weights, write_
 from shardtrain.checkpoint.folder import checkpoints_in, locked, set_aside
 from shardtrain.checkpoint.pipeline import write_pipeline
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.tensorfile import FLOAT_CODES
 from shardtrain.config.parsing import Settings, to_yaml
 from shardtrain.config.schema import TrainConfig
 from shardtrain.methods import METHODS
@@ -17,6 +16,7 @@ from shardtrain.runtime.errors import ShardtrainError, first_few
 from shardtrain.runtime.files import appearing_whole, publishing, remove, remove_scratch
 from shardtrain.runtime.log import log
 from shardtrain.runtime.shared import hosts_without
+from shardtrain.runtime.tensorfile import FLOAT_CODES
 from shardtrain.runtime.world import World
 from shardtrain.training.resume import ResumePoint
 

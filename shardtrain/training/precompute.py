@@ -1,15 +1,16 @@
 """Running the frozen encoders once for all of the data, instead of at every step."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from shardtrain.data.batches import Precomputed, load_pixels
-from shardtrain.data.encodings import EncodingStore, caption_key, picture_key, weights_digest
-from shardtrain.data.images import Frame, centred
+from shardtrain.data.encodings import Encoding, EncodingStore, caption_key, picture_key, weights_digest
+from shardtrain.data.images import Frame, Size, centred
 from shardtrain.data.items import CheckedPicture
 from shardtrain.data.scan import digest, file_digest
 from shardtrain.data.stream import SampleStream
@@ -23,9 +24,12 @@ from shardtrain.runtime.shared import hosts_without
 from shardtrain.training.models import ModelSet
 
 # Raise it when a change to decoding or encoding makes stored entries wrong.
-_ENCODING_VERSION = 1
-# Always filled up, since kernels round differently at other sizes, and a restart should give the same bits.
+_ENCODING_VERSION = 2
+# Batches are always filled up, since kernels round differently at other sizes, and a restart should give the same bits.
 _CAPTIONS_AT_ONCE = 8
+_IMAGES_AT_ONCE = 8
+# Large images go fewer at a time, so that the VAE's activations stay within a few GiB.
+_PIXELS_AT_ONCE = 2**21
 # `auto` leaves at least this share of the free disk to others, checkpoints among them.
 _AUTO_DISK_SHARE = 0.5
 # Storing and reading cost something too, so an encoding that is used barely more than once does not pay.
@@ -45,15 +49,16 @@ class _Plan(NamedTuple):
     missing_bytes: int
 
 
-def precompute(models: ModelSet, stream: SampleStream, samples_to_train: int, workers: Workers) -> Precomputed:
-    """Fill the stores that this run should use, and say what was chosen. A collective."""
-    family, config = models.family, stream.config
+def plan_encodings(
+    family: Family, trained: Collection[str], stream: SampleStream, samples_to_train: int, workers: Workers
+) -> dict[str, _Plan]:
+    """Decide whether "captions" and "images" are precomputed, and say so. Every rank must call this."""
+    config = stream.config
     if config.precompute == "off" or not family.encoders:
         if config.precompute == "on":
             raise ShardtrainError("--precompute on: this model has no encoders")
-        return Precomputed()
-    # Both are planned before either is begun, so that a refusal does not come after hours of work.
-    planner, notes = _Planner(models, stream, samples_to_train, workers), []
+        return {}
+    planner, notes = _Planner(family, trained, stream, samples_to_train, workers), []
     plans: dict[str, _Plan] = {}
     for kind, make_plan in (("captions", planner.captions), ("images", planner.images)):
         try:
@@ -66,7 +71,12 @@ def precompute(models: ModelSet, stream: SampleStream, samples_to_train: int, wo
                 raise ShardtrainError(f"--precompute on is not possible for {kind}: {reason}") from None
             notes.append(f"{kind} no ({reason})")
     log.info(f"Precomputed encodings: {'; '.join(notes)}." + (f" They are in {planner.root}." if plans else ""))
+    return plans
 
+
+def precompute(plans: dict[str, _Plan], models: ModelSet, workers: Workers) -> Precomputed:
+    """Fill the stores. Every rank must call this."""
+    family = models.family
     for kind, plan in plans.items():
         if plan.missing:
             (_encode_captions if kind == "captions" else _encode_images)(plan, models, workers)
@@ -93,8 +103,7 @@ def _encode_captions(plan: _Plan, models: ModelSet, workers: Workers) -> None:
             texts = [plan.inputs[key] for key in keys] + [""] * (_CAPTIONS_AT_ONCE - len(keys))
             encoded = family.encode_text(models.loaded, texts, world.device)
             with workers.together():
-                for row, key in enumerate(keys):
-                    plan.store.add(key, {field: tensor[row].to(family.dtype) for field, tensor in encoded.items()})
+                _store_rows(plan.store, keys, {field: tensor.to(family.dtype) for field, tensor in encoded.items()})
             bar.update(len(keys))
             if workers.stop.agreed():
                 break
@@ -102,7 +111,16 @@ def _encode_captions(plan: _Plan, models: ModelSet, workers: Workers) -> None:
 
 def _encode_images(plan: _Plan, models: ModelSet, workers: Workers) -> None:
     family, world = models.family, workers.world
-    mine = plan.missing[world.rank :: world.size]
+    by_size: dict[Size, list[str]] = {}
+    for key in plan.missing[world.rank :: world.size]:
+        by_size.setdefault(plan.inputs[key][1].size, []).append(key)
+    mine = [key for keys in by_size.values() for key in keys]
+    batches = [
+        (keys[first : first + count], count)
+        for (width, height), keys in by_size.items()
+        for count in [max(1, min(_IMAGES_AT_ONCE, _PIXELS_AT_ONCE // (width * height)))]
+        for first in range(0, len(keys), count)
+    ]
 
     def load(key: str) -> torch.Tensor:
         picture, frame = plan.inputs[key]
@@ -115,13 +133,21 @@ def _encode_images(plan: _Plan, models: ModelSet, workers: Workers) -> None:
         torch.no_grad(),
         progress_bar("encoding images", len(mine), "image", delay=2) as bar,
     ):
-        for key, pixels in zip(mine, workers.ahead(load, mine), strict=True):
+        loaded = workers.ahead(load, mine)
+        for keys, count in batches:
             if workers.stop.noticed():
                 break
-            encoded = family.encode_pixels(models.loaded, send(pixels[None], world.device))
-            plan.store.add(key, {field: tensor[0] for field, tensor in encoded.items()})
-            bar.update()
+            pixels = list(islice(loaded, len(keys)))
+            filled = torch.stack(pixels + pixels[-1:] * (count - len(keys)))
+            _store_rows(plan.store, keys, family.encode_pixels(models.loaded, send(filled, world.device)))
+            bar.update(len(keys))
         plan.store.flush()
+
+
+def _store_rows(store: EncodingStore, keys: list[str], encoded: Encoding) -> None:
+    on_host = {field: tensor.cpu() for field, tensor in encoded.items()}
+    for row, key in enumerate(keys):
+        store.add(key, {field: tensor[row] for field, tensor in on_host.items()})
 
 
 def _text_encoders(family: Family) -> list[str]:
@@ -131,11 +157,13 @@ def _text_encoders(family: Family) -> list[str]:
 class _Planner:
     """Decides what is to be encoded, without loading a model. Its public methods are collectives."""
 
-    def __init__(self, models: ModelSet, stream: SampleStream, samples_to_train: int, workers: Workers) -> None:
-        self._family, self._config, self._stream, self._world = models.family, stream.config, stream, workers.world
+    def __init__(
+        self, family: Family, trained: Collection[str], stream: SampleStream, samples_to_train: int, workers: Workers
+    ) -> None:
+        self._family, self._config, self._stream, self._world = family, stream.config, stream, workers.world
         self._visits = samples_to_train * (2 if stream.class_items else 1)
         self._promised_bytes = 0
-        self.trains_text = any(name in models.trained for name in _text_encoders(self._family))
+        self.trains_text = any(name in trained for name in _text_encoders(self._family))
         self.root = Path(self._config.precompute_dir or cache_folder("encodings"))
 
     def captions(self) -> _Plan:

@@ -4,24 +4,31 @@ import socket
 import sys
 from importlib.metadata import version
 
+import torch
+
 from shardtrain import __version__
 from shardtrain.config.options import OPTIONS
 from shardtrain.config.parsing import Settings
 from shardtrain.runtime.errors import ShardtrainError, first_few
 from shardtrain.runtime.world import World
 
-_LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "numpy", "pillow")
+_LIBRARIES = ("diffusers", "transformers", "accelerate", "peft", "numpy", "pillow")
 # Each node may have its own.
 _LOCAL_SETTINGS = ("cache_dir", "dataloader_num_workers")
+
+
+def software_versions() -> dict[str, str]:
+    python = "{}.{}".format(*sys.version_info)
+    # torch's own version names its CUDA build, which that of its package may not.
+    own = {"Python": python, "shardtrain": __version__, "torch": str(torch.__version__)}
+    return own | {library: version(library) for library in _LIBRARIES}
 
 
 def check_same_job(settings: Settings, world: World) -> None:
     """A collective. Ranks that differ would hang, or quietly train on different things."""
     facts = {
-        "Python": "{}.{}".format(*sys.version_info),
-        "shardtrain": __version__,
+        **software_versions(),
         "the device": world.device.type,
-        **{library: version(library) for library in _LIBRARIES},
         **{
             f"--{name}": value
             for name, value in settings.items()

@@ -71,7 +71,15 @@ def continued_config(config: TrainConfig, checkpoint: Checkpoint, ranks: int) ->
     manifest = checkpoint.manifest
     if (method := manifest.run_config.get("method")) != config.method:
         raise ShardtrainError(f"{checkpoint.path} was trained with --method {method}, not {config.method}")
-    wanted, per_pass = manifest.progress["global_batch"], config.train_batch_size * ranks
+    wanted = manifest.progress["global_batch"]
+    config = replace(config, seed=manifest.run_config["seed"] if config.seed is None else config.seed)
+    if config.global_batch_size not in (None, wanted):
+        raise ShardtrainError(
+            f"{checkpoint.path} has a global batch of {wanted}, which cannot change: pass --global_batch_size {wanted}"
+        )
+    if config.global_batch_size or config.train_batch_size is None:
+        return config
+    per_pass = config.train_batch_size * ranks
     if wanted % per_pass:
         raise ShardtrainError(
             f"{checkpoint.path} has a global batch of {wanted}, which {ranks} ranks with --train_batch_size "
@@ -83,8 +91,7 @@ def continued_config(config: TrainConfig, checkpoint: Checkpoint, ranks: int) ->
             f"Using --gradient_accumulation_steps {accumulation}, not {config.gradient_accumulation_steps}, "
             f"to keep the checkpoint's global batch of {wanted}."
         )
-    seed = manifest.run_config["seed"] if config.seed is None else config.seed
-    return replace(config, seed=seed, gradient_accumulation_steps=accumulation)
+    return replace(config, gradient_accumulation_steps=accumulation)
 
 
 def check_ema_is_kept(config: TrainConfig, checkpoint: Checkpoint, given: Settings) -> None:

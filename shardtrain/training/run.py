@@ -1,7 +1,6 @@
 """A training run, from the user's settings to the files that it leaves."""
 
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 from textwrap import indent
 
@@ -23,7 +22,6 @@ from shardtrain.training.loop import run_loop
 from shardtrain.training.model_card import usage, write_model_card
 from shardtrain.training.preflight import check_same_job
 from shardtrain.training.reporting import Reporter
-from shardtrain.training.speed import ideal_step_seconds
 from shardtrain.training.startup import Startup, start_up
 from shardtrain.training.validation import Validator
 
@@ -64,19 +62,21 @@ def _train(startup: Startup, assembly: Assembly, workers: Workers) -> None:
         exports=startup.exports,
         pipeline=method.pipeline_recipe(startup.exports),
         total_limit=config.checkpoints_total_limit,
-        layout=devices_of(world) | asdict(state.models.layout),
+        layout=devices_of(world) | state.models.layout.to_manifest(),
         run_config=startup.settings,
     )
     checkpoints = Checkpoints(
         config, template, duration, world, startup.resumed.path if startup.resumed else None, progress.step
     )
-    ideal_seconds = world.channel.on_main(lambda: ideal_step_seconds(method.family, assembly.absent, world))
     checkpoints.replaced = world.channel.on_main(lambda: output.clear_the_way(run, startup.settings, startup.resumed))
     with world.channel.together():
-        reporter = Reporter(config, startup.settings, progress, duration.total_steps, ideal_seconds, world)
+        reporter = Reporter(config, startup.settings, progress, duration.total_steps, assembly.ideal_seconds, world)
     with closing(reporter):
         validator = Validator(method, startup.cases, startup.held_out, duration, workers, reporter.log_image)
-        with closing(updates(assembly.stream, assembly.precomputed, world, progress.position, startup.end)) as batches:
+        size = state.models.layout.micro_batch
+        with closing(
+            updates(assembly.stream, assembly.precomputed, world, size, progress.position, startup.end)
+        ) as batches:
             run_loop(state, batches, checkpoints, validator, reporter, workers.stop, world)
         checkpoints.saver.release()
         last = checkpoints.latest

@@ -7,25 +7,25 @@ from pathlib import Path
 from torch import profiler
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.families.family import Family
-from shardtrain.planning.tracing import Tracer
+from shardtrain.planning.estimator import Estimator
+from shardtrain.planning.layout import Layout
 from shardtrain.runtime.device import half_precision_tflops
 from shardtrain.runtime.log import log
 from shardtrain.runtime.world import World
 
 
-def ideal_step_seconds(family: Family, absent: set[str], world: World) -> float | None:
+def ideal_step_seconds(estimator: Estimator, layout: Layout, world: World) -> float | None:
     """How long an update's arithmetic would take at the device's peak, if that is known."""
-    config = family.config
+    config = estimator.family.config
     peak = config.peak_tflops or (half_precision_tflops(world.device) if config.mixed_precision != "no" else None)
     if peak is None:
         return None
     try:
-        flops = Tracer(config, family.base, absent).unsharded_pass().model_flops
+        flops = estimator.update_flops(layout)
     except RuntimeError as error:
         log.warning(f"utilisation will not be reported, since the model could not be traced: {error}")
         return None
-    return flops * config.gradient_accumulation_steps / (peak * 1e12)
+    return flops / (peak * 1e12)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.checkpoint.pipeline import files_to_copy
 from shardtrain.checkpoint.restore import Stored
+from shardtrain.config import batch_size
 from shardtrain.config.checks import idle_settings
 from shardtrain.config.parsing import Settings, recorded_settings
 from shardtrain.config.schema import TrainConfig
@@ -62,6 +63,7 @@ def start_up(config: TrainConfig, given: Settings, base: BaseModel, workers: Wor
     elif config.seed is None:
         config = replace(config, seed=world.channel.on_main(new_seed))
 
+    global_batch = batch_size.global_batch(config, world.size)
     with world.channel.together():
         method = make_method(config, base)
         cases = validation_cases(method)
@@ -69,7 +71,6 @@ def start_up(config: TrainConfig, given: Settings, base: BaseModel, workers: Wor
     log.info(f"Data: {dataset.summary()}" + (f", and {len(held_out):,} held out" if held_out else ""))
     if dataset.skipped:
         log.warning("skipping bad samples:\n  " + first_few(dataset.skipped, 5, "\n  "))
-    global_batch = config.train_batch_size * config.gradient_accumulation_steps * world.size
     duration = Duration.of(config, len(dataset) * method.needs().repeats, global_batch)
     progress = Progress(global_batch, dataset.fingerprint())
     if len(set(world.channel.gather(progress.data_fingerprint))) > 1:

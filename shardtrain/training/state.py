@@ -9,7 +9,9 @@ import torch
 from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, Export
 from shardtrain.checkpoint.restore import Stored
 from shardtrain.runtime.log import log
+from shardtrain.sharding.data_parallel import DataParallel
 from shardtrain.sharding.loading import overwrite
+from shardtrain.sharding.replica_share import ReplicaShare
 from shardtrain.sharding.shards import LocalRows
 from shardtrain.training.ema import Ema
 from shardtrain.training.models import ModelSet, state_of
@@ -26,10 +28,11 @@ def stored_names(exports: list[Export]) -> set[str]:
 class TrainState:
     models: ModelSet
     exports: list[Export]
+    parallel: DataParallel
+    share: ReplicaShare
     optimizer: Optimizer
     progress: Progress
     ema: Ema | None = None
-    knows_prefetch_order: bool = False
 
     def weights(self) -> dict[str, torch.Tensor]:
         return state_of({name: self.models.loaded[name] for name in self.models.trained}, stored_names(self.exports))
@@ -53,12 +56,11 @@ class TrainState:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """The weights that users get: the EMA's if there is one."""
-        with self.ema.applied() if self.ema else nullcontext():
+        """Have the models compute with the weights that users get: the EMA's if there is one."""
+        with self.ema.applied() if self.ema else nullcontext(), self.parallel.computing():
             yield
 
     def release(self) -> None:
         """Free the device, at the end of the run."""
-        self.ema = None
-        self.optimizer.release()
+        del self.ema, self.optimizer, self.parallel
         self.models.unload(self.models.names)

@@ -106,7 +106,8 @@ class Validator:
         run, step = Path(self._config.output_dir), state.progress.step
         if state.models.layout.validation_mode == "sharded":
             self._read_result_into(state, run)
-            self._sampler.from_models(state.models, self._requests(step))
+            with state.parallel.computing():
+                self._sampler.from_models(state.models, self._requests(step))
         else:
             state.release()
             requests, pipeline = self._requests(step), None

@@ -1,6 +1,7 @@
 import errno
 import os
 import random
+import re
 import threading
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.cli import main
 from shardtrain.runtime.files import publishing
 from shardtrain.runtime.host import available_host_bytes
+from tests.runtime.faults import before_calls, before_updates
 from tests.support.runs import assert_identical, column, metrics, refused, start, stored, stored_group, train
 
 
@@ -171,3 +173,15 @@ def test_kills_at_random_moments_lose_nothing(job, tmp_path, kills):
     last = f"checkpoint-{settings['max_train_steps']}"
     assert_identical(stored(run / last), stored(unbroken / last))
     assert column(run, "loss") == column(unbroken, "loss")
+
+
+def test_the_staging_copy_is_allocated_in_the_background_before_the_first_save(job):
+    def plant(rank):
+        before_calls(
+            saver, "host_buffers", lambda *_: print("\nallocated by", threading.current_thread().name, flush=True)
+        )
+        before_updates(lambda step: (time.sleep(0.5), print("\nupdate", step, flush=True)))
+
+    output = train({**job, "max_train_steps": 5, "checkpointing_steps": 2}, ranks=1, before=plant)
+    assert re.findall(r"allocated by \w+|update [12]", output) == ["update 1", "allocated by staging", "update 2"]
+    assert "allocated" not in train({**job, "overwrite_output_dir": True}, ranks=1, before=plant)

@@ -102,7 +102,9 @@ def test_ranks_share_out_what_one_rank_would_see(load, workers, mixed, kept, lay
 
     def run(world, start, **options):
         stream = stream_of(dataset, total, center_crop=False, random_flip=True, **options)
-        return list(updates(stream, Precomputed(), world, start * total, (resumed_at + 2) * total))
+        return list(
+            updates(stream, Precomputed(), world, options["train_batch_size"], start * total, (resumed_at + 2) * total)
+        )
 
     alone = run(workers.world, 0, train_batch_size=total)[resumed_at:]
     options = {"train_batch_size": size, "gradient_accumulation_steps": accumulation}
@@ -119,7 +121,7 @@ def test_resuming_in_the_second_epoch_decodes_only_what_is_left(load, workers, d
     decoded, real = [], Image.open
     monkeypatch.setattr(Image, "open", lambda path, **options: decoded.append(path) or real(path, **options))
     stream = stream_of(load(data), 2, train_batch_size=2)
-    assert len(list(updates(stream, Precomputed(), workers.world, 10, 14))) == 2
+    assert len(list(updates(stream, Precomputed(), workers.world, 2, 10, 14))) == 2
     left = [picture for visit in stream.visits(range(10, 14)) for picture in visit.item[:2]]
     assert sorted(decoded) == sorted(picture.picture.open() for picture in left)
 
@@ -128,7 +130,7 @@ def test_an_image_that_vanishes_during_the_run_is_named(load, workers, tmp_path)
     stream = stream_of(load(write_data(tmp_path, 1)), 1, train_batch_size=1)
     (tmp_path / "edges/0.png").unlink()
     with pytest.raises(ShardtrainError, match=r'"edges/0.png" not found, though it was sound at the start'):
-        next(updates(stream, Precomputed(), workers.world, 0, 1))
+        next(updates(stream, Precomputed(), workers.world, 1, 0, 1))
 
 
 def test_buckets_smaller_than_the_batch_train_alike_on_one_rank_and_on_three(job, mixed, tmp_path):

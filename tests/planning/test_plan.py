@@ -1,25 +1,31 @@
 import re
-from dataclasses import replace
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache
 
+import diffusers
 import pytest
 import torch
+import torch.distributed as dist
 from torch import profiler
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.architectures import write_pipeline
 from shardtrain.cli import main
-from shardtrain.planning.auto import choose_layout
+from shardtrain.planning.auto import choose_layout, predictions
 from shardtrain.planning.choice import Cluster
-from shardtrain.planning.footprint import footprint
 from shardtrain.planning.layout import Layout
-from shardtrain.planning.meter import metering
-from shardtrain.planning.plan import planned_method, predictions
+from shardtrain.planning.plan import estimator_for
 from shardtrain.planning.tracing import Tracer
+from shardtrain.runtime import device
 from shardtrain.sharding.shards import local_bytes
-from shardtrain.training import loop
+from shardtrain.training.hooks import update_hooks
 from shardtrain.training.optimizer import Optimizer
 from shardtrain.training.state import TrainState
+from tests.runtime.faults import before_calls
 from tests.support import models
-from tests.support.runs import COMMON, train
+from tests.support.runs import COMMON, flags, train
 
 GIB = 2**30
 
@@ -34,21 +40,34 @@ def mid_size(tmp_path_factory):
     return folder
 
 
+class Traffic(TorchDispatchMode):
+    """Adds up what a rank sends in the collectives that really run, if they were rings."""
+
+    sent_bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d" and "broadcast" not in func.__name__:
+            ranks = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject))).size()
+            whole = max(tensor.nbytes for tensor in tree_leaves(args) if isinstance(tensor, torch.Tensor))
+            self.sent_bytes += whole * (ranks - 1) / ranks * (2 if "allreduce" in func.__name__ else 1)
+        return func(*args, **(kwargs or {}))
+
+
 def measure_updates(rank):
     """Prints the bytes held between updates, and the allocator's peak beyond them, as torch's profiler saw it."""
 
-    step = loop.train_step
-
-    def measured(state, *arguments):
+    @contextmanager
+    def measured(state):
         if state.progress.step == 0 or rank:
-            return step(state, *arguments)
+            yield
+            return
         if state.progress.step == 2:
-            with metering() as meter:
-                result = step(state, *arguments)
-            print(f"\nmeasured sent {meter.sent_bytes:.0f}")
-            return result
+            with Traffic() as traffic:
+                yield
+            print(f"\nmeasured sent {traffic.sent_bytes:.0f}")
+            return
         with profiler.profile(profile_memory=True) as recording:
-            result = step(state, *arguments)
+            yield
         events = sorted(
             (e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"),
             key=lambda e: e.start_ns(),
@@ -57,9 +76,8 @@ def measure_updates(rank):
         rest = sum(part.rows.nbytes for name, part in state.parts().items() if not name.startswith("model/"))
         print(f"\nmeasured resident {weights + rest}")
         print(f"measured extra {torch.tensor([e.nbytes() for e in events]).cumsum(0).max()}")
-        return result
 
-    loop.train_step = measured
+    update_hooks.append(measured)
 
 
 @pytest.mark.parametrize(
@@ -74,18 +92,20 @@ def measure_updates(rank):
             "defer_gradient_sync": "on",
         },
         {"method": "lora", "gradient_accumulation_steps": 3},
+        {"method": "full", "recompute": "selective"},
+        {"method": "full", "sharding_strategy": "none", "shard_frozen": "off", "recompute": "full", "use_ema": True},
     ],
-    ids=["sharded", "whole", "deferred", "lora"],
+    ids=["sharded", "whole", "deferred", "lora", "selective", "whole, recomputing"],
 )
 def test_predictions_are_within_a_tenth_of_a_real_run(mid_size, data, tmp_path, settings):
     settings = {**COMMON, "pretrained_model_name_or_path": str(mid_size), "resolution": 48, **settings}
     output = train({**settings, "train_data_dir": data, "output_dir": tmp_path}, before=measure_updates)
     measured = {name: int(value) for name, value in re.findall(r"measured (\w+) (\d+)", output)}
-    predicted, *_ = predictions(planned_method({**settings, "report_to": ()}), Cluster(2, 2, GIB))
+    predicted = next(predictions(estimator_for({**settings, "report_to": ()}, Cluster(2, 2, GIB))))
     print("predicted / measured peak:", predicted.peak / (measured["resident"] + measured["extra"]))
     assert predicted.held.resident == pytest.approx(measured["resident"], rel=0.01)
     assert predicted.peak == pytest.approx(measured["resident"] + measured["extra"], rel=0.1)
-    assert predicted.trace.sent_bytes == pytest.approx(measured["sent"], rel=0.02)
+    assert predicted.sent_bytes == pytest.approx(measured["sent"], rel=0.02)
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
@@ -96,9 +116,10 @@ def test_each_rank_holds_its_share_of_weights_gradients_optimizer_and_ema(mid_si
         def share(name, tensors):
             print(f"\nshare {name} {sum(map(local_bytes, tensors)) / sum(t.nbytes for t in tensors)}")
 
-        def stepping(optimizer, *arguments):
-            share("gradients", [parameter.grad for parameter in optimizer.parameters.values()])
-            step(optimizer, *arguments)
+        def stepping(optimizer, gradients, *arguments):
+            whole = sum(parameter.numel() for parameter in optimizer._weights.parameters.values())
+            print(f"\nshare gradients {sum(gradient.numel() for gradient in gradients.values()) / whole}")
+            step(optimizer, gradients, *arguments)
 
         def saving(state):
             for name in ("unet", "controlnet"):
@@ -127,34 +148,82 @@ def sd15(tmp_path_factory):
     return {"pretrained_model_name_or_path": str(folder), "mixed_precision": "bf16", "train_batch_size": 1}
 
 
-def test_auto_shards_no_more_than_memory_demands(sd15, monkeypatch):
-    family = planned_method({**sd15, "validation_prompt": ("a",), "gradient_checkpointing": True}).family
-    config, tracer = family.config, Tracer(family.config, family.base, set())
-    traced = {name: getattr(tracer, name)() for name in ("unsharded_pass", "sampling_bytes", "empty_models")}
-    for name, result in traced.items():
-        monkeypatch.setattr(Tracer, name, lambda self, result=result: result)
+@pytest.fixture
+def chosen(sd15, monkeypatch):
+    """`chosen(gib, ...)` is the layout for SD 1.5. Each trace is made once, since the device does not affect it."""
+    traces, trace = {}, Tracer.training_pass
+    monkeypatch.setattr(Tracer, "sampling_bytes", lambda self: GIB)
+    monkeypatch.setattr(
+        Tracer,
+        "training_pass",
+        lambda self, units, *key: traces.get(key) or traces.setdefault(key, trace(self, units, *key)),
+    )
 
-    def chosen(gib, ranks=8, earlier=None, **settings):
-        family.config = replace(config, **settings)
-        layout, _ = choose_layout(family, set(), Cluster(ranks, 8, int(gib * GIB)), earlier or {})
-        return layout
+    @cache
+    def estimator(ranks, **settings):
+        return estimator_for({**sd15, "validation_prompt": ("a",), **settings}, Cluster(ranks, 8, GIB))
 
+    def choose(gib, ranks=8, earlier=None, **settings):
+        estimator(ranks, **settings).cluster = Cluster(ranks, 8, int(gib * GIB))
+        return choose_layout(estimator(ranks, **settings), earlier)[0]
+
+    return choose
+
+
+def test_auto_shards_and_recomputes_no_more_than_memory_demands(chosen):
     assert chosen(80) == Layout("none", False)
-    layouts = map(chosen, (12, 8, 6, 5.5, 5, 4.5, 4, 3, 2))
-    seen = list(dict.fromkeys((layout.strategy, layout.shard_frozen) for layout in layouts))
-    assert seen == [("none", False), ("grad_op", False), ("full", False), ("full", True)]
-    assert chosen(3).validation_mode == "sharded"
+    layouts = [chosen(gib / 4) for gib in range(56, 8, -1)]
+    seen = list(dict.fromkeys((layout.recompute, layout.strategy, layout.shard_frozen) for layout in layouts))
+    assert seen[:4] == [
+        ("off", "none", False),
+        ("off", "grad_op", False),
+        ("off", "full", False),
+        ("off", "full", True),
+    ]
+    assert seen[-1] == ("full", "full", True)
+    crowded = [chosen(gib, train_batch_size=8, sharding_strategy="none").recompute for gib in range(40, 8, -1)]
+    assert list(dict.fromkeys(crowded)) == ["off", "selective", "full"]
+    assert layouts[-1].validation_mode == "sharded"
     assert chosen(8, ranks=64) == Layout("hybrid", False, 8)
-    assert chosen(9, gradient_accumulation_steps=4).defer_gradient_sync
+    assert chosen(10, gradient_accumulation_steps=4).defer_gradient_sync
     assert chosen(80, shard_frozen="on") == Layout("full", True)
-    assert chosen(80, earlier=vars(Layout("full", True, None, "sharded"))) == Layout("full", True, None, "sharded")
-    assert chosen(80, earlier=vars(Layout("full", True)), sharding_strategy="grad_op").strategy == "grad_op"
+    earlier = Layout("full", True, None, "sharded", recompute="full")
+    assert chosen(80, earlier=earlier) == earlier
+    assert chosen(80, earlier=earlier, sharding_strategy="grad_op").strategy == "grad_op"
+
+
+def test_a_global_batch_gets_the_largest_micro_batch_that_fits(chosen):
+    settings = {"global_batch_size": 96, "train_batch_size": None}
+    splits = [
+        (layout.micro_batch, layout.accumulation) for gib in range(40, 12, -1) for layout in [chosen(gib, **settings)]
+    ]
+    assert list(dict.fromkeys(splits))[:4] == [(12, 1), (6, 2), (4, 3), (3, 4)]
+    assert chosen(80, **{**settings, "train_batch_size": 2}).accumulation == 6
+    assert chosen(80, **settings, gradient_accumulation_steps=3).micro_batch == 4
 
 
 def test_the_stand_in_for_sd_15_has_its_published_size(sd15):
-    method = planned_method({**sd15, "method": "full", "mixed_precision": "no"})
-    family, empty = Tracer(method.config, method.family.base, set()).empty_models()
-    assert footprint(family, empty, set(), Layout("none", False), 1).gradients == 4 * 859_520_964
+    estimator = estimator_for({**sd15, "method": "full", "mixed_precision": "no"}, Cluster(1, 1, GIB))
+    assert estimator.held(Layout("none", False)).gradients == 4 * 859_520_964
+
+
+def test_a_run_short_of_memory_takes_the_layout_that_plan_recommends_and_builds_each_model_once(
+    mid_size, data, tmp_path, capsys
+):
+    def plant(rank):
+        device.memory_bytes = lambda *_: 120 * 2**20
+        for model_class in (diffusers.UNet2DConditionModel, diffusers.ControlNetModel, diffusers.AutoencoderKL):
+            before_calls(model_class, "__init__", lambda count, model, *_: print("\nbuilt", type(model).__name__))
+
+    left_open = dict.fromkeys(("sharding_strategy", "shard_frozen", "train_batch_size"))
+    settings = {**left_open, "pretrained_model_name_or_path": mid_size, "resolution": 48, "global_batch_size": 16}
+    settings |= {"async_checkpointing": False, "peak_tflops": 1, "max_train_steps": 1}
+    main(["plan", *flags(settings), "--devices", "2", "--device_memory", "120MiB"])
+    recommended = re.search("Recommended: (.*)", capsys.readouterr().out)[1]
+    assert "--train_batch_size 8" not in recommended
+    output = train({**settings, "train_data_dir": data, "output_dir": tmp_path}, before=plant)
+    assert f"Layout: {recommended} (the fastest that fits" in output
+    assert list(Counter(re.findall(r"built (\w+)", output)).values()) == [2, 2, 2], "once on each rank"
 
 
 def test_plan_prints_each_layout_and_a_recommendation_that_trains(job, capsys):

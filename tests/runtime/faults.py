@@ -2,9 +2,10 @@
 
 import os
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
-from shardtrain.training import loop
+from shardtrain.training.hooks import update_hooks
 
 
 def before_calls(owner, name, action):
@@ -22,8 +23,7 @@ def before_calls(owner, name, action):
 
 def before_updates(action):
     """Run `action(step)` before each update, with the number that the update will have."""
-
-    before_calls(loop, "train_step", lambda count, state, *rest: action(state.progress.step + 1))
+    update_hooks.append(lambda state: nullcontext(action(state.progress.step + 1)))
 
 
 def pause(gate):

@@ -13,6 +13,7 @@ import shardtrain
 from shardtrain.runtime.hub import ModelLocation
 from shardtrain.sharding.building import InitRecorder, pretrained_blueprint
 from shardtrain.sharding.shards import local_bytes
+from shardtrain.sharding.weights import file_weights
 from tests.support import models
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, stored_group, train
@@ -155,3 +156,15 @@ def test_a_controlnet_made_from_the_unet_starts_alike_on_one_and_three_ranks(job
     for name, tensor in stock.items():
         is_drawn = name.startswith("controlnet_cond_embedding") and "conv_out" not in name
         assert torch.equal(one[f"controlnet.{name}"], tensor) != is_drawn, name
+
+
+def test_rows_are_read_from_the_file_and_not_faulted_in(tmp_path):
+    tensors = {"matrix": torch.randn(4096, 256).bfloat16(), "scalar": torch.tensor(3)}
+    save_file(tensors, tmp_path / "weights.safetensors")
+    weights, process = file_weights(tmp_path / "weights.safetensors"), psutil.Process()
+    before = process.io_counters().read_chars
+    rows = weights["matrix"].read(slice(1024, 2048))
+    assert process.io_counters().read_chars - before == pytest.approx(rows.nbytes, rel=0.05)
+    assert torch.equal(rows, tensors["matrix"][1024:2048])
+    assert weights["scalar"].whole() == 3
+    assert weights["matrix"].read(slice(4096, 4096)).shape == (0, 256)

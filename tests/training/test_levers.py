@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import weakref
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -11,7 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardtrain.methods.loss import batch_loss
-from shardtrain.training import loop, step
+from shardtrain.planning.applying import set_modes
+from shardtrain.sharding.data_parallel import trained_parameters
+from shardtrain.training import step
+from shardtrain.training.hooks import update_hooks
 from tests.support import models
 from tests.support.cells import cell_settings, validation_settings
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
@@ -50,8 +55,21 @@ def test_8bit_adam_follows_adam_and_resumes(base, data, tmp_path):
     assert any(".scales." in name for name in unbroken)
     assert_same_training(weights(tmp_path / "8bit"), weights(tmp_path / "fp32"), start, tolerance=0.05)
 
+    def count_expanded_moments(rank):
+        from torchao.optim.subclass_8bit import OptimState8bit
+
+        dequantize, alive = OptimState8bit.dequantize, weakref.WeakSet()
+
+        def counted(moment, *arguments, **options):
+            values = dequantize(moment, *arguments, **options)
+            alive.add(values.untyped_storage())
+            assert len(alive) <= 8, "a save must not expand all moments at once"
+            return values
+
+        OptimState8bit.dequantize = counted
+
     resumed = {**settings, "resume_from_checkpoint": tmp_path / "8bit/checkpoint-1"}
-    train({**resumed, "output_dir": tmp_path / "same"}, env=UNCOMPILED)
+    train({**resumed, "output_dir": tmp_path / "same"}, env=UNCOMPILED, before=count_expanded_moments)
     assert_identical(stored(tmp_path / "same/checkpoint-3"), unbroken)
     train({**resumed, "output_dir": tmp_path / "other"}, ranks=1, env=UNCOMPILED)
     assert_same_training(weights(tmp_path / "other"), weights(tmp_path / "8bit"), start, tolerance=0.05)
@@ -88,24 +106,18 @@ def test_compiled_blocks_train_alike_and_export_stock_keys(base, data, tmp_path,
 
 
 def test_frozen_blocks_that_no_gradient_reaches_run_and_gather_once(job):
-    def count_calls(rank):
-        step = loop.train_step
-
-        def counted(state, *arguments):
-            for name in ("down_blocks.0.resnets.0", "mid_block.resnets.1", "up_blocks.0.resnets.0") * (
-                state.progress.step == 1
-            ):
-                layer = state.models.loaded["unet"].get_submodule(name).conv1
-                layer.register_forward_pre_hook(
-                    lambda *_, name=name: print("\nran", name) if rank == 0 and state.progress.step == 1 else None
-                )
-            return step(state, *arguments)
-
-        loop.train_step = counted
+    @contextmanager
+    def count_calls(state):
+        with ExitStack() as stack:
+            for name in ("down_blocks.0.resnets.0", "mid_block.resnets.1", "up_blocks.0.resnets.0"):
+                if state.progress.step == 1 and torch.distributed.get_rank() == 0:
+                    layer = state.models.loaded["unet"].get_submodule(name).conv1
+                    stack.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: print("\nran", name)))
+            yield
 
     output = train(
         {**job, "gradient_checkpointing": True, "profile": True, "max_train_steps": 4, "wrap_min_params": 1},
-        before=count_calls,
+        before=lambda rank: update_hooks.append(count_calls),
     )
     assert sorted(re.findall(r"ran (\w+)", output)) == ["down_blocks", "mid_block", "up_blocks", "up_blocks"]
 
@@ -144,4 +156,22 @@ def test_running_out_of_memory_names_the_next_flag(job):
         step.batch_loss = lambda *arguments: torch.empty(2**60, dtype=torch.uint8) if rank else loss(*arguments)
 
     output = refused({**job, "mixed_precision": "bf16"}, ranks=2, before=exhaust)
-    assert re.search("rank 1 ran out of memory.* Try --gradient_checkpointing", output)
+    assert re.search("rank 1 ran out of memory.* Try --recompute full", output)
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), [("sd", "controlnet"), ("sdxl", "lora"), ("sd3", "full"), ("flux", "full")]
+)
+def test_recomputing_gives_the_same_bits_and_selective_repeats_no_matrix_product(base, data, family, method):
+    method = method_for(cell_settings(family, method, base, data))
+    found = {}
+    for mode in ("off", "selective", "full"):
+        loaded = whole_models(method)
+        for name, model in loaded.items():
+            set_modes(name, model, method.family, mode)
+        with FlopCounterMode(display=False) as counter:
+            batch_loss(method.family, loaded, random_batch(conditioning="controlnet" in loaded), CPU).backward()
+        gradients = {name: p.grad for name, p in trained_parameters(loaded).items() if p.grad is not None}
+        found[mode] = (gradients, counter.get_total_flops())
+        assert_identical(gradients, found["off"][0])
+    assert found["off"][1] == found["selective"][1] < found["full"][1]

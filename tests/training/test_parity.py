@@ -3,7 +3,17 @@
 import pytest
 
 from tests.support.reference import train_controlnet
-from tests.support.runs import COMMON, assert_same_training, column, distance, stored_group, train
+from tests.support.runs import (
+    COMMON,
+    assert_identical,
+    assert_same_training,
+    column,
+    distance,
+    refused,
+    stored,
+    stored_group,
+    train,
+)
 
 GLOBAL_BATCH = 12
 RECIPE = {"max_train_steps": 4, "lr_scheduler": "cosine", "lr_warmup_steps": 1, "max_grad_norm": 0.005, "use_ema": True}
@@ -23,6 +33,12 @@ LAYOUTS = {
     "hybrid, accumulating": (4, 3, {"sharding_strategy": "hybrid"}),
     "none": (3, 1, {"sharding_strategy": "none", **WHOLE}),
     "none, accumulating, workers": (2, 2, {"sharding_strategy": "none", **WHOLE, "dataloader_num_workers": 1}),
+    "none, offloaded, selective": (
+        3,
+        1,
+        {"sharding_strategy": "none", **WHOLE, "cpu_offload": True, "recompute": "selective"},
+    ),
+    "hybrid, offloaded": (4, 1, {"sharding_strategy": "hybrid", "cpu_offload": True}),
     "auto": (2, 1, {"sharding_strategy": None, "shard_frozen": None, "precompute": None}),
 }
 
@@ -57,3 +73,39 @@ def test_objective_and_ema_options(job, base, family):
         "offload_ema": True,
     }
     compare(job, 2, 1, {"pretrained_model_name_or_path": base(family), **options})
+
+
+def test_a_global_batch_size_is_split_by_the_planner_and_kept_on_other_ranks(job):
+    settings = {
+        **COMMON,
+        **job,
+        **RECIPE,
+        "train_batch_size": None,
+        "global_batch_size": GLOBAL_BATCH,
+        "checkpointing_steps": 2,
+    }
+    reference, run = train_controlnet(settings, GLOBAL_BATCH), job["output_dir"]
+    assert "--train_batch_size 6 --gradient_accumulation_steps 1" in train(settings)
+    resumed = {**settings, "resume_from_checkpoint": "checkpoint-2"}
+    assert "pass --global_batch_size 12" in refused({**resumed, "global_batch_size": 6})
+    assert "--train_batch_size 5 cannot make" in refused({**resumed, "train_batch_size": 5})
+    assert "--train_batch_size 4 --gradient_accumulation_steps 3" in train({**resumed, "train_batch_size": 4}, ranks=1)
+    assert_same_training(stored_group(run / "checkpoint-4"), reference["weights"], reference["start"])
+
+
+def test_three_replicas_resume_to_the_same_bits(job, tmp_path):
+    """With three terms, the order of an all-reduce's additions matters."""
+    settings = {
+        **job,
+        "sharding_strategy": "none",
+        **WHOLE,
+        "use_ema": True,
+        "checkpointing_steps": 1,
+        "mixed_precision": "bf16",
+    }
+    train(settings, ranks=3)
+    train(
+        {**settings, "output_dir": tmp_path / "again", "resume_from_checkpoint": job["output_dir"] / "checkpoint-1"},
+        ranks=3,
+    )
+    assert_identical(stored(tmp_path / "again/checkpoint-3"), stored(job["output_dir"] / "checkpoint-3"))

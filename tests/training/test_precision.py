@@ -11,7 +11,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardtrain.training import loop, progress, step
+from shardtrain.training import progress, step
+from shardtrain.training.hooks import update_hooks
 from shardtrain.training.progress import Progress
 from tests.support.cells import cell_settings, validation_settings
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
@@ -30,16 +31,13 @@ def probe_dtypes(rank):
                 print("probe reduce", args[0].dtype)
             return func(*args, **(kwargs or {}))
 
-    step = loop.train_step
-
-    def probed(state, *arguments):
+    def probe(state):
         for name, model in state.models.loaded.items():
             for trained, dtype in {(p.requires_grad, p.dtype) for p in model.parameters()}:
                 print("probe", name, "trained" if trained else "frozen", dtype)
-        with Reductions():
-            return step(state, *arguments)
+        return Reductions()
 
-    loop.train_step = probed
+    update_hooks.append(probe)
 
 
 def probes(output):

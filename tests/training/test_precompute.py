@@ -30,8 +30,9 @@ from shardtrain.runtime.errors import ShardtrainError
 from shardtrain.runtime.log import log
 from shardtrain.runtime.stop import StopRequest
 from shardtrain.runtime.world import join, leave
+from shardtrain.training import precompute as precompute_module
 from shardtrain.training.models import ModelSet
-from shardtrain.training.precompute import precompute
+from shardtrain.training.precompute import plan_encodings, precompute
 from tests.support.cells import cell_settings
 from tests.support.inprocess import method_for
 from tests.support.models import noise_image, write_data
@@ -62,7 +63,7 @@ def run(base, data, workers, tmp_path, caplog, monkeypatch):
     def precomputed(samples=1000, **settings):
         usual = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "precompute": "on"}
         method = method_for({**usual, "precompute_dir": store, **settings})
-        layout = Layout("none", False, "summon")
+        layout = Layout("none", False)
         models = ModelSet(method.family, make_blueprints(method), layout, workers.world, workers.stop)
         config = method.config
         class_items = load_class_images(config, workers) if config.with_prior_preservation else []
@@ -70,7 +71,9 @@ def run(base, data, workers, tmp_path, caplog, monkeypatch):
         before = entries(store)
         caplog.clear()
         with caplog.at_level(logging.INFO, log.name):
-            stores = precompute(models, stream, samples, workers)
+            stores = precompute(
+                plan_encodings(method.family, models.trained, stream, samples, workers), models, workers
+            )
         added = tuple(now - then for now, then in zip(entries(store), before, strict=True))
         return SimpleNamespace(stores=stores, stream=stream, models=models, added=added, said=caplog.text)
 
@@ -98,6 +101,20 @@ def test_pairs_hold_with_buckets_flips_and_dropped_captions(run, base, tmp_path)
     assert result.added == (14, 8)
     assert "" in {visit.caption for visit in result.stream.visits(range(21))}
     assert_pairs_hold(result, base("sd"), folder)
+
+
+def test_images_go_in_full_batches_and_their_bits_do_not_depend_on_their_company(run, tmp_path, monkeypatch):
+    def stored_in(folder):
+        return {name: tensor for path in folder.glob("*/*.safetensors") for name, tensor in load_file(path).items()}
+
+    batches, encode = [], Family.encode_pixels
+    monkeypatch.setattr(Family, "encode_pixels", lambda *args: batches.append(len(args[-1])) or encode(*args))
+    folder = write_data(tmp_path / "data", 11)
+    run(train_data_dir=folder, precompute_dir=tmp_path / "at once")
+    assert batches == [8, 8]
+    for samples in (1, 4, 11):
+        run(train_data_dir=folder, max_train_samples=samples)
+    assert_identical(stored_in(tmp_path / "store"), stored_in(tmp_path / "at once"))
 
 
 def test_class_images_are_encoded_in_every_bucket(run, data, tmp_path):
@@ -234,7 +251,7 @@ def before_each_image(action):
             return real(*arguments)
 
         Family.encode_pixels = encode_pixels
-        encodings._FILE_SECONDS = 0
+        encodings._FILE_SECONDS, precompute_module._IMAGES_AT_ONCE = 0, 1
         sys.stderr.isatty = lambda: True  # A log file gets a line of progress only every half minute.
 
     return plant

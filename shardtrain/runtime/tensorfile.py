@@ -82,6 +82,13 @@ def decode_header(header: bytes) -> tuple[dict[str, tuple[TensorSpec, int]], dic
     return tensors, metadata
 
 
+def read_header(path: Path) -> dict[str, tuple[TensorSpec, int]]:
+    """Return each tensor with its position in a file that the safetensors library has accepted."""
+    with path.open("rb") as file:
+        length = file.read(8)
+        return decode_header(length + file.read(int.from_bytes(length, "little")))[0]
+
+
 def widest_first(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
     """An order in which every tensor is aligned, so that loaders can map it."""
     return dict(sorted(specs.items(), key=lambda item: -DTYPES[item[1].dtype][1]))

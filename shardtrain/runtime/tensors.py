@@ -2,7 +2,7 @@
 
 import torch
 
-from shardtrain.checkpoint.tensorfile import DTYPES, Chunk, TensorSpec
+from shardtrain.runtime.tensorfile import DTYPES, Chunk, TensorSpec
 
 TORCH_DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for code, (name, _) in DTYPES.items()}
 _CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}

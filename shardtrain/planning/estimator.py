@@ -1,0 +1,165 @@
+"""Predicting a layout's memory and traffic. `auto` and `shardtrain plan` both ask here, so they cannot disagree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from shardtrain.config.batch_size import batch_splits
+from shardtrain.families.family import Family
+from shardtrain.methods.method import Blueprints
+from shardtrain.planning.applying import uses_fsdp
+from shardtrain.planning.choice import Cluster, validates
+from shardtrain.planning.footprint import Footprint, footprint
+from shardtrain.planning.layout import Layout
+from shardtrain.planning.tracing import Stretch, Tracer
+from shardtrain.planning.units import UnitName, Units, UnitSize
+from shardtrain.sharding.replicated import BUCKET_BYTES
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Bytes a rank."""
+
+    layout: Layout
+    held: Footprint
+    # The most in an update, and in validation if there is any.
+    peak: int
+    validation_peak: int
+    # With ring algorithms, in one update. None if the state alone is too large, in which case nothing is traced.
+    sent_bytes: float | None
+
+    def needed(self, cluster: Cluster) -> int:
+        return max(self.peak, self.validation_peak) + cluster.held_on_host(self.held)
+
+    def fits(self, cluster: Cluster) -> bool:
+        return self.needed(cluster) <= cluster.budget
+
+
+class Estimator:
+    """Adds exact sums for weights and state to a traced pass, on which it replays what a layout gathers and reduces.
+
+    `absent` names the encoders that precomputed encodings replace.
+    """
+
+    def __init__(self, family: Family, blueprints: Blueprints, absent: set[str], cluster: Cluster) -> None:
+        self.family, self.cluster = family, cluster
+        self._models = {name: blueprint.model for name, blueprint in blueprints.items()}
+        self._absent = absent
+        self._units = Units(family, self._models)
+        self._micro_batches = [split.micro_batch for split in batch_splits(family.config, cluster.ranks)]
+        tracer = Tracer(family, blueprints, absent)
+        # Tracing a large model takes seconds, so each is done at most once.
+        self._trace = cache(lambda recompute, size: tracer.training_pass(self._units.names, recompute, size))
+        self._sampling_bytes = cache(tracer.sampling_bytes)
+
+    def held(self, layout: Layout) -> Footprint:
+        return footprint(self.family, self._models, self._absent, layout, self.cluster.ranks)
+
+    def update_flops(self, layout: Layout) -> float:
+        """Count one rank's arithmetic in an update, without what is recomputed."""
+        traced = self._micro_batches[-1]
+        return self._trace(layout.recompute, traced).model_flops / traced * layout.micro_batch * layout.accumulation
+
+    def predict(self, layout: Layout) -> Prediction:
+        """A validation mode of `auto` becomes `summon` if that fits."""
+        held, cluster = self.held(layout), self.cluster
+        sizes = self._units.sizes(layout, cluster.ranks)
+        if (state := held.resident + held.gradients) > cluster.device_bytes:
+            return Prediction(with_validation_mode(layout, "sharded"), held, state, 0, None)
+        beside = held.resident + held.absent + (self._sampling_bytes() if validates(self.family) else 0)
+        fits_whole = beside + held.summoned + cluster.held_on_host(held) <= cluster.budget
+        layout = with_validation_mode(layout, "summon" if fits_whole or not held.summoned else "sharded")
+        gathered = held.summoned if layout.validation_mode == "summon" else _gathered_in_sampling(layout, sizes)
+        stretches = self._stretches(layout)
+        if uses_fsdp(self.family.config, layout):
+            peak = max(self._sharded_bytes(layout, held, sizes, stretches))
+            sent = self._sharded_traffic(layout, sizes, stretches)
+        else:
+            peak = max(self._replicated_bytes(layout, held, stretches))
+            sent = 2 * held.gradients * _ring_share(cluster.ranks)
+        return Prediction(layout, held, held.resident + peak, beside + gathered if validates(self.family) else 0, sent)
+
+    def _stretches(self, layout: Layout) -> list[Stretch]:
+        """Activations grow linearly with the micro-batch, so only the smallest and the largest are traced."""
+        largest, smallest = self._micro_batches[0], self._micro_batches[-1]
+        low = self._trace(layout.recompute, smallest).stretches
+        if layout.micro_batch == smallest:
+            return low
+        share = (layout.micro_batch - smallest) / (largest - smallest)
+        return [
+            a._replace(activation_bytes=round(a.activation_bytes + share * (b.activation_bytes - a.activation_bytes)))
+            for a, b in zip(low, self._trace(layout.recompute, largest).stretches, strict=True)
+        ]
+
+    def _replicated_bytes(self, layout: Layout, held: Footprint, stretches: list[Stretch]) -> Iterator[int]:
+        """Yield what each stretch holds beyond the resident state."""
+        for stretch in stretches:
+            gradients = held.gradients if layout.accumulation > 1 else 4 * stretch.gradient_values
+            yield stretch.activation_bytes + gradients + min(BUCKET_BYTES, stretch.gradient_values)
+
+    def _sharded_bytes(
+        self, layout: Layout, held: Footprint, sizes: dict[UnitName, UnitSize], stretches: list[Stretch]
+    ) -> Iterator[int]:
+        """Yield what each stretch holds beyond the resident state."""
+        compute, shards = self.family.dtype.itemsize, layout.shard_count(self.cluster.ranks)
+        trained = {name for name, size in sizes.items() if size.in_trained_model}
+        keeps = layout.strategy in ("grad_op", "none")
+        kept = set(trained) if layout.defer_gradient_sync and keeps else set()
+        reduced_values = last_reduction = 0
+        for stretch, following in zip(stretches, [*stretches[1:], stretches[-1]], strict=True):
+            computing = set(self._units.enclosing[stretch.unit]) if stretch.unit else set()
+            if (layout.defer_gradient_sync and stretch.is_backward) or (keeps and not stretch.is_backward):
+                kept |= computing & trained
+            elif stretch.is_backward:
+                kept -= computing
+            # An all-gather fills a buffer, from which the unit's weights are then copied out.
+            buffers = [unit for unit in (stretch.unit, following.unit) if unit and unit not in kept - computing]
+            weights = sum(sizes[unit].gathered_bytes for unit in [*(kept | computing), *buffers[stretch.is_backward :]])
+
+            # A unit's gradients are whole until its reduce-scatter, whose fp32 input lives until the next one.
+            new_values = stretch.gradient_values - reduced_values
+            gradients = compute * new_values + max(last_reduction, 4 * new_values)
+            if layout.defer_gradient_sync:
+                gradients += 4 * sum(size.trained_values for size in sizes.values())
+            elif layout.accumulation > 1:
+                gradients += held.gradients
+            else:
+                gradients += min(held.gradients, 4 * stretch.gradient_values // shards)
+            reduced_values, last_reduction = stretch.gradient_values, 4 * new_values or last_reduction
+            yield stretch.activation_bytes + weights + gradients
+
+    def _sharded_traffic(self, layout: Layout, sizes: dict[UnitName, UnitSize], stretches: list[Stretch]) -> float:
+        shards, passes = layout.shard_count(self.cluster.ranks), layout.accumulation
+        visits = {(unit, s.is_backward) for s in stretches if s.unit for unit in self._units.enclosing[s.unit]}
+        reductions = 1 if layout.defer_gradient_sync else passes
+        gathered = 0
+        for unit, is_backward in visits:
+            size = sizes[unit]
+            if not size.in_trained_model:
+                gathered += passes * size.gathered_bytes
+            elif not is_backward:
+                gathered += reductions * size.gathered_bytes
+            elif layout.strategy != "grad_op":
+                gathered += passes * size.gathered_bytes
+        gradients = 4 * sum(size.trained_values for size in sizes.values())
+        between_replicas = 2 * gradients / shards * _ring_share(self.cluster.ranks // shards)
+        if self.family.config.cpu_offload:
+            between_replicas *= 1.5  # The replicas share the optimizer's step, and broadcast the weights.
+        return (gathered + reductions * gradients) * _ring_share(shards) + between_replicas
+
+
+def with_validation_mode(layout: Layout, mode: str) -> Layout:
+    """Settle a validation mode that the user has left to us."""
+    return replace(layout, validation_mode=mode) if layout.validation_mode == "auto" else layout
+
+
+def _gathered_in_sampling(layout: Layout, sizes: dict[UnitName, UnitSize]) -> int:
+    """The unit that computes, the next one's gather and the model's own unit, and all that is kept."""
+    keeps = layout.strategy in ("grad_op", "none")
+    kept = sum(size.gathered_bytes for size in sizes.values() if size.in_trained_model and keeps)
+    return kept + 3 * max(size.gathered_bytes for size in sizes.values())
+
+
+def _ring_share(ranks: int) -> float:
+    """The share of a tensor that each rank sends in a ring all-gather or reduce-scatter."""
+    return (ranks - 1) / ranks

@@ -1,0 +1,94 @@
+"""What an update needs of its models, whether FSDP has sharded them or every rank holds them whole."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from shardtrain.sharding.prefetch import learning_prefetch_order
+from shardtrain.sharding.shards import local
+
+Loss = Callable[[], torch.Tensor]
+
+
+def trained_parameters(models: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
+    """Return what trains, under names of the form "<component>.<name in the model>"."""
+    return {
+        f"{component}.{name}": parameter
+        for component, model in models.items()
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+class DataParallel(ABC):
+    """Averages the gradients of the trained parameters over the ranks. Every rank must call each method."""
+
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        self.parameters = trained_parameters(models)
+        # This rank's rows of each, as plain tensors. Working on these spares DTensor's dispatch.
+        self.shards = {name: local(parameter) for name, parameter in self.parameters.items()}
+
+    def computing(self) -> AbstractContextManager[None]:
+        """Let the models run in the compute dtype for a block. The weights must not change within it."""
+        return nullcontext()
+
+    @abstractmethod
+    def accumulate(self, loss: Loss, *, is_last: bool) -> torch.Tensor:
+        """Run one forward and backward pass of an update, within `computing`, and return the loss."""
+
+    @abstractmethod
+    def take_gradients(self) -> dict[str, torch.Tensor]:
+        """Hand over this rank's rows of the averaged gradients, in fp32.
+
+        A parameter that the loss does not reach gets zeros. FSDP gives it zeros or nothing, depending on where the
+        units end, and weight decay would otherwise follow that.
+        """
+
+
+class Sharded(DataParallel):
+    """Drives models that FSDP has wrapped.
+
+    If `defer_sync`, whole gradients accumulate on each rank and gathered weights stay until an update's last pass.
+    """
+
+    def __init__(self, models: Mapping[str, nn.Module], *, defer_sync: bool) -> None:
+        super().__init__(models)
+        self._models = list(models.values())
+        self._defer_sync = defer_sync
+        self._has_run = False
+        self._is_syncing = True
+
+    def accumulate(self, loss: Loss, *, is_last: bool) -> torch.Tensor:
+        self._set_syncing(is_last)
+        with nullcontext() if self._has_run else learning_prefetch_order(self._models):
+            value = loss()
+        if not self._has_run:
+            self._has_run = True
+            for name, parameter in self.parameters.items():
+                self.shards[name].data = local(parameter)  # FSDP may move a shard when it first runs, to pad or pin it.
+        value.backward()
+        return value.detach()
+
+    def take_gradients(self) -> dict[str, torch.Tensor]:
+        gradients = {}
+        for name, parameter in self.parameters.items():
+            gradient, parameter.grad = parameter.grad, None
+            gradients[name] = torch.zeros_like(self.shards[name]) if gradient is None else local(gradient)
+        return gradients
+
+    def _set_syncing(self, syncing: bool) -> None:
+        """Only an update's last pass needs to cross between replicas."""
+        if syncing == self._is_syncing:
+            return  # Each of the calls below walks all of a model's modules.
+        self._is_syncing = syncing
+        for model in self._models:
+            if isinstance(model, FSDPModule) and any(parameter.requires_grad for parameter in model.parameters()):
+                if self._defer_sync:
+                    model.set_requires_gradient_sync(syncing)
+                    model.set_reshard_after_backward(syncing)
+                else:
+                    model.set_requires_all_reduce(syncing)

@@ -1,0 +1,153 @@
+"""Data parallelism without FSDP, for models that every rank holds whole.
+
+FSDP's hooks and copies cost the host more than such a model's kernels cost a GPU. DDP would need autocast for mixed
+precision, whose rounding differs from that of the sharded layouts.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardtrain.runtime.private import copy_all, parameter_table, views_like
+from shardtrain.runtime.world import World
+from shardtrain.sharding.data_parallel import DataParallel, Loss
+
+# DDP's default: large enough for an all-reduce to reach its bandwidth, and small enough to start early.
+BUCKET_BYTES = 25 << 20
+_BUCKETS_AT_LEAST = 4
+
+
+class Replicated(DataParallel):
+    """Keeps fp32 master weights in the models, and swaps in copies of the compute dtype while they run.
+
+    Gradients are gathered into flat fp32 buckets, each of which is all-reduced while the backward pass goes on.
+    """
+
+    def __init__(self, models: Mapping[str, nn.Module], compute_dtype: torch.dtype, world: World) -> None:
+        super().__init__(models)
+        self._world = world
+        working = self.parameters
+        self._casts: list[torch.Tensor] = []
+        self._swaps: list[tuple[dict[str, Any], str, nn.Parameter, nn.Parameter]] = []
+        if compute_dtype != torch.float32:
+            working = {name: nn.Parameter(torch.empty_like(p, dtype=compute_dtype)) for name, p in working.items()}
+            self._casts = [parameter.detach() for parameter in working.values()]
+            cast_of = {self.parameters[name]: cast for name, cast in working.items()}
+            tables = [parameter_table(module) for model in models.values() for module in model.modules()]
+            self._swaps = [(t, key, p, cast_of[p]) for t in tables for key, p in t.items() if p in cast_of]
+        self._buckets = [_Bucket(members) for members in _bucketed(working)]
+        # The order in which all ranks reduce the buckets. It is learned from the first backward pass.
+        self._order: list[_Bucket] = []
+        self._completed: list[_Bucket] = []
+        self._reductions: list[Any] = []
+        self._is_reducing = False
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        if self._casts:
+            copy_all(self._casts, list(self.shards.values()))
+        for table, key, _, cast in self._swaps:
+            table[key] = cast
+        try:
+            yield
+        finally:
+            for table, key, master, _ in self._swaps:
+                table[key] = master
+
+    def accumulate(self, loss: Loss, *, is_last: bool) -> torch.Tensor:
+        self._is_reducing = is_last and self._world.size > 1
+        self._completed = []
+        for bucket in self._buckets:
+            bucket.awaited = len(bucket.parameters)
+        value = loss()
+        if not self._order:
+            self._watch_gradients()
+        value.backward()
+        for bucket in self._buckets:
+            if bucket.awaited:
+                self._complete(bucket)  # It has a parameter that the loss does not reach.
+        if not self._order:
+            indices = self._world.channel.broadcast([self._buckets.index(bucket) for bucket in self._completed])
+            self._order = [self._buckets[index] for index in indices]
+            self._start_reductions()
+        return value.detach()
+
+    def take_gradients(self) -> dict[str, torch.Tensor]:
+        for reduction in self._reductions:
+            reduction.wait()
+        self._reductions.clear()
+        return {name: gradient for bucket in self._buckets for name, gradient in bucket.take()}
+
+    def _watch_gradients(self) -> None:
+        for bucket in self._buckets:
+            for parameter in bucket.parameters:
+                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
+
+    def _on_gradient(self, bucket: "_Bucket", parameter: torch.Tensor) -> None:
+        bucket.awaited -= 1
+        if not bucket.awaited:
+            self._complete(bucket)
+
+    def _complete(self, bucket: "_Bucket") -> None:
+        bucket.collect()
+        self._completed.append(bucket)
+        self._start_reductions()
+
+    def _start_reductions(self) -> None:
+        if self._is_reducing:
+            for bucket in self._order[len(self._reductions) :]:
+                if bucket.awaited:
+                    break
+                self._reductions.append(dist.all_reduce(bucket.sum, dist.ReduceOp.AVG, async_op=True))
+
+
+class _Bucket:
+    def __init__(self, members: dict[str, nn.Parameter]) -> None:
+        self.parameters: list[torch.Tensor] = list(members.values())
+        self._names = list(members)
+        self._size = sum(parameter.numel() for parameter in self.parameters)
+        # How many of this pass's gradients have not arrived.
+        self.awaited = 0
+        # The update's gradients so far. It exists only from the backward pass to the optimizer's step.
+        self.sum: Any = None
+        self._views: list[torch.Tensor] = []
+
+    def collect(self) -> None:
+        """Move the parameters' gradients into the sum."""
+        flat = torch.empty(self._size, dtype=torch.float32, device=self.parameters[0].device)
+        views = views_like(flat, self.parameters)
+        copy_all(views, [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
+        for parameter in self.parameters:
+            parameter.grad = None
+        if self.sum is None:
+            self.sum, self._views = flat, views
+        else:
+            self.sum.add_(flat)
+        self.awaited = 0
+
+    def take(self) -> Iterator[tuple[str, torch.Tensor]]:
+        views, self.sum, self._views = self._views, None, []
+        return zip(self._names, views, strict=True)
+
+
+def _bucketed(parameters: dict[str, nn.Parameter]) -> list[dict[str, nn.Parameter]]:
+    """Group neighbouring parameters.
+
+    The groups must not depend on anything that a run learns: where a value lies in its bucket decides the order in
+    which the ranks' terms are added, and a resumed run has to give the same bits.
+    """
+    limit = min(BUCKET_BYTES, sum(4 * parameter.numel() for parameter in parameters.values()) // _BUCKETS_AT_LEAST)
+    buckets: list[dict[str, nn.Parameter]] = []
+    filled = limit
+    for name, parameter in parameters.items():
+        if filled >= limit:
+            buckets.append({})
+            filled = 0
+        buckets[-1][name] = parameter
+        filled += 4 * parameter.numel()
+    return buckets
