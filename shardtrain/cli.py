@@ -90,6 +90,14 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--device_memory", required=True, help="The memory of one device, such as 80GiB.")
     add_training_flags(plan)
 
+    doctor = command("doctor", _doctor, "Check the devices, network and shared folder of a job, under its launcher.")
+    doctor.add_argument(
+        "--output_dir",
+        type=Path,
+        default=Path("doctor-output"),
+        help="The folder to check, and to report in (doctor-output).",
+    )
+
     demo = command("demo", _demo, "Train a miniature ControlNet on two sharded CPU ranks. Needs no download.")
     demo.add_argument("--output_dir", type=Path, default=Path("demo-output"), help="Where to write (demo-output).")
     return parser
@@ -133,7 +141,7 @@ def _plan(arguments: argparse.Namespace) -> None:
 def _gather(arguments: argparse.Namespace) -> None:
     from shardtrain.checkpoint.export import ExportOptions, parse_size
     from shardtrain.checkpoint.gather import distcp_folder, gather
-    from shardtrain.checkpoint.tensorfile import FLOAT_CODES
+    from shardtrain.runtime.tensorfile import FLOAT_CODES
 
     options = ExportOptions(FLOAT_CODES.get(arguments.dtype), parse_size(arguments.max_shard_size))
     if foreign := distcp_folder(arguments.checkpoint):
@@ -178,6 +186,17 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
     for line in inspect(open_checkpoint(arguments.checkpoint)):
         print(line, flush=True)
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    quiet_libraries()
+    from shardtrain.commands.doctor.run import doctor
+    from shardtrain.runtime.world import leave
+
+    passed = doctor(arguments.output_dir)
+    leave()
+    if not passed:
+        sys.exit(1)
 
 
 def _demo(arguments: argparse.Namespace) -> None:

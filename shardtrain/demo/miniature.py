@@ -39,34 +39,8 @@ def clip_config(tokenizer: CLIPTokenizer, width: int, layers: int, heads: int = 
     )
 
 
-def trained_pipeline(samples: list[Circle]) -> StableDiffusionPipeline:
-    """It knows what discs look like, but not where to put one."""
+def untrained_pipeline() -> StableDiffusionPipeline:
     torch.manual_seed(0)
-    pixels = (
-        torch.from_numpy(np.stack([np.asarray(circle.disc()) for circle in samples])).permute(0, 3, 1, 2) / 127.5 - 1
-    )
-    vae = _trained_vae(pixels)
-    tokenizer = letter_tokenizer()
-    text_encoder = CLIPTextModel(clip_config(tokenizer, _TEXT_WIDTH, layers=1)).eval()
-    scheduler = DDIMScheduler(
-        beta_schedule="squaredcos_cap_v2",
-        prediction_type="v_prediction",
-        clip_sample=False,
-        timestep_spacing="trailing",
-        steps_offset=1,
-    )
-    with torch.no_grad():
-        latents = torch.cat([vae.encode(batch).latent_dist.mean for batch in pixels.split(64)])
-        vae.register_to_config(scaling_factor=1 / latents.std().item())
-        ids = tokenizer([circle.caption for circle in samples], padding="max_length", return_tensors="pt").input_ids
-        text = text_encoder(ids)[0]
-    unet = _trained_unet(latents * vae.config.scaling_factor, text, scheduler)
-    return StableDiffusionPipeline(
-        vae, text_encoder, tokenizer, unet, scheduler, None, None, requires_safety_checker=False
-    )
-
-
-def _trained_vae(pixels: torch.Tensor) -> AutoencoderKL:
     vae = AutoencoderKL(
         block_out_channels=(8, 16),
         down_block_types=("DownEncoderBlock2D",) * 2,
@@ -75,16 +49,6 @@ def _trained_vae(pixels: torch.Tensor) -> AutoencoderKL:
         mid_block_add_attention=False,
         sample_size=SIZE,
     )
-
-    def loss(chosen: torch.Tensor) -> torch.Tensor:
-        distribution = vae.encode(pixels[chosen]).latent_dist
-        return mse_loss(vae.decode(distribution.sample()).sample, pixels[chosen]) + 1e-6 * distribution.kl().mean()
-
-    _fit("VAE", vae, loss, len(pixels), steps=250)
-    return vae
-
-
-def _trained_unet(latents: torch.Tensor, text: torch.Tensor, scheduler: DDIMScheduler) -> UNet2DConditionModel:
     unet = UNet2DConditionModel(
         sample_size=SIZE // 2,
         block_out_channels=(16, 32),
@@ -95,7 +59,49 @@ def _trained_unet(latents: torch.Tensor, text: torch.Tensor, scheduler: DDIMSche
         attention_head_dim=2,
         norm_num_groups=4,
     )
+    tokenizer = letter_tokenizer()
+    text_encoder = CLIPTextModel(clip_config(tokenizer, _TEXT_WIDTH, layers=1)).eval()
+    scheduler = DDIMScheduler(
+        beta_schedule="squaredcos_cap_v2",
+        prediction_type="v_prediction",
+        clip_sample=False,
+        timestep_spacing="trailing",
+        steps_offset=1,
+    )
+    return StableDiffusionPipeline(
+        vae, text_encoder, tokenizer, unet, scheduler, None, None, requires_safety_checker=False
+    )
 
+
+def trained_pipeline(samples: list[Circle]) -> StableDiffusionPipeline:
+    """It knows what discs look like, but not where to put one."""
+    pipeline = untrained_pipeline()
+    vae, captions = pipeline.vae, [circle.caption for circle in samples]
+    pixels = (
+        torch.from_numpy(np.stack([np.asarray(circle.disc()) for circle in samples])).permute(0, 3, 1, 2) / 127.5 - 1
+    )
+    _train_vae(vae, pixels)
+    with torch.no_grad():
+        latents = torch.cat([vae.encode(batch).latent_dist.mean for batch in pixels.split(64)])
+        vae.register_to_config(scaling_factor=1 / latents.std().item())
+        text = pipeline.text_encoder(pipeline.tokenizer(captions, padding="max_length", return_tensors="pt").input_ids)[
+            0
+        ]
+    _train_unet(pipeline.unet, latents * vae.config.scaling_factor, text, pipeline.scheduler)
+    return pipeline
+
+
+def _train_vae(vae: AutoencoderKL, pixels: torch.Tensor) -> None:
+    def loss(chosen: torch.Tensor) -> torch.Tensor:
+        distribution = vae.encode(pixels[chosen]).latent_dist
+        return mse_loss(vae.decode(distribution.sample()).sample, pixels[chosen]) + 1e-6 * distribution.kl().mean()
+
+    _fit("VAE", vae, loss, len(pixels), steps=250)
+
+
+def _train_unet(
+    unet: UNet2DConditionModel, latents: torch.Tensor, text: torch.Tensor, scheduler: DDIMScheduler
+) -> None:
     def loss(chosen: torch.Tensor) -> torch.Tensor:
         clean, timesteps = latents[chosen], torch.randint(scheduler.config.num_train_timesteps, chosen.shape)
         noise = torch.randn_like(clean)
@@ -103,7 +109,6 @@ def _trained_unet(latents: torch.Tensor, text: torch.Tensor, scheduler: DDIMSche
         return mse_loss(prediction, scheduler.get_velocity(clean, noise, timesteps))
 
     _fit("UNet", unet, loss, len(latents), steps=600)
-    return unet
 
 
 def _fit(name: str, model: nn.Module, loss: Callable[[torch.Tensor], torch.Tensor], count: int, steps: int) -> None:

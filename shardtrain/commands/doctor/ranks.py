@@ -1,0 +1,105 @@
+"""Checking each rank: what it runs on, and whether it keeps up with the others."""
+
+import resource
+import socket
+import time
+from collections.abc import Callable
+from statistics import median
+
+import torch
+
+from shardtrain.commands.doctor.finding import Finding
+from shardtrain.runtime import device as devices
+from shardtrain.runtime.errors import first_few
+from shardtrain.runtime.world import World
+from shardtrain.training.preflight import software_versions
+
+# Beyond the sockets to every other rank, for the libraries, the data and the loader's workers.
+_SPARE_FILES, _FILES_A_RANK = 256, 4
+_GPU_MATRIX_SIDE, _CPU_MATRIX_SIDE = 8192, 512
+_WINDOWS, _WINDOW_SECONDS = 3, 0.25
+# GPUs of one model agree within a few percent. CPU cores are shared with other work, and vary far more.
+_SLOW_GPU, _SLOW_CPU = 0.8, 0.5
+
+
+def rank_names(world: World) -> list[str]:
+    return world.channel.gather(f"rank {world.rank} on {socket.gethostname()}")
+
+
+def check_ranks(world: World) -> Finding:
+    """Every rank must call this."""
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    own = {
+        "device": devices.describe(world.device),
+        "cores": world.core_share(),
+        "open_files": soft_limit,
+        "versions": software_versions() | devices.driver_versions(world.device),
+    }
+    ranks = dict(zip(rank_names(world), world.channel.gather(own), strict=True))
+    first = next(iter(ranks.values()))
+    # A GPU's rank needs a core to launch kernels, and another for loading data and for NCCL.
+    cores, files = 1 if devices.is_host(world.device) else 2, _SPARE_FILES + _FILES_A_RANK * world.size
+    faults: dict[str, Callable[[dict], bool]] = {
+        "other software than rank 0. Use one environment or container on all nodes": (
+            lambda rank: rank["versions"] != first["versions"]
+        ),
+        "another device than rank 0, and the slowest sets the pace. Ask for one kind of GPU": (
+            lambda rank: rank["device"] != first["device"]
+        ),
+        f"fewer than {cores} cores. Ask for more, as with --cpus-per-task": lambda rank: rank["cores"] < cores,
+        f"too low a limit on open files. Run `ulimit -n {files}` first": lambda rank: 0 <= rank["open_files"] < files,
+    }
+    problems = [
+        f"{first_few(names)}: {fault}."
+        for fault, applies in faults.items()
+        if (names := [name for name, rank in ranks.items() if applies(rank)])
+    ]
+    lines = [
+        f"{name}: {rank['device']}, {rank['cores']:g} cores, {rank['open_files']} open files"
+        for name, rank in ranks.items()
+    ]
+    versions = ", ".join(f"{name} {version}" for name, version in first["versions"].items())
+    return Finding(first_few([versions, *lines], 17, "\n"), problems, ranks)
+
+
+def check_speed(world: World) -> Finding:
+    """Every rank must call this."""
+    on_host = devices.is_host(world.device)
+    side, dtype = (_CPU_MATRIX_SIDE, torch.float32) if on_host else (_GPU_MATRIX_SIDE, torch.float16)
+    large, small = (torch.ones(size, size, dtype=dtype, device=world.device) for size in (side, 8))
+    world.channel.any(False)  # All start together, as they would in training.
+    own = {
+        "tflops": 2 * side**3 * _rate(lambda: torch.mm(large, large), 4, world.device) / 1e12,
+        "launches_per_second": _rate(lambda: torch.mm(small, small), 200, world.device),
+    }
+    ranks = dict(zip(rank_names(world), world.channel.gather(own), strict=True))
+    checks = (
+        ("tflops", _SLOW_CPU if on_host else _SLOW_GPU, "computes", "throttling, or another job on its device"),
+        ("launches_per_second", _SLOW_CPU, "launches work", "other processes on its cores"),
+    )
+    problems = []
+    for key, threshold, verb, causes in checks:
+        # The upper median, so that of two ranks the faster is the measure.
+        usual = sorted(rank[key] for rank in ranks.values())[world.size // 2]
+        problems += [
+            f"{name} {verb} at {rank[key] / usual:.0%} of the usual speed, and every update waits for it. "
+            f"Look for {causes}, or exclude its node."
+            for name, rank in ranks.items()
+            if rank[key] < threshold * usual
+        ]
+    tflops = [rank["tflops"] for rank in ranks.values()]
+    return Finding(f"{median(tflops):.3g} TFLOP/s a rank ({min(tflops):.3g} to {max(tflops):.3g})", problems, ranks)
+
+
+def _rate(work: Callable[[], object], burst: int, device: torch.device) -> float:
+    """Return calls a second, in the best of a few windows."""
+    rates = []
+    for _ in range(_WINDOWS):
+        started, calls = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - started) < _WINDOW_SECONDS:
+            for _ in range(burst):
+                work()
+            devices.synchronize(device)
+            calls += burst
+        rates.append(calls / elapsed)
+    return max(rates)

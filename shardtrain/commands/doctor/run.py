@@ -1,0 +1,83 @@
+"""Running the checks in turn, and reporting each as it ends."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+from shardtrain.commands.doctor import folder, network, ranks, rehearsal
+from shardtrain.commands.doctor.finding import Finding
+from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.runtime.files import appearing_whole, scratch_path, write_json
+from shardtrain.runtime.log import show_messages
+from shardtrain.runtime.world import World, join
+
+REPORT = "doctor.json"
+# No check takes a tenth of this, and a hang is what a user most needs to hear of.
+_TIMEOUT_SECONDS = 300
+
+
+def doctor(output_dir: Path) -> bool:
+    """Return whether every check passed. Every rank must call this."""
+    with tempfile.TemporaryDirectory() as private:
+        nccl_log = Path(private, "nccl.log")
+        network.log_transports_to(nccl_log)
+        world = join(_TIMEOUT_SECONDS)
+        show_messages(world.is_main)
+        report = _Report(output_dir / REPORT, world)
+        report.run("ranks", lambda: ranks.check_ranks(world))
+        report.run("speed", lambda: ranks.check_speed(world))
+        report.run("bandwidth", lambda: network.check_bandwidth(world))
+        report.run("transport", lambda: network.check_transport(nccl_log, world))
+    if report.run("shared folder", lambda: folder.check_sharing(output_dir, world)):
+        scratch = world.channel.on_main(lambda: scratch_path(output_dir))
+        scratch.mkdir(exist_ok=True)
+        can_write = report.run("write speed", lambda: folder.check_writing(scratch, world))
+        report.run("locks", lambda: folder.check_locks(scratch, world))
+        if report.run("renames", lambda: folder.check_renames(scratch, world)) and can_write:
+            report.run("training", lambda: rehearsal.check_training(scratch, world))
+        world.channel.any(False)
+        world.channel.on_main(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    return report.finish()
+
+
+class _Report:
+    """Rewritten before and after each check, so that it names the one in which a job hangs or dies."""
+
+    def __init__(self, path: Path, world: World) -> None:
+        self._path, self._world = path, world
+        self._checks: dict[str, dict[str, Any]] = {}
+
+    def run(self, name: str, check: Callable[[], Finding]) -> bool:
+        self._checks[name] = {"passed": False, "summary": "did not finish: see the job's output"}
+        self._write(passed=False)
+        finding = check()
+        self._checks[name] = {"passed": not finding.problems, **asdict(finding)}
+        text = "\n".join([finding.summary, *finding.problems])
+        self._say(f"{'FAILED' if finding.problems else 'ok':<8}{name:<15}{indent(text, ' ' * 23).lstrip()}")
+        return not finding.problems
+
+    def finish(self) -> bool:
+        failed = [name for name, check in self._checks.items() if not check["passed"]]
+        self._write(passed=not failed)
+        verdict = f"Failed: {', '.join(failed)}." if failed else "All checks passed."
+        skipped = "" if "training" in self._checks else " The checks that depend on these did not run."
+        self._say(f"\n{verdict}{skipped} The report is {self._path}")
+        return not failed
+
+    def _say(self, text: str) -> None:
+        if self._world.is_main:
+            print(text, flush=True)
+
+    def _write(self, *, passed: bool) -> None:
+        def write() -> None:
+            try:
+                with appearing_whole(self._path) as scratch:
+                    write_json(scratch, {"passed": passed, "ranks": self._world.size, "checks": self._checks})
+            except OSError as error:
+                raise ShardtrainError(f"cannot write {self._path}: {error.strerror}. See --output_dir.") from error
+
+        self._world.channel.on_main(write)
