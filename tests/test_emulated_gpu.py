@@ -1,0 +1,161 @@
+"""The CUDA branches, on an emulated device: no host tensor among the device's, and one wait in each update."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from shardtrain.cli import main
+from shardtrain.families import draws
+from shardtrain.runtime import device
+from shardtrain.sharding.replicated import Replicated
+from shardtrain.training.hooks import update_hooks
+from tests.support import emulated_gpu
+from tests.support.cells import CELLS, cell_settings, validation_settings
+from tests.support.ranks import Job
+from tests.support.reference import train_controlnet
+from tests.support.runs import (
+    COMMON,
+    assert_identical,
+    assert_same_training,
+    column,
+    refused,
+    stored,
+    stored_group,
+    train,
+)
+
+WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
+
+
+@contextmanager
+def one_wait(state):
+    emulated_gpu.waits.clear()
+    yield
+    # In its first pass, FSDP pads and moves shards.
+    if state.progress.step > 1:
+        assert emulated_gpu.waits == ["device.py:receive"], f"the update waited in {emulated_gpu.waits}"
+
+
+def emulate(rank):
+    emulated_gpu.install()
+    update_hooks.append(one_wait)
+
+
+@pytest.mark.parametrize(("family", "method"), CELLS)
+def test_every_family_and_method(base, data, tmp_path, family, method):
+    """Sharded with live encoders, then resumed whole with precomputed encodings, a micro-batch at a time."""
+    settings = {
+        **cell_settings(family, method, base, data),
+        "output_dir": tmp_path,
+        "mixed_precision": "no" if family == "unconditional" else "bf16",
+        "use_ema": True,
+        "train_batch_size": 1,
+    }
+    validation = {**validation_settings(family, method, data), "validation_steps": 1, "validation_inference_steps": 1}
+    assert "on 1 x cuda" in train({**settings, **validation, "max_train_steps": 2}, ranks=1, before=emulate)
+    resumed = {"resume_from_checkpoint": "latest", "precompute": "off" if family == "unconditional" else "on"}
+    train({**settings, **WHOLE, **resumed, "recompute": "selective"}, ranks=1, before=emulate)
+    assert None not in column(tmp_path, "loss")
+    assert column(tmp_path, "step") == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"validation_mode": "sharded", "recompute": "full", "validation_samples": 0},
+        {**WHOLE, "precompute": "on", "offload_ema": True},
+        {**WHOLE, "cpu_offload": True},
+    ],
+    ids=["sharded", "whole with an offloaded EMA", "offloaded replicas"],
+)
+def test_two_ranks_give_the_weights_of_a_plain_loop_and_resume(job, data, tmp_path, settings):
+    def emulate_offloading(rank):
+        emulated_gpu.install()
+
+        @contextmanager
+        def check_pinned(state):
+            yield
+            assert all(shard.is_pinned() for shard in state.parallel.shards.values() if shard.numel())
+
+        update_hooks.append(check_pinned)
+
+    # An optimizer on the host has to wait for its gradients.
+    before = emulate_offloading if settings.get("cpu_offload") else emulate
+    settings = {
+        **job,
+        **validation_settings("sd", "controlnet", data),
+        "use_ema": True,
+        "checkpointing_steps": 1,
+        **settings,
+    }
+    train(settings, before=before)
+    reference, last = train_controlnet({**COMMON, **job}, 4), job["output_dir"] / "checkpoint-3"
+    for group, expected in (("model", "weights"), ("ema", "ema")):
+        assert_same_training(stored_group(last, group), reference[expected], reference["start"])
+    shutil.copytree(job["output_dir"] / "checkpoint-2", tmp_path / "again/checkpoint-2")
+    again = {"output_dir": tmp_path / "again", "resume_from_checkpoint": "latest", "num_validation_images": 0}
+    train({**settings, **again}, before=before)
+    assert_identical(stored(tmp_path / "again/checkpoint-3"), stored(last))
+
+
+def test_fp16_with_prior_preservation_and_held_out_samples(base, data, tmp_path):
+    prior = {
+        "with_prior_preservation": True,
+        "class_prompt": "a",
+        "class_data_dir": tmp_path / "class",
+        "num_class_images": 1,
+    }
+    settings = {**cell_settings("sd", "lora", base, data), **WHOLE, **prior, "output_dir": tmp_path / "out"}
+    train(
+        {**settings, "mixed_precision": "fp16", "validation_samples": 1, "max_train_steps": 2}, ranks=1, before=emulate
+    )
+    assert json.loads((tmp_path / "out/metrics.jsonl").read_text().splitlines()[-1])["validation_loss"] > 0
+
+
+def test_doctor(tmp_path):
+    def work():
+        from shardtrain.commands.doctor import network, ranks
+
+        emulated_gpu.install()
+        ranks._GPU_MATRIX_SIDE, network._GPU_VALUES = 64, 1024
+        with pytest.raises(SystemExit):  # Two cores are too few for two GPUs.
+            main(["doctor", "--output_dir", str(tmp_path)])
+
+    with Job(work, 2) as job:
+        job.wait(300)
+        checks = json.loads((tmp_path / "doctor.json").read_text())["checks"]
+        assert [checks.get(name, {}).get("passed") for name in ("bandwidth", "transport", "training")] == [True] * 3, (
+            job.output
+        )
+    assert "Emulated H100" in checks["ranks"]["summary"]
+
+
+def _leave_noise_on_the_host():
+    draws.send = lambda tensor, device: tensor
+
+
+def _read_each_loss():
+    accumulate = Replicated.accumulate
+    Replicated.accumulate = lambda *args, **kwargs: torch.full((), accumulate(*args, **kwargs).item(), device="cuda")
+
+
+def _save_before_the_copy_has_arrived():
+    device.synchronize = lambda device: None
+    update_hooks.clear()
+    device.receive.__code__ = (lambda tensor: torch._C.TensorBase.tolist(tensor)).__code__
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (_leave_noise_on_the_host, "mixes host and device tensors"),
+        (_read_each_loss, "the update waited in ['test_emulated_gpu.py:<lambda>', 'device.py:receive']"),
+        (_save_before_the_copy_has_arrived, "a copy from the device may not have reached"),
+    ],
+)
+def test_planted_faults_are_caught(job, fault, message):
+    output = refused({**job, **WHOLE, "checkpointing_steps": 1}, before=lambda rank: (emulate(rank), fault()))
+    assert message in output
