@@ -4,10 +4,11 @@
 ARG BASE=docker.io/nvidia/cuda:13.0.0-base-ubuntu24.04
 FROM ${BASE}
 
-# --compile needs the compiler and Python's headers at run time.
+# --compile needs the compiler and Python's headers at run time. Without the verbs libraries, NCCL passes over
+# InfiniBand and uses TCP, in silence.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates g++ python3-dev python3-venv \
+        ca-certificates g++ ibverbs-providers libibverbs1 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
@@ -19,14 +20,18 @@ RUN useradd --non-unique --uid "${UID}" --create-home --no-log-init trainer \
 
 # Largest first: a change to the source rebuilds only the last layer, and a new dependency does not fetch torch again.
 # TORCH is what `pip install` is given, so it may name an index or a wheel.
-ARG TORCH=torch==2.13.0
+ARG TORCH=torch==2.14.1
 RUN pip install --no-cache-dir ${TORCH}
 
-COPY pyproject.toml /opt/shardtrain/
-RUN python -c 'import tomllib; project = tomllib.load(open("/opt/shardtrain/pyproject.toml", "rb"))["project"]; \
-print(*project["dependencies"], *project["optional-dependencies"]["datasets"], sep="\n")' >/tmp/requirements.txt \
-    && pip install --no-cache-dir --requirement /tmp/requirements.txt \
-    && rm /tmp/requirements.txt
+# The extras of pyproject.toml, separated by commas.
+ARG EXTRAS=datasets
+COPY pyproject.toml constraints.txt /opt/shardtrain/
+RUN python -c 'import sys, tomllib; project = tomllib.load(open("/opt/shardtrain/pyproject.toml", "rb"))["project"]; \
+extras = [project["optional-dependencies"][name] for name in sys.argv[1].replace(",", " ").split()]; \
+print(*sum(extras, project["dependencies"]), sep="\n")' "${EXTRAS}" >/tmp/requirements.txt \
+    && grep -v '^torch==' /opt/shardtrain/constraints.txt >/tmp/constraints.txt \
+    && pip install --no-cache-dir --constraint /tmp/constraints.txt --requirement /tmp/requirements.txt \
+    && rm /tmp/constraints.txt /tmp/requirements.txt
 
 COPY . /opt/shardtrain/
 RUN pip install --no-cache-dir --no-deps /opt/shardtrain && rm -rf /opt/shardtrain/build

@@ -1,7 +1,9 @@
 #!/bin/bash
 # Trains on any number of nodes, and requeues itself before each time limit until training is complete:
 #
-#   sbatch launch/train.sbatch --config configs/sdxl_controlnet.yaml [--SETTING VALUE ...]
+#   sbatch --gpus-per-node 8 --cpus-per-task 64 --mem 0 launch/train.sbatch --config job.yaml [--SETTING VALUE ...]
+#
+# With `doctor [--output_dir DIR]` in place of the settings, it checks the nodes instead.
 #
 # Submit it from a folder that all nodes share. docs/clusters.md says more.
 
@@ -21,9 +23,19 @@
 
 set -u
 
-# For a container, change one of these.
 python=(python)
 srun_options=()
+# A .sif file runs under Apptainer, and any other image under Pyxis. Mounts are SOURCE:TARGET, separated by commas.
+mounts=$PWD:$PWD${SHARDTRAIN_MOUNTS:+,$SHARDTRAIN_MOUNTS}
+case ${SHARDTRAIN_CONTAINER-} in
+"") ;;
+*.sif) python=(apptainer exec --nv --bind "$mounts" "$SHARDTRAIN_CONTAINER" python) ;;
+*) srun_options=(--container-image "$SHARDTRAIN_CONTAINER" --container-mounts "$mounts" --container-workdir "$PWD") ;;
+esac
+
+# Some releases of srun do not inherit the job's cores, and newer ones die if these two variables disagree.
+[[ ${SLURM_CPUS_PER_TASK-} ]] && srun_options+=(--cpus-per-task "$SLURM_CPUS_PER_TASK")
+unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
 
 # torchrun reads its options from PET_* variables.
 export PET_NPROC_PER_NODE=${PET_NPROC_PER_NODE:-gpu}
@@ -83,8 +95,12 @@ trap 'ending=1; ask_to_stop' TERM
 trap ask_to_stop USR1
 
 host=${MASTER_ADDR:-$(sinfo --noheader --Node --all --nodes "$HOST_NODE" --format %o | head -n 1)}
-# Since SLURM 22.05, srun does not take this from sbatch.
-[[ ${SLURM_CPUS_PER_TASK-} ]] && export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+
+command=(train "$@" --resume_from_checkpoint latest --stop_file "$JOB_FOLDER/stop")
+if [[ ${1-} == doctor ]]; then
+    command=("$@")
+    PET_MAX_RESTARTS=0
+fi
 
 # Each $ is doubled because torchrun treats the trainer's arguments as templates.
 srun --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 --kill-on-bad-exit=1 --export ALL \
@@ -92,7 +108,7 @@ srun --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 --kill-on-bad-exit=1 --
     bash -c "$(declare -f ask_to_stop wait_for run_node)"'; run_node "$@"' run_node \
     "${python[@]}" -m torch.distributed.run --nnodes "$SLURM_JOB_NUM_NODES" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "${host:-$HOSTNAME}:${MASTER_PORT:-$(free_port)}" \
-    -m shardtrain train "${@//\$/\$\$}" --resume_from_checkpoint latest --stop_file "$JOB_FOLDER/stop" &
+    -m shardtrain "${command[@]//\$/\$\$}" &
 wait_for $!
 status=$?
 

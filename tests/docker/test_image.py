@@ -57,6 +57,7 @@ class Builder:
         return self(
             *("bud", *ISOLATION, "--pull-never", "--layers", "--volume", f"{wheel.parent}:/wheels:ro"),
             *("--build-arg", "BASE=localhost/base", "--build-arg", f"TORCH=/wheels/{wheel.name}"),
+            *("--build-arg", "EXTRAS=8bit,datasets"),
             *("--file", self.context / "docker/Dockerfile", "--tag", "shardtrain", self.context),
         )
 
@@ -99,6 +100,20 @@ def test_the_image_holds_the_launchers_and_no_stray_file(image):
     listed = image.run_inside("ls", "/opt/shardtrain").split()
     assert "launch" in listed
     assert "secret.env" not in listed
+
+
+def test_the_image_has_the_verbs_libraries_and_the_chosen_extras(image):
+    image.run_inside("python", "-c", "import ctypes, datasets, torchao; ctypes.CDLL('libibverbs.so.1')")
+    assert "mlx5.driver" in image.run_inside("ls", "/etc/libibverbs.d")
+
+
+@pytest.mark.skipif(not shutil.which("apptainer"), reason="needs Apptainer")
+def test_apptainer_converts_and_runs_the_image_without_a_docker_daemon(image):
+    archive, converted = image.folder / "shardtrain.tar", image.folder / "sandbox"
+    image("push", "--disable-compression", "shardtrain", f"oci-archive:{archive}")
+    # A folder instead of a .sif file, which needs a loop device or FUSE to run.
+    run("apptainer", "build", "--disable-cache", "--sandbox", converted, f"oci-archive:{archive}")
+    assert "usage: shardtrain" in run("apptainer", "exec", converted, "python", "-m", "shardtrain", "--help")
 
 
 def test_two_ranks_train_for_two_steps(image, base, data, tmp_path):

@@ -1,5 +1,8 @@
 """The shipped batch script, and plain srun, on a real cluster. Needs root."""
 
+import json
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -146,3 +149,25 @@ def test_plain_srun_equals_any_other_launcher(cluster, settings, tmp_path):
     output = cluster.run("srun", "--nodes", 2, "--ntasks", 2, "python", SCRIPT.with_name("train.py"), *flags(settings))
     assert "on 2 x cpu" in output
     assert_identical(stored(settings["output_dir"] / "checkpoint-6"), unbroken(settings, tmp_path))
+
+
+def test_doctor_under_the_batch_script_with_variables_that_newer_slurm_would_die_of(cluster, tmp_path):
+    check = "assert not {'SLURM_TRES_PER_TASK'} & set(os.environ)"
+    env = {"PET_NPROC_PER_NODE": "1", "SLURM_TRES_PER_TASK": "cpu=7", **hooked_environment(tmp_path, check)}
+    job = cluster.submit("--cpus-per-task", 1, SCRIPT, "doctor", "--output_dir", "report", env=env, cwd=tmp_path)
+    assert job.wait() == "COMPLETED", job.output
+    assert "AssertionError" not in job.output
+    assert "across nodes" in json.loads((tmp_path / "report/doctor.json").read_text())["checks"]["bandwidth"]["details"]
+
+
+def test_a_variable_chooses_the_container(cluster, settings, tmp_path):
+    """With a stand-in for Apptainer, which records its arguments and runs the command."""
+    (tmp_path / "apptainer").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\nshift 5\nexec "$@"\n')
+    (tmp_path / "apptainer").chmod(0o755)
+    path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = {"SHARDTRAIN_CONTAINER": "my image.sif", "SHARDTRAIN_MOUNTS": "/data:/data", "PATH": path}
+    job = submit(cluster, settings, tmp_path, "", env=env)
+    assert job.wait() == "COMPLETED", job.output
+    assert (tmp_path / "calls").read_text().count(
+        f"exec --nv --bind {tmp_path}:{tmp_path},/data:/data my image.sif"
+    ) == 2
