@@ -76,3 +76,6 @@ bench-data: install
 
 bench-plans: install
 	$(BIN)/python -m benchmarks.plans
+
+gpu-report: install
+	$(BIN)/python -m benchmarks.gpu_report $(ARGS)

@@ -60,6 +60,24 @@ _SDXL_UNET = {
     "projection_class_embeddings_input_dim": 2816,
     "sample_size": 128,
 }
+# Every layer of the real models, but so narrow that the host's time is all there is to measure.
+_NARROW = {"norm_num_groups": 4, "attention_head_dim": 2}
+_NARROW_SD = {
+    "unet": ("UNet2DConditionModel", {**_NARROW, "block_out_channels": [8, 16, 32, 32], "cross_attention_dim": 8}),
+    "vae": _vae(4, norm_num_groups=4),
+    "text_encoder": _clip(8, 2, 2),
+}
+_NARROW_SDXL_SIZES = {
+    "block_out_channels": [8, 16, 32],
+    "cross_attention_dim": 16,
+    "addition_time_embed_dim": 4,
+    "projection_class_embeddings_input_dim": 6 * 4 + 8,
+}
+_NARROW_SDXL = {
+    **_NARROW_SD,
+    "unet": ("UNet2DConditionModel", {**_SDXL_UNET, **_NARROW, **_NARROW_SDXL_SIZES}),
+    "text_encoder_2": _clip(8, 2, 2, projection=True),
+}
 _SD35_LARGE = {
     "num_layers": 38,
     "num_attention_heads": 38,
@@ -72,6 +90,8 @@ _SD35_LARGE = {
 ARCHITECTURES: dict[str, tuple[str, str, dict[str, Component]]] = {
     "half": ("StableDiffusionPipeline", "DDIMScheduler", _sd(2)),
     "sd15": ("StableDiffusionPipeline", "DDIMScheduler", _sd(1)),
+    "narrow-sd15": ("StableDiffusionPipeline", "DDIMScheduler", _NARROW_SD),
+    "narrow-sdxl": ("StableDiffusionXLPipeline", "DDIMScheduler", _NARROW_SDXL),
     "sdxl": (
         "StableDiffusionXLPipeline",
         "DDIMScheduler",
@@ -107,7 +127,10 @@ ARCHITECTURES: dict[str, tuple[str, str, dict[str, Component]]] = {
 
 
 def write_pipeline(name: str, folder: Path, *, weights: bool) -> Path:
-    """Does nothing if `folder` is already written. Tokenizers are stand-ins, which changes no shape."""
+    """Does nothing if `folder` is already written. Tokenizers are stand-ins, which changes no shape.
+
+    With a GPU, the weights are drawn there and stored in bf16, which takes seconds instead of minutes.
+    """
     if (folder / "model_index.json").exists():
         return folder
     pipeline, scheduler, components = ARCHITECTURES[name]
@@ -120,8 +143,9 @@ def write_pipeline(name: str, folder: Path, *, weights: bool) -> Path:
         model_class = getattr(transformers if is_text else diffusers, class_name)
         index[component] = ["transformers" if is_text else "diffusers", class_name]
         if weights:
-            model = model_class(model_class.config_class.from_dict(config)) if is_text else model_class(**config)
-            model.save_pretrained(folder / component)
+            with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+                model = model_class(model_class.config_class.from_dict(config)) if is_text else model_class(**config)
+            (model.bfloat16() if torch.cuda.is_available() else model).save_pretrained(folder / component)
         else:
             model = empty_model(model_class, config)
             (model.config.save_pretrained if is_text else model.save_config)(folder / component)

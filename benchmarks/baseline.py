@@ -1,7 +1,7 @@
 """What users come from: a plain accelerate DDP loop with the recipe of diffusers' ControlNet example.
 
-With --pure it times only the forward and backward pass, with no encoders, communication or optimizer, and with
-the allocator set as shardtrain sets it.
+It gets the allocator settings that shardtrain uses on the CPU, which would otherwise count in our favour. With
+--pure it times only the forward and backward pass, with no encoders, communication or optimizer.
 """
 
 import argparse
@@ -31,9 +31,11 @@ def main() -> None:
 
     accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision=options.mixed_precision)
     device, dtype = accelerator.device, torch.bfloat16 if options.mixed_precision == "bf16" else torch.float32
-    pipeline = DiffusionPipeline.from_pretrained(options.pretrained_model_name_or_path)
+    pipeline = DiffusionPipeline.from_pretrained(options.pretrained_model_name_or_path, dtype=dtype)
     scheduler = DDPMScheduler.from_config(pipeline.scheduler.config)
-    controlnet = ControlNetModel.from_unet(pipeline.unet).train().to(device)
+    with device:
+        controlnet = ControlNetModel.from_unet(pipeline.unet).train()
+    controlnet.to(device, torch.float32)
     for component in pipeline.components.values():
         if isinstance(component, torch.nn.Module):
             component.requires_grad_(False)
@@ -41,9 +43,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(controlnet.parameters(), lr=5e-6)
     rows = [json.loads(line) for line in (options.train_data_dir / "metadata.jsonl").read_text().splitlines()]
     loader = torch.utils.data.DataLoader(rows, options.train_batch_size, shuffle=True)  # type: ignore[arg-type, var-annotated]
-    if options.pure:
-        tune_allocator(frugal=False)
-    else:
+    tune_allocator(frugal=False)
+    if not options.pure:
         controlnet, optimizer, loader = accelerator.prepare(controlnet, optimizer, loader)
 
     def pixels(names: list[str]) -> torch.Tensor:
@@ -98,9 +99,9 @@ def main() -> None:
             optimizer.step()
         optimizer.zero_grad()
         row = {"step": step, "loss": loss.item(), "step_seconds": time.perf_counter() - started}
-        if torch.cuda.is_available():
+        if options.pure and torch.cuda.is_available():
             row["peak_memory_bytes"] = torch.cuda.max_memory_allocated()
-        if accelerator.is_main_process:
+        if options.pure and accelerator.is_main_process:  # Otherwise `observed` does the timing.
             with (options.output_dir / "metrics.jsonl").open("a") as file:
                 file.write(json.dumps(row) + "\n")
         started = time.perf_counter()

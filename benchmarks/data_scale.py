@@ -75,7 +75,7 @@ def start(folder: Path, with_resume: bool) -> dict[str, float]:
 
     def resume_milliseconds(share: float) -> float:
         position, began = int(share * len(dataset)) // BATCH * BATCH, time.process_time()
-        next(updates(SampleStream(dataset, [], config, BATCH), Precomputed(), world, position, position + BATCH))
+        next(updates(SampleStream(dataset, [], config, BATCH), Precomputed(), world, BATCH, position, position + BATCH))
         return (time.process_time() - began) * 1000
 
     for share in (0.01, 0.99) if with_resume else ():

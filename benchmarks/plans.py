@@ -12,8 +12,9 @@ _SETTINGS = {"mixed_precision": "bf16", "train_batch_size": 1, "gradient_checkpo
 
 def main() -> None:
     quiet_libraries()
+    from shardtrain.planning.auto import predictions
     from shardtrain.planning.choice import Cluster
-    from shardtrain.planning.plan import planned_method, predictions, report
+    from shardtrain.planning.plan import estimator_for, report
 
     def base(name: str) -> dict[str, object]:
         return {
@@ -24,10 +25,10 @@ def main() -> None:
     for name, (title, resolution) in MODELS.items():
         for ranks in (1, 8, 64, 512):
             cluster = Cluster(ranks, min(ranks, 8), 80 * GIB)
-            method = planned_method({**base(name), **_SETTINGS, "method": "full", "resolution": resolution})
-            best = next((each for each in predictions(method, cluster) if each.fits(cluster)), None)
-            if best and best.trace:
-                sizes = (best.held.weights, best.held.optimizer, best.peak, best.trace.sent_bytes)
+            estimator = estimator_for({**base(name), **_SETTINGS, "method": "full", "resolution": resolution}, cluster)
+            best = next((each for each in predictions(estimator) if each.fits(cluster)), None)
+            if best:
+                sizes = (best.held.weights, best.held.optimizer, best.peak, best.sent_bytes or 0)
                 cells = " | ".join(f"{size / GIB:.1f}" for size in sizes)
                 print(f"| {title} | {ranks} | {best.layout.strategy} | {cells} |", flush=True)
             else:
@@ -35,10 +36,8 @@ def main() -> None:
 
     inversion = {"method": "textual_inversion", "placeholder_token": "<toy>", "initializer_token": "a"}
     cluster = Cluster(1, 1, 80 * GIB)
-    first, *_ = predictions(
-        planned_method({**base("sd15"), **_SETTINGS, **inversion, "mixed_precision": "fp16", "center_crop": False}),
-        cluster,
-    )
+    settings = {**base("sd15"), **_SETTINGS, **inversion, "mixed_precision": "fp16", "center_crop": False}
+    first = next(predictions(estimator_for(settings, cluster)))
     print(
         f"\nSD 1.5 textual inversion, 512 px, batch 1, fp16, checkpointing, no precompute: {first.peak / 1e6:.0f} MB\n"
     )

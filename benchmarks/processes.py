@@ -1,5 +1,6 @@
 """Running a command, and watching its memory from outside. Linux only."""
 
+import math
 import os
 import re
 import subprocess
@@ -42,8 +43,9 @@ def watch(
     log: Path,
     on_tick: Callable[[float], None] = lambda seconds: None,
     interval: float = 0.05,
+    seconds: float = math.inf,
 ) -> Watched:
-    """Raises if the command fails."""
+    """Raises if the command fails, or takes longer than `seconds`."""
     watched, started, mapped_at = Watched(), time.perf_counter(), 0.0
     with log.open("w") as output:
         process = psutil.Popen([str(part) for part in command], stdout=output, stderr=subprocess.STDOUT)
@@ -51,6 +53,8 @@ def watch(
         try:
             while process.poll() is None:
                 watched.seconds = time.perf_counter() - started
+                if watched.seconds > seconds:
+                    raise subprocess.TimeoutExpired(process.args, seconds)
                 with suppress(psutil.Error, OSError):
                     if watched.seconds - mapped_at > _MAPPING_SECONDS:
                         family, mapped_at = [process, *process.children(recursive=True)], watched.seconds
@@ -64,7 +68,10 @@ def watch(
                 time.sleep(interval)
         finally:
             if process.poll() is None:
-                process.terminate()
+                # A rank would take a polite signal as a request to save first.
+                for member in [*process.children(recursive=True), process]:
+                    with suppress(psutil.Error):
+                        member.kill()
     if process.returncode:
         raise RuntimeError(f"{command} failed:\n{log.read_text()[-3000:]}")
     return watched

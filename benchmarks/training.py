@@ -1,8 +1,11 @@
-"""ControlNet training, side by side with a plain DDP loop: python -m benchmarks.training"""
+"""ControlNet training, side by side with what users come from: python -m benchmarks.training"""
 
 import argparse
 import json
+import math
+import os
 import shutil
+import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -28,18 +31,26 @@ _RANKS = torch.cuda.device_count() or 2
 PRESETS = {
     "half": Preset("half", _RANKS, 256, 2, "no", 8),
     "sd15": Preset("sd15", _RANKS, 256, 2, "no", 4),
-    "gpu": Preset("sdxl", _RANKS, 1024, 2, "bf16", 30),
+    "gpu": Preset("sdxl", _RANKS, 1024, 2, "bf16", 20),
+    "gpu-sd15": Preset("sd15", _RANKS, 512, 4, "bf16", 30),
+    "rehearsal-sdxl": Preset("narrow-sdxl", _RANKS, 64, 2, "bf16", 4),
+    "rehearsal-sd15": Preset("narrow-sd15", _RANKS, 64, 4, "bf16", 4),
 }
+_HOST_BOUND = "host-bound"
 # The first update compiles and allocates the optimizer's state, and the second grows the heap around that.
 _WARM_UP_STEPS = 2
+_OBSERVED = ["-m", "benchmarks.observed"]
 _OURS = ["-m", "shardtrain", "train", "--seed=0", "--report_to=none"]
 _SHARDED = [*_OURS, "--sharding_strategy=full", "--shard_frozen=on"]
 VARIANTS = {
-    "baseline": ["-m", "benchmarks.baseline"],
+    "baseline": [*_OBSERVED, str(Path(__file__).with_name("baseline.py"))],
     "pure": ["-m", "benchmarks.baseline", "--pure"],
     "default": _OURS,
     "no-precompute": [*_OURS, "--precompute=off"],
-    "smallest": [*_SHARDED, "--gradient_checkpointing"],
+    "selective": [*_OURS, "--recompute=selective"],
+    "recompute": [*_OURS, "--recompute=full"],
+    "half-batches": [*_OURS, "--gradient_accumulation_steps=2"],
+    "smallest": [*_SHARDED, "--recompute=full"],
     "sharded": _SHARDED,
     "one-unit-a-layer": [*_SHARDED, "--wrap_policy=size", "--wrap_min_params=100000"],
     "without-prefetch": ["-m", "benchmarks.without_prefetch", *_SHARDED[2:]],
@@ -61,13 +72,13 @@ class Result:
     sent_bytes: float
 
 
-def measure(arguments: list[str], preset: Preset, folder: Path) -> Result:
+def measure(arguments: list[str], preset: Preset, folder: Path, seconds: float = math.inf) -> Result:
     run = folder / "run"
     for stale in (run, folder / "cache"):
         shutil.rmtree(stale, ignore_errors=True)
     shared = {
         "pretrained_model_name_or_path": folder / preset.architecture,
-        "train_data_dir": folder / "data",
+        "train_data_dir": folder / f"data-{_samples(preset)}",
         "output_dir": run,
         "resolution": preset.resolution,
         "train_batch_size": preset.batch,
@@ -81,8 +92,10 @@ def measure(arguments: list[str], preset: Preset, folder: Path) -> Result:
         if len(_rows(run)) > len(marks):
             marks.append((seconds, loopback_bytes()))
 
+    if "--gradient_accumulation_steps=2" in arguments:
+        shared["train_batch_size"] = preset.batch // 2
     command = [*torchrun(preset.ranks), *arguments, *(f"--{name}={value}" for name, value in shared.items())]
-    watched, rows = watch(command, folder / "log.txt", note_updates), _rows(run)
+    watched, rows = watch(command, folder / "log.txt", note_updates, seconds=seconds), _rows(run)
     return Result(
         step_seconds=median(row["step_seconds"] for row in rows[_WARM_UP_STEPS:]),
         first_step_seconds=marks[0][0],
@@ -92,38 +105,40 @@ def measure(arguments: list[str], preset: Preset, folder: Path) -> Result:
 
 
 def _rows(run: Path) -> list[dict[str, float]]:
-    if (run / "metrics.jsonl").exists():
-        return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines(True) if line[-1] == "\n"]
-    if not (events := sorted(run.glob("logs/train_controlnet/events.*"))):
-        return []
-    # diffusers' own script logs only to TensorBoard.
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    log = EventAccumulator(str(events[0])).Reload()
-    times = [event.wall_time for event in log.Scalars("loss")] if "loss" in log.Tags()["scalars"] else []
-    return [
-        {"step_seconds": time - before, "peak_memory_bytes": 0}
-        for before, time in zip(times[:1] + times, times, strict=False)
-    ]
+    lines = (run / "metrics.jsonl").read_text().splitlines(True) if (run / "metrics.jsonl").exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--preset", choices=PRESETS, default="gpu" if torch.cuda.is_available() else "half")
+    parser.add_argument(
+        "--preset", choices=[*PRESETS, _HOST_BOUND], default="gpu" if torch.cuda.is_available() else "half"
+    )
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=_USUAL, help="The first is the reference.")
     parser.add_argument("--steps", type=int, help=f"Updates in each run; the first {_WARM_UP_STEPS} are not timed.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--stock_script", type=Path, help="Also run this train_controlnet.py. It needs torchvision.")
+    parser.add_argument(
+        "--stock_script", type=Path, help="diffusers' train_controlnet.py, as the reference. It needs torchvision."
+    )
+    parser.add_argument("--prepare", nargs="+", choices=PRESETS, help="Only write these presets' models and data.")
     options = parser.parse_args()
+    if options.prepare:
+        for name in options.prepare:
+            prepare(PRESETS[name], work_folder())
+        print("written")
+        return
     if options.steps is not None and options.steps <= _WARM_UP_STEPS:
         parser.error(f"--steps must be more than the {_WARM_UP_STEPS} of the warm-up")
+    if options.preset == _HOST_BOUND:
+        _host_bound(options.steps)
+        return
     preset, folder = PRESETS[options.preset], work_folder()
     preset = replace(preset, steps=options.steps or preset.steps)
     variants = {name: VARIANTS[name] for name in options.variants}
     if options.stock_script:
-        variants["stock script"] = [str(options.stock_script.absolute()), "--conditioning_image_column=conditioning"]
-    write_pipeline(preset.architecture, folder / preset.architecture, weights=True)
-    _write_data(folder / "data", 2 * preset.batch * preset.ranks)
+        script = [*_OBSERVED, str(options.stock_script.absolute()), "--conditioning_image_column=conditioning"]
+        variants = {"stock script": script, **variants}
+    prepare(preset, folder)
 
     results: dict[str, list[Result]] = {name: [] for name in variants}
     for _ in range(options.rounds):
@@ -133,8 +148,27 @@ def main() -> None:
     _print_table(results, preset)
 
 
-def _write_data(folder: Path, count: int) -> None:
-    write_dataset(folder, circles()[:count])
+def _host_bound(steps: int | None) -> None:
+    print("| Ranks | Layout | Model | Precision | EMA | Ours, ms | Bare, ms | Ratio (quartiles) |")
+    print("|--:|---|---|---|---|--:|--:|--:|", flush=True)
+    runs = {_RANKS: ["default", "sharded"], 1: ["default"]} if _RANKS > 1 else {1: ["default", "sharded"]}
+    for ranks, layouts in runs.items():
+        arguments = ["-m", "benchmarks.host_bound", "--layouts", *layouts, *([f"--steps={steps}"] if steps else [])]
+        with (work_folder() / "log.txt").open("w") as log:
+            subprocess.run(
+                [*torchrun(ranks), *arguments], stderr=log, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True
+            )
+
+
+def _samples(preset: Preset) -> int:
+    return 2 * preset.batch * preset.ranks
+
+
+def prepare(preset: Preset, work: Path) -> None:
+    """Write the preset's model and data."""
+    write_pipeline(preset.architecture, work / preset.architecture, weights=True)
+    folder = work / f"data-{_samples(preset)}"
+    write_dataset(folder, circles()[: _samples(preset)])
     # `datasets`, which the stock script reads with, makes images only of columns named like this.
     rows = [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
     lines = [json.dumps({**row, "conditioning_file_name": row["conditioning_image"]}) + "\n" for row in rows]

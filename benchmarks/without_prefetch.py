@@ -6,5 +6,5 @@ from unittest.mock import patch
 from shardtrain.cli import main
 
 if __name__ == "__main__":
-    with patch("shardtrain.training.step.learning_prefetch_order", nullcontext):
+    with patch("shardtrain.sharding.data_parallel.learning_prefetch_order", nullcontext):
         main()

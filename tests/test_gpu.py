@@ -12,7 +12,9 @@ from tests.support.cells import validation_settings
 from tests.support.reference import train_controlnet
 from tests.support.runs import COMMON, assert_identical, assert_same_training, column, flags, stored, stored_group
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")]
+# `make gpu-report ARGS=--rehearse` runs these on CPU ranks, so that a mistake in them shows before a GPU is at hand.
+REHEARSING = "SHARDTRAIN_TEST_GPUS_ON_CPU" in os.environ and not shutil.which("nvidia-smi")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (REHEARSING or shutil.which("nvidia-smi")), reason="needs a GPU")]
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def train_on_gpus():
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     environment |= {} if visible == "all" else {"CUDA_VISIBLE_DEVICES": visible}
     count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    ranks = min(2, int(subprocess.check_output(count, env=environment, timeout=120)))
+    ranks = 2 if REHEARSING else min(2, int(subprocess.check_output(count, env=environment, timeout=120)))
     if not ranks:
         pytest.skip("torch sees no GPU")
 
@@ -32,7 +34,7 @@ def train_on_gpus():
         exact = {} if settings.get("allow_tf32") else {"NVIDIA_TF32_OVERRIDE": "0"}
         result = subprocess.run(command, env=environment | exact, capture_output=True, text=True, timeout=280)
         assert result.returncode == 0, result.stderr
-        assert f"on {ranks} x cuda" in result.stderr
+        assert f"on {ranks} x {'cpu' if REHEARSING else 'cuda'}" in result.stderr
 
     return train
 
