@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ def check_ranks(world: World) -> Finding:
         "open_files": soft_limit,
         "versions": software_versions() | devices.driver_versions(world.device),
     }
-    ranks = dict(zip(rank_names(world), world.channel.gather(own), strict=True))
+    ranks: dict[str, Any] = dict(zip(rank_names(world), world.channel.gather(own), strict=True))
     first = next(iter(ranks.values()))
     # A GPU's rank needs a core to launch kernels, and another for loading data and for NCCL.
     cores, files = 1 if devices.is_host(world.device) else 2, _SPARE_FILES + _FILES_A_RANK * world.size
@@ -72,7 +73,7 @@ def check_speed(world: World) -> Finding:
         "tflops": 2 * side**3 * _rate(lambda: torch.mm(large, large), 4, world.device) / 1e12,
         "launches_per_second": _rate(lambda: torch.mm(small, small), 200, world.device),
     }
-    ranks = dict(zip(rank_names(world), world.channel.gather(own), strict=True))
+    ranks: dict[str, Any] = dict(zip(rank_names(world), world.channel.gather(own), strict=True))
     checks = (
         ("tflops", _SLOW_CPU if on_host else _SLOW_GPU, "computes", "throttling, or another job on its device"),
         ("launches_per_second", _SLOW_CPU, "launches work", "other processes on its cores"),
