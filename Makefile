@@ -3,11 +3,13 @@ PYTHON ?= python3
 TORCH ?= $(shell grep '^torch==' constraints.txt)
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Most tests wait for their ranks, so two files run at a time.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SLOW := $(BIN)/pytest -m slow -s
 # Named after what was asked for, so that a change of TORCH installs again.
 INSTALLED := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d ' ' -f 1)
 
-.PHONY: install lock demo test lint docs test-kills test-compile test-real test-package test-slurm test-docker \
+.PHONY: install lock demo test check lint docs test-kills test-compile test-real test-package test-slurm test-docker \
 	test-gpu test-large bench bench-checkpoints bench-data bench-plans gpu-report
 
 install: $(INSTALLED)
@@ -29,7 +31,12 @@ demo: install
 	$(BIN)/shardtrain demo
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
+
+# What a change most often breaks, in under three minutes.
+check: lint
+	$(PYTEST) tests/config/test_parsing.py tests/data tests/families/test_stock_inputs.py tests/released \
+		tests/sharding/test_replicated.py tests/test_seams.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -48,7 +55,7 @@ test-compile: install
 	$(SLOW) tests/training
 
 test-real: install
-	$(SLOW) tests/slow/test_real_weights.py tests/runtime/test_hub_cache.py
+	$(SLOW) tests/slow/test_real_weights.py tests/utils/test_model_location.py
 
 test-package: install
 	$(SLOW) tests/slow/test_package.py

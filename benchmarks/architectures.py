@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from shardtrain.demo.miniature import clip_config, letter_tokenizer
-from shardtrain.sharding.building import empty_model
+from shardtrain.sharding.blueprint import empty_model
 
 Component = tuple[str, dict[str, Any]]
 

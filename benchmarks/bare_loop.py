@@ -9,7 +9,7 @@ from diffusers.training_utils import EMAModel
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from shardtrain.runtime.world import World
+from shardtrain.distributed.world import World
 from shardtrain.sharding.policies import block_policy, select_units
 
 

@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from diffusers import ControlNetModel, DDPMScheduler, DiffusionPipeline
 from PIL import Image
 
-from shardtrain.runtime.host import tune_allocator
+from shardtrain.distributed.host import tune_allocator
 
 
 def main() -> None:

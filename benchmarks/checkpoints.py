@@ -23,10 +23,10 @@ def save(folder: Path, size: str) -> None:
 
     import shardtrain
     from shardtrain.checkpoint.manifest import Manifest
-    from shardtrain.checkpoint.model_files import model_export
     from shardtrain.checkpoint.saver import Saver
-    from shardtrain.runtime.world import join, leave
-    from shardtrain.sharding.building import empty_model
+    from shardtrain.distributed.world import join, leave
+    from shardtrain.export.model_files import model_export
+    from shardtrain.sharding.blueprint import empty_model
     from shardtrain.sharding.loading import assign
     from shardtrain.sharding.shards import LocalRows, local
 

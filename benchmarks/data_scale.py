@@ -23,13 +23,13 @@ import psutil
 from PIL import Image
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.batches import Precomputed, updates
+from shardtrain.data.batches import Collator, updates
 from shardtrain.data.dataset import load_dataset
-from shardtrain.data.samples import Needs
+from shardtrain.data.fields import caption_field, image_field
 from shardtrain.data.stream import SampleStream
-from shardtrain.data.workers import Workers
-from shardtrain.runtime.stop import StopRequest
-from shardtrain.runtime.world import join, leave
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.world import join, leave
 
 SHAPES = ((16, 16), (32, 8), (8, 32))
 ORIGINALS = 48
@@ -63,19 +63,19 @@ def start(folder: Path, with_resume: bool) -> dict[str, float]:
         resolution=16,
         aspect_ratio_buckets=True,
         bucket_step=8,
-        seed=0,
-        train_batch_size=BATCH,
     )
-    workers = Workers(world, StopRequest(world.channel, folder / "STOP"))
+    fields = (image_field(config), caption_field(config))
+    pool = RankPool(world, StopRequest(world.channel, folder / "STOP"))
     resident, began = psutil.Process().memory_info().rss, time.process_time()
-    dataset = load_dataset(config, Needs(), workers)
+    dataset = load_dataset(config, fields, 0, pool, skip_bad=False)
     dataset.fingerprint()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     figures = {"start-up, s": time.process_time() - began, "peak memory, MiB": (peak - resident) / 2**20}
 
     def resume_milliseconds(share: float) -> float:
         position, began = int(share * len(dataset)) // BATCH * BATCH, time.process_time()
-        next(updates(SampleStream(dataset, [], config, BATCH), Precomputed(), world, BATCH, position, position + BATCH))
+        stream, collate = SampleStream(dataset, [], fields, config, 0, BATCH), Collator(fields, "lanczos")
+        next(updates(stream, collate, range(position, position + BATCH), BATCH, world.dims(), world))
         return (time.process_time() - began) * 1000
 
     for share in (0.01, 0.99) if with_resume else ():

@@ -14,16 +14,16 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from benchmarks.processes import work_folder
-from shardtrain.training.libraries import quiet_libraries
+from shardtrain.commands.libraries import quiet_libraries
 
 quiet_libraries()
 
 from benchmarks.architectures import write_pipeline  # noqa: E402
 from benchmarks.bare_loop import BareLoop  # noqa: E402
 from shardtrain.demo.circles import circles, write_dataset  # noqa: E402
-from shardtrain.runtime.device import DTYPES  # noqa: E402
-from shardtrain.runtime.world import World, join, leave  # noqa: E402
-from shardtrain.training.hooks import update_hooks  # noqa: E402
+from shardtrain.distributed.device import DTYPES  # noqa: E402
+from shardtrain.distributed.world import World, join, leave  # noqa: E402
+from shardtrain.training.hooks import add_update_hook  # noqa: E402
 from shardtrain.training.run import train  # noqa: E402
 
 _RESOLUTION = 64
@@ -45,7 +45,7 @@ def compare(base: Path, layout: str, precision: str, ema: bool, steps: int, worl
 
     run = work_folder() / "host-bound-run"
     world.channel.on_main(lambda: shutil.rmtree(run, ignore_errors=True))
-    update_hooks[:] = [take_turns]
+    remove_hook = add_update_hook(take_turns)
     train(
         {
             "pretrained_model_name_or_path": str(base),
@@ -60,6 +60,7 @@ def compare(base: Path, layout: str, precision: str, ema: bool, steps: int, worl
             **_LAYOUTS[layout],
         }
     )
+    remove_hook()
     bare.check_ranks_agree(world)
     pairs = [(following - ended, ended - started) for (started, ended), (following, _) in pairwise(marks)]
     return pairs[_WARM_UP_STEPS:]

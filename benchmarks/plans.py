@@ -4,7 +4,7 @@ import time
 
 from benchmarks.architectures import write_pipeline
 from benchmarks.processes import GIB, work_folder
-from shardtrain.training.libraries import quiet_libraries
+from shardtrain.commands.libraries import quiet_libraries
 
 MODELS = {"sd15": ("SD 1.5", 512), "sdxl": ("SDXL", 1024), "sd35": ("SD3.5 Large", 1024), "flux": ("Flux.1", 1024)}
 _SETTINGS = {"mixed_precision": "bf16", "train_batch_size": 1, "gradient_checkpointing": True, "center_crop": True}
@@ -12,21 +12,25 @@ _SETTINGS = {"mixed_precision": "bf16", "train_batch_size": 1, "gradient_checkpo
 
 def main() -> None:
     quiet_libraries()
+    from shardtrain.commands.plan import planned_job, report
     from shardtrain.planning.auto import predictions
-    from shardtrain.planning.choice import Cluster
-    from shardtrain.planning.plan import estimator_for, report
+    from shardtrain.planning.estimator import Estimator, Prediction
+    from shardtrain.planning.job import Cluster
 
     def base(name: str) -> dict[str, object]:
         return {
             "pretrained_model_name_or_path": str(write_pipeline(name, work_folder() / f"{name}-configs", weights=False))
         }
 
+    def fastest(settings: dict[str, object], cluster: Cluster) -> Prediction | None:
+        job, config = planned_job(settings, cluster)
+        return next((each for each in predictions(Estimator(job, config, cluster), config) if each.fits(cluster)), None)
+
     print("| Model | Devices | Layout | Weights | Optimizer | Peak | Sent an update |\n|---|--:|---|--:|--:|--:|--:|")
     for name, (title, resolution) in MODELS.items():
         for ranks in (1, 8, 64, 512):
             cluster = Cluster(ranks, min(ranks, 8), 80 * GIB)
-            estimator = estimator_for({**base(name), **_SETTINGS, "method": "full", "resolution": resolution}, cluster)
-            best = next((each for each in predictions(estimator) if each.fits(cluster)), None)
+            best = fastest({**base(name), **_SETTINGS, "method": "full", "resolution": resolution}, cluster)
             if best:
                 sizes = (best.held.weights, best.held.optimizer, best.peak, best.sent_bytes or 0)
                 cells = " | ".join(f"{size / GIB:.1f}" for size in sizes)
@@ -37,7 +41,8 @@ def main() -> None:
     inversion = {"method": "textual_inversion", "placeholder_token": "<toy>", "initializer_token": "a"}
     cluster = Cluster(1, 1, 80 * GIB)
     settings = {**base("sd15"), **_SETTINGS, **inversion, "mixed_precision": "fp16", "center_crop": False}
-    first = next(predictions(estimator_for(settings, cluster)))
+    first = fastest(settings, cluster)
+    assert first is not None
     print(
         f"\nSD 1.5 textual inversion, 512 px, batch 1, fp16, checkpointing, no precompute: {first.peak / 1e6:.0f} MB\n"
     )

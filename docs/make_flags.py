@@ -1,12 +1,9 @@
 """Prints flags.md: python docs/make_flags.py > docs/flags.md"""
 
-from itertools import groupby
-
-from shardtrain.config.options import OPTIONS, Option
+from shardtrain.config.options import OPTIONS, Option, options_by_section
 from shardtrain.config.stock import STOCK_FLAGS
-from shardtrain.families import FAMILIES
-from shardtrain.methods import METHODS
-from shardtrain.methods.recipe import complete_config
+from shardtrain.families.registry import FAMILIES
+from shardtrain.training.setup.settings import methods_for, resolve_config, setting_owners
 
 _INTRODUCTION = """# Flags
 
@@ -27,18 +24,19 @@ def _row(option: Option, default: object) -> str:
     notes = [option.field.metadata["help"]]
     if option.choices:
         notes.append(f"{'Any' if option.is_list else 'One'} of {', '.join(map(_shown, option.choices))}.")
-    for kind in (FAMILIES, METHODS.values()):
-        if owners := [each.name for each in kind if option.name in each.settings]:
+    for _, taken_by in setting_owners():
+        if owners := [owner for owner, names in taken_by.items() if option.name in names]:
             notes.append(f"For {', '.join(owners)}.")
     names = ", ".join(f"`--{spelling}`" for spelling in option.spellings)
     return f"| {names} | {_shown(default)} | {' '.join(notes).replace('<cat-toy>', '`<cat-toy>`')} |"
 
 
 def page() -> str:
-    usual, lines = complete_config({}, FAMILIES[0]), [_INTRODUCTION]
-    for section, options in groupby(OPTIONS.values(), lambda option: option.section):
+    usual, lines = {name: option.field.default for name, option in OPTIONS.items()}, [_INTRODUCTION]
+    usual |= resolve_config({}, FAMILIES["sd"]).flat()
+    for section, options in options_by_section().items():
         lines += ["", f"## {section}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
-        lines += [_row(option, getattr(usual, option.name)) for option in options]
+        lines += [_row(option, usual[option.name]) for option in options]
     lines += [
         "",
         "## Defaults by family and method",
@@ -47,11 +45,9 @@ def page() -> str:
         "|---|---|---|",
     ]
     for family in FAMILIES:
-        for method in family.methods:
-            own = vars(complete_config({"method": method}, family))
-            changed = [
-                f"{k} {_shown(v) or 'unset'}" for k, v in own.items() if v != getattr(usual, k) and k != "method"
-            ]
+        for method in methods_for(family):
+            own = resolve_config({"method": method}, family).flat()
+            changed = [f"{k} {_shown(v) or 'unset'}" for k, v in own.items() if v != usual[k] and k != "method"]
             lines += [f"| {family.name} | {method} | {', '.join(changed)} |"] if changed else []
     lines += ["", "## Other flags of diffusers' scripts", "", "| Flag | What happens | Why |", "|---|---|---|"]
     for name, flag in STOCK_FLAGS.items():

@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardtrain.checkpoint.hooks import register_state_hooks
-    from shardtrain.checkpoint.pretrained import save_pretrained
-    from shardtrain.runtime.errors import ShardtrainError
+    from shardtrain.export.accelerate_hooks import register_state_hooks
+    from shardtrain.export.pretrained import save_pretrained
     from shardtrain.sharding.loading import load_sharded
     from shardtrain.sharding.policies import block_policy, class_policy, size_policy
     from shardtrain.sharding.summon import full_state_dict, summon_full_params
     from shardtrain.sharding.wrap import shard
+    from shardtrain.utils.errors import ShardtrainError
 
 __version__ = "0.1.0"
 
@@ -29,13 +29,13 @@ __all__ = [
 
 # Imported on first use: torch takes seconds, and `shardtrain --help` needs none of it.
 _MODULES = {
-    "ShardtrainError": "runtime.errors",
+    "ShardtrainError": "utils.errors",
     "block_policy": "sharding.policies",
     "class_policy": "sharding.policies",
     "full_state_dict": "sharding.summon",
     "load_sharded": "sharding.loading",
-    "register_state_hooks": "checkpoint.hooks",
-    "save_pretrained": "checkpoint.pretrained",
+    "register_state_hooks": "export.accelerate_hooks",
+    "save_pretrained": "export.pretrained",
     "shard": "sharding.wrap",
     "size_policy": "sharding.policies",
     "summon_full_params": "sharding.summon",

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardtrain import __version__
+from shardtrain.commands.libraries import quiet_libraries
 from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import add_training_flags, given_settings
-from shardtrain.runtime.errors import ShardtrainError, did_you_mean
-from shardtrain.runtime.failure import exit_with
-from shardtrain.runtime.log import show_messages
-from shardtrain.training.libraries import quiet_libraries
+from shardtrain.distributed.failure import exit_with
+from shardtrain.utils.errors import ShardtrainError, did_you_mean
+from shardtrain.utils.log import show_messages
 
 
 class _Parser(argparse.ArgumentParser):
@@ -106,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
 def _train(arguments: argparse.Namespace) -> None:
     settings = given_settings(arguments)
     quiet_libraries()
-    from shardtrain.runtime.world import leave
+    from shardtrain.distributed.world import leave
     from shardtrain.training.run import train
 
     train(settings)
@@ -116,32 +116,32 @@ def _train(arguments: argparse.Namespace) -> None:
 def _check_data(arguments: argparse.Namespace) -> None:
     settings = given_settings(arguments)
     quiet_libraries()
-    from shardtrain.runtime.world import leave
-    from shardtrain.training.check_data import check_data
+    from shardtrain.commands.check_data import check_data
+    from shardtrain.distributed.world import leave
 
     check_data(settings, arguments.sheet)
     leave()
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    from shardtrain.checkpoint.export import parse_size
+    from shardtrain.export.writer import parse_size
 
     settings, memory = given_settings(arguments), parse_size(arguments.device_memory)
     per_node = min(arguments.devices, 8) if arguments.devices_per_node is None else arguments.devices_per_node
     if min(arguments.devices, per_node) < 1 or arguments.device_memory.strip().isdecimal():
         raise ShardtrainError("--devices and --devices_per_node must be at least 1, and --device_memory needs a unit")
     quiet_libraries()
-    from shardtrain.planning.choice import Cluster
-    from shardtrain.planning.plan import report
+    from shardtrain.commands.plan import report
+    from shardtrain.planning.job import Cluster
 
     for line in report(settings, Cluster(arguments.devices, min(per_node, arguments.devices), memory)):
         print(line, flush=True)
 
 
 def _gather(arguments: argparse.Namespace) -> None:
-    from shardtrain.checkpoint.export import ExportOptions, parse_size
-    from shardtrain.checkpoint.gather import distcp_folder, gather
-    from shardtrain.runtime.tensorfile import FLOAT_CODES
+    from shardtrain.export.gather import distcp_folder, gather
+    from shardtrain.export.writer import ExportOptions, parse_size
+    from shardtrain.utils.tensorfile import FLOAT_CODES
 
     options = ExportOptions(FLOAT_CODES.get(arguments.dtype), parse_size(arguments.max_shard_size))
     if foreign := distcp_folder(arguments.checkpoint):
@@ -151,7 +151,7 @@ def _gather(arguments: argparse.Namespace) -> None:
                 "--output_dir, and neither --pipeline nor --weights"
             )
         quiet_libraries()
-        from shardtrain.checkpoint.distcp import convert
+        from shardtrain.export.distcp import convert
 
         convert(
             foreign,
@@ -181,8 +181,8 @@ def _gather(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    from shardtrain.checkpoint.gather import open_checkpoint
-    from shardtrain.checkpoint.inspection import inspect
+    from shardtrain.commands.inspect import inspect
+    from shardtrain.export.gather import open_checkpoint
 
     for line in inspect(open_checkpoint(arguments.checkpoint)):
         print(line, flush=True)
@@ -191,7 +191,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
 def _doctor(arguments: argparse.Namespace) -> None:
     quiet_libraries()
     from shardtrain.commands.doctor.run import doctor
-    from shardtrain.runtime.world import leave
+    from shardtrain.distributed.world import leave
 
     passed = doctor(arguments.output_dir)
     leave()

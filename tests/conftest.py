@@ -1,10 +1,11 @@
 import os
+import shutil
 from functools import cache
 
 import pytest
 from hypothesis import settings
 
-from shardtrain.training.libraries import quiet_libraries
+from shardtrain.commands.libraries import quiet_libraries
 
 quiet_libraries()
 # Only the tests marked `gpu` use one, and they ask for it.
@@ -14,7 +15,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch  # noqa: E402
 
+from shardtrain.distributed.parallel_map import RankPool  # noqa: E402
+from shardtrain.distributed.stop import StopRequest  # noqa: E402
+from shardtrain.distributed.world import join, leave  # noqa: E402
 from tests.support import models  # noqa: E402
+from tests.support.runs import train  # noqa: E402
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -63,3 +68,37 @@ def job(base, data, start_controlnet, tmp_path):
         "train_data_dir": data,
         "output_dir": tmp_path / "out",
     }
+
+
+@pytest.fixture(scope="session")
+def finished_run(base, data, start_controlnet, tmp_path_factory):
+    """Four updates of six samples on two ranks, each one saved. Do not change it."""
+    settings = {
+        "pretrained_model_name_or_path": base("sd"),
+        "controlnet_model_name_or_path": start_controlnet,
+        "train_data_dir": data,
+        "output_dir": tmp_path_factory.mktemp("finished"),
+        "train_batch_size": 1,
+        "gradient_accumulation_steps": 3,
+        "max_train_steps": 4,
+        "checkpointing_steps": 1,
+        "lr_scheduler": "cosine",
+        "lr_warmup_steps": 1,
+        "use_ema": True,
+        "ema_max_decay": 0.99,
+    }
+    train(settings)
+    return settings
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    """A copy of that run's folder."""
+    return shutil.copytree(finished_run["output_dir"], tmp_path / "run")
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    world = join()
+    yield RankPool(world, StopRequest(world.channel, tmp_path_factory.mktemp("stop") / "STOP"))
+    leave()

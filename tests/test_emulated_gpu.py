@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from shardtrain.cli import main
+from shardtrain.distributed import device
 from shardtrain.families import draws
-from shardtrain.runtime import device
-from shardtrain.sharding.replicated import Replicated
-from shardtrain.training.hooks import update_hooks
+from shardtrain.training import step
+from shardtrain.training.hooks import add_update_hook
 from tests.support import emulated_gpu
-from tests.support.cells import CELLS, cell_settings, validation_settings
+from tests.support.faults import alter_losses
+from tests.support.pairs import PAIRS, pair_settings, validation_settings
 from tests.support.ranks import Job
 from tests.support.reference import train_controlnet
 from tests.support.runs import (
@@ -41,14 +42,14 @@ def one_wait(state):
 
 def emulate(rank):
     emulated_gpu.install()
-    update_hooks.append(one_wait)
+    add_update_hook(one_wait)
 
 
-@pytest.mark.parametrize(("family", "method"), CELLS)
+@pytest.mark.parametrize(("family", "method"), PAIRS)
 def test_every_family_and_method(base, data, tmp_path, family, method):
     """Sharded with live encoders, then resumed whole with precomputed encodings, a micro-batch at a time."""
     settings = {
-        **cell_settings(family, method, base, data),
+        **pair_settings(family, method, base, data),
         "output_dir": tmp_path,
         "mixed_precision": "no" if family == "unconditional" else "bf16",
         "use_ema": True,
@@ -80,7 +81,7 @@ def test_two_ranks_give_the_weights_of_a_plain_loop_and_resume(job, data, tmp_pa
             yield
             assert all(shard.is_pinned() for shard in state.parallel.shards.values() if shard.numel())
 
-        update_hooks.append(check_pinned)
+        add_update_hook(check_pinned)
 
     # An optimizer on the host has to wait for its gradients.
     before = emulate_offloading if settings.get("cpu_offload") else emulate
@@ -108,7 +109,7 @@ def test_fp16_with_prior_preservation_and_held_out_samples(base, data, tmp_path)
         "class_data_dir": tmp_path / "class",
         "num_class_images": 1,
     }
-    settings = {**cell_settings("sd", "lora", base, data), **WHOLE, **prior, "output_dir": tmp_path / "out"}
+    settings = {**pair_settings("sd", "lora", base, data), **WHOLE, **prior, "output_dir": tmp_path / "out"}
     train(
         {**settings, "mixed_precision": "fp16", "validation_samples": 1, "max_train_steps": 2}, ranks=1, before=emulate
     )
@@ -120,7 +121,7 @@ def test_doctor(tmp_path):
         from shardtrain.commands.doctor import network, ranks
 
         emulated_gpu.install()
-        ranks._GPU_MATRIX_SIDE, network._GPU_VALUES = 64, 1024
+        ranks._GPU_MATRIX_SIDE, network._GPU_VALUES, network._SLOW_SHARE = 64, 1024, 0
         with pytest.raises(SystemExit):  # Two cores are too few for two GPUs.
             main(["doctor", "--output_dir", str(tmp_path)])
 
@@ -134,18 +135,19 @@ def test_doctor(tmp_path):
 
 
 def _leave_noise_on_the_host():
+    emulate(0)
     draws.send = lambda tensor, device: tensor
 
 
 def _read_each_loss():
-    accumulate = Replicated.accumulate
-    Replicated.accumulate = lambda *args, **kwargs: torch.full((), accumulate(*args, **kwargs).item(), device="cuda")
+    emulate(0)
+    alter_losses(lambda loss, batch: loss if loss.item() else None)
 
 
 def _save_before_the_copy_has_arrived():
+    emulated_gpu.install()
     device.synchronize = lambda device: None
-    update_hooks.clear()
-    device.receive.__code__ = (lambda tensor: torch._C.TensorBase.tolist(tensor)).__code__
+    step.receive = torch._C.TensorBase.tolist
 
 
 @pytest.mark.parametrize(
@@ -157,5 +159,5 @@ def _save_before_the_copy_has_arrived():
     ],
 )
 def test_planted_faults_are_caught(job, fault, message):
-    output = refused({**job, **WHOLE, "checkpointing_steps": 1}, before=lambda rank: (emulate(rank), fault()))
+    output = refused({**job, **WHOLE, "checkpointing_steps": 1}, before=lambda rank: fault())
     assert message in output

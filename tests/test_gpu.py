@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support.cells import validation_settings
+from tests.support.pairs import validation_settings
 from tests.support.reference import train_controlnet
 from tests.support.runs import COMMON, assert_identical, assert_same_training, column, flags, stored, stored_group
 

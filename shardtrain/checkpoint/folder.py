@@ -11,9 +11,9 @@ from itertools import count
 from pathlib import Path
 
 from shardtrain.checkpoint.manifest import MANIFEST, Manifest
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import remove
-from shardtrain.runtime.log import log
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import remove
+from shardtrain.utils.log import log
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 LOCK_FILE = ".lock"

@@ -1,15 +1,15 @@
 """manifest.json: what a checkpoint holds, and how to turn it into files for users. See docs/checkpoints.md."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import xxhash
 
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import read_json, write_json
-from shardtrain.runtime.hub import ModelLocation
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import read_json, write_json
+from shardtrain.utils.model_location import ModelLocation
 
 FORMAT = "shardtrain-checkpoint"
 FORMAT_VERSION = 1
@@ -79,7 +79,7 @@ class Manifest:
     files: dict[str, ShardFile] = field(default_factory=dict)
 
     def write(self, checkpoint: Path) -> None:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **_to_json(self)}
         write_json(checkpoint / MANIFEST, {**content, "checksum": _checksum_of(content)})
 
     @staticmethod
@@ -101,12 +101,7 @@ class Manifest:
             )
         if not intact:
             raise DamagedCheckpoint(f"{path}: does not match its checksum")
-        content["exports"] = [Export(**export) for export in content["exports"]]
-        content["files"] = {name: ShardFile(**file) for name, file in content["files"].items()}
-        if recipe := content["pipeline"]:
-            copies = {name: ModelLocation(**location) for name, location in recipe["copies"].items()}
-            content["pipeline"] = PipelineRecipe(recipe["documents"], copies, recipe["base"])
-        manifest = Manifest(**content)
+        manifest = _from_json(content)
         for name in manifest._paths():
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise ShardtrainError(f'{path}: the path "{name}" leads out of its folder')
@@ -116,6 +111,80 @@ class Manifest:
         exported = [part for export in self.exports for part in (export.folder, export.filename)]
         assembled = [*self.pipeline.documents, *self.pipeline.copies] if self.pipeline else []
         return [*self.files, *exported, *assembled]
+
+
+# The two functions below are the format. They spell out every key, so that renaming a field cannot change it.
+# A key that is added later needs a default in `_from_json`.
+
+
+def _to_json(manifest: Manifest) -> dict[str, Any]:
+    recipe = manifest.pipeline
+    return {
+        "step": manifest.step,
+        "exports": [
+            {
+                "folder": export.folder,
+                "filename": export.filename,
+                "keys": export.keys,
+                "config": export.config,
+                "scales": export.scales,
+                "constants": export.constants,
+            }
+            for export in manifest.exports
+        ],
+        "pipeline": recipe
+        and {
+            "documents": recipe.documents,
+            "copies": {
+                name: {
+                    "name_or_path": at.name_or_path,
+                    "subfolder": at.subfolder,
+                    "revision": at.revision,
+                    "variant": at.variant,
+                    "cache_dir": at.cache_dir,
+                }
+                for name, at in recipe.copies.items()
+            },
+            "base": recipe.base,
+        },
+        "ema": manifest.ema,
+        "total_limit": manifest.total_limit,
+        "milestone": manifest.milestone,
+        "layout": manifest.layout,
+        "progress": manifest.progress,
+        "run_config": manifest.run_config,
+        "files": {
+            name: {"size": file.size, "header_size": file.header_size, "header_checksum": file.header_checksum}
+            for name, file in manifest.files.items()
+        },
+    }
+
+
+def _from_json(content: dict[str, Any]) -> Manifest:
+    if recipe := content["pipeline"]:
+        copies = {
+            name: ModelLocation(at["name_or_path"], at["subfolder"], at["revision"], at["variant"], at["cache_dir"])
+            for name, at in recipe["copies"].items()
+        }
+        recipe = PipelineRecipe(recipe["documents"], copies, recipe["base"])
+    return Manifest(
+        step=content["step"],
+        exports=[
+            Export(each["folder"], each["filename"], each["keys"], each["config"], each["scales"], each["constants"])
+            for each in content["exports"]
+        ],
+        pipeline=recipe,
+        ema=content["ema"],
+        total_limit=content["total_limit"],
+        milestone=content["milestone"],
+        layout=content["layout"],
+        progress=content["progress"],
+        run_config=content["run_config"],
+        files={
+            name: ShardFile(file["size"], file["header_size"], file["header_checksum"])
+            for name, file in content["files"].items()
+        },
+    )
 
 
 def _checksum_of(content: dict[str, Any]) -> str:

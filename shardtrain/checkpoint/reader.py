@@ -9,7 +9,8 @@ from typing import NamedTuple
 import xxhash
 
 from shardtrain.checkpoint.manifest import EMA, MODEL, SHARDS, DamagedCheckpoint, Manifest, checksum
-from shardtrain.runtime.tensorfile import CHUNK_BYTES, Chunk, TensorSpec, decode_header
+from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.tensorfile import CHUNK_BYTES, Chunk, TensorSpec, decode_header
 
 # Keys of a shard file's metadata. The first is the one that torch's HuggingFaceStorageReader reads.
 OFFSETS_KEY = "DCP_SHARDING_INFO"
@@ -117,6 +118,7 @@ def _verified_chunks(name: str, piece: Piece) -> Iterator[Chunk]:
             chunk = buffer[: piece.spec.nbytes - start]
             file.readinto(chunk)
             digest.update(chunk)
+            note_progress()
             yield chunk
     if digest.hexdigest() != piece.checksum:
         raise DamagedCheckpoint(f"{piece.path}: the data of {name} does not match its checksum")

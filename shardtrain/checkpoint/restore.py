@@ -8,13 +8,13 @@ import torch
 
 from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, DamagedCheckpoint
 from shardtrain.checkpoint.reader import Checkpoint, Group
-from shardtrain.runtime.tensors import TORCH_DTYPES, bytes_of
-from shardtrain.runtime.world import World
-from shardtrain.sharding.weights import LazyTensor, Weights
+from shardtrain.distributed.world import World
+from shardtrain.sharding.lazy_weights import LazyTensor, Weights
+from shardtrain.utils.tensors import TORCH_DTYPES, bytes_of
 
 
 @dataclass(frozen=True)
-class Stored:
+class CheckpointTensors:
     """What training resumes from."""
 
     weights: Weights
@@ -24,9 +24,11 @@ class Stored:
     ema_steps: int
 
     @staticmethod
-    def of(checkpoint: Checkpoint) -> "Stored":
+    def of(checkpoint: Checkpoint) -> "CheckpointTensors":
         weights, optimizer, averages = (stored_weights(checkpoint.group(name)) for name in (MODEL, OPTIMIZER, EMA))
-        return Stored(weights, optimizer, averages, (checkpoint.manifest.ema or {}).get("optimization_step", 0))
+        return CheckpointTensors(
+            weights, optimizer, averages, (checkpoint.manifest.ema or {}).get("optimization_step", 0)
+        )
 
 
 def stored_weights(group: Group) -> Weights:

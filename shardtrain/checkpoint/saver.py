@@ -9,31 +9,34 @@ from zlib import crc32
 
 import torch
 
-from shardtrain.checkpoint.export import write_components
 from shardtrain.checkpoint.manifest import Manifest
-from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.storage import write_shards
-from shardtrain.runtime import device as devices
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import scratch_path, sync, sync_tree
-from shardtrain.runtime.host import available_host_bytes
-from shardtrain.runtime.host_buffers import host_buffers
-from shardtrain.runtime.log import format_bytes, log
-from shardtrain.runtime.threads import in_background
-from shardtrain.runtime.world import Channel, World
+from shardtrain.distributed import device as devices
+from shardtrain.distributed.host import available_host_bytes
+from shardtrain.distributed.host_buffers import host_buffers
+from shardtrain.distributed.world import Channel, World
 from shardtrain.sharding.shards import LocalRows
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import scratch_path, sync, sync_tree
+from shardtrain.utils.log import format_bytes, log
+from shardtrain.utils.threads import in_background
 
 # The staging copy may take this share of the free host memory. Data loaders need the rest.
 _STAGING_SHARE = 0.5
 
 
 class Saver:
-    """Every rank calls every method. One save runs at a time."""
+    """Every rank must call each method, and one save runs at a time.
 
-    def __init__(self, world: World, *, background: bool = True, with_exports: bool = False) -> None:
+    Rank 0 calls `before_commit` with a whole checkpoint that is still under its hidden name, and may add files to it.
+    """
+
+    def __init__(
+        self, world: World, *, background: bool = True, before_commit: Callable[[Path], None] | None = None
+    ) -> None:
         self._world = world
         self._background = background
-        self._with_exports = with_exports
+        self._before_commit = before_commit
         # Its own channel, so that the saving thread's collectives never interleave with the trainer's.
         self._channel = Channel()
         # Kept between saves: allocating, and on CUDA pinning, costs more than the copy.
@@ -119,7 +122,7 @@ class Saver:
     ) -> None:
         scratch = self._channel.on_main(lambda: scratch_path(path.parent))
         try:
-            files = write_shards(scratch, parts, self._channel.group)
+            files = write_shards(scratch, parts, self._world.rank, self._channel)
             self._channel.on_main(lambda: self._commit(scratch, path, replace(manifest, files=files)))
         except (ShardtrainError, OSError) as error:
             if self._world.is_main:
@@ -131,9 +134,8 @@ class Saver:
 
     def _commit(self, scratch: Path, path: Path, manifest: Manifest) -> None:
         manifest.write(scratch)
-        if self._with_exports:
-            for ema in {False, manifest.ema is not None}:
-                write_components(Checkpoint(scratch), scratch, ema=ema)
+        if self._before_commit:
+            self._before_commit(scratch)
         sync_tree(scratch)
         scratch.rename(path)
         sync(path.parent)

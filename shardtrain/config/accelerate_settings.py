@@ -8,7 +8,7 @@ import yaml
 
 from shardtrain.config.options import OPTIONS
 from shardtrain.config.yaml_file import compose_yaml
-from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError
 
 # FSDP1's strategies by name and by number, and FSDP2's reshard_after_forward.
 _STRATEGIES = {

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError
 
 
 class BatchSplit(NamedTuple):
@@ -11,10 +11,8 @@ class BatchSplit(NamedTuple):
     micro_batch: int
     accumulation: int
 
-
-def global_batch(config: TrainConfig, ranks: int) -> int:
-    micro_batch, accumulation = batch_splits(config, ranks)[0]
-    return micro_batch * accumulation * ranks
+    def global_batch(self, data_ranks: int) -> int:
+        return self.micro_batch * self.accumulation * data_ranks
 
 
 def batch_splits(config: TrainConfig, ranks: int) -> list[BatchSplit]:

@@ -2,10 +2,9 @@
 
 import codecs
 
+from shardtrain.config.options import is_changed
 from shardtrain.config.schema import TrainConfig
-from shardtrain.runtime.errors import ShardtrainError
-
-_DEFAULTS = TrainConfig()
+from shardtrain.utils.errors import ShardtrainError
 
 # Settings that do nothing without the one that they are listed under.
 _NEEDS = {
@@ -17,10 +16,6 @@ _NEEDS = {
     "use_ema": ("ema_max_decay", "ema_inv_gamma", "ema_power", "ema_update_after_step", "offload_ema"),
     "model_config_name_or_path": ("ddpm_num_steps", "ddpm_beta_schedule"),
 }
-
-
-def is_changed(config: TrainConfig, name: str) -> bool:
-    return getattr(config, name) != getattr(_DEFAULTS, name)
 
 
 def idle_settings(config: TrainConfig) -> list[str]:

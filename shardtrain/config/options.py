@@ -3,11 +3,13 @@
 import math
 import types
 import typing
-from dataclasses import Field, dataclass, fields
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal, TypeVar
 
-from shardtrain.config.schema import TrainConfig
-from shardtrain.runtime.errors import did_you_mean
+from shardtrain.utils.errors import ShardtrainError, did_you_mean
+
+Group = TypeVar("Group", bound=type)
 
 _TRUTH = {
     "true": True,
@@ -19,6 +21,26 @@ _TRUTH = {
     "off": False,
     "0": False,
 }
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    section: str | None = None,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    aliases: tuple[str, ...] = (),
+    secret: bool = False,
+) -> Any:
+    """`section` starts a new heading, which lasts until the next. A secret is never written anywhere."""
+    limits = {"at_least": at_least, "above": above, "at_most": at_most}
+    return field(
+        default=default,
+        repr=not secret,
+        metadata={"help": help, "section": section, "aliases": aliases, "secret": secret, **limits},
+    )
 
 
 @dataclass(frozen=True)
@@ -76,22 +98,46 @@ class Option:
         return value
 
 
-def _options() -> dict[str, Option]:
-    options = {}
-    section = ""
-    for field in fields(TrainConfig):
-        section = field.metadata["section"] or section
-        kind: Any = field.type
-        is_optional = typing.get_origin(kind) in (typing.Union, types.UnionType)
-        is_list = typing.get_origin(kind) is tuple
-        if is_optional or is_list:
-            kind = typing.get_args(kind)[0]
-        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
-        options[field.name] = Option(
-            field.name, section, str if choices else kind, choices, is_list, is_optional, field
-        )
-    return options
+# Every flag by its name, and by each of its spellings.
+OPTIONS: dict[str, Option] = {}
+BY_SPELLING: dict[str, Option] = {}
 
 
-OPTIONS = _options()
-BY_SPELLING = {spelling: option for option in OPTIONS.values() for spelling in option.spellings}
+def settings_group(section: str) -> Callable[[Group], Group]:
+    """Make the `setting` fields of a dataclass flags and YAML keys, under the heading `section`."""
+
+    def register(group: Group) -> Group:
+        heading = section
+        for declared in fields(group):
+            if declared.metadata and declared.name in group.__annotations__:
+                heading = declared.metadata["section"] or heading
+                option = _option(declared, heading)
+                if taken := BY_SPELLING.keys() & set(option.spellings):
+                    raise ShardtrainError(f"{group.__name__}: --{min(taken)} is already a flag")
+                OPTIONS[option.name] = option
+                BY_SPELLING.update(dict.fromkeys(option.spellings, option))
+        return group
+
+    return register
+
+
+def _option(declared: Field[Any], section: str) -> Option:
+    kind: Any = declared.type
+    is_optional = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    is_list = typing.get_origin(kind) is tuple
+    if is_optional or is_list:
+        kind = typing.get_args(kind)[0]
+    choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+    return Option(declared.name, section, str if choices else kind, choices, is_list, is_optional, declared)
+
+
+def options_by_section() -> dict[str, list[Option]]:
+    sections: dict[str, list[Option]] = {}
+    for option in OPTIONS.values():
+        sections.setdefault(option.section, []).append(option)
+    return sections
+
+
+def is_changed(settings: object, name: str) -> bool:
+    """Say whether a field of a settings dataclass differs from its default."""
+    return getattr(settings, name) != OPTIONS[name].field.default

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 
 from shardtrain.config.accelerate_settings import accelerate_settings
-from shardtrain.config.options import BY_SPELLING, OPTIONS, Option
+from shardtrain.config.options import BY_SPELLING, OPTIONS, Option, options_by_section
 from shardtrain.config.schema import TrainConfig
 from shardtrain.config.stock import STOCK_FLAGS, stock_note
 from shardtrain.config.yaml_file import compose_yaml
-from shardtrain.runtime.errors import ShardtrainError, did_you_mean
-from shardtrain.runtime.log import log
+from shardtrain.utils.errors import ShardtrainError, did_you_mean
+from shardtrain.utils.log import log
 
 Settings = dict[str, Any]
 
@@ -32,9 +32,7 @@ _NOT_RECORDED = ("overwrite_output_dir", "resume_from_checkpoint", "stop_file", 
 
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, help="A YAML file whose keys are these flags. The command line wins.")
-    groups = {
-        section: parser.add_argument_group(section) for section in dict.fromkeys(o.section for o in OPTIONS.values())
-    }
+    groups = {section: parser.add_argument_group(section) for section in options_by_section()}
     for option in OPTIONS.values():
         shape: dict[str, Any] = {"metavar": "|".join(option.choices) or option.kind.__name__.upper()}
         if option.is_list:
@@ -131,7 +129,7 @@ def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Set
     }
     if config.instance_prompt is not None:
         hidden.add("caption_column")  # Read back, it would win over the prompt.
-    values = {name: getattr(config, name) for name in OPTIONS if name not in hidden}
+    values = {name: value for name, value in config.flat().items() if name not in hidden}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 

@@ -1,40 +1,27 @@
-"""Every training setting. Flags, YAML keys, help and the reference page all come from this class."""
+"""These are the settings that every run has. Flags, YAML keys, help and the reference page are all made from them.
 
-from dataclasses import dataclass, field
+A family, a method or an optimizer brings dataclasses of its own, whose fields are flattened into the same flags.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+from shardtrain.config.options import setting, settings_group
+
+Group = TypeVar("Group")
 
 
-def setting(
-    default: Any,
-    help: str,
-    *,
-    section: str | None = None,
-    at_least: float | None = None,
-    above: float | None = None,
-    at_most: float | None = None,
-    aliases: tuple[str, ...] = (),
-    secret: bool = False,
-) -> Any:
-    """`section` starts a new heading, which lasts until the next. A secret is never written anywhere."""
-    limits = {"at_least": at_least, "above": above, "at_most": at_most}
-    return field(
-        default=default,
-        repr=not secret,
-        metadata={"help": help, "section": section, "aliases": aliases, "secret": secret, **limits},
-    )
-
-
+@settings_group("Model")
 @dataclass(frozen=True)
-class TrainConfig:
-    """The defaults here are those of diffusers' train_controlnet.py. Families and methods change a few."""
+class ModelSource:
+    """These say where the base model is. They are needed first, since the other defaults depend on its family."""
 
     pretrained_model_name_or_path: str | None = setting(
         None,
         "The base model: a diffusers folder, a Hub id, or a single .safetensors or .ckpt file.",
-        section="Model",
     )
-    method: Literal["controlnet", "full", "lora", "textual_inversion"] = setting("controlnet", "What to train.")
     revision: str | None = setting(None, "The Hub branch, tag or commit of the base model.")
     variant: str | None = setting(None, "The variant of the base model's weight files, such as fp16.")
     cache_dir: str | None = setting(None, "Where Hub downloads are kept.")
@@ -43,11 +30,7 @@ class TrainConfig:
         "For a single-file model: a pipeline folder or Hub id with its configs. By default diffusers infers it.",
     )
     pretrained_vae_model_name_or_path: str | None = setting(None, "A VAE to use instead of the base model's.")
-    upcast_vae: bool = setting(
-        False, "Run the VAE in fp32, as diffusers' SDXL scripts do. Under fp16, one marked force_upcast always does."
-    )
     tokenizer_name: str | None = setting(None, "A tokenizer to use instead of the base model's first.")
-    max_sequence_length: int = setting(77, "How many tokens of a caption T5 reads.", at_least=1, at_most=512)
     model_config_name_or_path: str | None = setting(
         None, "The config of a UNet2DModel to train from scratch, instead of a base model."
     )
@@ -56,16 +39,31 @@ class TrainConfig:
         "linear", "The noise schedule of a model trained from scratch."
     )
 
-    train_data_dir: str | None = setting(
-        None, "A folder of images, with or without a metadata file; or of tar shards.", section="Data"
-    )
+
+@settings_group("Data")
+@dataclass(frozen=True)
+class DataSource:
+    """These say where the samples are."""
+
+    train_data_dir: str | None = setting(None, "A folder of images, with or without a metadata file; or of tar shards.")
     jsonl_for_train: str | None = setting(None, "A metadata file (JSON Lines or CSV) of any name.")
     dataset_name: str | None = setting(None, "A `datasets` data set: a Hub id, Parquet files or a save_to_disk folder.")
-    dataset_config_name: str | None = setting(None, "The configuration of that data set.")
+    instance_data_dir: str | None = setting(None, "For DreamBooth: a folder of images of the subject.")
+
+
+@settings_group("Model")
+@dataclass(frozen=True)
+class TrainConfig(DataSource, ModelSource):
+    """The defaults here are those of diffusers' train_controlnet.py. Families and methods change a few."""
+
+    method: str = setting("controlnet", "What to train: controlnet, full, lora or textual_inversion.")
+    upcast_vae: bool = setting(
+        False, "Run the VAE in fp32, as diffusers' SDXL scripts do. Under fp16, one marked force_upcast always does."
+    )
+
+    dataset_config_name: str | None = setting(None, "The configuration of --dataset_name.", section="Data")
     image_column: str = setting("image", "The column with the images. `file_name` is found too.")
     caption_column: str = setting("text", "The column with a caption, or a list to choose from.")
-    conditioning_image_column: str = setting("conditioning_image", "The column with the conditioning images.")
-    conditioning_data_dir: str | None = setting(None, "A folder of conditioning images named like the images.")
     default_caption: str | None = setting(None, "The caption of samples that have none. May be empty.")
     metadata_encoding: str | None = setting(
         None, "The code page of metadata and caption files that are not Unicode, such as cp1251."
@@ -93,62 +91,19 @@ class TrainConfig:
     )
     precompute_dir: str | None = setting(None, "Where encodings are kept; by default in the user's cache.")
 
-    controlnet_model_name_or_path: str | None = setting(
-        None, "A ControlNet to start from. By default it is made from the denoiser.", section="ControlNet"
-    )
-    num_double_layers: int = setting(4, "The double-stream blocks of a new Flux ControlNet.", at_least=1)
-    num_single_layers: int = setting(4, "The single-stream blocks of a new Flux ControlNet.", at_least=0)
-
-    rank: int = setting(4, "The rank of the adapters.", section="LoRA", at_least=1)
-    lora_alpha: float | None = setting(None, "Adapters are scaled by alpha / rank; by default by 1.", above=0)
-    lora_dropout: float = setting(0.0, "Dropout on the adapters' input.", at_least=0, at_most=1)
-    lora_layers: tuple[str, ...] = setting(
-        (),
-        "The ends of the names of the denoiser's layers to adapt; by default its attention projections.",
-        aliases=("lora_target_modules",),
-    )
-    use_dora: bool = setting(False, "Train DoRA: a magnitude for each output as well.")
-    lora_model_name_or_path: str | None = setting(None, "A LoRA to start from. It sets the layers, ranks and scales.")
-    output_kohya_format: bool = setting(False, "Also write the LoRA with kohya's key names.")
-
     train_text_encoder: bool = setting(
         False, "Train the CLIP text encoders too.", section="Text encoders and DreamBooth"
     )
     text_encoder_lr: float = setting(5e-6, "Their learning rate.", above=0)
     adam_weight_decay_text_encoder: float = setting(1e-3, "Their weight decay.", at_least=0)
-    instance_data_dir: str | None = setting(None, "A folder of images of the subject.")
     instance_prompt: str | None = setting(
-        None, "The caption of all of them. With --caption_column, of those that have none."
+        None, "The caption of every image. With --caption_column, of those that have none."
     )
     with_prior_preservation: bool = setting(False, "Pair each sample with an image of the subject's class.")
     class_data_dir: str | None = setting(None, "The class images. The base model makes any that are lacking.")
     class_prompt: str | None = setting(None, "The caption of the class images.")
     num_class_images: int = setting(100, "How many class images to use.", at_least=1)
     prior_loss_weight: float = setting(1.0, "The weight of the loss on class images.", at_least=0)
-
-    placeholder_token: str | None = setting(None, "The new word, such as <cat-toy>.", section="Textual inversion")
-    initializer_token: str | None = setting(None, "A word of one token whose embedding it starts from.")
-    num_vectors: int = setting(1, "How many embeddings the new word has.", at_least=1)
-    learnable_property: Literal["object", "style"] = setting("object", "Chooses the caption templates.")
-    repeats: int = setting(100, "How many passes over the images count as one epoch.", at_least=1)
-
-    prediction_type: Literal["epsilon", "v_prediction"] | None = setting(
-        None, "What the model predicts; by default what its scheduler says.", section="Objective"
-    )
-    snr_gamma: float | None = setting(None, "Min-SNR loss weighting; 5 is usual.", above=0)
-    noise_offset: float = setting(0.0, "The scale of noise that is constant over each channel.", at_least=0)
-    input_perturbation: float = setting(0.0, "The scale of noise added to the input but not to the target.", at_least=0)
-    weighting_scheme: Literal["logit_normal", "mode", "sigma_sqrt", "cosmap", "none"] = setting(
-        "logit_normal", "How flow matching samples or weights timesteps."
-    )
-    logit_mean: float = setting(0.0, "The mean of the logit_normal scheme.")
-    logit_std: float = setting(1.0, "The deviation of the logit_normal scheme.", above=0)
-    mode_scale: float = setting(1.29, "The scale of the mode scheme.")
-    flow_shift: float | None = setting(
-        None, "Shifts timesteps toward noise; by default the scheduler's static shift.", above=0
-    )
-    precondition_outputs: bool = setting(True, "Take the loss on the predicted clean latent, not on the velocity.")
-    guidance_scale: float = setting(3.5, "The guidance input of a distilled Flux model.")
 
     seed: int | None = setting(
         None, "Decides all that is random. By default one is drawn, and recorded.", section="Optimisation"
@@ -162,6 +117,7 @@ class TrainConfig:
     gradient_accumulation_steps: int | None = setting(1, "Forward passes in one update.", at_least=1)
     num_train_epochs: int = setting(1, "Passes over the data.", at_least=1, aliases=("num_epochs",))
     max_train_steps: int | None = setting(None, "Updates in all. Wins over num_train_epochs.", at_least=1)
+    optimizer: str = setting("adamw", "The optimizer: adamw.")
     learning_rate: float = setting(5e-6, "The peak learning rate.", above=0)
     scale_lr: bool = setting(False, "Multiply learning rates by the global batch size.")
     lr_scheduler: Literal[
@@ -170,10 +126,6 @@ class TrainConfig:
     lr_warmup_steps: int = setting(500, "Updates of warm-up. The constant schedule has none.", at_least=0)
     lr_num_cycles: int = setting(1, "The cycles of cosine_with_restarts.", at_least=1)
     lr_power: float = setting(1.0, "The power of the polynomial schedule.", above=0)
-    adam_beta1: float = setting(0.9, "AdamW's first beta.", at_least=0, at_most=0.999999999)
-    adam_beta2: float = setting(0.999, "AdamW's second beta.", at_least=0, at_most=0.999999999)
-    adam_weight_decay: float = setting(0.01, "AdamW's weight decay.", at_least=0)
-    adam_epsilon: float = setting(1e-8, "AdamW's epsilon.", above=0)
     max_grad_norm: float = setting(1.0, "Clip the global gradient norm to this; 0 turns clipping off.", at_least=0)
 
     use_ema: bool = setting(
@@ -211,7 +163,6 @@ class TrainConfig:
         "auto", "Accumulate whole gradients on each rank, and reduce them once an update."
     )
     cpu_offload: bool = setting(False, "Keep sharded weights, gradients and the optimizer in host memory.")
-    use_8bit_adam: bool = setting(False, "Keep Adam's moments in 8 bits. Needs torchao.")
     compile: bool = setting(False, "Compile the blocks of the denoiser and the ControlNet.")
     accelerate_config: str | None = setting(None, "An accelerate config file to take FSDP settings from.")
     allow_tf32: bool = setting(False, "Allow TF32 matrix products on CUDA.")
@@ -249,7 +200,6 @@ class TrainConfig:
         section="Validation",
         aliases=("validation_prompts",),
     )
-    validation_image: tuple[str, ...] = setting((), "Their conditioning images: one for each prompt, or one for all.")
     num_validation_images: int = setting(4, "Images for each prompt.", at_least=0, aliases=("eval_batch_size",))
     validation_samples: int = setting(
         0, "Hold this many samples out of training, and report the loss on them.", at_least=0
@@ -286,11 +236,27 @@ class TrainConfig:
     hub_private_repo: bool = setting(False, "Create it as private.")
     hub_token: str | None = setting(None, "A token for the upload. `hf auth login` or HF_TOKEN is safer.", secret=True)
 
+    # The settings of this run's family, method and optimizer.
+    groups: tuple[Any, ...] = field(default=(), kw_only=True)
+
+    def of(self, group: type[Group]) -> Group:
+        """Return the values of a settings dataclass that one of this run's components owns."""
+        return next(values for values in self.groups if type(values) is group)
+
+    def flat(self) -> dict[str, Any]:
+        """Return every setting of this run by its flag's name."""
+        return {
+            each.name: getattr(part, each.name)
+            for part in (self, *self.groups)
+            for each in fields(part)
+            if each.metadata
+        }
+
     @property
     def stop_path(self) -> Path:
         return Path(self.stop_file or Path(self.output_dir, "STOP"))
 
-    @property
-    def run_seed(self) -> int:
-        assert self.seed is not None, "the seed is settled before anything is drawn"
-        return self.seed
+
+def group_from(group: type[Group], settings: Mapping[str, Any]) -> Group:
+    """Fill a settings dataclass with those of `settings` that are its own."""
+    return group(**{each.name: settings[each.name] for each in fields(group) if each.name in settings})  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError
 
 
 class StockFlag(NamedTuple):
@@ -33,7 +33,6 @@ STOCK_FLAGS = {
     "prodigy_safeguard_warmup": _PRODIGY,
     "crops_coords_top_left_h": _CROP,
     "crops_coords_top_left_w": _CROP,
-    "optimizer": StockFlag("the optimizer is AdamW; others would give a result that depends on the layout", ("adamw",)),
     "num_extra_conditioning_channels": StockFlag("the data has no extra channels to give the ControlNet", ("0",)),
     "use_adafactor": StockFlag("its factored state does not shard by rows; --use_8bit_adam saves memory too", _OFF),
     "enable_npu_flash_attention": StockFlag("shardtrain runs on CUDA and on the CPU", _OFF),

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.text import read_lines
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.text import read_lines
 
 _MAX_CONFIG_BYTES = 1 << 20
 
@@ -15,8 +15,8 @@ def compose_yaml(path: Path) -> yaml.Node | None:
     """The file as a tree of text. A setting's own type decides what `no`, `1e-5` or `007` means."""
     if path.is_file() and path.stat().st_size > _MAX_CONFIG_BYTES:
         raise ShardtrainError(f"{path}: larger than the limit of 1 MiB for a config")
-    # Text copied from a web page has no-break spaces, which YAML does not count as space.
-    text = "".join(re.sub(r"^(\s*[\w-]+:)\xa0", r"\1 ", line) for line in read_lines(path))
+    # Released versions accept the no-break space that a web page leaves after a key, which YAML itself does not.
+    text = re.sub(r"(?m)^( *[\w-]+:)\xa0", r"\1 ", "".join(read_lines(path)))
     try:
         return yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -1,30 +1,29 @@
-"""One rank's part of each update, as tensors."""
+"""A rank's part of each update is turned into tensors here."""
 
-from collections.abc import Generator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from shardtrain.data.encodings import Encoding, EncodingStore, caption_key, picture_key
-from shardtrain.data.images import Frame, decode, framed
-from shardtrain.data.items import CheckedPicture
+from shardtrain.data.encodings import Encoding, EncodingStore, encoding_key
+from shardtrain.data.fields import Fields
+from shardtrain.data.images import decode, framed
 from shardtrain.data.samples import BadPicture
-from shardtrain.data.stream import SampleStream, Visit
-from shardtrain.runtime.device import uses_pinned_memory
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.stop import ignore_stop_signals
-from shardtrain.runtime.world import World
+from shardtrain.data.stream import Crop, SampleStream, Visit
+from shardtrain.distributed.device import uses_pinned_memory
+from shardtrain.distributed.dims import ParallelDims
+from shardtrain.distributed.stop import ignore_stop_signals
+from shardtrain.distributed.world import World
+from shardtrain.utils.errors import ShardtrainError
 
 
 class Batch(NamedTuple):
-    # Either {"pixels": values from 0 to 1}, or the VAE's {"mean", "std"} if they were precomputed.
-    images: Encoding
-    conditioning: Encoding | None
-    captions: list[str]
-    # The captions' embeddings, if they were precomputed.
-    text: Encoding | None
+    # By field: pixels from 0 to 1, or a list of texts. A field is here unless precomputing has made it needless.
+    raw: dict[str, Any]
+    # By field: what its encoder would return, if that was precomputed.
+    encoded: dict[str, Encoding]
     # For each image: its original height and width, the crop's top and left, and its height and width.
     geometry: torch.Tensor
     seeds: list[int]
@@ -32,79 +31,78 @@ class Batch(NamedTuple):
     loss_weights: torch.Tensor
 
 
-@dataclass(frozen=True)
-class Precomputed:
-    images: EncodingStore | None = None
-    # Set only for ControlNets that take their conditioning as latents.
-    conditioning: EncodingStore | None = None
-    captions: EncodingStore | None = None
-
-
-def load_pixels(picture: CheckedPicture, frame: Frame, interpolation: str) -> torch.Tensor:
+def load_value(value: Crop | str, interpolation: str) -> Any:
+    """Decode a crop into pixels from 0 to 1. A text stays as it is."""
+    if isinstance(value, str):
+        return value
+    picture = value.picture.picture
     try:
-        return torch.from_numpy(framed(decode(picture.picture), frame, interpolation))
+        return torch.from_numpy(framed(decode(picture), value.frame, interpolation))
     except BadPicture as error:
-        raise ShardtrainError(f'image "{picture.picture.name}" {error}, though it was sound at the start') from error
+        raise ShardtrainError(f'image "{picture.name}" {error}, though it was sound at the start') from error
 
 
-def collate(visits: list[Visit], samples: int, interpolation: str, precomputed: Precomputed) -> Batch:
-    """`samples` does not count class images."""
+def batched(loaded: Sequence[Any]) -> Any:
+    """Stack pixels, and list texts."""
+    return list(loaded) if isinstance(loaded[0], str) else torch.stack(list(loaded))
 
-    def pictures(chosen: list[CheckedPicture], store: EncodingStore | None) -> Encoding:
-        return _stacked(
-            [
-                {"pixels": load_pixels(picture, visit.frame, interpolation)}
-                if store is None
-                else store[picture_key(picture, visit.frame)]
-                for picture, visit in zip(chosen, visits, strict=True)
-            ]
+
+@dataclass(frozen=True)
+class Collator:
+    fields: Fields
+    interpolation: str
+    # The stores of the precomputed encoders, by their names.
+    stores: Mapping[str, EncodingStore] = field(default_factory=dict)
+
+    def __call__(self, visits: list[Visit], samples: int) -> Batch:
+        """Make a batch of the visits. `samples` does not count class images."""
+        raw, encoded = {}, {}
+        for each in self.fields:
+            if (store := self.stores.get(each.encoder or "")) is not None:
+                keys = [encoding_key([visit.values[name] for name in each.encoder_inputs]) for visit in visits]
+                encoded[each.name] = store.batch(keys)
+                continue
+            for name in each.encoder_inputs:
+                if name not in raw:
+                    raw[name] = batched([load_value(visit.values[name], self.interpolation) for visit in visits])
+        images = [visit.image for visit in visits]
+        geometry = [[*image.facts.size[::-1], *frame.corner[::-1], *frame.size[::-1]] for image, frame in images]
+        return Batch(
+            raw,
+            encoded,
+            torch.tensor(geometry, dtype=torch.float32),
+            [visit.seed for visit in visits],
+            torch.tensor([visit.loss_weight / samples for visit in visits]),
         )
-
-    conditioning = [visit.item.conditioning for visit in visits if visit.item.conditioning]
-    texts = precomputed.captions
-    return Batch(
-        images=pictures([visit.item.image for visit in visits], precomputed.images),
-        conditioning=pictures(conditioning, precomputed.conditioning) if conditioning else None,
-        captions=[visit.caption for visit in visits],
-        text=None if texts is None else _stacked([texts[caption_key(visit.caption)] for visit in visits]),
-        geometry=torch.tensor(
-            [[*v.item.image.facts.size[::-1], *v.frame.corner[::-1], *v.frame.size[::-1]] for v in visits],
-            dtype=torch.float32,
-        ),
-        seeds=[visit.seed for visit in visits],
-        loss_weights=torch.tensor([visit.loss_weight / samples for visit in visits]),
-    )
-
-
-def _stacked(encodings: list[Encoding]) -> Encoding:
-    return {field: torch.stack([encoding[field] for encoding in encodings]) for field in encodings[0]}
 
 
 class _Batches(Dataset[Batch | ShardtrainError]):
-    def __init__(self, stream: SampleStream, precomputed: Precomputed, size: int) -> None:
-        self._stream = stream
-        self._size = size
-        self._precomputed = precomputed
+    def __init__(self, stream: SampleStream, collate: Collator, size: int) -> None:
+        self._stream, self._collate, self._size = stream, collate, size
 
     def __getitem__(self, position: int) -> Batch | ShardtrainError:
-        config = self._stream.config
-        visits = self._stream.visits(range(position, position + self._size))
         try:
-            return collate(visits, self._size, config.image_interpolation_mode, self._precomputed)
+            return self._collate(self._stream.visits(range(position, position + self._size)), self._size)
         except ShardtrainError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
 
 
 def updates(
-    stream: SampleStream, precomputed: Precomputed, world: World, size: int, start: int, stop: int
+    stream: SampleStream,
+    collate: Collator,
+    positions: range,
+    micro_batch: int,
+    dims: ParallelDims,
+    world: World,
+    num_workers: int = 0,
 ) -> Generator[list[Batch], None, None]:
-    """Yield this rank's batches of `size` for each update between two positions. Close it to end the workers."""
-    config = stream.config
+    """Yield this rank's batches for each update within `positions`. Close the generator to end the workers."""
+    per_pass = dims.data * micro_batch
     loader = DataLoader(
-        _Batches(stream, precomputed, size),
+        _Batches(stream, collate, micro_batch),
         batch_size=None,
-        sampler=range(start + world.rank * size, stop, world.size * size),
-        num_workers=config.dataloader_num_workers,
+        sampler=positions[dims.data_index(world.rank) * micro_batch :: per_pass],
+        num_workers=num_workers,
         worker_init_fn=ignore_stop_signals,
         pin_memory=uses_pinned_memory(world.device),
         generator=torch.Generator(),
@@ -114,6 +112,6 @@ def updates(
         if isinstance(batch, ShardtrainError):
             raise batch
         update.append(batch)
-        if len(update) * size * world.size == stream.global_batch:
+        if len(update) * per_pass == stream.global_batch:
             yield update
             update = []

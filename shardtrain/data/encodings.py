@@ -2,41 +2,42 @@
 
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from shardtrain.data.images import Frame
-from shardtrain.data.items import CheckedPicture
 from shardtrain.data.scan import digest, file_digest
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import appearing_whole, cache_folder, stamp
-from shardtrain.runtime.tensorfile import TensorSpec, decode_header
-from shardtrain.runtime.tensors import TORCH_DTYPES, bytes_of
+from shardtrain.data.stream import Crop
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import atomic_write, cache_folder, stamp
+from shardtrain.utils.heartbeat import note_progress
 
 Encoding = dict[str, torch.Tensor]
 
 # A file is written when it is this large, or this old, which is the most that a kill can lose.
 _FILE_BYTES = 256 << 20
 _FILE_SECONDS = 60.0
+# Each read parses its file's header, which must therefore stay short.
+_FILE_TENSORS = 512
 _LISTING_SECONDS = 90.0
 # No write takes this long, so an unfinished file of this age belongs to a job that was killed.
 _ABANDONED_SECONDS = 3600.0
 
-# The file, and the name and spec of each field. Millions of entries share a few of these.
-_Layout = tuple[Path, tuple[tuple[str, TensorSpec], ...]]
+
+def encoding_key(inputs: Sequence[Crop | str]) -> str:
+    """Hash all that an encoder reads of one sample."""
+    return digest(
+        ascii([value if isinstance(value, str) else (value.picture.facts.content, *value.frame) for value in inputs])
+    )
 
 
-def picture_key(picture: CheckedPicture, frame: Frame) -> str:
-    return digest(f"{picture.facts.content}|{tuple(frame)}")
-
-
-def caption_key(caption: str) -> str:
-    return digest(caption)
+def stacked(encodings: list[Encoding]) -> Encoding:
+    """Collate encodings that are all of one shape."""
+    return {part: torch.stack([encoding[part] for encoding in encodings]) for part in encodings[0]}
 
 
 def weights_digest(path: Path) -> str:
@@ -47,7 +48,7 @@ def weights_digest(path: Path) -> str:
     content = file_digest(path)
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        with appearing_whole(note) as scratch:
+        with atomic_write(note) as scratch:
             scratch.write_text(content)
     return content
 
@@ -55,9 +56,10 @@ def weights_digest(path: Path) -> str:
 class EncodingStore:
     """The encodings of one encoder with one preprocessing. Any number of processes may add to it at once."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._entries: dict[str, tuple[_Layout, tuple[int, ...]]] = {}
+    def __init__(self, folder: Path, collate: Callable[[list[Encoding]], Encoding] = stacked) -> None:
+        self.folder, self._collate = folder, collate
+        # Each key's file, and the names of the parts of the encodings in that file.
+        self._entries: dict[str, tuple[Path, list[str]]] = {}
         self._indexed: set[Path] = set()
         self._unwritten: Encoding = {}
         self._unwritten_bytes = 0
@@ -69,30 +71,24 @@ class EncodingStore:
         return key in self._entries
 
     def __getitem__(self, key: str) -> Encoding:
-        (path, fields), positions = self._entries[key]
-        encoding = {field: torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype]) for field, spec in fields}
+        path, parts = self._entries[key]
         try:
-            with path.open("rb") as file:
-                for tensor, position in zip(encoding.values(), positions, strict=True):
-                    file.seek(position)
-                    if file.readinto(bytes_of(tensor)) != tensor.nbytes:
-                        raise ShardtrainError(f"{path}: cut short. Start again, and it will be rebuilt.")
-        except OSError as error:
-            raise ShardtrainError(f"{path}: {error.strerror}. Start again, and it will be rebuilt.") from error
-        return encoding
+            with safe_open(path, "pt", backend="pread") as file:
+                return {part: file.get_tensor(f"{key}.{part}") for part in parts}
+        except (OSError, SafetensorError) as error:
+            raise ShardtrainError(f"{path}: cannot be read ({error}). Start again, and it will be rebuilt.") from error
+
+    def batch(self, keys: list[str]) -> Encoding:
+        return self._collate([self[key] for key in keys])
 
     def refresh(self) -> None:
-        """Take in the files that have appeared."""
+        """Take in the files that have appeared. One that was cut short is passed over, and so computed again."""
         for path in sorted(set(self.folder.glob("*.safetensors")) - self._indexed):
-            by_key: dict[str, list[tuple[tuple[str, TensorSpec], int]]] = {}
-            for name, (spec, position) in _contents(path).items():
-                key, _, field = name.partition(".")
-                by_key.setdefault(key, []).append(((field, spec), position))
-            layouts: dict[object, _Layout] = {}
-            for key, parts in by_key.items():
-                fields, positions = zip(*parts, strict=True)
-                self._entries[key] = (layouts.setdefault(fields, (path, fields)), positions)
-            if by_key:
+            note_progress()
+            with suppress(OSError, SafetensorError), safe_open(path, "pt", backend="pread") as file:
+                names = [name.partition(".") for name in file.offset_keys()]
+                entry = (path, sorted({part for _, _, part in names}))
+                self._entries.update((key, entry) for key, _, _ in names)
                 self._indexed.add(path)
 
     def await_entries(self, keys: Collection[str]) -> None:
@@ -111,14 +107,15 @@ class EncodingStore:
         for field, tensor in encoding.items():
             self._unwritten[f"{key}.{field}"] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             self._unwritten_bytes += tensor.nbytes
-        if self._unwritten_bytes >= _FILE_BYTES or time.monotonic() - self._oldest_unwritten >= _FILE_SECONDS:
+        is_full = self._unwritten_bytes >= _FILE_BYTES or len(self._unwritten) >= _FILE_TENSORS
+        if is_full or time.monotonic() - self._oldest_unwritten >= _FILE_SECONDS:
             self.flush()
 
     def flush(self) -> None:
         if self._unwritten:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                with appearing_whole(self.folder / f"{uuid.uuid4().hex}.safetensors") as scratch:
+                with atomic_write(self.folder / f"{uuid.uuid4().hex}.safetensors") as scratch:
                     save_file(self._unwritten, scratch)
             except (OSError, SafetensorError) as error:
                 raise ShardtrainError(f"cannot write to {self.folder}: {error}. See --precompute_dir.") from error
@@ -129,15 +126,3 @@ class EncodingStore:
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                     path.unlink()
-
-
-def _contents(path: Path) -> dict[str, tuple[TensorSpec, int]]:
-    """Nothing for a file that was cut short, so that its entries are computed again."""
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            length = file.read(8)
-            tensors, _ = decode_header(length + file.read(min(int.from_bytes(length, "little"), size)))
-    except (OSError, ValueError, LookupError):
-        return {}
-    return tensors if all(position + spec.nbytes <= size for spec, position in tensors.values()) else {}

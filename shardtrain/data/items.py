@@ -1,12 +1,13 @@
 """Checking samples: each becomes an item that can be trained on, or a message that says why not."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from shardtrain.config.schema import TrainConfig
-from shardtrain.data.samples import NOT_FOUND, Listing, Needs, Picture, PictureFile
+from shardtrain.data.fields import CAPTION, IMAGE, Fields, TextField, picture_fields, text_fields
+from shardtrain.data.samples import NOT_FOUND, Listing, Picture, PictureFile, Sample
 from shardtrain.data.scan import Scanned, scan
-from shardtrain.data.workers import Workers
-from shardtrain.runtime.errors import ShardtrainError, first_few
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.utils.errors import ShardtrainError, first_few
+from shardtrain.utils.heartbeat import note_progress
 
 # A conditioning image may be a resized copy, whose sides were rounded to a multiple of 64 or so.
 _ASPECT_TOLERANCE = 0.07
@@ -18,12 +19,14 @@ class CheckedPicture(NamedTuple):
     facts: Scanned
 
 
-class Item(NamedTuple):
-    """A sample that is known to be usable."""
+class Item(dict[str, Any]):
+    """This is a sample that is known to be usable. Each field has a checked picture, or the texts to choose from."""
 
-    image: CheckedPicture
-    conditioning: CheckedPicture | None
-    captions: tuple[str, ...]
+    __slots__ = ()
+
+    @property
+    def image(self) -> CheckedPicture:
+        return self[IMAGE]
 
 
 class BadSamples(ShardtrainError):
@@ -38,12 +41,12 @@ class BadSamples(ShardtrainError):
 
 
 def checked(
-    listing: Listing, source: str, config: TrainConfig, needs: Needs, workers: Workers
+    listing: Listing, source: str, fields: Fields, pool: RankPool, *, skip_bad: bool
 ) -> tuple[list[Item], list[str]]:
-    """The usable samples, and what was skipped. A collective."""
-    pictures = [picture for sample in listing.samples for picture in (sample.image, sample.conditioning) if picture]
-    results = iter(scan(pictures, source, workers))
-    default_captions = () if config.default_caption is None else (config.default_caption,)
+    """Return the usable samples, and what was skipped. Every rank must call this."""
+    pictures, texts = picture_fields(fields), text_fields(fields)
+    listed = [picture for sample in listing.samples for field in pictures if (picture := sample.values.get(field.name))]
+    results = iter(scan(listed, source, pool))
     items, problems = [], list(listing.problems)
 
     def check(role: str, picture: Picture | None, faults: list[str]) -> CheckedPicture | None:
@@ -58,29 +61,36 @@ def checked(
         return None
 
     for sample in listing.samples:
+        note_progress()
         faults: list[str] = []
-        image = check("image", sample.image, faults)
-        conditioning = check("conditioning image", sample.conditioning, faults) if needs.conditioning else None
-        captions = (sample.captions or default_captions) if needs.captions is None else needs.captions
-        if needs.captions is None and not captions:
-            subject = f' for "{sample.image.name}"' if isinstance(sample.image, PictureFile) else ""
-            faults.append(f"no caption{subject} (--default_caption supplies one)")
-        if image and conditioning:
-            faults += _mismatch(image, conditioning)
-        if image and not faults:
-            items.append(Item(image, conditioning, captions))
-        else:
+        item = Item({field.name: check(field.label, sample.values.get(field.name), faults) for field in pictures})
+        for text in texts:
+            item[text.name] = text.fixed or sample.values.get(text.name) or _default(text, sample, faults)
+        for field in pictures:
+            if field.shares_crop and item.image and item[field.name]:
+                faults += _mismatch(item.image, item[field.name], field.label)
+        if faults:
             problems.append(f"{sample.place}: {'; '.join(faults)}")
-    if problems and not (config.skip_bad_samples and items):
+        else:
+            items.append(item)
+    if problems and not (skip_bad and items):
         raise BadSamples(problems)
     return items, problems
 
 
-def _mismatch(image: CheckedPicture, conditioning: CheckedPicture) -> list[str]:
-    (width, height), (other_width, other_height) = image.facts.size, conditioning.facts.size
+def _default(field: TextField, sample: Sample, faults: list[str]) -> tuple[str, ...]:
+    if field.default is not None:
+        return (field.default,)
+    subject = f' for "{sample.image.name}"' if isinstance(sample.image, PictureFile) else ""
+    faults.append(f"no {field.label}{subject}{' (--default_caption supplies one)' if field.name == CAPTION else ''}")
+    return ()
+
+
+def _mismatch(image: CheckedPicture, other: CheckedPicture, label: str) -> list[str]:
+    (width, height), (other_width, other_height) = image.facts.size, other.facts.size
     if abs(width * other_height / (height * other_width) - 1) <= _ASPECT_TOLERANCE:
         return []
     return [
-        f'image "{image.picture.name}" is {width}x{height}, but conditioning image '
-        f'"{conditioning.picture.name}" is {other_width}x{other_height}, another shape'
+        f'image "{image.picture.name}" is {width}x{height}, but {label} '
+        f'"{other.picture.name}" is {other_width}x{other_height}, another shape'
     ]

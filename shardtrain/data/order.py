@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from shardtrain.runtime.seeds import derive_seed
+from shardtrain.utils.seeds import derive_seed
 
 
 def shuffled(count: int, seed: int) -> np.ndarray:

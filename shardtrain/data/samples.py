@@ -6,9 +6,10 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from shardtrain.runtime.errors import did_you_mean
+from shardtrain.data.fields import IMAGE
+from shardtrain.utils.errors import did_you_mean
 
 NOT_FOUND = "not found"
 
@@ -96,9 +97,12 @@ class Sample(NamedTuple):
     # Where the user can find it: a file, and a row in it unless that is 0.
     origin: str
     row: int
-    image: Picture | None
-    conditioning: Picture | None
-    captions: tuple[str, ...]
+    # By field: a picture or None, or the texts to choose from.
+    values: dict[str, Any]
+
+    @property
+    def image(self) -> Picture | None:
+        return self.values.get(IMAGE)
 
     @property
     def place(self) -> str:
@@ -111,14 +115,3 @@ class Listing:
 
     samples: list[Sample] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a family and a method want from each sample."""
-
-    conditioning: bool = False
-    # Captions to choose from that replace the data's own. None means that the data must have them.
-    captions: tuple[str, ...] | None = None
-    # Passes over the data that count as one epoch.
-    repeats: int = 1

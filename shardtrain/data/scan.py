@@ -12,8 +12,9 @@ import xxhash
 
 from shardtrain.data.images import Size, decode_source
 from shardtrain.data.samples import BadPicture, Picture
-from shardtrain.data.workers import Workers
-from shardtrain.runtime.files import cache_folder
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.utils.files import cache_folder
+from shardtrain.utils.heartbeat import note_progress
 
 # Raise it when a change to decoding changes which images are sound, or their sizes.
 _SCAN_VERSION = 2
@@ -36,10 +37,11 @@ def file_digest(path: Path) -> str:
         size = min(os.fstat(file.fileno()).st_size + 1, _CHUNK_BYTES)
         while chunk := file.read(size):
             state.update(chunk)
+            note_progress()
     return state.hexdigest()
 
 
-def scan(pictures: Sequence[Picture], source: str, workers: Workers) -> list[Scanned | str]:
+def scan(pictures: Sequence[Picture], source: str, pool: RankPool) -> list[Scanned | str]:
     """For each picture its facts, or what is wrong with it. A collective."""
     memory = _Memory(cache_folder("scans") / digest(f"{_SCAN_VERSION}|{Path(source).absolute()}"))
 
@@ -60,9 +62,9 @@ def scan(pictures: Sequence[Picture], source: str, workers: Workers) -> list[Sca
         return facts
 
     with closing(memory):
-        known = workers.map(recall, pictures, "listing images", threaded=False)
+        known = pool.map(recall, pictures, "listing images", threaded=False)
         new = [picture for picture, facts in zip(pictures, known, strict=True) if facts is None]
-        examined = iter(workers.map(examine, new, "checking images"))
+        examined = iter(pool.map(examine, new, "checking images"))
     return [next(examined) if facts is None else facts for facts in known]
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import mse_loss
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 from shardtrain.demo.circles import SIZE, Circle
-from shardtrain.runtime.log import progress_bar
+from shardtrain.utils.log import progress_bar
 
 _BATCH = 16
 _TEXT_WIDTH = 32

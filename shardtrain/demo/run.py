@@ -11,12 +11,12 @@ import torch
 from diffusers import ControlNetModel, StableDiffusionControlNetPipeline
 from PIL import Image
 
-from shardtrain.checkpoint.gather import gather
 from shardtrain.data.sheet import contact_sheet
 from shardtrain.demo.circles import SIZE, Circle, circles, write_dataset
 from shardtrain.demo.miniature import trained_pipeline
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.log import log
+from shardtrain.export.gather import gather
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
 
 _UNSEEN, _TRAINING, _SHOWN = 32, 512, 8
 _STEPS = 400

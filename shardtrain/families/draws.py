@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from shardtrain.runtime.device import send
-from shardtrain.runtime.seeds import derive_seed
+from shardtrain.distributed.device import send
+from shardtrain.utils.seeds import derive_seed
 
 
 class Draws:

@@ -1,121 +1,132 @@
-"""Flux.1."""
+"""This is the family of Flux.1."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from diffusers import FluxControlNetModel
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
+from shardtrain.config.family_settings import FlowMatchingSettings, FluxControlNetSettings, FluxSettings, T5Settings
 from shardtrain.data.encodings import Encoding
-from shardtrain.families.family import DREAMBOOTH_DEFAULTS, TEXT_TO_IMAGE_SETTINGS, Family, Inputs, Models
+from shardtrain.data.fields import CAPTION
+from shardtrain.families.draws import Draws
+from shardtrain.families.encoders import Models
+from shardtrain.families.family import IMAGES, Inputs
+from shardtrain.families.latents import VaeCodec
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.sd3 import JOINT_ATTENTION_LAYERS
-from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport
+from shardtrain.families.text_to_image import TextToImage
+from shardtrain.utils.errors import ShardtrainError
 
 _PATCH = 2
 
 
-class Flux(Family):
-    name = "flux"
-    methods = ("controlnet", "full", "lora")
-    settings = (
-        *TEXT_TO_IMAGE_SETTINGS,
-        *FlowMatching.settings,
-        "max_sequence_length",
-        "guidance_scale",
-        "num_double_layers",
-        "num_single_layers",
-    )
-    pipeline = "FluxPipeline"
-    denoiser = "transformer"
-    text_encoders = ("text_encoder", "text_encoder_2")
-    trainable_text_encoders = text_encoders[:1]
-    lora_layers = (
+class _ControlNet(ControlNetSupport):
+    settings_groups = (FluxControlNetSettings,)
+    defaults = {"max_sequence_length": 512}
+    model_class = FluxControlNetModel
+    pipeline = "FluxControlNetPipeline"
+    pipeline_argument = "control_image"
+    encoder = IMAGES
+
+    def new(self, denoiser: Any) -> Any:
+        settings = self._config.of(FluxControlNetSettings)
+        layers = {"num_layers": settings.num_double_layers, "num_single_layers": settings.num_single_layers}
+        shared = {key: value for key, value in denoiser.config.items() if key[0] != "_" and key != "out_channels"}
+        return FluxControlNetModel.from_config(shared | layers)
+
+    def check(self, controlnet: Any, denoiser: Any) -> None:
+        if controlnet.union or controlnet.input_hint_block is not None:
+            raise ShardtrainError("union ControlNets, and those that take pixels instead of latents, are not supported")
+        if controlnet.inner_dim != denoiser.inner_dim:
+            raise ShardtrainError(f"it is {controlnet.inner_dim} wide, and the transformer is {denoiser.inner_dim}")
+
+    def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
+        latents = self.family.codec.latents(conditioning, draws, "control latent").to(self.family.dtype)
+        double, single = controlnet(controlnet_cond=_packed(latents), **self.family.arguments(controlnet, inputs))
+        return {"controlnet_block_samples": double, "controlnet_single_block_samples": single}
+
+
+class _FineTuning(FineTuningSupport):
+    defaults = {**DREAMBOOTH_DEFAULTS, "weighting_scheme": "none", "output_dir": "flux-dreambooth"}
+
+
+class _Lora(LoraSupport):
+    defaults = {**_FineTuning.defaults, "max_sequence_length": 512, "output_dir": "flux-dreambooth-lora"}
+    denoiser_layers = (
         *JOINT_ATTENTION_LAYERS,
         "ff.net.0.proj",
         "ff.net.2",
         "ff_context.net.0.proj",
         "ff_context.net.2",
     )
-    controlnet = "FluxControlNetModel"
-    controlnet_pipeline = "FluxControlNetPipeline"
-    control_argument = "control_image"
-    encodes_conditioning = True
 
-    @classmethod
-    def defaults(cls, method: str) -> dict[str, Any]:
-        if method == "controlnet":
-            return {"max_sequence_length": 512}
-        return {
-            **DREAMBOOTH_DEFAULTS,
-            "weighting_scheme": "none",
-            "max_sequence_length": 512 if method == "lora" else 77,
-            "output_dir": "flux-dreambooth-lora" if method == "lora" else "flux-dreambooth",
-        }
+
+class Flux(TextToImage):
+    name = "flux"
+    settings_groups = (FlowMatchingSettings, T5Settings, FluxSettings)
+    pipeline = "FluxPipeline"
+    denoiser = "transformer"
+    text_encoders = ("text_encoder", "text_encoder_2")
+    trainable_text_encoders = text_encoders[:1]
+    supports = (_ControlNet, _FineTuning, _Lora)
 
     def make_objective(self) -> Objective:
-        return FlowMatching(self.scheduler_config, self.config)
+        return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings))
+
+    def make_codec(self) -> VaeCodec:
+        return replace(super().make_codec(), shifts=True)
+
+    @property
+    def _t5_length(self) -> int:
+        return self._config.of(T5Settings).max_sequence_length
 
     @property
     def size_multiple(self) -> int:
-        return max(8, self.vae_scale * _PATCH)
+        return max(8, self.codec.scale * _PATCH)
+
+    def text_options(self) -> tuple[object, ...]:
+        return (self._t5_length,)
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
-        t5_ids = self.token_ids("text_encoder_2", captions, device, self.config.max_sequence_length)
         return {
-            "tokens": models["text_encoder_2"](t5_ids)[0],
+            "tokens": models["text_encoder_2"](self.token_ids("text_encoder_2", captions, device, self._t5_length))[0],
             "pooled": models["text_encoder"](self.token_ids("text_encoder", captions, device)).pooler_output,
         }
 
-    def scaled(self, latents: torch.Tensor) -> torch.Tensor:
-        return super().scaled(latents - (self.vae_config.get("shift_factor") or 0))
-
-    def predict(self, models: Models, inputs: Inputs) -> torch.Tensor:
-        count, _, height, width = inputs.noisy.shape
-        rows, columns, device = height // _PATCH, width // _PATCH, inputs.noisy.device
-        axes = [torch.arange(size, dtype=torch.float32, device=device) for size in (1, rows, columns)]
-        shared = {
+    def arguments(self, model: Any, inputs: Inputs) -> dict[str, Any]:
+        """Return the arguments that the transformer and a ControlNet both take."""
+        (count, _, height, width), device, text = inputs.noisy.shape, inputs.noisy.device, inputs.encodings[CAPTION]
+        axes = [
+            torch.arange(size, dtype=torch.float32, device=device) for size in (1, height // _PATCH, width // _PATCH)
+        ]
+        guidance = torch.full((count,), self._config.of(FluxSettings).guidance_scale, device=device)
+        return {
             "hidden_states": _packed(inputs.noisy),
             "timestep": inputs.timesteps / 1000,
-            "encoder_hidden_states": inputs.text["tokens"],
-            "pooled_projections": inputs.text["pooled"],
+            "guidance": guidance if model.config.guidance_embeds else None,
+            "encoder_hidden_states": text["tokens"],
+            "pooled_projections": text["pooled"],
             "img_ids": torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).view(-1, 3),
-            "txt_ids": torch.zeros(inputs.text["tokens"].shape[1], 3, device=device),
+            "txt_ids": torch.zeros(text["tokens"].shape[1], 3, device=device),
             "return_dict": False,
         }
 
-        def call(model: Any, **arguments: Any) -> Any:
-            guidance = torch.full((count,), self.config.guidance_scale, device=device)
-            return model(guidance=guidance if model.config.guidance_embeds else None, **shared, **arguments)
-
-        double = single = None
-        if inputs.control is not None:
-            double, single = call(models["controlnet"], controlnet_cond=_packed(inputs.control))
-        tokens = call(models["transformer"], controlnet_block_samples=double, controlnet_single_block_samples=single)[0]
-        return pixel_shuffle(tokens.transpose(1, 2).reshape(count, -1, rows, columns), _PATCH)
-
-    def new_controlnet(self, denoiser: Any) -> Any:
-        layers = {
-            "num_layers": self.config.num_double_layers,
-            "num_single_layers": self.config.num_single_layers,
-        }
-        shared = {key: value for key, value in denoiser.config.items() if key[0] != "_" and key != "out_channels"}
-        return FluxControlNetModel.from_config(shared | layers)
-
-    def check_controlnet(self, controlnet: Any, denoiser: Any) -> None:
-        if controlnet.union or controlnet.input_hint_block is not None:
-            raise ShardtrainError("union ControlNets, and those that take pixels instead of latents, are not supported")
-        if controlnet.inner_dim != denoiser.inner_dim:
-            raise ShardtrainError(f"it is {controlnet.inner_dim} wide, and the transformer is {denoiser.inner_dim}")
+    def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
+        transformer, (count, _, height, width) = models["transformer"], inputs.noisy.shape
+        tokens = transformer(**self.arguments(transformer, inputs), **extra)[0]
+        return pixel_shuffle(tokens.transpose(1, 2).reshape(count, -1, height // _PATCH, width // _PATCH), _PATCH)
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         return {
             **super().call_arguments(prompt, width, height),
-            "max_sequence_length": self.config.max_sequence_length,
-            "guidance_scale": self.config.guidance_scale,
+            "max_sequence_length": self._t5_length,
+            "guidance_scale": self._config.of(FluxSettings).guidance_scale,
         }
 
 
 def _packed(latents: torch.Tensor) -> torch.Tensor:
-    """One token for each patch."""
+    """Make one token of each patch."""
     return pixel_unshuffle(latents, _PATCH).flatten(2).transpose(1, 2).contiguous()

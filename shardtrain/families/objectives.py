@@ -6,10 +6,10 @@ import torch
 from diffusers import DDPMScheduler
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
 
-from shardtrain.config.schema import TrainConfig
+from shardtrain.config.family_settings import DiffusionSettings, FlowMatchingSettings
+from shardtrain.distributed.device import send
 from shardtrain.families.draws import Draws
-from shardtrain.runtime.device import send
-from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError
 
 
 class Noised(NamedTuple):
@@ -20,15 +20,19 @@ class Noised(NamedTuple):
 
 
 class Objective(Protocol):
+    # The config of a scheduler that samples what is trained.
+    scheduler_config: dict[str, Any]
+
     def noised(self, clean: torch.Tensor, draws: Draws) -> Noised: ...
 
 
 class Diffusion:
     """Epsilon or v-prediction, on a discrete noise schedule."""
 
-    settings = ("prediction_type", "snr_gamma", "noise_offset", "input_perturbation")
-
-    def __init__(self, scheduler_config: dict[str, Any], config: TrainConfig) -> None:
+    def __init__(self, scheduler_config: dict[str, Any], settings: DiffusionSettings) -> None:
+        if settings.prediction_type:
+            scheduler_config = {**scheduler_config, "prediction_type": settings.prediction_type}
+        self.scheduler_config = scheduler_config
         scheduler = DDPMScheduler.from_config(scheduler_config)
         name, prediction = scheduler_config.get("_class_name", ""), scheduler.config.prediction_type
         if prediction not in ("epsilon", "v_prediction") or name.startswith(("EDM", "FlowMatch")):
@@ -38,20 +42,20 @@ class Diffusion:
             )
         self._predicts_velocity = prediction == "v_prediction"
         self._signal_variance: torch.Tensor = scheduler.alphas_cumprod
-        self._config = config
+        self._settings = settings
 
     def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
-        config, shape = self._config, clean.shape[1:]
+        settings, shape = self._settings, clean.shape[1:]
         count = len(self._signal_variance)
         timesteps = draws.each("timestep", lambda generator: torch.randint(count, (), generator=generator))
         variance = self._signal_variance[timesteps]
-        signal, sigma = (send(v.sqrt().view(-1, 1, 1, 1), draws.device) for v in (variance, 1 - variance))
+        signal, sigma = (_per_sample(send(v.sqrt(), draws.device), clean) for v in (variance, 1 - variance))
         noise = draws.normal("noise", shape)
-        if config.noise_offset:
-            noise = noise + config.noise_offset * draws.normal("noise offset", (shape[0], 1, 1))
+        if settings.noise_offset:
+            noise = noise + settings.noise_offset * draws.normal("noise offset", (shape[0], *[1] * len(shape[1:])))
         added = noise
-        if config.input_perturbation:
-            added = noise + config.input_perturbation * draws.normal("perturbation", shape)
+        if settings.input_perturbation:
+            added = noise + settings.input_perturbation * draws.normal("perturbation", shape)
         target = signal * noise - sigma * clean if self._predicts_velocity else noise
         weights = self._loss_weights(variance / (1 - variance))
         return Noised(
@@ -59,7 +63,7 @@ class Diffusion:
         )
 
     def _loss_weights(self, snr: torch.Tensor) -> torch.Tensor:
-        gamma = self._config.snr_gamma
+        gamma = self._settings.snr_gamma
         if gamma is None:
             return torch.ones_like(snr)
         # In this form, a last timestep with no signal at all does not give 0 / 0.
@@ -69,36 +73,42 @@ class Diffusion:
 class FlowMatching:
     """Rectified flow: the velocity along the straight line from the latent to noise."""
 
-    settings = ("weighting_scheme", "logit_mean", "logit_std", "mode_scale", "flow_shift")
-
-    def __init__(self, scheduler_config: dict[str, Any], config: TrainConfig, *, loss_on_latent: bool = False) -> None:
+    def __init__(
+        self, scheduler_config: dict[str, Any], settings: FlowMatchingSettings, *, loss_on_latent: bool = False
+    ) -> None:
+        self.scheduler_config = scheduler_config
         self._steps = scheduler_config.get("num_train_timesteps", 1000)
         # A scheduler that shifts by image size does so only when it samples.
         static = 1.0 if scheduler_config.get("use_dynamic_shifting") else scheduler_config.get("shift", 1.0)
-        self._shift = config.flow_shift or static
+        self._shift = settings.flow_shift or static
         self._loss_on_latent = loss_on_latent
-        self._config = config
+        self._settings = settings
 
     def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
-        config = self._config
+        settings = self._settings
         position = draws.each(
             "timestep",
             lambda generator: compute_density_for_timestep_sampling(
-                config.weighting_scheme,
+                settings.weighting_scheme,
                 1,
-                config.logit_mean,
-                config.logit_std,
-                config.mode_scale,
+                settings.logit_mean,
+                settings.logit_std,
+                settings.mode_scale,
                 generator=generator,
             )[0],
         )
         # One of the scheduler's training timesteps, which run from pure noise down to 1 / steps.
         level = 1 - (position * self._steps).floor().clamp(0, self._steps - 1) / self._steps
         sigma = self._shift * level / (1 + (self._shift - 1) * level)
-        weights = compute_loss_weighting_for_sd3(config.weighting_scheme, sigma)
+        weights = compute_loss_weighting_for_sd3(settings.weighting_scheme, sigma)
         if self._loss_on_latent:
             weights = weights * sigma**2  # An error in the velocity moves the predicted latent sigma times as far.
         sigma = send(sigma, draws.device)
         velocity = draws.normal("noise", clean.shape[1:]) - clean
-        noisy = clean + sigma.view(-1, 1, 1, 1) * velocity
+        noisy = clean + _per_sample(sigma, clean) * velocity
         return Noised(noisy, sigma * self._steps, velocity, send(weights, draws.device))
+
+
+def _per_sample(values: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:
+    """Shape one value for each sample so that it broadcasts over latents of any number of dimensions."""
+    return values.view(-1, *[1] * (latents.ndim - 1))

@@ -1,4 +1,4 @@
-"""Stable Diffusion 1.x and 2.x."""
+"""This is the family of Stable Diffusion 1.x and 2.x."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -6,45 +6,86 @@ from typing import Any, ClassVar
 import torch
 from diffusers import ControlNetModel
 
+from shardtrain.config.family_settings import DiffusionSettings, KohyaSettings
 from shardtrain.data.encodings import Encoding
-from shardtrain.families.family import TEXT_TO_IMAGE_SETTINGS, Family, Inputs, Models
+from shardtrain.data.fields import CAPTION
+from shardtrain.families.draws import Draws
+from shardtrain.families.encoders import Models
+from shardtrain.families.family import Inputs
 from shardtrain.families.objectives import Diffusion, Objective
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.sharding.building import Blueprint
+from shardtrain.families.support import (
+    ControlNetSupport,
+    FineTuningSupport,
+    LoraSupport,
+    Support,
+    TextualInversionSupport,
+)
+from shardtrain.families.text_to_image import TextToImage
+from shardtrain.sharding.blueprint import Blueprint
+from shardtrain.utils.errors import ShardtrainError
 
 # One stage for each of the VAE's, so that the conditioning image comes down to the latents' size.
 _CONDITIONING_CHANNELS = (16, 32, 96, 256)
 
 
-class StableDiffusion(Family):
+class UNetControlNet(ControlNetSupport):
+    model_class = ControlNetModel
+
+    def new(self, denoiser: Any) -> Any:
+        channels = _CONDITIONING_CHANNELS[: self.family.codec.stages]
+        return ControlNetModel.from_unet(
+            denoiser, conditioning_embedding_out_channels=channels, load_weights_from_unet=False
+        )
+
+    def check(self, controlnet: Any, denoiser: Any) -> None:
+        for key in ("block_out_channels", "cross_attention_dim", "layers_per_block", "addition_embed_type"):
+            own, wanted = (
+                list(v) if isinstance(v, tuple) else v for v in (controlnet.config[key], denoiser.config[key])
+            )
+            if own != wanted:
+                raise ShardtrainError(f"it was made for another model: its {key} is {own}, and the UNet's is {wanted}")
+
+    def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
+        pixels = conditioning["raw"].to(self.family.dtype)
+        down, middle = controlnet(
+            inputs.noisy, inputs.timesteps, controlnet_cond=pixels, **self.family.conditions(inputs)
+        )
+        return {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+
+
+class UNetLora(LoraSupport):
+    settings_groups = (KohyaSettings,)
+    denoiser_layers = ("to_q", "to_k", "to_v", "to_out.0")
+    prefixes: ClassVar[Mapping[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te"}
+
+    def kohya_prefixes(self) -> Mapping[str, str] | None:
+        return self.prefixes if self._config.of(KohyaSettings).output_kohya_format else None
+
+
+class _ControlNet(UNetControlNet):
+    pipeline = "StableDiffusionControlNetPipeline"
+    defaults = {"image_interpolation_mode": "bilinear"}
+
+
+class _FineTuning(FineTuningSupport):
+    defaults = {"validation_epochs": 5}
+
+
+class StableDiffusion(TextToImage):
     name = "sd"
-    methods = ("controlnet", "full", "lora", "textual_inversion")
-    settings = (*TEXT_TO_IMAGE_SETTINGS, *Diffusion.settings, "output_kohya_format")
+    settings_groups = (DiffusionSettings,)
     pipeline = "StableDiffusionPipeline"
     related_pipelines: ClassVar[tuple[str, ...]] = ("StableDiffusionImg2ImgPipeline",)
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     trainable_text_encoders: ClassVar[tuple[str, ...]] = text_encoders
-    lora_layers = ("to_q", "to_k", "to_v", "to_out.0")
-    kohya_prefixes: ClassVar[Mapping[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te"}
-    controlnet = "ControlNetModel"
-    controlnet_pipeline = "StableDiffusionControlNetPipeline"
-
-    @classmethod
-    def defaults(cls, method: str) -> dict[str, Any]:
-        by_method: dict[str, dict[str, Any]] = {
-            "controlnet": {"image_interpolation_mode": "bilinear"},
-            "full": {"validation_epochs": 5},
-        }
-        return by_method.get(method, {})
+    supports: ClassVar[tuple[type[Support], ...]] = (_ControlNet, _FineTuning, UNetLora, TextualInversionSupport)
 
     def make_objective(self) -> Objective:
-        return Diffusion(self.scheduler_config, self.config)
+        return Diffusion(self.base.scheduler_config, self._config.of(DiffusionSettings))
 
     def blueprint(self, name: str) -> Blueprint:
         blueprint = super().blueprint(name)
-        if name == "unet" and (channels := blueprint.model.config.in_channels) != self.vae_config.get(
-            "latent_channels", 4
-        ):
+        if name == "unet" and (channels := blueprint.model.config.in_channels) != self.codec.channels:
             raise ShardtrainError(
                 f"{self.base.root}: its UNet takes {channels} channels, more than the VAE's latents. "
                 "Inpainting and other image-to-image models are not supported."
@@ -55,31 +96,11 @@ class StableDiffusion(Family):
         return {"tokens": models["text_encoder"](self.token_ids("text_encoder", captions, device))[0]}
 
     def conditions(self, inputs: Inputs) -> dict[str, Any]:
-        """The arguments that the UNet and the ControlNet both take."""
-        return {"encoder_hidden_states": inputs.text["tokens"], "return_dict": False}
+        """Return the arguments that the UNet and a ControlNet both take."""
+        return {"encoder_hidden_states": inputs.encodings[CAPTION]["tokens"], "return_dict": False}
 
-    def predict(self, models: Models, inputs: Inputs) -> torch.Tensor:
-        arguments = self.conditions(inputs)
-        if inputs.control is not None:
-            down, middle = models["controlnet"](
-                inputs.noisy, inputs.timesteps, controlnet_cond=inputs.control, **arguments
-            )
-            arguments |= {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
-        return models["unet"](inputs.noisy, inputs.timesteps, **arguments)[0]
-
-    def new_controlnet(self, denoiser: Any) -> Any:
-        channels = _CONDITIONING_CHANNELS[: len(self.vae_config["block_out_channels"])]
-        return ControlNetModel.from_unet(
-            denoiser, conditioning_embedding_out_channels=channels, load_weights_from_unet=False
-        )
-
-    def check_controlnet(self, controlnet: Any, denoiser: Any) -> None:
-        for key in ("block_out_channels", "cross_attention_dim", "layers_per_block", "addition_embed_type"):
-            own, wanted = controlnet.config[key], denoiser.config[key]
-            if (list(own) if isinstance(own, tuple) else own) != (
-                list(wanted) if isinstance(wanted, tuple) else wanted
-            ):
-                raise ShardtrainError(f"it was made for another model: its {key} is {own}, and the UNet's is {wanted}")
+    def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
+        return models["unet"](inputs.noisy, inputs.timesteps, **self.conditions(inputs), **extra)[0]
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}

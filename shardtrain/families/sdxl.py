@@ -1,18 +1,23 @@
-"""Stable Diffusion XL."""
+"""This is the family of Stable Diffusion XL."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from shardtrain.data.encodings import Encoding
-from shardtrain.families.family import DREAMBOOTH_DEFAULTS, Family, Inputs, Models
-from shardtrain.families.sd import StableDiffusion
-from shardtrain.runtime.device import send
+from shardtrain.data.fields import CAPTION
+from shardtrain.distributed.device import send
+from shardtrain.families.encoders import Models
+from shardtrain.families.family import Inputs
+from shardtrain.families.latents import VaeCodec
+from shardtrain.families.sd import StableDiffusion, UNetControlNet, UNetLora
+from shardtrain.families.support import DREAMBOOTH_DEFAULTS, FineTuningSupport, TextualInversionSupport
+from shardtrain.families.text_to_image import TextToImage
 
 
 def encode_with_both_clips(
-    family: Family, models: Models, captions: list[str], device: torch.device
+    family: TextToImage, models: Models, captions: list[str], device: torch.device
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """The last but one hidden states of the two encoders side by side, and the first output of each."""
     outputs = [
@@ -22,26 +27,32 @@ def encode_with_both_clips(
     return torch.cat([output.hidden_states[-2] for output in outputs], dim=-1), [output[0] for output in outputs]
 
 
+class _ControlNet(UNetControlNet):
+    pipeline = "StableDiffusionXLControlNetPipeline"
+
+
+class _FineTuning(FineTuningSupport):
+    defaults = {"resolution": 1024, "output_dir": "sdxl-model-finetuned"}
+
+
+class _Lora(UNetLora):
+    defaults = {"resolution": 1024, **DREAMBOOTH_DEFAULTS}
+    prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
+
+
 class StableDiffusionXL(StableDiffusion):
     name = "sdxl"
     pipeline = "StableDiffusionXLPipeline"
     related_pipelines = ()
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = text_encoders
-    kohya_prefixes: ClassVar[Mapping[str, str]] = {
-        "unet": "lora_unet",
-        "text_encoder": "lora_te1",
-        "text_encoder_2": "lora_te2",
-    }
-    controlnet_pipeline = "StableDiffusionXLControlNetPipeline"
+    supports = (_ControlNet, _FineTuning, _Lora, TextualInversionSupport)
 
-    @classmethod
-    def defaults(cls, method: str) -> dict[str, Any]:
-        by_method: dict[str, dict[str, Any]] = {
-            "full": {"resolution": 1024, "output_dir": "sdxl-model-finetuned"},
-            "lora": {"resolution": 1024, **DREAMBOOTH_DEFAULTS},
-        }
-        return by_method.get(method, {})
+    def make_codec(self) -> VaeCodec:
+        return replace(super().make_codec(), standardizes=True)
+
+    def text_options(self) -> tuple[object, ...]:
+        return (self.pipeline_options()["force_zeros_for_empty_prompt"],)
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
         tokens, pooled = encode_with_both_clips(self, models, captions, device)
@@ -53,15 +64,8 @@ class StableDiffusionXL(StableDiffusion):
         return {"tokens": tokens * kept[:, None, None], "pooled": pooled[1] * kept[:, None]}
 
     def conditions(self, inputs: Inputs) -> dict[str, Any]:
-        added = {"text_embeds": inputs.text["pooled"], "time_ids": inputs.geometry}
+        added = {"text_embeds": inputs.encodings[CAPTION]["pooled"], "time_ids": inputs.geometry}
         return {**super().conditions(inputs), "added_cond_kwargs": added}
-
-    def scaled(self, latents: torch.Tensor) -> torch.Tensor:
-        statistics = [self.vae_config.get(key) for key in ("latents_mean", "latents_std")]
-        if None not in statistics:
-            mean, std = (send(torch.tensor(values).view(1, -1, 1, 1), latents.device) for values in statistics)
-            latents = (latents - mean) / std
-        return super().scaled(latents)
 
     def pipeline_options(self) -> dict[str, Any]:
         zeros = self.base.index.get("force_zeros_for_empty_prompt", True)

@@ -5,14 +5,15 @@ from pathlib import Path
 import diffusers
 import xxhash
 
-from shardtrain.config.schema import TrainConfig
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import appearing_whole, cache_folder, read_json, stamp
-from shardtrain.runtime.hub import ModelLocation
-from shardtrain.runtime.log import log
+from shardtrain.config.schema import ModelSource
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import atomic_write, cache_folder, read_json, stamp
+from shardtrain.utils.heartbeat import grace_period
+from shardtrain.utils.log import log
+from shardtrain.utils.model_location import ModelLocation
 
 
-def converted_folder(path: Path, config: TrainConfig) -> Path:
+def converted_folder(path: Path, config: ModelSource) -> Path:
     """The folder in the user's cache, made now if this version of the file has none."""
     if path.suffix not in (".safetensors", ".ckpt"):
         raise ShardtrainError(f"{path}: a base model is a folder, a Hub id, or a .safetensors or .ckpt file")
@@ -22,7 +23,7 @@ def converted_folder(path: Path, config: TrainConfig) -> Path:
         log.info(f"Converting {path} to {folder}. This is done once, and holds the whole model in host memory.")
         folder.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with appearing_whole(folder) as scratch:
+            with atomic_write(folder) as scratch:
                 _convert(path, config, scratch)
         except OSError as error:
             # Another node may have finished the same conversion first.
@@ -31,7 +32,8 @@ def converted_folder(path: Path, config: TrainConfig) -> Path:
     return folder
 
 
-def _convert(path: Path, config: TrainConfig, target: Path) -> None:
+@grace_period()
+def _convert(path: Path, config: ModelSource, target: Path) -> None:
     from diffusers.loaders.single_file import SingleFileComponentError
     from diffusers.loaders.single_file_utils import (
         fetch_diffusers_config,

@@ -1,87 +1,111 @@
-"""Training a ControlNet beside a frozen denoiser."""
+"""This method trains a ControlNet beside a frozen denoiser."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import diffusers
+import torch
 
 from shardtrain.checkpoint.manifest import Export, PipelineRecipe
-from shardtrain.checkpoint.model_files import model_export
-from shardtrain.data.samples import Needs
+from shardtrain.config.method_settings import ControlNetSettings
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.fields import Column, Fields, PictureField
+from shardtrain.export.model_files import model_export
+from shardtrain.families.draws import Draws
+from shardtrain.families.encoders import Models
+from shardtrain.families.family import Family, Inputs
+from shardtrain.families.support import ControlNetSupport
 from shardtrain.methods.method import CAPTION_SETTINGS, Blueprints, Method, PipelineMaker
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.hub import ModelLocation
-from shardtrain.sharding.building import Blueprint, InitRecorder
+from shardtrain.sharding.blueprint import Blueprint, InitRecorder
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.model_location import ModelLocation
+
+CONDITIONING = "conditioning"
 
 
 class ControlNet(Method):
     name = "controlnet"
     title = "A ControlNet"
-    settings = (
-        *CAPTION_SETTINGS,
-        "controlnet_model_name_or_path",
-        "conditioning_image_column",
-        "conditioning_data_dir",
-        "validation_image",
-        "num_double_layers",
-        "num_single_layers",
-    )
-    defaults: ClassVar[Mapping[str, Any]] = {"validation_inference_steps": 20}
+    requires = ControlNetSupport
+    settings_groups = (ControlNetSettings,)
+    honours = CAPTION_SETTINGS
+    defaults = {"validation_inference_steps": 20}
+    support: ControlNetSupport
 
-    def needs(self) -> Needs:
-        return Needs(conditioning=True)
+    def __init__(self, family: Family, config: TrainConfig, seed: int) -> None:
+        super().__init__(family, config, seed)
+        self._component = self.support.component
+        self.denoisers = [self._component, family.denoiser]
+
+    @classmethod
+    def data_fields(cls, fields: Fields, config: TrainConfig, support: Any) -> Fields:
+        settings, support = config.of(ControlNetSettings), support or ControlNetSupport
+        conditioning = PictureField(
+            name=CONDITIONING,
+            label="conditioning image",
+            column=Column.of(settings, "conditioning_image_column"),
+            encoder=support.encoder,
+            folder=settings.conditioning_data_dir,
+            folder_flag="conditioning_data_dir",
+            pipeline_argument=support.pipeline_argument,
+            validation_paths=settings.validation_image,
+            validation_flag="validation_image",
+        )
+        return (*fields, conditioning)
 
     def prepare(self, blueprints: Blueprints) -> None:
-        denoiser, source = blueprints[self.family.denoiser], self.config.controlnet_model_name_or_path
-        blueprints["controlnet"] = self._pretrained(source, denoiser) if source else self._from_denoiser(denoiser)
+        denoiser = blueprints[self.family.denoiser]
+        source = self._config.of(ControlNetSettings).controlnet_model_name_or_path
+        blueprints[self._component] = self._pretrained(source, denoiser) if source else self._from_denoiser(denoiser)
 
     def _from_denoiser(self, denoiser: Blueprint) -> Blueprint:
-        with InitRecorder(self.config.run_seed).building() as recorder:
-            model = self.family.new_controlnet(denoiser.model)
+        with InitRecorder(self._seed).building() as recorder:
+            model = self.support.new(denoiser.model)
         copied = {
             name: denoiser.weights[name]
             for name, tensor in model.state_dict().items()
             if name in denoiser.weights and denoiser.weights[name].shape == tensor.shape
         }
-        return Blueprint(model, recorder.weights(model, "controlnet") | copied)
+        return Blueprint(model, recorder.weights(model, self._component) | copied)
 
     def _pretrained(self, source: str, denoiser: Blueprint) -> Blueprint:
-        family = self.family
-        location = ModelLocation(source, cache_dir=self.config.cache_dir).component("controlnet")
+        model_class = self.support.model_class
+        location = ModelLocation(source, cache_dir=self._config.cache_dir).component(self._component)
         found = str(location.config().get("_class_name")).removeprefix("FSDP")
-        if found != family.controlnet:
-            raise ShardtrainError(f"{source} is a {found}, but this base model takes a {family.controlnet}")
-        blueprint = family.base.blueprint_at(getattr(diffusers, family.controlnet), location)
+        if found != model_class.__name__:
+            raise ShardtrainError(f"{source} is a {found}, but this base model takes a {model_class.__name__}")
+        blueprint = self.family.base.blueprint_at(model_class, location)
         try:
-            family.check_controlnet(blueprint.model, denoiser.model)
+            self.support.check(blueprint.model, denoiser.model)
         except ShardtrainError as error:
             raise ShardtrainError(f"the ControlNet {source}: {error}") from error
         return blueprint
 
+    def predict(self, models: Models, inputs: Inputs, draws: Draws) -> torch.Tensor:
+        residuals = self.support.residuals(models[self._component], inputs, inputs.encodings[CONDITIONING], draws)
+        return self.family.predict(models, inputs, **residuals)
+
     def exports(self, blueprints: Blueprints) -> list[Export]:
-        model = blueprints["controlnet"].model
-        return [model_export(model, "controlnet", model.state_dict(keep_vars=True), "controlnet.")]
+        name, model = self._component, blueprints[self._component].model
+        return [model_export(model, name, model.state_dict(keep_vars=True), f"{name}.")]
+
+    def make_pipeline(self, models: Models, tokenizers: Mapping[str, Any]) -> Any:
+        return self.family.make_pipeline(models, tokenizers, self.support.pipeline)
 
     def pipeline_recipe(self, exports: list[Export]) -> PipelineRecipe:
         recipe = super().pipeline_recipe(exports)
         recipe.documents["model_index.json"] |= {
-            "_class_name": self.family.controlnet_pipeline,
-            "controlnet": ["diffusers", self.family.controlnet],
+            "_class_name": self.support.pipeline,
+            self._component: ["diffusers", self.support.model_class.__name__],
         }
         return recipe
 
     def load_result(self, folder: Path, make_pipeline: PipelineMaker) -> Any:
-        model = getattr(diffusers, self.family.controlnet).from_pretrained(folder, dtype=self.family.dtype)
-        return make_pipeline({"controlnet": model})
-
-    def usage(self, base: str, result: str) -> list[str]:
-        family = self.family
-        imports, *loading = self._base_pipeline_usage(
-            base, pipeline=family.controlnet_pipeline, arguments=", controlnet=controlnet"
+        return make_pipeline(
+            {self._component: self.support.model_class.from_pretrained(folder, dtype=self.family.dtype)}
         )
-        return [
-            f"{imports}, {family.controlnet}",
-            f"controlnet = {family.controlnet}.from_pretrained({result!r})",
-            *loading,
-        ]
+
+    def usage(self, result: str) -> list[str]:
+        name, class_name = self._component, self.support.model_class.__name__
+        imports, *loading = self.family.loading_code(self.support.pipeline, f", {name}={name}")
+        return [f"{imports}, {class_name}", f"{name} = {class_name}.from_pretrained({result!r})", *loading]

@@ -1,13 +1,13 @@
 """Fine-tuning all of the denoiser's weights."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from diffusers.models.embeddings import GaussianFourierProjection
 
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.checkpoint.model_files import model_export
+from shardtrain.export.model_files import model_export
+from shardtrain.families.support import FineTuningSupport
 from shardtrain.methods.method import (
     CAPTION_SETTINGS,
     DREAMBOOTH_SETTINGS,
@@ -21,8 +21,9 @@ from shardtrain.methods.method import (
 class Full(Method):
     name = "full"
     title = "Fine-tuned weights"
-    settings = (*CAPTION_SETTINGS, *DREAMBOOTH_SETTINGS)
-    defaults: ClassVar[Mapping[str, Any]] = {
+    requires = FineTuningSupport
+    honours = (*CAPTION_SETTINGS, *DREAMBOOTH_SETTINGS)
+    defaults = {
         **FINE_TUNING_DEFAULTS,
         "output_dir": "sd-model-finetuned",
         "validation_epochs": 1,
@@ -52,7 +53,7 @@ class Full(Method):
             }
         )
 
-    def usage(self, base: str, result: str) -> list[str]:
+    def usage(self, result: str) -> list[str]:
         return [
             "from diffusers import DiffusionPipeline",
             f"pipeline = DiffusionPipeline.from_pretrained({result!r})",

@@ -1,20 +1,22 @@
 """Low-rank adapters, through peft."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors import SafetensorError
 from torch import nn
 
-from shardtrain.checkpoint.adapters import LORA_FILENAME, lora_export, lora_layers
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.config.checks import is_changed
+from shardtrain.config.method_settings import LoraSettings
+from shardtrain.config.options import is_changed
+from shardtrain.export.adapters import LORA_FILENAME, lora_export, lora_layers
+from shardtrain.families.support import LoraSupport
 from shardtrain.methods.method import (
     CAPTION_SETTINGS,
     DREAMBOOTH_SETTINGS,
@@ -23,35 +25,33 @@ from shardtrain.methods.method import (
     Method,
     PipelineMaker,
 )
-from shardtrain.runtime.errors import ShardtrainError, did_you_mean
-from shardtrain.sharding.building import Blueprint, InitRecorder
+from shardtrain.sharding.blueprint import Blueprint, InitRecorder
+from shardtrain.sharding.lazy_weights import LazyTensor
 from shardtrain.sharding.loading import assign
-from shardtrain.sharding.weights import LazyTensor
+from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
 _ADAPTER = "default"
-_CLIP_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj")
 _SHAPE_SETTINGS = ("rank", "lora_alpha", "lora_dropout", "lora_layers", "use_dora")
 
 
 class Lora(Method):
     name = "lora"
     title = "A LoRA"
-    settings = (
-        *CAPTION_SETTINGS,
-        *DREAMBOOTH_SETTINGS,
-        *_SHAPE_SETTINGS,
-        "lora_model_name_or_path",
-        "output_kohya_format",
-    )
-    defaults: ClassVar[Mapping[str, Any]] = {
+    requires = LoraSupport
+    settings_groups = (LoraSettings,)
+    honours = (*CAPTION_SETTINGS, *DREAMBOOTH_SETTINGS)
+    defaults = {
         **FINE_TUNING_DEFAULTS,
         "output_dir": "sd-model-finetuned-lora",
         "validation_epochs": 1,
     }
 
+    support: LoraSupport
+
     def prepare(self, blueprints: Blueprints) -> None:
-        recorder = InitRecorder(self.config.run_seed)
-        if source := self.config.lora_model_name_or_path:
+        recorder = InitRecorder(self._seed)
+        # A plan reads no weights, and so takes the adapters that the flags describe.
+        if (source := self._config.of(LoraSettings).lora_model_name_or_path) and self.family.base.with_weights:
             encoders = [blueprints[name].model for name in self.family.trainable_text_encoders]
             with recorder, _off_the_meta_device(encoders), warnings.catch_warnings():
                 # The recorder makes up for it.
@@ -65,11 +65,11 @@ class Lora(Method):
             _complete(blueprints[name], name, recorder, is_new=name in new)
 
     def _add_adapters(self, component: str, model: nn.Module) -> None:
-        config, layers = self.config, list(_CLIP_LAYERS)
+        config, layers = self._config.of(LoraSettings), list(self.support.text_encoder_layers)
         if component == self.family.denoiser:
             chosen = [part.strip() for entry in config.lora_layers for part in entry.split(",") if part.strip()]
             _check_layers(chosen, model)
-            layers = chosen or list(self.family.lora_layers)
+            layers = chosen or list(self.support.denoiser_layers)
         adapter = LoraConfig(
             r=config.rank,
             lora_alpha=config.lora_alpha or config.rank,
@@ -83,12 +83,12 @@ class Lora(Method):
     def _load_adapters(self, source: str, blueprints: Blueprints) -> None:
         """Through the stock loader, which knows every format in use."""
         for name in _SHAPE_SETTINGS:
-            if is_changed(self.config, name):
+            if is_changed(self._config.of(LoraSettings), name):
                 raise ShardtrainError(f"--{name} cannot be set: the LoRA in --lora_model_name_or_path decides it")
         models = {name: blueprint.model for name, blueprint in blueprints.items()}
         pipeline = self.family.make_pipeline(models, self.family.tokenizers)
         path = Path(source)
-        where = {"weight_name": path.name} if path.is_file() else {"cache_dir": self.config.cache_dir}
+        where = {"weight_name": path.name} if path.is_file() else {"cache_dir": self._config.cache_dir}
         if (path / LORA_FILENAME).is_file():
             where = {"weight_name": LORA_FILENAME}
         try:
@@ -109,7 +109,7 @@ class Lora(Method):
 
     def exports(self, blueprints: Blueprints) -> list[Export]:
         models = {name: blueprints[name].model for name in self.trained_components()}
-        kohya = [lora_export(models, self.family.kohya_prefixes)] if self.config.output_kohya_format else []
+        kohya = [lora_export(models, prefixes)] if (prefixes := self.support.kohya_prefixes()) else []
         return [lora_export(models), *kohya]
 
     def load_result(self, folder: Path, make_pipeline: PipelineMaker) -> Any:
@@ -117,9 +117,9 @@ class Lora(Method):
         pipeline.load_lora_weights(str(folder), weight_name=LORA_FILENAME)
         return pipeline
 
-    def usage(self, base: str, result: str) -> list[str]:
+    def usage(self, result: str) -> list[str]:
         return [
-            *self._base_pipeline_usage(base),
+            *self.family.loading_code(),
             f"pipeline.load_lora_weights({result!r}, weight_name={LORA_FILENAME!r})",
         ]
 

@@ -1,53 +1,69 @@
-"""What the loop needs to know of a way of training."""
+"""This is all that the rest of shardtrain knows of a way of training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import torch
 
 from shardtrain.checkpoint.manifest import Export, PipelineRecipe
-from shardtrain.data.samples import Needs
-from shardtrain.families.family import Family
-from shardtrain.sharding.building import Blueprint
+from shardtrain.config.registry import Component
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.batches import Batch
+from shardtrain.data.fields import IMAGE, Fields
+from shardtrain.distributed.device import send
+from shardtrain.families.draws import Draws
+from shardtrain.families.encoders import Models, encode_batch
+from shardtrain.families.family import Family, Inputs
+from shardtrain.families.support import Support
+from shardtrain.sharding.blueprint import Blueprint
+from shardtrain.utils.errors import ShardtrainError
 
 Blueprints = dict[str, Blueprint]
-# Makes a stock pipeline of the given models, and of the base model's for the components not given.
+# It makes a stock pipeline of the given models, and of the base model's for the components not given.
 PipelineMaker = Callable[[dict[str, Any]], Any]
 
 CAPTION_SETTINGS = ("caption_column", "default_caption", "proportion_empty_prompts")
-DREAMBOOTH_SETTINGS = (
-    "instance_data_dir",
-    "instance_prompt",
-    "with_prior_preservation",
-    "train_text_encoder",
-)
-FINE_TUNING_DEFAULTS = {
-    "train_batch_size": 16,
-    "learning_rate": 1e-4,
-    "num_train_epochs": 100,
-    "center_crop": False,
-}
+DREAMBOOTH_SETTINGS = ("instance_data_dir", "instance_prompt", "with_prior_preservation", "train_text_encoder")
+FINE_TUNING_DEFAULTS = {"train_batch_size": 16, "learning_rate": 1e-4, "num_train_epochs": 100, "center_crop": False}
 
 
-class Method(ABC):
-    name: ClassVar[str]
+class Loss(NamedTuple):
+    value: torch.Tensor
+    # Other scalars to log. They are averaged over an update's passes and ranks, as the loss is.
+    metrics: Mapping[str, torch.Tensor] = {}
+
+
+class LearningSettings(NamedTuple):
+    rate: float
+    # None leaves it to the optimizer's own setting.
+    weight_decay: float | None = None
+
+
+class Method(Component, ABC):
     title: ClassVar[str]
-    # The settings that only some methods honour, and this one does.
-    settings: ClassVar[tuple[str, ...]]
+    # A family can be trained this way if it lists a subclass of this.
+    requires: ClassVar[type[Support]]
     # Where diffusers' scripts for this method differ from TrainConfig's defaults.
     defaults: ClassVar[Mapping[str, Any]]
     # Whether a run leaves a whole pipeline, or only its exports.
     leaves_pipeline: ClassVar[bool] = False
 
-    def __init__(self, family: Family) -> None:
-        self.family = family
-        self.config = family.config
+    def __init__(self, family: Family, config: TrainConfig, seed: int) -> None:
+        self.family, self._config, self._seed = family, config, seed
+        support = family.support(self.requires)
+        assert support is not None, "the settings were checked"
+        self.support: Any = support(family, config)
+        self.fields = self.data_fields(family.fields(), config, support)
+        self.passes_per_epoch = 1
+        # The components that run at every denoising step.
+        self.denoisers = [family.denoiser]
 
-    def needs(self) -> Needs:
-        if not self.family.tokenizers:
-            return Needs(captions=())
-        prompt = self.config.instance_prompt
-        return Needs(captions=None if prompt is None else (prompt,))
+    @classmethod
+    def data_fields(cls, fields: Fields, config: TrainConfig, support: Any) -> Fields:
+        """Add to the family's fields, or change them. `support` is None if data is checked without a model."""
+        return fields
 
     @abstractmethod
     def prepare(self, blueprints: Blueprints) -> None:
@@ -55,61 +71,56 @@ class Method(ABC):
 
     @abstractmethod
     def exports(self, blueprints: Blueprints) -> list[Export]:
-        """Stored tensors are named "<component>.<name in the model>"."""
+        """Describe the result's files. Stored tensors are named "<component>.<name in the model>"."""
 
     @abstractmethod
     def load_result(self, folder: Path, make_pipeline: PipelineMaker) -> Any:
-        """A pipeline with the finished run's files in it, loaded as a user would."""
+        """Return a pipeline with the finished run's files in it, loaded as a user would."""
 
     @abstractmethod
-    def usage(self, base: str, result: str) -> list[str]:
-        """Python that does the same, for a user: it imports what it needs, and sets `pipeline`."""
+    def usage(self, result: str) -> list[str]:
+        """Return Python that does the same for a user: it imports what it needs, and sets `pipeline`."""
 
-    def optimizer_options(self, component: str) -> dict[str, float]:
-        config = self.config
-        if config.train_text_encoder and component in self.family.text_encoders:
-            return {"lr": config.text_encoder_lr, "weight_decay": config.adam_weight_decay_text_encoder}
-        return {"lr": config.learning_rate, "weight_decay": config.adam_weight_decay}
+    def make_blueprints(self) -> Blueprints:
+        """Build every model of the run on the meta device. This checks the weight files, but reads no weights."""
+        family, base = self.family, self.family.base
+        blueprints = {name: family.blueprint(name) for name in (family.denoiser, *family.encoder_models)}
+        if base.root and base.root.variant and base.with_weights and not base.components[family.denoiser].has_variant():
+            raise ShardtrainError(
+                f'{base.root}: its {family.denoiser} has no weights of the variant "{base.root.variant}"'
+            )
+        self.prepare(blueprints)
+        return blueprints
+
+    def loss(self, models: Models, batch: Batch, device: torch.device) -> Loss:
+        """Compute the denoising loss on one batch. Nothing in it may make the host wait for the device."""
+        family, draws = self.family, Draws(batch.seeds, device)
+        encodings = encode_batch(family.encoders, self.fields, models, batch, device)
+        noised = family.objective.noised(family.codec.latents(encodings[IMAGE], draws), draws)
+        inputs = Inputs(noised.noisy.to(family.dtype), noised.timesteps, encodings, send(batch.geometry, device))
+        errors = (self.predict(models, inputs, draws).float() - noised.target).square().flatten(1).mean(dim=1)
+        return Loss((errors * noised.loss_weights * send(batch.loss_weights, device)).sum())
+
+    def predict(self, models: Models, inputs: Inputs, draws: Draws) -> torch.Tensor:
+        return self.family.predict(models, inputs)
+
+    def learning_settings(self, component: str) -> LearningSettings:
+        config = self._config
+        if config.train_text_encoder and component in self.family.trainable_text_encoders:
+            return LearningSettings(config.text_encoder_lr, config.adam_weight_decay_text_encoder)
+        return LearningSettings(config.learning_rate)
 
     def trained_components(self) -> list[str]:
-        """For methods that change the base model's own components."""
+        """List the base model's own components that train, for the methods that change those."""
         family = self.family
-        return [family.denoiser, *(family.trainable_text_encoders if self.config.train_text_encoder else ())]
+        return [family.denoiser, *(family.trainable_text_encoders if self._config.train_text_encoder else ())]
+
+    def make_pipeline(self, models: Models, tokenizers: Mapping[str, Any]) -> Any:
+        return self.family.make_pipeline(models, tokenizers)
 
     def pipeline_recipe(self, exports: list[Export]) -> PipelineRecipe:
-        base = self.family.base
-        made = {"scheduler", *(export.folder for export in exports)}
-        index = {key: value for key, value in base.index.items() if key not in ("_module", "_name_or_path")}
-        return PipelineRecipe(
-            documents={
-                "model_index.json": index,
-                "scheduler/scheduler_config.json": self.family.scheduler_config,
-            },
-            copies={name: location for name, location in base.components.items() if name not in made},
-            base=base.root.name_or_path if base.root else None,
-        )
+        return self.family.pipeline_recipe(export.folder for export in exports)
 
-    def _base_pipeline_usage(self, base: str, *, pipeline: str = "", arguments: str = "") -> list[str]:
-        config, pipeline = self.config, pipeline or self.family.pipeline
-        options = "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(config, name)))
-        loader = "from_single_file" if Path(base).is_file() else "from_pretrained"
-        if config.single_file_config:
-            options += f", config={config.single_file_config!r}"
-        if vae := config.pretrained_vae_model_name_or_path:
-            subfolder = self.family.base.components["vae"].subfolder
-            options += (
-                f", vae=AutoencoderKL.from_pretrained({vae!r}{f', subfolder={subfolder!r}' if subfolder else ''})"
-            )
-        lines = [
-            f"from diffusers import {'AutoencoderKL, ' if vae else ''}{pipeline}",
-            f"pipeline = {pipeline}.{loader}({base!r}{options}{arguments})",
-        ]
-        # Neither the flag nor a single file's marks reach the scheduler that diffusers loads.
-        schedule = "".join(
-            f", {key}={value!r}"
-            for key in ("prediction_type", "rescale_betas_zero_snr")
-            if (value := self.family.scheduler_config.get(key))
-        )
-        if schedule and (config.prediction_type or Path(base).is_file()):
-            lines.append(f"pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config{schedule})")
-        return lines
+    def example_prompt(self) -> str | None:
+        """Return a prompt that calls up what was learned, if there is one."""
+        return self._config.instance_prompt or self._config.default_caption

@@ -1,20 +1,24 @@
 """Learning the embeddings of a new word."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.data.samples import Needs
-from shardtrain.families.family import Family, tokenizer_of
+from shardtrain.config.method_settings import TextualInversionSettings
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.fields import Fields, TextField
+from shardtrain.families.family import Family
+from shardtrain.families.support import TextualInversionSupport
+from shardtrain.families.text_to_image import TextToImage
 from shardtrain.methods.method import FINE_TUNING_DEFAULTS, Blueprints, Method, PipelineMaker
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.sharding.building import Blueprint
-from shardtrain.sharding.weights import LazyTensor
+from shardtrain.sharding.blueprint import Blueprint
+from shardtrain.sharding.lazy_weights import LazyTensor
+from shardtrain.utils.errors import ShardtrainError
 
 _KINDS = {"object": ("photo", "picture", "snapshot"), "style": ("painting", "picture", "drawing")}
 _QUALITIES = ("", "sharp ", "bright ", "dim ", "cropped ", "close ", "detailed ", "simple ")
@@ -43,8 +47,9 @@ class ExtendedEmbedding(nn.Module):
 class TextualInversion(Method):
     name = "textual_inversion"
     title = "A textual inversion"
-    settings = ("placeholder_token", "initializer_token", "num_vectors", "learnable_property", "repeats")
-    defaults: ClassVar[Mapping[str, Any]] = {
+    requires = TextualInversionSupport
+    settings_groups = (TextualInversionSettings,)
+    defaults = {
         **FINE_TUNING_DEFAULTS,
         "output_dir": "text-inversion-model",
         "max_train_steps": 5000,
@@ -54,27 +59,34 @@ class TextualInversion(Method):
         "validation_inference_steps": 25,
     }
 
-    def __init__(self, family: Family) -> None:
-        super().__init__(family)
-        word = self.config.placeholder_token
-        if not word or not self.config.initializer_token:
+    support: TextualInversionSupport
+    family: TextToImage
+
+    def __init__(self, family: Family, config: TrainConfig, seed: int) -> None:
+        super().__init__(family, config, seed)
+        self._settings = settings = config.of(TextualInversionSettings)
+        word = settings.placeholder_token
+        if not word or not settings.initializer_token:
             raise ShardtrainError("--method textual_inversion needs --placeholder_token and --initializer_token")
         if word.split() != [word] or word == "__metadata__":
             raise ShardtrainError(f'--placeholder_token "{word}" must be one word, such as <cat-toy>')
-        # The names that the stock loader gives to a word's vectors.
-        self._tokens = [word, *(f"{word}_{index}" for index in range(1, self.config.num_vectors))]
+        self._tokens, self.passes_per_epoch = _tokens(settings), settings.repeats
 
-    def needs(self) -> Needs:
-        kind, words = self.config.learnable_property, " ".join(self._tokens)
-        captions = (f"a {quality}{noun} {_LINKS[kind]} {words}" for noun in _KINDS[kind] for quality in _QUALITIES)
-        return Needs(captions=tuple(captions), repeats=self.config.repeats)
+    @classmethod
+    def data_fields(cls, fields: Fields, config: TrainConfig, support: Any) -> Fields:
+        settings = config.of(TextualInversionSettings)
+        captions = _captions(settings) if settings.placeholder_token else None
+        return tuple(replace(field, fixed=captions) if isinstance(field, TextField) else field for field in fields)
+
+    def example_prompt(self) -> str | None:
+        return self._settings.placeholder_token
 
     def prepare(self, blueprints: Blueprints) -> None:
         for component in self.family.trainable_text_encoders:
-            self._extend(blueprints[component], self.family.tokenizers[tokenizer_of(component)])
+            self._extend(blueprints[component], self.family.tokenizers[self.family.tokenizer_of(component)])
 
     def _extend(self, blueprint: Blueprint, tokenizer: Any) -> None:
-        config, count = self.config, len(self._tokens)
+        config, count = self._settings, len(self._tokens)
         initial = tokenizer.encode(config.initializer_token, add_special_tokens=False)
         if len(initial) != 1:
             raise ShardtrainError(
@@ -86,14 +98,14 @@ class TextualInversion(Method):
                 f'the tokenizer already has "{config.placeholder_token}": choose another --placeholder_token'
             )
         tokenizer.add_tokens(self._tokens)
-        longest = max(map(len, tokenizer(list(self.needs().captions or ())).input_ids))
+        longest = max(map(len, tokenizer(list(_captions(config))).input_ids))
         if longest > tokenizer.model_max_length:
             raise ShardtrainError(
                 f"--num_vectors {count} is {longest - tokenizer.model_max_length} more than a caption has room for"
             )
 
         model = blueprint.model
-        name = next(name for name, _ in model.named_modules() if name.endswith("token_embedding"))
+        name = self.support.embedding_layer(model)
         extended = ExtendedEmbedding(model.get_submodule(name), first_new_id, count)
         model.set_submodule(name, extended)
         if table := blueprint.weights.pop(f"{name}.weight", None):
@@ -105,7 +117,7 @@ class TextualInversion(Method):
 
     def exports(self, blueprints: Blueprints) -> list[Export]:
         return [
-            Export("", _filename(component), {self._tokens[0]: f"{component}.{name}"})
+            Export("", self.support.filename(component), {self._tokens[0]: f"{component}.{name}"})
             for component in self.family.trainable_text_encoders
             for name, parameter in blueprints[component].model.named_parameters()
             if parameter.requires_grad
@@ -116,19 +128,26 @@ class TextualInversion(Method):
         for name in self.family.trainable_text_encoders:
             pipeline.load_textual_inversion(
                 str(folder),
-                weight_name=_filename(name),
+                weight_name=self.support.filename(name),
                 text_encoder=getattr(pipeline, name),
-                tokenizer=getattr(pipeline, tokenizer_of(name)),
+                tokenizer=getattr(pipeline, self.family.tokenizer_of(name)),
             )
         return pipeline
 
-    def usage(self, base: str, result: str) -> list[str]:
-        return self._base_pipeline_usage(base) + [
-            f"pipeline.load_textual_inversion({result!r}, weight_name={_filename(name)!r}, "
-            f"text_encoder=pipeline.{name}, tokenizer=pipeline.{tokenizer_of(name)})"
+    def usage(self, result: str) -> list[str]:
+        return self.family.loading_code() + [
+            f"pipeline.load_textual_inversion({result!r}, weight_name={self.support.filename(name)!r}, "
+            f"text_encoder=pipeline.{name}, tokenizer=pipeline.{self.family.tokenizer_of(name)})"
             for name in self.family.trainable_text_encoders
         ]
 
 
-def _filename(encoder: str) -> str:
-    return f"learned_embeds{encoder.removeprefix('text_encoder')}.safetensors"
+def _tokens(settings: TextualInversionSettings) -> list[str]:
+    """Return the names that the stock loader gives to a word's vectors."""
+    word = settings.placeholder_token or ""
+    return [word, *(f"{word}_{index}" for index in range(1, settings.num_vectors))]
+
+
+def _captions(settings: TextualInversionSettings) -> tuple[str, ...]:
+    kind, words = settings.learnable_property, " ".join(_tokens(settings))
+    return tuple(f"a {quality}{noun} {_LINKS[kind]} {words}" for noun in _KINDS[kind] for quality in _QUALITIES)

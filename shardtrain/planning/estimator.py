@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
-from shardtrain.config.batch_size import batch_splits
-from shardtrain.families.family import Family
-from shardtrain.methods.method import Blueprints
-from shardtrain.planning.applying import uses_fsdp
-from shardtrain.planning.choice import Cluster, validates
+from shardtrain.config.schema import TrainConfig
 from shardtrain.planning.footprint import Footprint, footprint
+from shardtrain.planning.job import Cluster, Job
 from shardtrain.planning.layout import Layout
+from shardtrain.planning.placement import uses_fsdp
 from shardtrain.planning.tracing import Stretch, Tracer
 from shardtrain.planning.units import UnitName, Units, UnitSize
 from shardtrain.sharding.replicated import BUCKET_BYTES
@@ -29,31 +27,30 @@ class Prediction:
     sent_bytes: float | None
 
     def needed(self, cluster: Cluster) -> int:
-        return max(self.peak, self.validation_peak) + cluster.held_on_host(self.held)
+        return max(self.peak, self.validation_peak) + _on_host(self.held, cluster)
 
     def fits(self, cluster: Cluster) -> bool:
         return self.needed(cluster) <= cluster.budget
 
 
 class Estimator:
-    """Adds exact sums for weights and state to a traced pass, on which it replays what a layout gathers and reduces.
+    """This adds exact sums for weights and state to a traced pass, and replays a layout's collectives on it."""
 
-    `absent` names the encoders that precomputed encodings replace.
-    """
-
-    def __init__(self, family: Family, blueprints: Blueprints, absent: set[str], cluster: Cluster) -> None:
-        self.family, self.cluster = family, cluster
-        self._models = {name: blueprint.model for name, blueprint in blueprints.items()}
-        self._absent = absent
-        self._units = Units(family, self._models)
-        self._micro_batches = [split.micro_batch for split in batch_splits(family.config, cluster.ranks)]
-        tracer = Tracer(family, blueprints, absent)
+    def __init__(self, job: Job, config: TrainConfig, cluster: Cluster) -> None:
+        self.splits, self.cluster = job.splits, cluster
+        self._job, self._config, self._family = job, config, job.method.family
+        self._units = Units(self._family, job.models, config)
+        self._micro_batches = [split.micro_batch for split in job.splits]
+        makes_samples = config.num_validation_images and (config.validation_prompt or not self._family.tokenizers)
+        # Whether the run ever brings all of its models together outside an update.
+        self._validates = bool(makes_samples or config.with_prior_preservation or config.validation_samples)
+        tracer = Tracer(job.method, job.blueprints, config)
         # Tracing a large model takes seconds, so each is done at most once.
-        self._trace = cache(lambda recompute, size: tracer.training_pass(self._units.names, recompute, size))
+        self._trace = cache(partial(tracer.training_pass, self._units.names, job.precomputed_encoders))
         self._sampling_bytes = cache(tracer.sampling_bytes)
 
     def held(self, layout: Layout) -> Footprint:
-        return footprint(self.family, self._models, self._absent, layout, self.cluster.ranks)
+        return footprint(self._job, self._config, layout, self.cluster.dims(layout))
 
     def update_flops(self, layout: Layout) -> float:
         """Count one rank's arithmetic in an update, without what is recomputed."""
@@ -63,21 +60,21 @@ class Estimator:
     def predict(self, layout: Layout) -> Prediction:
         """A validation mode of `auto` becomes `summon` if that fits."""
         held, cluster = self.held(layout), self.cluster
-        sizes = self._units.sizes(layout, cluster.ranks)
+        sizes = self._units.sizes(layout, cluster.dims(layout).shard)
         if (state := held.resident + held.gradients) > cluster.device_bytes:
             return Prediction(with_validation_mode(layout, "sharded"), held, state, 0, None)
-        beside = held.resident + held.absent + (self._sampling_bytes() if validates(self.family) else 0)
-        fits_whole = beside + held.summoned + cluster.held_on_host(held) <= cluster.budget
+        beside = held.resident + held.unloaded + (self._sampling_bytes() if self._validates else 0)
+        fits_whole = beside + held.summoned + _on_host(held, cluster) <= cluster.budget
         layout = with_validation_mode(layout, "summon" if fits_whole or not held.summoned else "sharded")
         gathered = held.summoned if layout.validation_mode == "summon" else _gathered_in_sampling(layout, sizes)
         stretches = self._stretches(layout)
-        if uses_fsdp(self.family.config, layout):
+        if uses_fsdp(self._config, layout):
             peak = max(self._sharded_bytes(layout, held, sizes, stretches))
             sent = self._sharded_traffic(layout, sizes, stretches)
         else:
             peak = max(self._replicated_bytes(layout, held, stretches))
             sent = 2 * held.gradients * _ring_share(cluster.ranks)
-        return Prediction(layout, held, held.resident + peak, beside + gathered if validates(self.family) else 0, sent)
+        return Prediction(layout, held, held.resident + peak, beside + gathered if self._validates else 0, sent)
 
     def _stretches(self, layout: Layout) -> list[Stretch]:
         """Activations grow linearly with the micro-batch, so only the smallest and the largest are traced."""
@@ -101,7 +98,7 @@ class Estimator:
         self, layout: Layout, held: Footprint, sizes: dict[UnitName, UnitSize], stretches: list[Stretch]
     ) -> Iterator[int]:
         """Yield what each stretch holds beyond the resident state."""
-        compute, shards = self.family.dtype.itemsize, layout.shard_count(self.cluster.ranks)
+        compute, shards = self._family.dtype.itemsize, self.cluster.dims(layout).shard
         trained = {name for name, size in sizes.items() if size.in_trained_model}
         keeps = layout.strategy in ("grad_op", "none")
         kept = set(trained) if layout.defer_gradient_sync and keeps else set()
@@ -129,7 +126,7 @@ class Estimator:
             yield stretch.activation_bytes + weights + gradients
 
     def _sharded_traffic(self, layout: Layout, sizes: dict[UnitName, UnitSize], stretches: list[Stretch]) -> float:
-        shards, passes = layout.shard_count(self.cluster.ranks), layout.accumulation
+        shards, passes = self.cluster.dims(layout).shard, layout.accumulation
         visits = {(unit, s.is_backward) for s in stretches if s.unit for unit in self._units.enclosing[s.unit]}
         reductions = 1 if layout.defer_gradient_sync else passes
         gathered = 0
@@ -142,8 +139,8 @@ class Estimator:
             elif layout.strategy != "grad_op":
                 gathered += passes * size.gathered_bytes
         gradients = 4 * sum(size.trained_values for size in sizes.values())
-        between_replicas = 2 * gradients / shards * _ring_share(self.cluster.ranks // shards)
-        if self.family.config.cpu_offload:
+        between_replicas = 2 * gradients / shards * _ring_share(self.cluster.dims(layout).replicas)
+        if self._job.optimizer.shares_step(self._config):
             between_replicas *= 1.5  # The replicas share the optimizer's step, and broadcast the weights.
         return (gathered + reductions * gradients) * _ring_share(shards) + between_replicas
 
@@ -151,6 +148,10 @@ class Estimator:
 def with_validation_mode(layout: Layout, mode: str) -> Layout:
     """Settle a validation mode that the user has left to us."""
     return replace(layout, validation_mode=mode) if layout.validation_mode == "auto" else layout
+
+
+def _on_host(held: Footprint, cluster: Cluster) -> int:
+    return held.host + held.staging if cluster.shares_host_memory else 0
 
 
 def _gathered_in_sampling(layout: Layout, sizes: dict[UnitName, UnitSize]) -> int:

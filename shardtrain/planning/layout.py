@@ -17,10 +17,6 @@ class Layout:
     micro_batch: int = 1
     accumulation: int = 1
 
-    def shard_count(self, ranks: int) -> int:
-        """Over how many ranks one copy of a model is spread."""
-        return 1 if self.strategy == "none" else self.shard_group_size or ranks
-
     def flags(self) -> str:
         group = f" --shard_group_size {self.shard_group_size}" if self.shard_group_size else ""
         deferred = " --defer_gradient_sync on" if self.defer_gradient_sync else ""

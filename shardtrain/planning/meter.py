@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
-from shardtrain.runtime.private import TorchDispatchMode, in_backward_pass, tree_leaves
+from shardtrain.utils.torch_internals import TorchDispatchMode, in_backward_pass, tree_leaves
 
 
 class Meter(TorchDispatchMode):

@@ -1,24 +1,29 @@
 """Running the real models on fake tensors, which have shapes but no memory."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
-from shardtrain.families.family import Family
-from shardtrain.methods.loss import batch_loss
-from shardtrain.methods.method import Blueprints
-from shardtrain.planning.applying import set_modes
+from shardtrain.data.fields import IMAGE, Field
+from shardtrain.families.encoders import encode_batch
+from shardtrain.methods.method import Blueprints, Method
+from shardtrain.methods.update import run_passes
+from shardtrain.planning.layout import Layout
 from shardtrain.planning.meter import Meter
+from shardtrain.planning.placement import placement_of
 from shardtrain.planning.units import UnitName
-from shardtrain.runtime.private import FakeTensorMode, in_backward_pass, tree_leaves
-from shardtrain.sharding.data_parallel import trained_parameters
+from shardtrain.sharding.data_parallel import DataParallel, ForwardPass
 from shardtrain.sharding.loading import assign
+from shardtrain.sharding.transforms import apply_transforms
+from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.torch_internals import FakeTensorMode, in_backward_pass, tree_leaves
 
 _CPU = torch.device("cpu")
 
@@ -43,68 +48,67 @@ class Trace:
 
 
 class Tracer:
-    """`absent` names the encoders that precomputed encodings replace. The blueprints are left as they are."""
+    """This traces copies of the blueprints, and leaves those as they are."""
 
-    def __init__(self, family: Family, blueprints: Blueprints, absent: set[str]) -> None:
-        self._family, self._config, self._blueprints, self._absent = family, family.config, blueprints, absent
+    def __init__(self, method: Method, blueprints: Blueprints, config: TrainConfig) -> None:
+        self._method, self._family, self._blueprints, self._config = method, method.family, blueprints, config
 
-    def training_pass(self, units: list[UnitName], recompute: str, micro_batch: int) -> Trace:
-        with self._faked(recompute) as models:
-            batch = self._batch(self._family, models, micro_batch)
+    def training_pass(self, units: list[UnitName], precomputed: Collection[str], recompute: str, size: int) -> Trace:
+        with self._faked(self._blueprints, recompute) as models:
+            batch = self._batch(models, size * (2 if self._config.with_prior_preservation else 1), precomputed)
             with _meter(models) as meter:
                 recorder = _Recorder(models, units, meter)
-                batch_loss(self._family, models, batch, _CPU).backward()
-                recorder.move_to(None)
+                run_passes(self._method, models, [batch], recorder, _CPU)
         return Trace(recorder.stretches, meter.model_flops)
 
     def sampling_bytes(self) -> int:
-        """The activations of making one image: a denoising step with guidance, then decoding."""
-        family = self._family
-        with self._faked("off") as models, torch.no_grad():
-            batch = self._batch(family, models, 2, encoded=set(family.encoders))
+        """Measure the activations of making one sample: a denoising step with guidance, then decoding."""
+        with self._faked(self._blueprints) as models, torch.no_grad():
+            batch = self._batch(models, 2, self._family.encoders)
             with _meter(models) as meter:
-                batch_loss(family, models, batch, _CPU)
-                if "vae" in models:
-                    models["vae"].decode(batch.images["mean"][:1])
+                self._method.loss(models, batch, _CPU)
+                if IMAGE in batch.encoded:
+                    self._family.codec.decode_one(models, batch.encoded[IMAGE])
         return meter.peak_bytes
 
+    def encoding_bytes(self, field: Field) -> int:
+        """Measure what the field's encoder makes of one sample."""
+        encoders, example = self._family.encoders, self._family.example_batch
+        with self._faked(encoders[field.encoder or ""].models) as models, torch.no_grad():
+            encoding = encode_batch(encoders, (field,), models, example(self._method.fields, 1), _CPU)[field.name]
+        return sum(tensor.nbytes for tensor in encoding.values())
+
     @contextmanager
-    def _faked(self, recompute: str) -> Iterator[dict[str, Any]]:
-        models = {name: blueprint.copy().model for name, blueprint in self._blueprints.items()}
+    def _faked(self, names: Collection[str], recompute: str = "off") -> Iterator[dict[str, Any]]:
+        models = {name: self._blueprints[name].copy().model for name in names}
         for name, model in models.items():
-            set_modes(name, model, self._family, recompute)
+            placement = placement_of(
+                name, model, self._family, self._config, Layout("none", False, recompute=recompute)
+            )
+            apply_transforms(model, replace(placement, compile=False, shard_options={}))
             # In a run, the trained weights are cast for computing too.
-            nn.Module.to(model, self._family.storage_dtype(name))
+            nn.Module.to(model, placement.frozen_dtype)
         with FakeTensorMode(allow_non_fake_inputs=True):
             for model in models.values():
                 assign(model, lambda name, empty: torch.empty(empty.shape, dtype=empty.dtype), _CPU)
             yield models
 
-    def _batch(self, family: Family, models: dict[str, Any], size: int, encoded: set[str] | None = None) -> Batch:
-        config = self._config
-        if encoded is None:
-            encoded, size = self._absent, size * (2 if config.with_prior_preservation else 1)
-        images = pixels = {"pixels": torch.empty(size, 3, config.resolution, config.resolution)}
-        captions, text = ["a"] * size, None
-        if "vae" in encoded:
-            side = config.resolution // family.vae_scale
-            shape = (size, family.vae_config.get("latent_channels", 4), side, side)
-            images = {field: torch.empty(shape, dtype=family.storage_dtype("vae")) for field in ("mean", "std")}
-        if encoded.intersection(family.text_encoders):
-            with torch.no_grad():
-                text = family.encode_text(models, captions, _CPU)
-        conditioning = (images if family.encodes_conditioning else pixels) if "controlnet" in models else None
-        return Batch(images, conditioning, captions, text, torch.empty(size, 6), list(range(size)), torch.empty(size))
+    def _batch(self, models: dict[str, Any], size: int, precomputed: Collection[str]) -> Batch:
+        fields = self._method.fields
+        batch, stored = self._family.example_batch(fields, size), tuple(f for f in fields if f.encoder in precomputed)
+        with torch.no_grad():
+            return batch._replace(encoded=encode_batch(self._family.encoders, stored, models, batch, _CPU))
 
 
 def _meter(models: dict[str, Any]) -> Meter:
     return Meter(tensor for model in models.values() for tensor in (*model.parameters(), *model.buffers()))
 
 
-class _Recorder:
-    """Cuts a pass into stretches, at the points where FSDP would gather a unit."""
+class _Recorder(DataParallel):
+    """This stands in for FSDP, and cuts a pass into stretches, at the points where FSDP would gather a unit."""
 
     def __init__(self, models: dict[str, Any], units: list[UnitName], meter: Meter) -> None:
+        super().__init__(models)
         self.stretches: list[Stretch] = []
         self._meter = meter
         self._unit: UnitName | None = None
@@ -116,21 +120,30 @@ class _Recorder:
             module = models[unit.component].get_submodule(unit.path)
             module.register_forward_pre_hook(partial(self._enter, unit))
             module.register_forward_hook(partial(self._leave, unit))
-        for parameter in trained_parameters(models).values():
+        for parameter in self.parameters.values():
             parameter.register_post_accumulate_grad_hook(self._drop_gradient)
 
-    def move_to(self, unit: UnitName | None) -> None:
+    def take_gradients(self) -> dict[str, torch.Tensor]:
+        """Each gradient was dropped as it came."""
+        return {}
+
+    def _run_pass(self, forward: ForwardPass, *, is_last: bool) -> None:
+        forward().backward()
+        self._move_to(None)
+
+    def _move_to(self, unit: UnitName | None) -> None:
+        note_progress()
         self.stretches.append(Stretch(self._unit, self._is_backward, self._meter.take_peak(), self._gradient_values))
         self._unit, self._is_backward = unit, in_backward_pass()
 
     def _enter(self, unit: UnitName, module: nn.Module, arguments: Any) -> None:
         if not in_backward_pass():
             self._callers.append(self._unit)
-            self.move_to(unit)
+            self._move_to(unit)
 
     def _leave(self, unit: UnitName, module: nn.Module, arguments: Any, output: Any) -> None:
         if not in_backward_pass():
-            self.move_to(self._callers.pop())
+            self._move_to(self._callers.pop())
             for tensor in tree_leaves(output):
                 if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
                     tensor.register_hook(partial(self._reach, unit))
@@ -139,7 +152,7 @@ class _Recorder:
         # A stage's output is also that of its last block, which is the one that computes next.
         is_around = self._is_backward and self._unit is not None and unit.encloses(self._unit)
         if unit not in self._reached and not is_around:
-            self.move_to(unit)
+            self._move_to(unit)
         self._reached.add(unit)
 
     def _drop_gradient(self, parameter: torch.Tensor) -> None:

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from torch import nn
 
-from shardtrain.families.family import Family, Models
-from shardtrain.planning.applying import is_wrapped, trains, wrap_policy
-from shardtrain.planning.footprint import shard_values
+from shardtrain.config.schema import TrainConfig
+from shardtrain.families.encoders import Models
+from shardtrain.families.family import Family
+from shardtrain.planning.footprint import shard_shape
 from shardtrain.planning.layout import Layout
+from shardtrain.planning.placement import placement_of, wrap_policy
 from shardtrain.sharding.policies import own_parameters, select_units
+from shardtrain.sharding.shards import trains
 
 
 class UnitName(NamedTuple):
@@ -31,26 +34,29 @@ class UnitSize:
 
 
 class Units:
-    def __init__(self, family: Family, models: Models) -> None:
-        self._family, self._models = family, models
+    def __init__(self, family: Family, models: Models, config: TrainConfig) -> None:
+        self._family, self._models, self._config = family, models, config
         self._parameters: dict[UnitName, list[nn.Parameter]] = {}
         for component, model in models.items():
-            named = select_units(model, wrap_policy(family.config))
+            named = select_units(model, wrap_policy(config))
             for (path, _), (_, own) in zip(named, own_parameters(unit for _, unit in named), strict=True):
                 self._parameters[UnitName(component, path)] = own
         self.names = list(self._parameters)
         # For each unit, those that are gathered while it computes: itself, and the ones around it.
         self.enclosing = {name: [other for other in self.names if other.encloses(name)] for name in self.names}
 
-    def sizes(self, layout: Layout, ranks: int) -> dict[UnitName, UnitSize]:
+    def sizes(self, layout: Layout, shards: int) -> dict[UnitName, UnitSize]:
         """A unit that the layout leaves whole has a size of zero."""
-        family, shards = self._family, layout.shard_count(ranks)
-        wrapped = {name: is_wrapped(name, model, family.config, layout) for name, model in self._models.items()}
+        family, config = self._family, self._config
+        wrapped = {
+            name: placement_of(name, model, family, config, layout).shard_options
+            for name, model in self._models.items()
+        }
         trained_models = {name for name, model in self._models.items() if trains(model)}
         sizes = {}
         for name, own in self._parameters.items():
             held = [p for p in own if wrapped[name.component] and (p.requires_grad or layout.shard_frozen)]
-            values = shards * sum(shard_values(p, shards) for p in held)
-            trained = shards * sum(shard_values(p, shards) for p in held if p.requires_grad)
+            values = shards * sum(shard_shape(p, shards).numel() for p in held)
+            trained = shards * sum(shard_shape(p, shards).numel() for p in held if p.requires_grad)
             sizes[name] = UnitSize(values * family.dtype.itemsize, trained, name.component in trained_models)
         return sizes

@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from shardtrain.runtime.private import allow_recompiles
 from shardtrain.sharding.policies import block_policy
+from shardtrain.utils.torch_internals import allow_recompiles
 
 # A UNet's blocks come in many shapes, and each bucket multiplies them. Past the limit a block runs uncompiled.
 _RECOMPILES = 256

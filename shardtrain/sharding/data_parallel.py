@@ -1,7 +1,7 @@
 """What an update needs of its models, whether FSDP has sharded them or every rank holds them whole."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -9,9 +9,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from shardtrain.sharding.prefetch import learning_prefetch_order
-from shardtrain.sharding.shards import local
+from shardtrain.sharding.shards import local, trains
+from shardtrain.utils.heartbeat import note_progress
 
-Loss = Callable[[], torch.Tensor]
+ForwardPass = Callable[[], torch.Tensor]
 
 
 def trained_parameters(models: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
@@ -36,9 +37,15 @@ class DataParallel(ABC):
         """Let the models run in the compute dtype for a block. The weights must not change within it."""
         return nullcontext()
 
+    def accumulate_gradients(self, passes: Sequence[ForwardPass]) -> None:
+        """Run an update's forward and backward passes. Each of `passes` returns the loss to differentiate."""
+        with self.computing():
+            for number, forward in enumerate(passes, start=1):
+                note_progress()
+                self._run_pass(forward, is_last=number == len(passes))
+
     @abstractmethod
-    def accumulate(self, loss: Loss, *, is_last: bool) -> torch.Tensor:
-        """Run one forward and backward pass of an update, within `computing`, and return the loss."""
+    def _run_pass(self, forward: ForwardPass, *, is_last: bool) -> None: ...
 
     @abstractmethod
     def take_gradients(self) -> dict[str, torch.Tensor]:
@@ -62,16 +69,15 @@ class Sharded(DataParallel):
         self._has_run = False
         self._is_syncing = True
 
-    def accumulate(self, loss: Loss, *, is_last: bool) -> torch.Tensor:
+    def _run_pass(self, forward: ForwardPass, *, is_last: bool) -> None:
         self._set_syncing(is_last)
         with nullcontext() if self._has_run else learning_prefetch_order(self._models):
-            value = loss()
+            loss = forward()
         if not self._has_run:
             self._has_run = True
             for name, parameter in self.parameters.items():
                 self.shards[name].data = local(parameter)  # FSDP may move a shard when it first runs, to pad or pin it.
-        value.backward()
-        return value.detach()
+        loss.backward()
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
         gradients = {}
@@ -86,7 +92,7 @@ class Sharded(DataParallel):
             return  # Each of the calls below walks all of a model's modules.
         self._is_syncing = syncing
         for model in self._models:
-            if isinstance(model, FSDPModule) and any(parameter.requires_grad for parameter in model.parameters()):
+            if isinstance(model, FSDPModule) and trains(model):
                 if self._defer_sync:
                     model.set_requires_gradient_sync(syncing)
                     model.set_reshard_after_backward(syncing)

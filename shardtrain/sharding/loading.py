@@ -8,14 +8,15 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardtrain.runtime.device import is_host
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.hub import ModelLocation
-from shardtrain.runtime.world import join
-from shardtrain.sharding.building import Blueprint, pretrained_blueprint
+from shardtrain.distributed.device import is_host
+from shardtrain.distributed.world import join
+from shardtrain.sharding.blueprint import Blueprint, pretrained_blueprint
+from shardtrain.sharding.lazy_weights import LazyTensor
 from shardtrain.sharding.shards import laid_out_like, local, local_rows
-from shardtrain.sharding.weights import LazyTensor
 from shardtrain.sharding.wrap import shard
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.model_location import ModelLocation
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -87,6 +88,7 @@ def assign(model: nn.Module, rows_of: Callable[[str, torch.Tensor], torch.Tensor
     replacements: dict[int, torch.Tensor] = {}
     state = {}
     for name, empty in model.state_dict(keep_vars=True).items():
+        note_progress()
         if id(empty) not in replacements:
             tensor = laid_out_like(rows_of(name, empty), empty)
             is_parameter = isinstance(empty, nn.Parameter)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
 
-from shardtrain.runtime.errors import ShardtrainError, did_you_mean
+from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
 # Given a model it returns the units; or given any module, it says whether that is a unit.
 Policy = Callable[[nn.Module], Iterable[nn.Module] | bool]

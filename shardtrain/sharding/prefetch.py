@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from shardtrain.runtime.private import tree_any_only
+from shardtrain.sharding.shards import trains
+from shardtrain.utils.torch_internals import tree_any_only
 
 
 @contextmanager
@@ -37,7 +38,7 @@ def learning_prefetch_order(models: Iterable[nn.Module]) -> Iterator[None]:
 
     for unit, following in pairwise(entered):
         # A trained model's gathers must wait for the optimizer, which only its own forward pass ensures.
-        if owners[unit] is owners[following] or not any(p.requires_grad for p in owners[following].parameters()):
+        if owners[unit] is owners[following] or not trains(owners[following]):
             unit.set_modules_to_forward_prefetch([following])
     for model in set(owners.values()):
         _prefetch_backward([unit for unit in left_with_gradient if owners[unit] is model], model)

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from shardtrain.runtime.device import synchronize
-from shardtrain.runtime.world import World
+from shardtrain.distributed.device import synchronize
+from shardtrain.distributed.dims import ParallelDims
+from shardtrain.distributed.world import World
 from shardtrain.sharding.shards import LocalRows
 
 
@@ -22,13 +23,20 @@ def assign_owners(sizes: Mapping[str, int], replicas: int) -> dict[str, int]:
 
 
 class ReplicaShare:
-    """The tensors that this rank looks after for all replicas. One copy of a model spans `shard_count` ranks."""
+    """This names the tensors that one rank looks after for all replicas."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], shard_count: int, world: World) -> None:
-        self._world, self._shard_count = world, shard_count
-        self._replicas = world.size // shard_count
-        self._owners = assign_owners({name: tensor.numel() for name, tensor in tensors.items()}, self._replicas)
-        self.names = [name for name in tensors if self._owners[name] == world.rank // shard_count]
+    def __init__(self, tensors: Mapping[str, torch.Tensor], dims: ParallelDims, world: World) -> None:
+        self._world, self._shard_count, self._replicas = world, dims.shard, dims.replicas
+        self._owners = assign_owners({name: tensor.numel() for name, tensor in tensors.items()}, dims.replicas)
+        self.names = [name for name in tensors if self._owners[name] == dims.replica_index(world.rank)]
+
+    def sum_over_shards(self, values: torch.Tensor) -> torch.Tensor:
+        """Add up `values` over the ranks that hold one copy of the weights. Every rank must call this."""
+        if self._shard_count == 1:
+            return values
+        total = values.to(self._world.device, copy=True)
+        dist.all_reduce(total, group=self._world.mesh(self._shard_count).get_group("shard"))
+        return total.to(values.device)
 
     def broadcast(self, shards: Mapping[str, torch.Tensor]) -> None:
         """Overwrite each shard with its owner's. Every rank must call this."""

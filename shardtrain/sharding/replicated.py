@@ -4,6 +4,7 @@ FSDP's hooks and copies cost the host more than such a model's kernels cost a GP
 precision, whose rounding differs from that of the sharded layouts.
 """
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -13,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardtrain.runtime.private import copy_all, parameter_table, views_like
-from shardtrain.runtime.world import World
-from shardtrain.sharding.data_parallel import DataParallel, Loss
+from shardtrain.distributed.world import World
+from shardtrain.sharding.data_parallel import DataParallel, ForwardPass
+from shardtrain.utils.torch_internals import copy_all, parameter_table, views_like
 
 # DDP's default: large enough for an all-reduce to reach its bandwidth, and small enough to start early.
 BUCKET_BYTES = 25 << 20
@@ -46,6 +47,11 @@ class Replicated(DataParallel):
         self._completed: list[_Bucket] = []
         self._reductions: list[Any] = []
         self._is_reducing = False
+        # Held weakly, since a parameter that kept this object alive through its hook would never be freed.
+        proxy = weakref.proxy(self)
+        for index, bucket in enumerate(self._buckets):
+            for parameter in bucket.parameters:
+                parameter.register_post_accumulate_grad_hook(partial(Replicated._on_gradient, proxy, index))
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -59,15 +65,12 @@ class Replicated(DataParallel):
             for table, key, master, _ in self._swaps:
                 table[key] = master
 
-    def accumulate(self, loss: Loss, *, is_last: bool) -> torch.Tensor:
+    def _run_pass(self, forward: ForwardPass, *, is_last: bool) -> None:
         self._is_reducing = is_last and self._world.size > 1
         self._completed = []
         for bucket in self._buckets:
             bucket.awaited = len(bucket.parameters)
-        value = loss()
-        if not self._order:
-            self._watch_gradients()
-        value.backward()
+        forward().backward()
         for bucket in self._buckets:
             if bucket.awaited:
                 self._complete(bucket)  # It has a parameter that the loss does not reach.
@@ -75,7 +78,6 @@ class Replicated(DataParallel):
             indices = self._world.channel.broadcast([self._buckets.index(bucket) for bucket in self._completed])
             self._order = [self._buckets[index] for index in indices]
             self._start_reductions()
-        return value.detach()
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
         for reduction in self._reductions:
@@ -83,12 +85,8 @@ class Replicated(DataParallel):
         self._reductions.clear()
         return {name: gradient for bucket in self._buckets for name, gradient in bucket.take()}
 
-    def _watch_gradients(self) -> None:
-        for bucket in self._buckets:
-            for parameter in bucket.parameters:
-                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
-
-    def _on_gradient(self, bucket: "_Bucket", parameter: torch.Tensor) -> None:
+    def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
+        bucket = self._buckets[index]
         bucket.awaited -= 1
         if not bucket.awaited:
             self._complete(bucket)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from shardtrain.runtime.private import local_shard
+from shardtrain.utils.torch_internals import local_shard
 
 
 @dataclass(frozen=True)
@@ -82,3 +82,7 @@ def gathered(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Te
 
 def local_bytes(tensor: torch.Tensor) -> int:
     return local(tensor).nbytes
+
+
+def trains(model: torch.nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardtrain.runtime.private import unwrapped_copy
 from shardtrain.sharding.shards import gathered
 from shardtrain.sharding.unwrapping import stock_state
+from shardtrain.utils.torch_internals import unwrapped_copy
 
 
 def full_state_dict(

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.private import holds_flat_parameter, named_children, own_state, unwrapped
 from shardtrain.sharding.wrap import reshard
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.torch_internals import holds_flat_parameter, named_children, own_state, unwrapped
 
 
 @contextmanager

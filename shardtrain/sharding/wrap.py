@@ -7,17 +7,15 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from shardtrain.runtime.device import uses_pinned_memory
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.log import format_bytes
-from shardtrain.runtime.private import keep_hidden_states_available, stock_class
-from shardtrain.runtime.world import World, join
+from shardtrain.distributed.device import uses_pinned_memory
+from shardtrain.distributed.world import join
 from shardtrain.sharding.policies import Policy, block_policy, own_parameters, select_units
-from shardtrain.sharding.shards import local_bytes
+from shardtrain.sharding.shards import local_bytes, trains
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import format_bytes
+from shardtrain.utils.torch_internals import keep_hidden_states_available, stock_class
 
 Model = TypeVar("Model", bound=nn.Module)
-
-STRATEGIES = ("full", "grad_op", "hybrid", "none")
 
 
 def shard(
@@ -47,7 +45,7 @@ def shard(
     if is_sharded(model):
         raise ShardtrainError(f"this {stock_class(model).__name__} is already sharded")
     world = join()
-    mesh = world.mesh(shard_count(world, strategy, shard_group_size))
+    mesh = world.mesh(world.dims(strategy, shard_group_size).shard)
     # Inputs are left alone: FSDP would also cast timesteps and rotary tables, which need their precision.
     precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     whole = {p for p in model.parameters() if not p.requires_grad and (not shard_frozen or p.ndim == 0)}
@@ -56,8 +54,7 @@ def shard(
             parameter.data = parameter.data.to(world.device, compute_dtype)
     offload = CPUOffloadPolicy(uses_pinned_memory(world.device)) if cpu_offload else OffloadPolicy()
     # A frozen model may never see the backward pass that would free its gathered weights.
-    trains = any(parameter.requires_grad for parameter in model.parameters())
-    frees_after_forward = strategy in ("full", "hybrid") or not trains
+    frees_after_forward = strategy in ("full", "hybrid") or not trains(model)
     for _, unit in select_units(model, policy or block_policy()):
         if unit is model or any(p not in whole for p in unit.parameters()):
             fully_shard(
@@ -70,20 +67,6 @@ def shard(
             )
             keep_hidden_states_available(unit)
     return model
-
-
-def shard_count(world: World, strategy: str, shard_group_size: int | None) -> int:
-    """Over how many ranks one copy of a model is spread."""
-    if strategy not in STRATEGIES:
-        raise ShardtrainError(f'unknown sharding strategy "{strategy}": choose from {", ".join(STRATEGIES)}')
-    if strategy != "hybrid":
-        if shard_group_size is not None:
-            raise ShardtrainError(f'shard_group_size is for the "hybrid" strategy, not "{strategy}"')
-        return 1 if strategy == "none" else world.size
-    size = world.ranks_on_node if shard_group_size is None else shard_group_size
-    if size < 1 or world.size % size:
-        raise ShardtrainError(f"shard_group_size {size} does not divide the number of ranks, {world.size}")
-    return size
 
 
 def is_sharded(model: nn.Module) -> bool:

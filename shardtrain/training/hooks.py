@@ -1,17 +1,24 @@
-"""A way for tests and benchmarks to watch a run from inside its process."""
+"""Tests and benchmarks watch a run from inside its process through these hooks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from shardtrain.training.state import TrainState
 
-# Each is entered before an update, and left after it.
-update_hooks: list[Callable[[TrainState], AbstractContextManager[object]]] = []
+UpdateHook = Callable[[TrainState], AbstractContextManager[object]]
+
+_hooks: list[UpdateHook] = []
+
+
+def add_update_hook(hook: UpdateHook) -> Callable[[], None]:
+    """Have every update run inside `with hook(state):`. Return a function that removes the hook."""
+    _hooks.append(hook)
+    return lambda: _hooks.remove(hook)
 
 
 @contextmanager
 def around_update(state: TrainState) -> Iterator[None]:
     with ExitStack() as stack:
-        for hook in update_hooks:
+        for hook in _hooks:
             stack.enter_context(hook(state))
         yield

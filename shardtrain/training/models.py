@@ -7,32 +7,47 @@ from typing import Any
 
 import torch
 
+from shardtrain.config.schema import TrainConfig
+from shardtrain.distributed.device import is_host, release_cached_memory
+from shardtrain.distributed.host import tune_allocator
+from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.world import World
 from shardtrain.families.family import Family
 from shardtrain.methods.method import Blueprints
-from shardtrain.planning.applying import lay_out, trains, uses_fsdp
 from shardtrain.planning.layout import Layout
-from shardtrain.runtime.device import release_cached_memory
-from shardtrain.runtime.log import log
-from shardtrain.runtime.stop import StopRequest
-from shardtrain.runtime.world import World
+from shardtrain.planning.placement import placement_of, uses_fsdp
 from shardtrain.sharding.data_parallel import DataParallel, Sharded
 from shardtrain.sharding.loading import materialize
 from shardtrain.sharding.replicated import Replicated
+from shardtrain.sharding.shards import trains
+from shardtrain.sharding.transforms import apply_transforms
 from shardtrain.sharding.wrap import describe
+from shardtrain.utils.log import log
 
 
 class ModelSet:
-    def __init__(self, family: Family, blueprints: Blueprints, layout: Layout, world: World, stop: StopRequest) -> None:
-        self.family = family
-        self.layout = layout
+    def __init__(
+        self,
+        family: Family,
+        blueprints: Blueprints,
+        config: TrainConfig,
+        layout: Layout,
+        world: World,
+        stop: StopRequest,
+    ) -> None:
+        self._family, self._config, self._layout = family, config, layout
+        # Whether samples are made with the sharded models, by all ranks at once.
+        self.samples_in_lockstep = layout.validation_mode == "sharded"
         self.names = list(blueprints)
         self.trained = [name for name, blueprint in blueprints.items() if trains(blueprint.model)]
         self.loaded: dict[str, Any] = {}
         self.is_sampling = False
-        # Taken over, so that each one's mapped files are closed as soon as it is loaded.
+        # Each is taken out as it is loaded, so that nothing else keeps the model or its mapped files alive.
         self._blueprints = blueprints
         self._world = world
         self._stop = stop
+        if is_host(world.device):
+            tune_allocator(frugal=layout.strategy != "none")
 
     def load(self, names: Iterable[str]) -> None:
         """A collective."""
@@ -41,10 +56,12 @@ class ModelSet:
                 continue
             self._stop.raise_if_agreed()
             first_time = name in self._blueprints
-            blueprint = self._blueprints.pop(name) if first_time else self.family.blueprint(name)
-            lay_out(name, blueprint.model, self.family, self.layout)
+            blueprint = self._blueprints.pop(name) if first_time else self._family.blueprint(name)
+            apply_transforms(
+                blueprint.model, placement_of(name, blueprint.model, self._family, self._config, self._layout)
+            )
             with self._world.channel.together():
-                materialize(blueprint, self._world.device, cpu_offload=self.family.config.cpu_offload)
+                materialize(blueprint, self._world.device, cpu_offload=self._config.cpu_offload)
             self.loaded[name] = blueprint.model
             if first_time:
                 log.info(f"  {name} ({'trained' if name in self.trained else 'frozen'}): {describe(blueprint.model)}")
@@ -58,19 +75,21 @@ class ModelSet:
     @contextmanager
     def borrowing(self, names: Iterable[str]) -> Iterator[None]:
         """Have these loaded for a block. Frozen encoders that were not there before leave afterwards."""
-        absent = [name for name in names if name not in self.loaded]
-        self.load(absent)
+        borrowed = [name for name in names if name not in self.loaded]
+        self.load(borrowed)
         try:
             yield
         finally:
-            if leaving := [name for name in absent if name in self.family.encoders and name not in self.trained]:
+            if leaving := [
+                name for name in borrowed if name in self._family.encoder_models and name not in self.trained
+            ]:
                 self.unload(leaving)
 
     def data_parallel(self) -> DataParallel:
         """Call this once, after the models that train are loaded."""
-        if uses_fsdp(self.family.config, self.layout):
-            return Sharded(dict(self.loaded), defer_sync=self.layout.defer_gradient_sync)
-        return Replicated(self.loaded, self.family.dtype, self._world)
+        if uses_fsdp(self._config, self._layout):
+            return Sharded(dict(self.loaded), defer_sync=self._layout.defer_gradient_sync)
+        return Replicated(self.loaded, self._family.dtype, self._world)
 
 
 def state_of(models: dict[str, Any], names: set[str]) -> dict[str, torch.Tensor]:

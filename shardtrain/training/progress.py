@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from shardtrain.config.schema import TrainConfig
 
@@ -35,6 +36,30 @@ class Progress:
     loss_scale: float | None = None
     steps_at_this_scale: int = 0
     failures_in_a_row: int = 0
+
+    def to_manifest(self) -> dict[str, Any]:
+        """These keys are part of the checkpoint format, whatever the fields come to be called."""
+        return {
+            "global_batch": self.global_batch,
+            "data_fingerprint": self.data_fingerprint,
+            "step": self.step,
+            "position": self.position,
+            "loss_scale": self.loss_scale,
+            "steps_at_this_scale": self.steps_at_this_scale,
+            "failures_in_a_row": self.failures_in_a_row,
+        }
+
+    @staticmethod
+    def from_manifest(stored: dict[str, Any], data_fingerprint: str) -> "Progress":
+        return Progress(
+            stored["global_batch"],
+            data_fingerprint,
+            stored["step"],
+            stored["position"],
+            stored["loss_scale"],
+            stored["steps_at_this_scale"],
+            stored["failures_in_a_row"],
+        )
 
     def use_loss_scaling(self, used: bool) -> None:
         self.loss_scale = (self.loss_scale or _INITIAL_SCALE) if used else None

@@ -1,94 +1,136 @@
-"""A training run, from the user's settings to the files that it leaves."""
+"""A training run goes through these stages in order. Each is resolved once, and no later one changes it."""
 
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from textwrap import indent
 
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.batches import updates
-from shardtrain.data.sources import source_name
-from shardtrain.data.workers import Workers
-from shardtrain.methods.recipe import complete_config, config_for, find_base_model
-from shardtrain.runtime import device as devices
-from shardtrain.runtime.log import log, show_messages
-from shardtrain.runtime.stop import Stopped, StopRequest
-from shardtrain.runtime.world import join
-from shardtrain.training import hub_upload, output
-from shardtrain.training.assembly import Assembly, assemble, devices_of, out_of_memory_advice
-from shardtrain.training.checkpoints import Checkpoints
+from shardtrain.data.batches import Collator, updates
+from shardtrain.data.stream import SampleStream
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.distributed.stop import Stopped, StopRequest
+from shardtrain.distributed.world import World, join
+from shardtrain.families.base_model import BaseModel
+from shardtrain.optim.registry import OPTIMIZERS
+from shardtrain.planning.job import Job
+from shardtrain.training.checkpointing.resume import continue_from
+from shardtrain.training.checkpointing.schedule import Checkpoints
+from shardtrain.training.evaluation.cases import validation_cases
+from shardtrain.training.evaluation.validation import Validator
 from shardtrain.training.loop import run_loop
-from shardtrain.training.model_card import usage, write_model_card
-from shardtrain.training.preflight import check_same_job
-from shardtrain.training.reporting import Reporter
-from shardtrain.training.startup import Startup, start_up
-from shardtrain.training.validation import Validator
+from shardtrain.training.models import ModelSet
+from shardtrain.training.output import folder, hub_upload
+from shardtrain.training.output.publish import publish
+from shardtrain.training.progress import Progress
+from shardtrain.training.reporting.reporter import Reporter
+from shardtrain.training.setup import startup
+from shardtrain.training.setup.build import build_state
+from shardtrain.training.setup.class_images import class_images
+from shardtrain.training.setup.disk import check_disk_space
+from shardtrain.training.setup.layout import decide_layout, devices_of, earlier_layout, out_of_memory_advice
+from shardtrain.training.setup.precompute import fill_stores
+from shardtrain.training.setup.precompute_plan import plan_encodings
+from shardtrain.training.setup.preflight import check_same_job
+from shardtrain.training.setup.settings import make_method
+from shardtrain.training.step import train_step
+from shardtrain.utils.log import log, show_messages
 
 
-def train(settings: Settings) -> None:
-    """Every rank calls this."""
-    world = join(settings.get("timeout_seconds", TrainConfig.timeout_seconds))
+def train(given: Settings) -> None:
+    """Train with the settings that the user gave. Every rank must call this."""
+    world = join(given.get("timeout_seconds", TrainConfig.timeout_seconds))
     show_messages(world.is_main)
-    check_same_job(settings, world)
-    source_name(complete_config(settings, None))
-    base = world.node_by_node(lambda: find_base_model(settings))
-    config = config_for(settings, base)
-    dtype = devices.DTYPES[config.mixed_precision]
-    devices.configure(world.device, dtype=dtype, deterministic=config.deterministic, allow_tf32=config.allow_tf32)
+    check_same_job(given, world)
 
-    with StopRequest(world.channel, config.stop_path) as stop, output.claimed(Path(config.output_dir), world):
-        workers = Workers(world, stop)
+    # 1. The settings.
+    config, base = startup.resolve_settings(given, world)
+    startup.configure_device(config, world)
+    with StopRequest(world.channel, config.stop_path) as stop, folder.claimed(Path(config.output_dir), world):
         try:
-            startup = start_up(config, settings, base, workers)
-            assembly = assemble(startup, workers)
-            with out_of_memory_advice(assembly.state.models, world):
-                _train(startup, assembly, workers)
+            _run(config, given, base, world, stop)
         except Stopped:
             # Gone, so that the next start is not stopped too. A batch script takes this as the acknowledgement.
             world.channel.on_main(lambda: config.stop_path.unlink(missing_ok=True))
             log.info("Stopped on request, with nothing lost. Repeat the command with --resume_from_checkpoint latest.")
 
 
-def _train(startup: Startup, assembly: Assembly, workers: Workers) -> None:
-    method, progress, duration, state = startup.method, startup.progress, startup.duration, assembly.state
-    config, world, run = method.config, workers.world, Path(method.config.output_dir)
-    log.info(
-        f"Training {method.family.name} {method.name} for {duration.total_steps:,} updates of {progress.global_batch} "
-        f"samples, on {world.size} x {world.device.type}, with seed {config.seed}."
-    )
-    template = Manifest(
-        step=0,
-        exports=startup.exports,
-        pipeline=method.pipeline_recipe(startup.exports),
-        total_limit=config.checkpoints_total_limit,
-        layout=devices_of(world) | state.models.layout.to_manifest(),
-        run_config=startup.settings,
-    )
-    checkpoints = Checkpoints(
-        config, template, duration, world, startup.resumed.path if startup.resumed else None, progress.step
-    )
-    checkpoints.replaced = world.channel.on_main(lambda: output.clear_the_way(run, startup.settings, startup.resumed))
+def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, stop: StopRequest) -> None:
+    on_main, pool = world.channel.on_main, RankPool(world, stop)
+
+    # 2. The resume point, and with it the seed and the global batch.
+    start = startup.find_start(config, given, base, world)
+    settings = startup.settings_to_record(config, start)
     with world.channel.together():
-        reporter = Reporter(config, startup.settings, progress, duration.total_steps, assembly.ideal_seconds, world)
-    with closing(reporter):
-        validator = Validator(method, startup.cases, startup.held_out, duration, workers, reporter.log_image)
-        size = state.models.layout.micro_batch
-        with closing(
-            updates(assembly.stream, assembly.precomputed, world, size, progress.position, startup.end)
-        ) as batches:
-            run_loop(state, batches, checkpoints, validator, reporter, workers.stop, world)
-        checkpoints.saver.release()
-        last = checkpoints.latest
-        assert last is not None, "the last update is always saved"
-        files = world.channel.on_main(lambda: output.write_result(method, last))
-        sheet = validator.run_on_result(state)
+        method = make_method(config, start.base, start.seed)
+        cases = validation_cases(config, method.fields)
 
-    def publish() -> None:
-        described = write_model_card(method, duration.total_steps, progress.global_batch, sheet, startup.repository)
-        if startup.repository:
-            hub_upload.upload(config, startup.repository, files + described)
-            log.info(f"Uploaded to {startup.repository}.")
+    # 3. The data, and the models' skeletons. This is the last of what can be checked without loading a model.
+    data = startup.load_data(config, method, start, pool, world)
+    total_steps = data.duration.total_steps
+    blueprints, exports = startup.make_skeletons(config, method, world)
+    job = Job(method, blueprints, OPTIMIZERS[config.optimizer], start.splits)
+    with world.channel.together():
+        stored, progress = continue_from(
+            start.resumed, Progress(start.global_batch, data.fingerprint), settings, blueprints, exports
+        )
+    progress.use_loss_scaling(config.mixed_precision == "fp16")
+    on_main(lambda: check_disk_space(job, config, total_steps - start.step))
+    repository = on_main(lambda: hub_upload.create_repository(config)) if config.push_to_hub else None
+    class_items = class_images(job, config, start.seed, pool, world, stop)
+    stream = SampleStream(data.dataset, class_items, method.fields, config, start.seed, start.global_batch)
+    positions = range(progress.position, total_steps * start.global_batch)
 
-    world.channel.on_main(publish)
-    log.info(f"Finished. The result is in {run}, and loads with:\n\n{indent(usage(method, str(run)), '    ')}\n")
+    # 4. What is precomputed.
+    plans = plan_encodings(job, config, stream, positions.stop, world)
+    job = replace(job, precomputed_encoders=frozenset(plans))
+
+    # 5. The layout.
+    layout, ideal_seconds = decide_layout(job, config, earlier_layout(start.resumed, settings, world), world)
+    dims = world.dims(layout.strategy, layout.shard_group_size)
+
+    # 6. The models and their state.
+    models = ModelSet(method.family, blueprints, config, layout, world, stop)
+    with out_of_memory_advice(config, layout, lambda: models.is_sampling, world):
+        stores = fill_stores(plans, models, config.image_interpolation_mode, pool, world, stop)
+        state = build_state(job, config, models, exports, progress, total_steps, dims, world)
+        with world.channel.together():
+            state.restore(stored)
+        del stored, plans  # They hold mapped files, and an entry for every sample.
+        stop.raise_if_agreed()
+
+        # 7. Training.
+        log.info(
+            f"Training {method.family.name} {method.name} for {total_steps:,} updates of {start.global_batch} "
+            f"samples, on {world.size} x {world.device.type}, with seed {start.seed}."
+        )
+        template = Manifest(
+            step=0,
+            exports=exports,
+            pipeline=method.pipeline_recipe(exports),
+            total_limit=config.checkpoints_total_limit,
+            layout=devices_of(world) | layout.to_manifest(),
+            run_config=settings,
+        )
+        replaced = on_main(lambda: folder.clear_the_way(Path(config.output_dir), settings, start.resumed))
+        checkpoints = Checkpoints(config, template, total_steps, start.resumed, replaced, world)
+        with world.channel.together():
+            reporter = Reporter(config, settings, progress, total_steps, ideal_seconds, world)
+        with closing(reporter):
+            validator = Validator(
+                config, method, cases, data.held_out, data.duration, start.seed, reporter.log_image, world, stop
+            )
+            collate = Collator(method.fields, config.image_interpolation_mode, stores)
+            step = partial(train_step, method=method, max_grad_norm=config.max_grad_norm, world=world)
+            with closing(
+                updates(stream, collate, positions, layout.micro_batch, dims, world, config.dataloader_num_workers)
+            ) as batches:
+                run_loop(state, batches, step, checkpoints, validator, reporter, stop)
+
+            # 8. The result.
+            last = checkpoints.finish()
+            files = on_main(lambda: folder.write_result(config, method, last))
+            sheet = validator.run_on_result(state)
+    on_main(lambda: publish(config, method, progress, start.seed, files, sheet, repository))

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 
 from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, Export
-from shardtrain.checkpoint.restore import Stored
-from shardtrain.runtime.log import log
+from shardtrain.checkpoint.restore import CheckpointTensors
+from shardtrain.optim.ema import Ema
+from shardtrain.optim.optimizer import Optimizer
 from shardtrain.sharding.data_parallel import DataParallel
 from shardtrain.sharding.loading import overwrite
 from shardtrain.sharding.replica_share import ReplicaShare
 from shardtrain.sharding.shards import LocalRows
-from shardtrain.training.ema import Ema
 from shardtrain.training.models import ModelSet, state_of
-from shardtrain.training.optimizer import Optimizer
 from shardtrain.training.progress import Progress
+from shardtrain.utils.log import log
 
 
 def stored_names(exports: list[Export]) -> set[str]:
@@ -45,7 +45,9 @@ class TrainState:
         }
         return {f"{group}/{name}": part for group, members in groups.items() for name, part in members.items()}
 
-    def restore(self, stored: Stored) -> None:
+    def restore(self, stored: CheckpointTensors | None) -> None:
+        if stored is None:
+            return
         for name, tensor in self.weights().items():
             overwrite(tensor, stored.weights[name])
         self.optimizer.restore(stored.optimizer)

@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from shardtrain import ShardtrainError
-from shardtrain.checkpoint.export import ExportOptions, write_export
 from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.restore import open_verified, stored_weights
 from shardtrain.checkpoint.saver import Saver
 from shardtrain.cli import main
-from shardtrain.runtime.world import join
+from shardtrain.distributed.world import join
+from shardtrain.export.writer import ExportOptions, write_export
 from shardtrain.sharding.loading import overwrite
 from shardtrain.sharding.shards import LocalRows
 from tests.support.ranks import on_ranks

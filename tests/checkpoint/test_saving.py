@@ -13,9 +13,9 @@ from shardtrain.checkpoint import saver, storage
 from shardtrain.checkpoint.folder import checkpoints_in
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.cli import main
-from shardtrain.runtime.files import publishing
-from shardtrain.runtime.host import available_host_bytes
-from tests.runtime.faults import before_calls, before_updates
+from shardtrain.distributed.host import available_host_bytes
+from shardtrain.utils.files import atomic_replace_entries
+from tests.support.faults import before_calls, before_updates
 from tests.support.runs import assert_identical, column, metrics, refused, start, stored, stored_group, train
 
 
@@ -115,7 +115,7 @@ def test_two_runs_cannot_share_a_folder(job):
 
 def test_a_kill_while_the_result_is_replaced_never_leaves_a_mixture(tmp_path, monkeypatch):
     def publish(version):
-        with publishing(tmp_path) as scratch:
+        with atomic_replace_entries(tmp_path) as scratch:
             for name in ("unet/weights", "text_encoder/weights", "model_index.json"):
                 (scratch / name).parent.mkdir(exist_ok=True)
                 (scratch / name).write_text(version)

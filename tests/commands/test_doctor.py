@@ -12,7 +12,7 @@ import torch
 from shardtrain.cli import main
 from shardtrain.commands.doctor import network, rehearsal
 from shardtrain.commands.doctor.finding import Finding
-from shardtrain.sharding.data_parallel import Sharded
+from tests.support.faults import alter_losses
 from tests.support.ranks import Job
 
 
@@ -78,9 +78,8 @@ def test_a_folder_that_is_not_shared_fails_and_what_depends_on_it_does_not_run(t
 
 def test_a_rank_that_computes_wrongly_fails_the_comparison(tmp_path):
     def plant(rank):
-        accumulate = Sharded.accumulate
         if rank == 1:
-            Sharded.accumulate = lambda self, loss, **options: accumulate(self, lambda: 0.9 * loss(), **options)
+            alter_losses(lambda loss, batch: 0.9 * loss)
 
     codes, _, checks = doctor(tmp_path, plant, trains=True)
     assert (codes, failed(checks)) == ({1}, {"training"})

@@ -3,17 +3,17 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.cells import CELLS, WORD
+from tests.support.pairs import PAIRS, WORD
 from tests.support.runs import COMMON, column, train
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
-def test_there_is_one_for_every_cell():
-    assert sorted(path.stem for path in CONFIGS.iterdir()) == sorted(map("_".join, CELLS))
+def test_there_is_one_for_every_pair():
+    assert sorted(path.stem for path in CONFIGS.iterdir()) == sorted(map("_".join, PAIRS))
 
 
-@pytest.mark.parametrize(("family", "method"), CELLS)
+@pytest.mark.parametrize(("family", "method"), PAIRS)
 def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_path):
     path = CONFIGS / f"{family}_{method}.yaml"
     own = yaml.safe_load(path.read_text())

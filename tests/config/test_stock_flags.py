@@ -6,12 +6,12 @@ import pytest
 from shardtrain import ShardtrainError
 from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.stock import STOCK_FLAGS
-from shardtrain.families import FAMILIES
-from shardtrain.methods.recipe import complete_config
-from shardtrain.runtime.log import show_messages
+from shardtrain.families.registry import FAMILIES
+from shardtrain.training.setup.settings import resolve_config
+from shardtrain.utils.log import show_messages
 from tests.config.stock_flags import SCRIPTS
 from tests.config.test_parsing import settings_of
-from tests.support.cells import validation_settings
+from tests.support.pairs import validation_settings
 from tests.support.ranks import free_port
 from tests.support.runs import flags, train
 
@@ -47,8 +47,8 @@ def test_all_52_flags_of_train_controlnet_work_and_keep_their_defaults():
     assert len(script) == 52
     assert all(name in BY_SPELLING or STOCK_FLAGS[name].harmless is None for name in script)
     stated = settings_of(*(f"--{name}={default}" for name, default in script.items() if default))
-    config = complete_config({}, FAMILIES[0])
-    assert [name for name, value in stated.items() if getattr(config, name) != value] == ["tracker_project_name"]
+    config = resolve_config({}, FAMILIES["sd"]).flat()
+    assert [name for name, value in stated.items() if config[name] != value] == ["tracker_project_name"]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_all_52_flags_of_train_controlnet_work_and_keep_their_defaults():
     ],
 )
 def test_defaults_are_those_of_the_script_for_the_family_and_method(family, method, expected):
-    config = complete_config({"method": method}, next(known for known in FAMILIES if known.name == family))
+    config = resolve_config({"method": method}, FAMILIES[family]).flat()
     names = (
         "resolution",
         "train_batch_size",
@@ -75,7 +75,7 @@ def test_defaults_are_those_of_the_script_for_the_family_and_method(family, meth
         "max_sequence_length",
         "weighting_scheme",
     )
-    assert tuple(getattr(config, name) for name in names[: len(expected)]) == expected
+    assert tuple(config[name] for name in names[: len(expected)]) == expected
 
 
 @pytest.mark.parametrize(
@@ -147,3 +147,26 @@ def test_an_old_fsdp1_config_trains_and_validates(job, data, tmp_path, launcher)
         line in recorded for line in ("mixed_precision: bf16", "wrap_policy: size", "wrap_min_params: 100000000")
     )
     assert (job["output_dir"] / "validation/step-3/contact-sheet.png").exists()
+
+
+def test_an_unknown_optimizer_is_refused_and_the_stock_spelling_of_adamw_is_taken():
+    assert resolve_config(settings_of("--optimizer", "AdamW"), None).optimizer == "adamw"
+    with pytest.raises(ShardtrainError, match="--optimizer prodigy is not supported: choose from adamw"):
+        resolve_config(settings_of("--optimizer", "prodigy"), None)
+
+
+@pytest.mark.parametrize(
+    ("in_file", "flags", "expected"),
+    [
+        ("gradient_checkpointing: true", [], ("full", 4, 1)),
+        ("gradient_checkpointing: false", [], ("off", 4, 1)),
+        ("gradient_checkpointing: true", ["--recompute", "selective"], ("selective", 4, 1)),
+        ("recompute: off", ["--gradient_checkpointing"], ("full", 4, 1)),
+        ("train_batch_size: 2", ["--global_batch_size", 64], ("auto", None, None)),
+        ("global_batch_size: 64", ["--train_batch_size", 2], ("auto", 2, None)),
+    ],
+)
+def test_two_ways_to_say_one_thing(tmp_path, in_file, flags, expected):
+    (tmp_path / "job.yaml").write_text(in_file)
+    config = resolve_config(settings_of("--config", tmp_path / "job.yaml", *flags), None)
+    assert (config.recompute, config.train_batch_size, config.gradient_accumulation_steps) == expected

@@ -58,8 +58,8 @@ def seen(dataset):
     return [
         (
             decode(item.image.picture).getpixel((0, 0))[0],
-            item.conditioning and decode(item.conditioning.picture).getpixel((0, 0))[1],
-            item.captions,
+            item.get("conditioning") and decode(item["conditioning"].picture).getpixel((0, 0))[1],
+            item.get("caption", ()),
         )
         for items in dataset.buckets.values()
         for item in items

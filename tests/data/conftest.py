@@ -1,29 +1,17 @@
 import pytest
 
-from shardtrain.config.schema import TrainConfig
 from shardtrain.data.dataset import load_dataset
-from shardtrain.data.samples import Needs
-from shardtrain.data.workers import Workers
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.stop import StopRequest
-from shardtrain.runtime.world import join, leave
-
-
-@pytest.fixture(scope="module")
-def workers(tmp_path_factory):
-    world = join()
-    yield Workers(world, StopRequest(world.channel, tmp_path_factory.mktemp("stop") / "STOP"))
-    leave()
+from shardtrain.utils.errors import ShardtrainError
+from tests.support.fields import config_and_fields
 
 
 @pytest.fixture
-def load(workers):
+def load(pool):
     """`load(folder, **settings)` is the data set as a ControlNet run sees it, unless `pairs` is off."""
 
-    def loaded(source=None, *, pairs=True, captions=None, **settings):
-        settings = {"seed": 0, "resolution": 16, "train_data_dir": source, **settings}
-        config = TrainConfig(**{k: str(v) if hasattr(v, "is_dir") else v for k, v in settings.items()})
-        return load_dataset(config, Needs(conditioning=pairs, captions=captions), workers)
+    def loaded(source=None, *, seed=0, **settings):
+        config, fields = config_and_fields(train_data_dir=source, **settings)
+        return load_dataset(config, fields, seed, pool, skip_bad=config.skip_bad_samples)
 
     return loaded
 

@@ -11,13 +11,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardtrain.config.schema import TrainConfig
-from shardtrain.data.batches import Precomputed, collate, updates
+from shardtrain.data.batches import Collator, updates
 from shardtrain.data.buckets import nearest_bucket
 from shardtrain.data.dataset import Dataset
 from shardtrain.data.stream import SampleStream
-from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.distributed.dims import ParallelDims
+from shardtrain.distributed.world import join
+from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import jsonl, png, write
+from tests.support.fields import config_and_fields
 from tests.support.models import noise_image, write_data
 from tests.support.runs import column, train
 
@@ -26,7 +28,16 @@ SIZES = ((16, 16), (40, 9), (16, 16), (20, 17), (9, 40), (16, 16), (16, 16))
 
 
 def stream_of(dataset, global_batch, **options):
-    return SampleStream(dataset, [], TrainConfig(**{"seed": 3, "resolution": 16, **options}), global_batch)
+    config, fields = config_and_fields(**options)
+    return SampleStream(dataset, [], fields, config, 3, global_batch)
+
+
+def collator(interpolation="lanczos"):
+    return Collator(config_and_fields()[1], interpolation)
+
+
+def alone(stream, positions, size):
+    return updates(stream, collator(), positions, size, ParallelDims(1), join())
 
 
 @pytest.fixture(scope="module")
@@ -70,20 +81,20 @@ def test_crop_and_flip_are_alike_for_an_image_and_its_conditioning(load, tmp_pat
     Image.fromarray((255 - original).repeat(2, 0).repeat(2, 1)).save(tmp_path / "b.png")
     write(tmp_path, {"metadata.jsonl": jsonl([{"image": "a.png", "conditioning_image": "b.png", "text": "a"}])})
     visits = stream_of(load(tmp_path, **buckets), 1, center_crop=False, random_flip=True).visits(range(150))
-    batch = collate(visits, 150, "nearest", Precomputed())
-    torch.testing.assert_close(batch.conditioning["pixels"], 1 - batch.images["pixels"])
-    for visit, pixels, geometry in zip(visits, batch.images["pixels"], batch.geometry.int().tolist(), strict=True):
-        left = visit.frame.corner[0]
+    batch = collator("nearest")(visits, 150)
+    torch.testing.assert_close(batch.raw["conditioning"], 1 - batch.raw["image"])
+    for visit, pixels, geometry in zip(visits, batch.raw["image"], batch.geometry.int().tolist(), strict=True):
+        left = visit.image.frame.corner[0]
         assert geometry == [height, width, 0, left, height, width - 8]
-        expected = (original[:, ::-1] if visit.frame.flip else original)[:, left : left + width - 8]
+        expected = (original[:, ::-1] if visit.image.frame.flip else original)[:, left : left + width - 8]
         np.testing.assert_allclose(pixels.permute(1, 2, 0), expected / 255, atol=1e-6)
-    assert len({(visit.frame.corner, visit.frame.flip) for visit in visits}) == 2 * 9
+    assert len({(visit.image.frame.corner, visit.image.frame.flip) for visit in visits}) == 2 * 9
 
 
 def test_caption_choice_and_dropout(load, tmp_path):
     write(tmp_path, {"a.png": png(), "metadata.jsonl": jsonl([{"image": "a.png", "text": ["a", "b", "c"]}])})
-    visits = stream_of(load(tmp_path, pairs=False), 1, proportion_empty_prompts=0.25).visits(range(2000))
-    shares = {caption: count / 2000 for caption, count in Counter(visit.caption for visit in visits).items()}
+    visits = stream_of(load(tmp_path, pairs=False), 1, pairs=False, proportion_empty_prompts=0.25).visits(range(2000))
+    shares = {caption: count / 2000 for caption, count in Counter(visit.values["caption"] for visit in visits).items()}
     assert shares == pytest.approx(dict.fromkeys(["", "a", "b", "c"], 0.25), abs=0.04)
     assert len({visit.seed for visit in visits}) == 2000
 
@@ -93,44 +104,45 @@ def test_caption_choice_and_dropout(load, tmp_path):
     kept=st.tuples(st.integers(1, 2), st.integers(1, 10), st.integers(0, 2)),
     layout=st.tuples(st.integers(1, 4), st.integers(1, 2), st.integers(1, 3)),
     resumed_at=st.integers(0, 6),
+    context=st.integers(1, 2),
 )
-def test_ranks_share_out_what_one_rank_would_see(load, workers, mixed, kept, layout, resumed_at):
+def test_ranks_share_out_what_one_rank_would_see(load, pool, mixed, kept, layout, resumed_at, context):
     """`updates` has no collective in it, so one process can take each rank's part in turn."""
     buckets = zip(load(mixed, **BUCKETS).buckets.items(), kept, strict=True)
     dataset = Dataset({size: items[:count] for (size, items), count in buckets if count}, [])
     (ranks, accumulation, size), total = layout, math.prod(layout)
 
-    def run(world, start, **options):
-        stream = stream_of(dataset, total, center_crop=False, random_flip=True, **options)
-        return list(
-            updates(stream, Precomputed(), world, options["train_batch_size"], start * total, (resumed_at + 2) * total)
-        )
-
-    alone = run(workers.world, 0, train_batch_size=total)[resumed_at:]
-    options = {"train_batch_size": size, "gradient_accumulation_steps": accumulation}
-    parts = [run(replace(workers.world, rank=rank, size=ranks), resumed_at, **options) for rank in range(ranks)]
-    for (whole,), *by_rank in zip(alone, *parts, strict=True):
+    stream, end = stream_of(dataset, total, center_crop=False, random_flip=True), (resumed_at + 2) * total
+    dims, positions = ParallelDims(ranks * context, context=context), range(resumed_at * total, end)
+    parts = [
+        list(updates(stream, collator(), positions, size, dims, replace(join(), rank=rank)))
+        for rank in range(dims.ranks)
+    ]
+    seeds = [[batch.seeds for update in part for batch in update] for part in parts]
+    assert seeds[::context] == seeds[context - 1 :: context], "the ranks of a context group share their samples"
+    for (whole,), *by_rank in zip(list(alone(stream, range(end), total))[resumed_at:], *parts[::context], strict=True):
+        assert {len(update) for update in by_rank} == {accumulation}
         pieces = [batch for forward in zip(*by_rank, strict=True) for batch in forward]
         assert [seed for batch in pieces for seed in batch.seeds] == whole.seeds
-        assert [caption for batch in pieces for caption in batch.captions] == whole.captions
-        assert torch.equal(torch.cat([batch.images["pixels"] for batch in pieces]), whole.images["pixels"])
+        assert [caption for batch in pieces for caption in batch.raw["caption"]] == whole.raw["caption"]
+        assert torch.equal(torch.cat([batch.raw["image"] for batch in pieces]), whole.raw["image"])
 
 
-def test_resuming_in_the_second_epoch_decodes_only_what_is_left(load, workers, data, monkeypatch):
+def test_resuming_in_the_second_epoch_decodes_only_what_is_left(load, pool, data, monkeypatch):
     load(data)
     decoded, real = [], Image.open
     monkeypatch.setattr(Image, "open", lambda path, **options: decoded.append(path) or real(path, **options))
-    stream = stream_of(load(data), 2, train_batch_size=2)
-    assert len(list(updates(stream, Precomputed(), workers.world, 2, 10, 14))) == 2
-    left = [picture for visit in stream.visits(range(10, 14)) for picture in visit.item[:2]]
+    stream = stream_of(load(data), 2)
+    assert len(list(alone(stream, range(10, 14), 2))) == 2
+    left = [visit.values[name].picture for visit in stream.visits(range(10, 14)) for name in ("image", "conditioning")]
     assert sorted(decoded) == sorted(picture.picture.open() for picture in left)
 
 
-def test_an_image_that_vanishes_during_the_run_is_named(load, workers, tmp_path):
-    stream = stream_of(load(write_data(tmp_path, 1)), 1, train_batch_size=1)
+def test_an_image_that_vanishes_during_the_run_is_named(load, pool, tmp_path):
+    stream = stream_of(load(write_data(tmp_path, 1)), 1)
     (tmp_path / "edges/0.png").unlink()
     with pytest.raises(ShardtrainError, match=r'"edges/0.png" not found, though it was sound at the start'):
-        next(updates(stream, Precomputed(), workers.world, 1, 0, 1))
+        next(alone(stream, range(1), 1))
 
 
 def test_buckets_smaller_than_the_batch_train_alike_on_one_rank_and_on_three(job, mixed, tmp_path):

@@ -4,11 +4,13 @@ import csv
 import io
 import logging
 import unicodedata
+from pathlib import Path
 
 import pytest
 
-from shardtrain.runtime.log import log
-from shardtrain.runtime.text import MAX_LINE_CHARACTERS
+from shardtrain import ShardtrainError
+from shardtrain.utils.log import log
+from shardtrain.utils.text import MAX_LINE_CHARACTERS, decode_lines
 from tests.data.colours import CAPTIONS, EXPECTED, jsonl, pictures, png, rows, seen, write
 
 HEADER = "file_name,conditioning_image,text"
@@ -136,12 +138,23 @@ def test_spaces_and_accents_in_paths(load, tmp_path, on_disk, written):
         ("café", "cp850"),
     ],
 )
-def test_other_code_pages_are_not_guessed(load, refusal, folder, caption, encoding):
+def test_other_code_pages_are_mentioned_and_can_be_named(load, folder, caption, encoding, caplog, monkeypatch):
+    monkeypatch.setattr(log, "propagate", True)
     write(folder, {"metadata.csv": table([{**rows()[0], "text": caption}]).encode(encoding)})
-    message = refusal(folder)
-    assert "metadata.csv, line 2" in message
-    assert "--metadata_encoding" in message
     assert seen(load(folder, metadata_encoding=encoding)) == [(0, 0, (caption,))]
+    with caplog.at_level(logging.WARNING, log.name):
+        try:
+            load(folder)
+        except ShardtrainError as error:
+            log.warning(error)
+    assert "metadata.csv" in caplog.text
+    assert "--metadata_encoding" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("caption", ["café", "50€\n", "©2024", "mañana", "½ cup", "ÀÉÎÕÜ", "!!!???", ""])
+def test_short_captions_are_never_misread(caption, encoding):
+    assert "".join(decode_lines(caption.encode(encoding), Path("a.txt"), None, advice="")) == caption
 
 
 def test_reading_as_windows_1252_is_announced(load, folder, caplog, monkeypatch):
@@ -162,8 +175,7 @@ def test_reading_as_windows_1252_is_announced(load, folder, caplog, monkeypatch)
         ("csv", "file_name,text\nimages/0.png,a\n", "Name the right one with --conditioning_image_column"),
         ("csv", HEADER, "no rows of data"),
         ("csv", "", "The file is empty"),
-        ("csv", CSV.encode("utf-16")[:-1], "damaged UTF-16"),
-        ("csv", CSV.encode() + "images/0.png,edges/0.png,thé\n".encode("cp1252"), "line 3: the file is not UTF-8"),
+        ("csv", CSV.encode("utf-16")[:-1], "neither Unicode nor cp1252 text, or damaged"),
         ("jsonl", JSONL + '{"file_name": "ima', "row 6: not valid JSON"),
         ("jsonl", JSONL + "3\n", "row 6: expected a JSON object"),
         ("jsonl", JSONL + '{"a":' * 50_000, "row 6: not valid JSON"),
@@ -191,10 +203,12 @@ def test_a_numbered_neighbour_is_not_suggested(refusal, folder):
 def test_the_line_limit(load, refusal, folder):
     write(folder, {"metadata.csv": table([{**rows()[0], "text": "a" * (MAX_LINE_CHARACTERS - 100)}])})
     assert len(seen(load(folder))[0][2][0]) == MAX_LINE_CHARACTERS - 100
-    # Sparse, and too large to read: only stopping at the limit can end this.
+    write(folder, {"metadata.csv": table([{**rows()[0], "text": "a" * MAX_LINE_CHARACTERS}])})
+    assert "line 2: longer than the limit of 1,000,000 characters" in refusal(folder)
+    # Sparse, and too large to read: only a refusal by its size can end this.
     with (folder / "metadata.csv").open("r+b") as file:
         file.truncate(1 << 40)
-    assert "line 3: longer than the limit of 1,000,000 characters" in refusal(folder)
+    assert "larger than the limit of 8 GiB" in refusal(folder)
 
 
 def test_column_flags(load, refusal, folder):

@@ -7,14 +7,13 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from shardtrain.config.schema import TrainConfig
 from shardtrain.data.dataset import load_dataset
-from shardtrain.data.samples import Needs
-from shardtrain.data.workers import Workers
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.stop import StopRequest
-from shardtrain.runtime.world import join
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.world import join
+from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import EXPECTED, jsonl, pictures, png, rows, seen, texts, write
+from tests.support.fields import config_and_fields
 from tests.support.ranks import on_ranks
 from tests.support.runs import refused, train
 
@@ -81,9 +80,11 @@ def loading(source_of_rank):
     def work():
         world, paths, real = join(), [], Image.open
         Image.open = lambda path, **options: paths.append(path) or real(path, **options)
-        config = TrainConfig(train_data_dir=str(source_of_rank(world.rank)), seed=0, skip_bad_samples=True)
+        config, fields = config_and_fields(train_data_dir=source_of_rank(world.rank))
         try:
-            dataset = load_dataset(config, Needs(True), Workers(world, StopRequest(world.channel, Path("no-stop"))))
+            dataset = load_dataset(
+                config, fields, 0, RankPool(world, StopRequest(world.channel, Path("no-stop"))), skip_bad=True
+            )
         except ShardtrainError as error:
             return str(error)
         return list(paths), dataset.skipped, seen(dataset)

@@ -9,11 +9,11 @@ from diffusers.training_utils import compute_density_for_timestep_sampling, comp
 
 from shardtrain.data.images import to_image
 from shardtrain.families.draws import Draws
+from shardtrain.families.encoders import encode_batch
 from shardtrain.families.family import Inputs
-from shardtrain.methods.loss import batch_loss
 from tests.support import models as tiny
-from tests.support.cells import cell_settings
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
+from tests.support.pairs import pair_settings
 from tests.support.reference import draw
 
 TEXT_FAMILIES = ["sd", "sdxl", "sd3", "flux"]
@@ -49,19 +49,22 @@ def assert_same_argument(name, ours, stock):
 
 @pytest.mark.parametrize("family_name", TEXT_FAMILIES)
 def test_denoiser_and_controlnet_get_what_the_stock_pipeline_gives_them(family_name, base, data):
-    method = method_for(cell_settings(family_name, "controlnet", base, data))
+    method = method_for(pair_settings(family_name, "controlnet", base, data))
     family, models = method.family, whole_models(method)
     tiny.perturbed(models["controlnet"]).eval()
     # With no spread, the pipeline's latent sample and ours are both the mean.
     encode = models["vae"].encode
     models["vae"].encode = lambda pixels: _without_spread(encode(pixels))
-    batch = random_batch(["a cat"], conditioning=True, size=(HEIGHT, WIDTH))
+    batch = random_batch(["a cat"], size=(HEIGHT, WIDTH))
     calls = record_calls(models, ("controlnet", family.denoiser))
 
-    pipeline = getattr(diffusers, family.controlnet_pipeline).from_pretrained(
+    pipeline = getattr(diffusers, method.support.pipeline).from_pretrained(
         base(family_name), **{name: models[name] for name in ("controlnet", "vae", family.denoiser)}
     )
-    arguments = {family.control_argument: to_image(batch.conditioning["pixels"][0].numpy()), "guidance_scale": 1.0}
+    arguments = {
+        method.support.pipeline_argument: to_image(batch.raw["conditioning"][0].numpy()),
+        "guidance_scale": 1.0,
+    }
     if family_name in ("sd3", "flux"):
         arguments |= {"max_sequence_length": 8, "guidance_scale": 3.5 if family_name == "flux" else 1.0}
     noisy = torch.randn(1, 4, HEIGHT // 2, WIDTH // 2)
@@ -71,11 +74,9 @@ def test_denoiser_and_controlnet_get_what_the_stock_pipeline_gives_them(family_n
 
     calls.clear()
     with torch.no_grad():
-        control = family.control_input(models, batch.conditioning, Draws([0], CPU))
-        text = family.encode_text(models, ["a cat"], CPU)
-        prediction = family.predict(
-            models, Inputs(noisy, pipeline.scheduler.timesteps[:1], text, batch.geometry, control)
-        )
+        encodings = encode_batch(family.encoders, method.fields, models, batch, CPU)
+        inputs = Inputs(noisy, pipeline.scheduler.timesteps[:1], encodings, batch.geometry)
+        prediction = method.predict(models, inputs, Draws([0], CPU))
     for name, (expected, _) in stock.items():
         for argument, value in expected.items():
             if not (argument == "joint_attention_kwargs" and not value):
@@ -93,7 +94,7 @@ def _without_spread(output):
 
 @pytest.mark.parametrize("family_name", TEXT_FAMILIES)
 def test_training_latents_are_those_inside_the_stock_pipeline(family_name, base, data):
-    family = method_for(cell_settings(family_name, "full", base, data)).family
+    family = method_for(pair_settings(family_name, "full", base, data)).family
     pipeline, seen = diffusers.DiffusionPipeline.from_pretrained(base(family_name)), {}
     decode = pipeline.vae.decode
     pipeline.vae.decode = lambda latents, **options: decode(seen.setdefault("decoded", latents), **options)
@@ -108,7 +109,7 @@ def test_training_latents_are_those_inside_the_stock_pipeline(family_name, base,
     )
     inside = pipeline._unpack_latents(seen["latents"], 16, 16, 2) if family_name == "flux" else seen["latents"]
     distribution = {"mean": seen["decoded"], "std": torch.zeros_like(inside)}
-    torch.testing.assert_close(family.clean_latents({}, distribution, Draws([0], CPU)), inside, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(family.codec.latents(distribution, Draws([0], CPU)), inside, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family_name", [*TEXT_FAMILIES, "sd_v", "unconditional"])
@@ -154,9 +155,9 @@ def test_flow_matching_samples_and_weights_as_the_stock_recipe_does(scheme, base
 @pytest.mark.parametrize("family_name", TEXT_FAMILIES)
 def test_a_micro_step_never_reads_a_value_back_from_the_device(family_name, base, data):
     """Meta tensors have no values, so any `.item()` or copy to the host raises."""
-    method = method_for(cell_settings(family_name, "controlnet", base, data))
+    method = method_for(pair_settings(family_name, "controlnet", base, data))
     models = {name: model.to("meta") for name, model in whole_models(method).items()}
-    batch_loss(method.family, models, random_batch(conditioning=True), torch.device("meta")).backward()
+    method.loss(models, random_batch(), torch.device("meta")).value.backward()
     assert any(parameter.grad is not None for parameter in models["controlnet"].parameters())
 
 
@@ -168,7 +169,7 @@ def test_every_sample_has_its_own_noise_and_timestep(base):
 
 
 def test_sdxl_caption_dropout_trains_what_the_stock_pipeline_guides_against(base, data):
-    method = method_for(cell_settings("sdxl", "controlnet", base, data))
+    method = method_for(pair_settings("sdxl", "controlnet", base, data))
     text = method.family.encode_text(whole_models(method), ["a cat", ""], CPU)
     tokens, negative, pooled, negative_pooled = diffusers.DiffusionPipeline.from_pretrained(base("sdxl")).encode_prompt(
         "a cat"
@@ -176,3 +177,11 @@ def test_sdxl_caption_dropout_trains_what_the_stock_pipeline_guides_against(base
     torch.testing.assert_close(
         text, {"tokens": torch.cat([tokens, negative]), "pooled": torch.cat([pooled, negative_pooled])}
     )
+
+
+@pytest.mark.parametrize("family_name", ["sd", "sd3"])
+def test_an_objective_takes_latents_with_a_time_axis(family_name, base):
+    objective = method_for({"pretrained_model_name_or_path": base(family_name), "method": "full"}).family.objective
+    clip = torch.randn(2, 4, 3, 2, 2)
+    as_video, as_image = (objective.noised(latents, Draws([1, 2], CPU)) for latents in (clip, clip.flatten(2, 3)))
+    assert torch.equal(as_video.noisy.flatten(2, 3), as_image.noisy)

@@ -4,7 +4,7 @@ import torch
 
 from shardtrain.cli import main
 from tests.support import models
-from tests.support.cells import cell_settings
+from tests.support.pairs import pair_settings
 from tests.support.runs import assert_identical, assert_same_training, column, stored, stored_group, train
 
 
@@ -19,7 +19,7 @@ def test_the_result_is_a_whole_pipeline_whose_frozen_parts_are_the_originals(bas
         "mixed_precision": "bf16",
         "output_dir": tmp_path / "out",
     }
-    train({**cell_settings("sd3", "full", base, data), **settings})
+    train({**pair_settings("sd3", "full", base, data), **settings})
 
     original, result = (diffusers.DiffusionPipeline.from_pretrained(path) for path in (base("sd3"), tmp_path / "out"))
     for name in ("vae", "text_encoder_3"):
@@ -39,7 +39,7 @@ def test_sd3_trains_without_its_t5(base, data, tmp_path):
     validation = {"validation_prompt": "cat", "validation_inference_steps": 1, "num_validation_images": 1}
     train(
         {
-            **cell_settings("sd3", "full", base, data),
+            **pair_settings("sd3", "full", base, data),
             "pretrained_model_name_or_path": source,
             "output_dir": tmp_path / "out",
             **validation,
@@ -71,7 +71,7 @@ def test_an_unconditional_model_is_made_from_a_config_alike_at_any_rank_count(ba
 
 def test_parameters_that_never_get_a_gradient_train_save_and_resume(base, data, tmp_path):
     settings = {
-        **cell_settings("flux", "controlnet", base, data),
+        **pair_settings("flux", "controlnet", base, data),
         "num_single_layers": 0,
         "checkpointing_steps": 1,
         "output_dir": tmp_path,

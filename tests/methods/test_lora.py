@@ -5,8 +5,8 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 
 from shardtrain import ShardtrainError
-from tests.support.cells import cell_settings
 from tests.support.inprocess import method_for, whole_models
+from tests.support.pairs import pair_settings
 from tests.support.runs import assert_identical, refused, stored, stored_group, train
 
 LAYERS = ["to_q,to_v", "to_out.0", "conv1", "conv_shortcut", "proj_in", "ff.net.2"]
@@ -36,7 +36,7 @@ def trained_models(settings, checkpoint):
 @pytest.mark.parametrize("dora", [False, True])
 def test_every_module_loads_at_its_trained_strength_with_or_without_the_header(base, data, tmp_path, dora):
     settings = {
-        **cell_settings("sd", "lora", base, data),
+        **pair_settings("sd", "lora", base, data),
         "lora_layers": LAYERS,
         "use_dora": dora,
         "output_kohya_format": not dora,
@@ -63,7 +63,7 @@ def test_every_module_loads_at_its_trained_strength_with_or_without_the_header(b
 @pytest.mark.parametrize("dora", [False, True])
 def test_a_new_adapter_changes_nothing(base, data, dora):
     models = whole_models(
-        method_for({**cell_settings("sd", "lora", base, data), "lora_layers": tuple(LAYERS), "use_dora": dora})
+        method_for({**pair_settings("sd", "lora", base, data), "lora_layers": tuple(LAYERS), "use_dora": dora})
     )
     stock = diffusers.DiffusionPipeline.from_pretrained(base("sd"))
     torch.testing.assert_close(outputs(models["unet"], models["text_encoder"]), outputs(stock.unet, stock.text_encoder))
@@ -73,7 +73,7 @@ def test_a_new_adapter_changes_nothing(base, data, dora):
 
 @pytest.mark.parametrize("family", ["sdxl", "flux"])
 def test_training_starts_from_an_existing_lora(base, data, tmp_path, family):
-    settings = cell_settings(family, "lora", base, data)
+    settings = pair_settings(family, "lora", base, data)
     kohya = family == "sdxl"
     train({**settings, "rank": 3, "output_dir": tmp_path / "first", "output_kohya_format": kohya}, ranks=1)
     source = tmp_path / "first" / ("pytorch_lora_weights_kohya.safetensors" if kohya else "")
@@ -93,7 +93,7 @@ def test_training_starts_from_an_existing_lora(base, data, tmp_path, family):
 
 def test_dropout_resumes_bit_identically_and_the_text_encoder_has_its_own_rate(base, data, tmp_path):
     settings = {
-        **cell_settings("sd", "lora", base, data),
+        **pair_settings("sd", "lora", base, data),
         "lora_dropout": 0.3,
         "checkpointing_steps": 1,
         "output_dir": tmp_path,
@@ -114,4 +114,4 @@ def test_dropout_resumes_bit_identically_and_the_text_encoder_has_its_own_rate(b
 
 def test_a_layer_name_that_matches_nothing_is_refused(base, data):
     with pytest.raises(ShardtrainError, match=r'"to_qq".*did you mean "to_q"'):
-        whole_models(method_for({**cell_settings("sd", "lora", base, data), "lora_layers": ("to_k", "to_qq")}))
+        whole_models(method_for({**pair_settings("sd", "lora", base, data), "lora_layers": ("to_k", "to_qq")}))

@@ -1,32 +1,32 @@
+from contextlib import contextmanager
+
 import diffusers
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from shardtrain import ShardtrainError
-from shardtrain.training import loop
-from tests.support.cells import WORD, cell_settings
+from shardtrain.training.hooks import add_update_hook
 from tests.support.inprocess import CPU, method_for, whole_models
+from tests.support.pairs import WORD, pair_settings
 from tests.support.runs import stored, train
 
 
 def test_only_the_new_rows_train_and_have_optimizer_state(base, data, tmp_path):
-    def compare_tables_at_the_end(rank):
-        step = loop.train_step
-
-        def checked(state, *arguments):
-            result = step(state, *arguments)
-            table = state.models.loaded["text_encoder"].embeddings.token_embedding.base_layer.weight
-            assert torch.equal(table.full_tensor(), original)
-            assert not any(state.models.loaded[name].training for name in ("unet", "vae"))
-            return result
-
-        loop.train_step = checked
+    @contextmanager
+    def compare_tables(state):
+        yield
+        table = state.models.loaded["text_encoder"].embeddings.token_embedding.base_layer.weight
+        assert torch.equal(table.full_tensor(), original)
+        assert not any(state.models.loaded[name].training for name in ("unet", "vae"))
 
     pipeline = diffusers.DiffusionPipeline.from_pretrained(base("sd"))
     original = pipeline.text_encoder.get_input_embeddings().weight.detach().clone()
     settings = {"num_vectors": 3, "adam_weight_decay": 0.5, "gradient_checkpointing": True, "output_dir": tmp_path}
-    train({**cell_settings("sd", "textual_inversion", base, data), **settings}, before=compare_tables_at_the_end)
+    train(
+        {**pair_settings("sd", "textual_inversion", base, data), **settings},
+        before=lambda rank: add_update_hook(compare_tables),
+    )
 
     assert sorted(tuple(tensor.shape) for tensor in stored(tmp_path / "checkpoint-3").values()) == [(), *[(3, 16)] * 3]
     learned = load_file(tmp_path / "learned_embeds.safetensors")[WORD]
@@ -36,8 +36,8 @@ def test_only_the_new_rows_train_and_have_optimizer_state(base, data, tmp_path):
 
 
 def test_a_new_word_starts_as_its_initializer(base, data):
-    method = method_for(cell_settings("sdxl", "textual_inversion", base, data))
-    models, caption = whole_models(method), method.needs().captions[0]
+    method = method_for(pair_settings("sdxl", "textual_inversion", base, data))
+    models, caption = whole_models(method), method.fields[-1].fixed[0]
     new, known = (
         method.family.encode_text(models, [text], CPU) for text in (caption, caption.replace(f"{WORD} {WORD}_1", "a a"))
     )
@@ -57,4 +57,4 @@ def test_a_new_word_starts_as_its_initializer(base, data):
 )
 def test_unusable_words_are_refused(base, data, settings, message):
     with pytest.raises(ShardtrainError, match=message):
-        whole_models(method_for({**cell_settings("sd", "textual_inversion", base, data), **settings}))
+        whole_models(method_for({**pair_settings("sd", "textual_inversion", base, data), **settings}))

@@ -6,28 +6,30 @@ from functools import cache
 import diffusers
 import pytest
 import torch
-import torch.distributed as dist
 from torch import profiler
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from benchmarks.architectures import write_pipeline
 from shardtrain.cli import main
+from shardtrain.commands.plan import planned_job
+from shardtrain.distributed import device
 from shardtrain.planning.auto import choose_layout, predictions
-from shardtrain.planning.choice import Cluster
+from shardtrain.planning.estimator import Estimator
+from shardtrain.planning.job import Cluster
 from shardtrain.planning.layout import Layout
-from shardtrain.planning.plan import estimator_for
 from shardtrain.planning.tracing import Tracer
-from shardtrain.runtime import device
 from shardtrain.sharding.shards import local_bytes
-from shardtrain.training.hooks import update_hooks
-from shardtrain.training.optimizer import Optimizer
-from shardtrain.training.state import TrainState
-from tests.runtime.faults import before_calls
+from shardtrain.training.hooks import add_update_hook
 from tests.support import models
+from tests.support.faults import before_calls
 from tests.support.runs import COMMON, flags, train
+from tests.support.traffic import Traffic
 
 GIB = 2**30
+
+
+def estimator_for(settings, cluster):
+    job, config = planned_job(settings, cluster)
+    return Estimator(job, config, cluster), config
 
 
 @pytest.fixture(scope="module")
@@ -38,19 +40,6 @@ def mid_size(tmp_path_factory):
     pipeline.register_modules(unet=models.unet(block_out_channels=(64, 128)))
     pipeline.save_pretrained(folder)
     return folder
-
-
-class Traffic(TorchDispatchMode):
-    """Adds up what a rank sends in the collectives that really run, if they were rings."""
-
-    sent_bytes = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "c10d" and "broadcast" not in func.__name__:
-            ranks = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject))).size()
-            whole = max(tensor.nbytes for tensor in tree_leaves(args) if isinstance(tensor, torch.Tensor))
-            self.sent_bytes += whole * (ranks - 1) / ranks * (2 if "allreduce" in func.__name__ else 1)
-        return func(*args, **(kwargs or {}))
 
 
 def measure_updates(rank):
@@ -77,7 +66,7 @@ def measure_updates(rank):
         print(f"\nmeasured resident {weights + rest}")
         print(f"measured extra {torch.tensor([e.nbytes() for e in events]).cumsum(0).max()}")
 
-    update_hooks.append(measured)
+    add_update_hook(measured)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +90,7 @@ def test_predictions_are_within_a_tenth_of_a_real_run(mid_size, data, tmp_path, 
     settings = {**COMMON, "pretrained_model_name_or_path": str(mid_size), "resolution": 48, **settings}
     output = train({**settings, "train_data_dir": data, "output_dir": tmp_path}, before=measure_updates)
     measured = {name: int(value) for name, value in re.findall(r"measured (\w+) (\d+)", output)}
-    predicted = next(predictions(estimator_for({**settings, "report_to": ()}, Cluster(2, 2, GIB))))
+    predicted = next(predictions(*estimator_for({**settings, "report_to": ()}, Cluster(2, 2, GIB))))
     print("predicted / measured peak:", predicted.peak / (measured["resident"] + measured["extra"]))
     assert predicted.held.resident == pytest.approx(measured["resident"], rel=0.01)
     assert predicted.peak == pytest.approx(measured["resident"] + measured["extra"], rel=0.1)
@@ -110,26 +99,21 @@ def test_predictions_are_within_a_tenth_of_a_real_run(mid_size, data, tmp_path, 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_each_rank_holds_its_share_of_weights_gradients_optimizer_and_ema(mid_size, data, tmp_path, ranks):
-    def report_shares(rank):
-        step, parts = Optimizer.step, TrainState.parts
+    def share(name, tensors):
+        print(f"\nshare {name} {sum(map(local_bytes, tensors)) / sum(t.nbytes for t in tensors)}")
 
-        def share(name, tensors):
-            print(f"\nshare {name} {sum(map(local_bytes, tensors)) / sum(t.nbytes for t in tensors)}")
-
-        def stepping(optimizer, gradients, *arguments):
-            whole = sum(parameter.numel() for parameter in optimizer._weights.parameters.values())
-            print(f"\nshare gradients {sum(gradient.numel() for gradient in gradients.values()) / whole}")
-            step(optimizer, gradients, *arguments)
-
-        def saving(state):
-            for name in ("unet", "controlnet"):
-                share(name, list(state.models.loaded[name].parameters()))
-            for group in ("optimizer", "ema"):
-                members = [part for name, part in parts(state).items() if name.startswith(group)]
-                print(f"\nshare {group} {sum(p.rows.numel() for p in members) / sum(p.shape.numel() for p in members)}")
-            return parts(state)
-
-        Optimizer.step, TrainState.parts = stepping, saving
+    @contextmanager
+    def report_shares(state):
+        take, whole = state.parallel.take_gradients, sum(p.numel() for p in state.parallel.parameters.values())
+        gradients = {}
+        state.parallel.take_gradients = lambda: gradients.update(take()) or gradients
+        yield
+        print(f"\nshare gradients {sum(gradient.numel() for gradient in gradients.values()) / whole}")
+        for name in ("unet", "controlnet"):
+            share(name, list(state.models.loaded[name].parameters()))
+        for group in ("optimizer", "ema"):
+            members = [part for name, part in state.parts().items() if name.startswith(group)]
+            print(f"\nshare {group} {sum(p.rows.numel() for p in members) / sum(p.shape.numel() for p in members)}")
 
     settings = {
         "pretrained_model_name_or_path": mid_size,
@@ -137,7 +121,11 @@ def test_each_rank_holds_its_share_of_weights_gradients_optimizer_and_ema(mid_si
         "output_dir": tmp_path,
         "use_ema": True,
     }
-    output = train({**settings, "max_train_steps": 1, "train_batch_size": 1}, ranks, before=report_shares)
+    output = train(
+        {**settings, "max_train_steps": 1, "train_batch_size": 1},
+        ranks,
+        before=lambda rank: add_update_hook(report_shares),
+    )
     shares = re.findall(r"share \w+ ([\d.]+)", output)
     assert [float(share) for share in shares] == pytest.approx([1 / ranks] * 5 * ranks, rel=0.05)
 
@@ -164,8 +152,8 @@ def chosen(sd15, monkeypatch):
         return estimator_for({**sd15, "validation_prompt": ("a",), **settings}, Cluster(ranks, 8, GIB))
 
     def choose(gib, ranks=8, earlier=None, **settings):
-        estimator(ranks, **settings).cluster = Cluster(ranks, 8, int(gib * GIB))
-        return choose_layout(estimator(ranks, **settings), earlier)[0]
+        estimator(ranks, **settings)[0].cluster = Cluster(ranks, 8, int(gib * GIB))
+        return choose_layout(*estimator(ranks, **settings), earlier)[0]
 
     return choose
 
@@ -203,7 +191,7 @@ def test_a_global_batch_gets_the_largest_micro_batch_that_fits(chosen):
 
 
 def test_the_stand_in_for_sd_15_has_its_published_size(sd15):
-    estimator = estimator_for({**sd15, "method": "full", "mixed_precision": "no"}, Cluster(1, 1, GIB))
+    estimator, _ = estimator_for({**sd15, "method": "full", "mixed_precision": "no"}, Cluster(1, 1, GIB))
     assert estimator.held(Layout("none", False)).gradients == 4 * 859_520_964
 
 

@@ -10,10 +10,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import shardtrain
-from shardtrain.runtime.hub import ModelLocation
-from shardtrain.sharding.building import InitRecorder, pretrained_blueprint
+from shardtrain.sharding.blueprint import InitRecorder, pretrained_blueprint
+from shardtrain.sharding.lazy_weights import file_weights
 from shardtrain.sharding.shards import local_bytes
-from shardtrain.sharding.weights import file_weights
+from shardtrain.utils.model_location import ModelLocation
 from tests.support import models
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, stored_group, train

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import shardtrain
-from shardtrain.checkpoint.gather import gather
+from shardtrain.export.gather import gather
 from shardtrain.sharding.shards import local_bytes
 from tests.sharding.test_summon import picture
 from tests.support import models

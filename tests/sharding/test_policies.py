@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from shardtrain import ShardtrainError, block_policy, class_policy, size_policy
-from shardtrain.sharding.building import empty_model
+from shardtrain.sharding.blueprint import empty_model
 from shardtrain.sharding.policies import select_units
 from tests.support import models
 

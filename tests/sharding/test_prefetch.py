@@ -3,10 +3,10 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 import shardtrain
-from shardtrain.planning.meter import metering
 from shardtrain.sharding.prefetch import learning_prefetch_order
 from tests.support import models
 from tests.support.ranks import on_ranks
+from tests.support.traffic import Traffic
 
 
 def test_the_frozen_denoisers_first_gather_starts_within_the_controlnet(base, start_controlnet):
@@ -19,7 +19,7 @@ def test_the_frozen_denoisers_first_gather_starts_within_the_controlnet(base, st
 
         def gathers():
             """How many by the end of the ControlNet, of the forward pass and of the backward pass."""
-            with metering() as meter:
+            with Traffic() as meter:
                 down, middle = controlnet(*inputs, torch.rand(1, 3, 16, 16), return_dict=False)
                 counts = [meter.gathers]
                 output = unet(*inputs, down_block_additional_residuals=down, mid_block_additional_residual=middle)
@@ -47,7 +47,7 @@ def test_a_unit_inside_a_stage_with_several_outputs_is_gathered_once_a_pass(star
 
         with learning_prefetch_order([controlnet]):
             run()
-        with metering() as meter:
+        with Traffic() as meter:
             run()
         return meter.gathers, sum(isinstance(module, FSDPModule) for module in controlnet.modules())
 

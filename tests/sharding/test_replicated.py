@@ -1,13 +1,15 @@
 """Data parallelism without FSDP."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given, strategies
 from torch import nn
 
-from shardtrain.runtime import host_buffers
-from shardtrain.runtime.world import join
+from shardtrain.distributed import host_buffers
+from shardtrain.distributed.world import join
 from shardtrain.sharding.replica_share import assign_owners
 from shardtrain.sharding.replicated import Replicated
 from tests.support.ranks import on_ranks
@@ -38,12 +40,10 @@ def test_gradients_are_averaged_in_fp32_while_the_backward_pass_runs(dtype):
         )[1]
         for _ in range(2):
             events.clear()
-            with parallel.computing():
-                for seed in (world.rank, world.rank + 2):
-                    parallel.accumulate(
-                        lambda seed=seed: loss_of(model, seed, dtype, lambda _: events.append("nearly done")),
-                        is_last=seed > 1,
-                    )
+            seeds = (world.rank, world.rank + 2)
+            parallel.accumulate_gradients(
+                [partial(loss_of, model, seed, dtype, lambda _: events.append("nearly done")) for seed in seeds]
+            )
             gradients = parallel.take_gradients()
         return gradients, list(events), {parameter.dtype for parameter in model.parameters()}
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.runtime.faults import hooked_environment, open_gate, waiting
 from tests.slurm.cluster import running_cluster
+from tests.support.faults import hooked_environment, open_gate, waiting
 from tests.support.runs import COMMON, assert_identical, column, flags, stored, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -106,7 +106,7 @@ def test_a_preempted_job_saves_but_does_not_requeue_past_its_allowance(cluster, 
 
 def test_a_failing_job_restarts_in_place_and_then_stays_failed_though_it_was_warned(cluster, settings, tmp_path):
     hook = "before_updates(lambda step: step == 3 and (pause(folder / 'gate'), os.environ['RANK'] == '1' and 1 / 0))"
-    hook += "\nfrom shardtrain.runtime.stop import StopRequest\nStopRequest.noticed = lambda self: False"
+    hook += "\nfrom shardtrain.distributed.stop import StopRequest\nStopRequest.noticed = lambda self: False"
     job = submit(cluster, {**settings, "checkpointing_steps": 2}, tmp_path, hook, env={"PET_MAX_RESTARTS": "1"})
     job.wait_until(lambda: len(waiting(tmp_path / "gate")) == 2)
     cluster.run("scancel", "--batch", "--signal", "USR1", job.number)
@@ -119,7 +119,7 @@ def test_a_failing_job_restarts_in_place_and_then_stays_failed_though_it_was_war
 
 
 def test_a_job_that_finishes_after_its_warning_does_not_requeue(cluster, settings, tmp_path):
-    hook = "from shardtrain.training import output\n"
+    hook = "from shardtrain.training.output import folder as output\n"
     hook += "before_calls(output, 'write_result', lambda *_: pause(folder / 'gate'))"
     job = submit(cluster, settings, tmp_path, hook)
     job.wait_until(lambda: waiting(tmp_path / "gate"))

@@ -2,38 +2,41 @@
 
 import torch
 
+from shardtrain.config.schema import ModelSource, group_from
 from shardtrain.data.batches import Batch
-from shardtrain.methods.recipe import complete_config, family_of, find_base_model, make_blueprints, make_method
-from shardtrain.planning.applying import trains
-from shardtrain.sharding.loading import materialize, set_storage_dtypes
+from shardtrain.families.base_model import find_base_model
+from shardtrain.sharding.loading import materialize
+from shardtrain.sharding.shards import trains
+from shardtrain.sharding.transforms import Placement, apply_transforms
+from shardtrain.training.setup.settings import family_of, make_method, resolve_config
 
 CPU = torch.device("cpu")
 
 
-def method_for(settings):
+def config_and_method(settings):
     settings = {name: str(value) if hasattr(value, "parts") else value for name, value in settings.items()}
-    settings = {"seed": 0, "resolution": 16, **settings}
-    base = find_base_model(settings)
-    return make_method(complete_config(settings, family_of(base, settings.get("method", "controlnet"))), base)
+    base = find_base_model(group_from(ModelSource, settings))
+    config = resolve_config({"resolution": 16, **settings}, family_of(base))
+    return config, make_method(config, base, config.seed or 0)
 
 
-def whole_models(method):
+def method_for(settings):
+    return config_and_method(settings)[1]
+
+
+def whole_models(method, recompute="off"):
     models = {}
-    for name, blueprint in make_blueprints(method).items():
-        set_storage_dtypes(blueprint.model, frozen=method.family.storage_dtype(name))
+    for name, blueprint in method.make_blueprints().items():
+        mode = recompute if trains(blueprint.model) or name == method.family.denoiser else "off"
+        apply_transforms(blueprint.model, Placement(method.family.storage_dtype(name), mode))
         materialize(blueprint, CPU)
-        models[name] = blueprint.model.train(trains(blueprint.model))
+        models[name] = blueprint.model
     return models
 
 
-def random_batch(captions=("a cat", "a dog"), *, conditioning=False, size=(16, 16)):
+def random_batch(captions=("a cat", "a dog"), *, size=(16, 16)):
+    """It has every field that a built-in method reads."""
     generator, count = torch.Generator().manual_seed(0), len(captions)
-
-    def pixels():
-        return {"pixels": torch.randint(256, (count, 3, *size), generator=generator) / 255}
-
+    raw = {name: torch.randint(256, (count, 3, *size), generator=generator) / 255 for name in ("image", "conditioning")}
     geometry = torch.tensor([[*size, 0, 0, *size]] * count, dtype=torch.float32)
-    weights = torch.full((count,), 1 / count)
-    return Batch(
-        pixels(), pixels() if conditioning else None, list(captions), None, geometry, list(range(count)), weights
-    )
+    return Batch({**raw, "caption": list(captions)}, {}, geometry, list(range(count)), torch.full((count,), 1 / count))

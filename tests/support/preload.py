@@ -5,7 +5,7 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from shardtrain.training.libraries import quiet_libraries
+from shardtrain.commands.libraries import quiet_libraries
 
 quiet_libraries()
 
@@ -15,10 +15,10 @@ import torch.utils.tensorboard  # noqa: E402, F401
 import transformers  # noqa: E402
 
 import shardtrain.training.run  # noqa: E402, F401
-from shardtrain.families import FAMILIES  # noqa: E402
+from shardtrain.families.registry import FAMILIES  # noqa: E402
 
 for family in FAMILIES:
-    for name in filter(None, (family.pipeline, family.controlnet_pipeline)):
+    for name in [family.pipeline, *(support.pipeline for support in family.supports if hasattr(support, "pipeline"))]:
         getattr(diffusers, name)
 _ = transformers.T5EncoderModel, transformers.CLIPTextModel
 # Otherwise a rank's first garbage collection copies every page of what it has inherited.

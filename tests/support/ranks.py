@@ -14,7 +14,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from shardtrain.runtime.world import leave
+from shardtrain.distributed.world import leave
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])

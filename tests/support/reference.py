@@ -13,7 +13,7 @@ from diffusers.training_utils import EMAModel, compute_snr
 from PIL import Image
 
 from shardtrain.data.order import SampleOrder
-from shardtrain.runtime.seeds import derive_seed
+from shardtrain.utils.seeds import derive_seed
 
 
 def draw(seeds, purpose, function, *arguments):

@@ -11,10 +11,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardtrain.training import progress, step
-from shardtrain.training.hooks import update_hooks
+from shardtrain.training import progress
+from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.progress import Progress
-from tests.support.cells import cell_settings, validation_settings
+from tests.support.faults import alter_losses
+from tests.support.pairs import pair_settings, validation_settings
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
 
 
@@ -37,7 +38,7 @@ def probe_dtypes(rank):
                 print("probe", name, "trained" if trained else "frozen", dtype)
         return Reductions()
 
-    update_hooks.append(probe)
+    add_update_hook(probe)
 
 
 def probes(output):
@@ -67,7 +68,7 @@ def test_mixed_precision_on_one_and_two_ranks(job, data, tmp_path, precision, dt
 )
 def test_fp16_step_validate_step_resume_step(base, data, tmp_path, family, method, frozen):
     settings = {
-        **cell_settings(family, method, base, data),
+        **pair_settings(family, method, base, data),
         **validation_settings(family, method, data),
         "mixed_precision": "fp16",
         "shard_frozen": frozen,
@@ -144,15 +145,15 @@ def test_bf16_flux_keeps_rotary_tables_and_timesteps_in_fp32_with_and_without_ch
             "gradient_checkpointing": checkpointing,
             "output_dir": tmp_path / str(checkpointing),
         }
-        output = train({**cell_settings("flux", "full", base, data), **settings, "max_train_steps": 1}, before=probe)
+        output = train({**pair_settings("flux", "full", base, data), **settings, "max_train_steps": 1}, before=probe)
         assert probes(output) == {"FluxTransformerBlock float32", "FluxTransformer2DModel float32"}
     assert_identical(stored(tmp_path / "True/checkpoint-1"), stored(tmp_path / "False/checkpoint-1"))
 
 
 def poison_rank_1(steps):
     def plant(rank):
-        loss, calls = step.batch_loss, iter(range(1, 1000))
-        step.batch_loss = lambda *arguments: loss(*arguments) * (math.nan if next(calls) in steps and rank == 1 else 1)
+        calls = iter(range(1, 1000))
+        alter_losses(lambda loss, batch: loss * (math.nan if next(calls) in steps and rank == 1 else 1))
 
     return plant
 

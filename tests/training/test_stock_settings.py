@@ -10,8 +10,8 @@ import torch
 from diffusers.optimization import get_scheduler
 from safetensors.torch import load_file
 
-from shardtrain.training import step
-from tests.support.cells import validation_settings
+from tests.support.faults import alter_losses
+from tests.support.pairs import validation_settings
 from tests.support.reference import train_controlnet
 from tests.support.runs import COMMON, assert_same_training, column, stored_group, train
 
@@ -48,13 +48,7 @@ def test_the_printed_snippet_predicts_what_was_trained(job, data):
 
 
 def show_captions(rank):
-    loss = step.batch_loss
-
-    def shown(family, models, batch, device):
-        print(*(f"\ncaption: {caption}\n" for caption in batch.captions))
-        return loss(family, models, batch, device)
-
-    step.batch_loss = shown
+    alter_losses(lambda loss, batch: print(*(f"\ncaption: {caption}\n" for caption in batch.raw["caption"])) or loss)
 
 
 @pytest.mark.parametrize(("caption_column", "expected"), [("text", {"a cat", "sks"}), (None, {"sks"})])
@@ -74,8 +68,7 @@ def test_a_named_caption_column_wins_over_the_instance_prompt(base, data, tmp_pa
 
 def test_tf32_is_allowed_and_follows_fp32(job):
     def show_precision(rank):
-        loss = step.batch_loss
-        step.batch_loss = lambda *arguments: print(f"<{torch.get_float32_matmul_precision()}>") or loss(*arguments)
+        alter_losses(lambda loss, batch: print(f"<{torch.get_float32_matmul_precision()}>") or loss)
 
     assert "<high>" in train({**job, "allow_tf32": True}, before=show_precision)
     reference = train_controlnet({**COMMON, **job}, 4)

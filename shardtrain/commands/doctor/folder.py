@@ -7,10 +7,10 @@ from pathlib import Path
 
 from shardtrain.commands.doctor.finding import Finding
 from shardtrain.commands.doctor.ranks import rank_names
-from shardtrain.runtime.errors import first_few
-from shardtrain.runtime.files import appearing_whole, sync
-from shardtrain.runtime.shared import appears, hosts_without
-from shardtrain.runtime.world import World
+from shardtrain.distributed.shared_folders import appears, ranks_not_sharing
+from shardtrain.distributed.world import World
+from shardtrain.utils.errors import first_few
+from shardtrain.utils.files import atomic_write, sync
 
 _MOST_BYTES_A_RANK, _MOST_BYTES = 64 << 20, 4 << 30
 # Below this, not even an SD ControlNet's checkpoint is written within the batch script's warning.
@@ -19,9 +19,11 @@ _LEAST_BYTES_A_SECOND = 15e6
 
 def check_sharing(folder: Path, world: World) -> Finding:
     """Every rank must call this, as it must the checks below."""
-    if strangers := hosts_without(folder, world.channel):
+    if hosts_without_folder := ranks_not_sharing(folder, world.channel):
         advice = "Put --output_dir on a file system that all nodes share, and mount it at one path in any container."
-        return Finding(str(folder), [f"{first_few(strangers)} cannot see what rank 0 writes there. {advice}"])
+        return Finding(
+            str(folder), [f"{first_few(hosts_without_folder)} cannot see what rank 0 writes there. {advice}"]
+        )
     return Finding(f"all ranks see {folder}")
 
 
@@ -68,7 +70,7 @@ def check_renames(folder: Path, world: World) -> Finding:
 
     def publish() -> str | None:
         try:
-            with appearing_whole(marker.parent) as scratch:
+            with atomic_write(marker.parent) as scratch:
                 scratch.mkdir()
                 (scratch / marker.name).touch()
         except OSError as error:

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from shardtrain.commands.doctor.finding import Finding
 from shardtrain.commands.doctor.ranks import rank_names
-from shardtrain.runtime import device as devices
-from shardtrain.runtime.errors import first_few
-from shardtrain.runtime.private import all_gather_flat, reduce_scatter_flat
-from shardtrain.runtime.world import World
+from shardtrain.distributed import device as devices
+from shardtrain.distributed.world import World
+from shardtrain.utils.errors import first_few
+from shardtrain.utils.torch_internals import all_gather_flat, reduce_scatter_flat
 
 _ADAPTERS = Path("/sys/class/infiniband")
 # NCCL logs each connection, such as "Channel 00/0 : 8[0] -> 0[0] [receive] via NET/IB/0/GDRDMA".

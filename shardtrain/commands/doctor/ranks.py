@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from shardtrain.commands.doctor.finding import Finding
-from shardtrain.runtime import device as devices
-from shardtrain.runtime.errors import first_few
-from shardtrain.runtime.world import World
-from shardtrain.training.preflight import software_versions
+from shardtrain.distributed import device as devices
+from shardtrain.distributed.world import World
+from shardtrain.training.setup.preflight import software_versions
+from shardtrain.utils.errors import first_few
 
 # Beyond the sockets to every other rank, for the libraries, the data and the loader's workers.
 _SPARE_FILES, _FILES_A_RANK = 256, 4

@@ -14,9 +14,9 @@ from shardtrain.commands.doctor.finding import Finding
 from shardtrain.config.parsing import Settings, to_yaml
 from shardtrain.demo.circles import SIZE, circles, write_dataset
 from shardtrain.demo.miniature import untrained_pipeline
-from shardtrain.runtime.log import silenced
-from shardtrain.runtime.world import World
+from shardtrain.distributed.world import World
 from shardtrain.training.run import train
+from shardtrain.utils.log import silenced
 
 _STEPS = 4
 # Of the distance that the weights moved. Rounding gives about 1e-5, and one rank's lost gradients over 1e-1.

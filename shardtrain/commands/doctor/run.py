@@ -10,10 +10,10 @@ from typing import Any
 
 from shardtrain.commands.doctor import folder, network, ranks, rehearsal
 from shardtrain.commands.doctor.finding import Finding
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import appearing_whole, scratch_path, write_json
-from shardtrain.runtime.log import show_messages
-from shardtrain.runtime.world import World, join
+from shardtrain.distributed.world import World, join
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import atomic_write, scratch_path, write_json
+from shardtrain.utils.log import show_messages
 
 REPORT = "doctor.json"
 # No check takes a tenth of this, and a hang is what a user most needs to hear of.
@@ -75,7 +75,7 @@ class _Report:
     def _write(self, *, passed: bool) -> None:
         def write() -> None:
             try:
-                with appearing_whole(self._path) as scratch:
+                with atomic_write(self._path) as scratch:
                     write_json(scratch, {"passed": passed, "ranks": self._world.size, "checks": self._checks})
             except OSError as error:
                 raise ShardtrainError(f"cannot write {self._path}: {error.strerror}. See --output_dir.") from error

@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
-from shardtrain.config.schema import TrainConfig
-from shardtrain.data.samples import Listing, Needs
-from shardtrain.data.sources.folders import files_in, images_among, list_folder, with_conditioning
+from shardtrain.config.schema import DataSource, TrainConfig
+from shardtrain.data.fields import Fields, extra_pictures
+from shardtrain.data.samples import Listing
+from shardtrain.data.sources.folders import files_in, images_among, list_folder, with_pictures_from
 from shardtrain.data.sources.metadata import METADATA_NAMES, list_metadata
 from shardtrain.data.sources.tables import is_table, list_table
 from shardtrain.data.sources.tars import TAR_SUFFIXES, list_tars
-from shardtrain.data.workers import Workers
-from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.utils.errors import ShardtrainError
 
 
-def source_name(config: TrainConfig) -> str:
+def source_name(config: DataSource) -> str:
     others = [name for name in (config.dataset_name, config.jsonl_for_train, config.instance_data_dir) if name]
     if len(others) > 1 or (config.instance_data_dir and config.train_data_dir):
         raise ShardtrainError(
@@ -23,34 +24,35 @@ def source_name(config: TrainConfig) -> str:
     return name
 
 
-def list_samples(config: TrainConfig, needs: Needs, workers: Workers) -> Listing:
+def list_samples(config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
     """A collective."""
     name = source_name(config)
     path = Path(name)
     # A local folder of images is read here even when it is given as a data set, as the stock scripts allow.
-    with workers.together():
+    with pool.together():
         if not config.dataset_name and not path.exists():
             raise ShardtrainError(f"the training data {path} does not exist")
         folder = path / "train" if (path / "train").is_dir() else path
         metadata = _metadata_file(path)
-        tars = [] if metadata else _tars(folder, config)
+        tars = [] if metadata else _tars(folder, config, fields)
         is_folder = path.is_dir() and not (metadata or is_table(path, config))
-    workers.require_same((metadata is None, len(tars), is_folder), name)
+    pool.require_same((metadata is None, len(tars), is_folder), name)
 
     if tars:
-        listing = list_tars(tars, config, needs, workers)
+        listing = list_tars(tars, config, fields, pool)
     elif is_folder:
-        return list_folder(folder, config, needs, workers)
+        return list_folder(folder, config, fields, pool)
     else:
-        with workers.together():
+        with pool.together():
             if metadata:
-                listing = list_metadata(metadata, _roots(metadata, path, config), config, needs)
+                listing = list_metadata(metadata, _roots(metadata, path, config), config, fields)
             else:
-                listing = list_table(name, config, needs)
-    with workers.together():
-        if config.conditioning_data_dir and needs.conditioning:
-            return with_conditioning(listing, Path(config.conditioning_data_dir))
-        return listing
+                listing = list_table(name, config, fields)
+    with pool.together():
+        for field in extra_pictures(fields):
+            if field.folder:
+                listing = with_pictures_from(Path(field.folder), field, listing)
+    return listing
 
 
 def _metadata_file(source: Path) -> Path | None:
@@ -77,10 +79,10 @@ def _roots(metadata: Path, source: Path, config: TrainConfig) -> tuple[Path, ...
     return tuple(dict.fromkeys(Path(root) for root in roots if root))
 
 
-def _tars(source: Path, config: TrainConfig) -> list[Path]:
+def _tars(source: Path, config: TrainConfig, fields: Fields) -> list[Path]:
     entries = source.iterdir() if source.is_dir() else [source] if source.is_file() else []
     tars = sorted(path for path in entries if path.name.lower().endswith(TAR_SUFFIXES) and path.name[0] != ".")
-    others = (config.output_dir, config.conditioning_data_dir, config.class_data_dir)
+    others = (config.output_dir, config.class_data_dir, *(field.folder for field in extra_pictures(fields)))
     if tars and source.is_dir() and (images := images_among(files_in(source, others))):
         raise ShardtrainError(
             f"{source} has both archives ({tars[0].name}) and images ({images[0]}): "

@@ -1,11 +1,10 @@
 """Captions, from cells and from text files."""
 
-import io
 import math
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.runtime.text import decode_lines, read_lines
+from shardtrain.utils.text import decode_lines, read_lines
 
 _ADVICE = "save it as UTF-8, or pass --metadata_encoding"
 
@@ -14,7 +13,7 @@ def read_text(path: Path, config: TrainConfig, content: bytes | None = None) -> 
     """With `content`, `path` only names it."""
     if content is None:
         return read_lines(path, config.metadata_encoding, advice=_ADVICE)
-    return decode_lines(io.BytesIO(content), path, config.metadata_encoding, advice=_ADVICE)
+    return decode_lines(content, path, config.metadata_encoding, advice=_ADVICE)
 
 
 def caption_of_lines(lines: list[str]) -> tuple[str, ...]:

@@ -3,25 +3,9 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
 
-from shardtrain.config.checks import is_changed
-from shardtrain.config.schema import TrainConfig
-from shardtrain.data.samples import Needs
-from shardtrain.runtime.errors import ShardtrainError
-
-# Tried only when the flag is left at its default, and its own name is absent.
-_USUAL_NAMES = {
-    "image_column": ("file_name", "filename"),
-    "conditioning_image_column": (),
-    "caption_column": ("caption", "captions", "prompt"),
-}
-
-
-class Columns(NamedTuple):
-    image: str
-    conditioning: str | None
-    caption: str | None
+from shardtrain.data.fields import Column, Field, Fields, picture_fields, texts_to_read
+from shardtrain.utils.errors import ShardtrainError
 
 
 @lru_cache(1024)
@@ -29,33 +13,31 @@ def normalized(header: str) -> str:
     return re.sub(r"[\s_-]+", "_", header.strip().casefold())
 
 
-def matches(headers: Iterable[str], config: TrainConfig, flag: str) -> list[str]:
-    """The headers that `flag` could mean, of the most exact kind that there is."""
-    wanted = normalized(getattr(config, flag))
-    usual = () if is_changed(config, flag) else _USUAL_NAMES[flag]
-    headers = list(headers)
-    for names in ((wanted,), (f"{wanted}_file_name",), usual):
+def matches(headers: Iterable[str], column: Column) -> list[str]:
+    """Return the headers that could be the column, of the most exact kind that there is."""
+    wanted, headers = normalized(column.header), list(headers)
+    for names in ((wanted,), (f"{wanted}_file_name",), () if column.is_named else column.usual):
         if found := [header for header in headers if normalized(header) in names]:
             return found
     return []
 
 
-def find_columns(headers: list[str], origin: str, config: TrainConfig, needs: Needs) -> Columns:
-    def find(flag: str, required: bool) -> str | None:
-        found = matches(headers, config, flag)
-        if len(found) > 1:
+def find_columns(headers: list[str], origin: str, fields: Fields) -> dict[Field, str]:
+    """Return the header of each field that the table supplies."""
+    wanted: dict[Field, bool] = {field: not field.folder for field in picture_fields(fields)}
+    wanted |= {field: field.default is None for field in texts_to_read(fields)}
+    columns = {}
+    for field, is_required in wanted.items():
+        column = field.column
+        if len(found := matches(headers, column)) > 1:
             raise ShardtrainError(
-                f"{origin}: --{flag} could mean any of the columns {found}: name one, or rename the others"
+                f"{origin}: --{column.flag} could mean any of the columns {found}: name one, or rename the others"
             )
-        if not found and (required or is_changed(config, flag)):
+        if found:
+            columns[field] = found[0]
+        elif is_required or column.is_named:
             raise ShardtrainError(
-                f'{origin}: no column "{getattr(config, flag)}" among {", ".join(filter(None, headers))}. '
-                f"Name the right one with --{flag}."
+                f'{origin}: no column "{column.header}" among {", ".join(filter(None, headers))}. '
+                f"Name the right one with --{column.flag}."
             )
-        return found[0] if found else None
-
-    return Columns(
-        find("image_column", True) or "",
-        find("conditioning_image_column", not config.conditioning_data_dir) if needs.conditioning else None,
-        find("caption_column", config.default_caption is None) if needs.captions is None else None,
-    )
+    return columns

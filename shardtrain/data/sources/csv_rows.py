@@ -8,11 +8,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from shardtrain.config.schema import TrainConfig
+from shardtrain.data.fields import Column
 from shardtrain.data.samples import is_image_name
 from shardtrain.data.sources.columns import matches, normalized
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.text import MAX_LINE_CHARACTERS
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.text import MAX_LINE_CHARACTERS
 
 Rows = list[tuple[int, dict[str, Any]]]
 
@@ -22,9 +22,9 @@ _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]")
 
 
-def csv_rows(origin: str, lines: list[str], config: TrainConfig, problems: list[str]) -> tuple[list[str], Rows]:
+def csv_rows(origin: str, lines: list[str], image: Column, problems: list[str]) -> tuple[list[str], Rows]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    delimiter, first = _find_header(origin, lines, config)
+    delimiter, first = _find_header(origin, lines, image)
     reader = csv.reader(islice(lines, first, None), delimiter=delimiter, skipinitialspace=True)
     headers = [normalized(cell) for cell in next(reader)]
     while not headers[-1]:
@@ -73,7 +73,7 @@ def _swallows_rows(cell: str, delimiter: str) -> bool:
     return any(is_image_name(field.strip(' "')) for line in cell.split("\n")[1:] for field in line.split(delimiter))
 
 
-def _find_header(origin: str, lines: list[str], config: TrainConfig) -> tuple[str, int]:
+def _find_header(origin: str, lines: list[str], image: Column) -> tuple[str, int]:
     """The delimiter, and the index of the line that names the image column."""
 
     def candidates() -> Iterator[tuple[int, str, int]]:
@@ -82,7 +82,7 @@ def _find_header(origin: str, lines: list[str], config: TrainConfig) -> tuple[st
                 cells = [*filter(None, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))]
                 if any(is_image_name(cell.strip()) for cell in cells):
                     return  # The data has begun, and a caption "image" is not a header.
-                if matches(cells, config, "image_column"):
+                if matches(cells, image):
                     yield len(cells), delimiter, index
 
     # The widest, since a title may be just "Image".
@@ -90,7 +90,7 @@ def _find_header(origin: str, lines: list[str], config: TrainConfig) -> tuple[st
         return best[1:]
     start = next((line.strip()[:80] for line in lines if line.strip()), "")
     raise ShardtrainError(
-        f'{origin}: no header row with a column "{config.image_column}" or "file_name". '
+        f'{origin}: no header row with a column "{image.header}" or "file_name". '
         + (f'The file starts with "{start}". ' if start else "The file is empty. ")
         + "Add a header, or name the column with --image_column."
     )

@@ -7,13 +7,23 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.samples import Listing, Needs, PictureFile, Sample, is_image_name
+from shardtrain.data.fields import (
+    CAPTION,
+    IMAGE,
+    Fields,
+    PictureField,
+    extra_pictures,
+    texts_to_read,
+)
+from shardtrain.data.samples import Listing, PictureFile, Sample, is_image_name
 from shardtrain.data.sources.captions import caption_of_lines, read_text
-from shardtrain.data.workers import Workers
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.log import log
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.log import log
 
-_CONDITIONING_FOLDERS = ("conditioning_images", "conditioning_image", "conditioning")
+# A folder of these is never taken for images to learn, even by a run that has no such field.
+_CONDITIONING = "conditioning"
 # The layout of the original ControlNet data set.
 _SOURCE, _TARGET = "source", "target"
 _IMAGE_FOLDERS = ("images", "image")
@@ -39,6 +49,7 @@ def files_in(root: Path, excluded: Iterable[str | Path | None] = ()) -> list[str
             subfolders.clear()
             continue
         visited.add(real)
+        note_progress()
         if _RUN_FILES.issubset(files):
             for entries in (subfolders, files):
                 entries[:] = set(entries) - _RUN_FILES - _RUN_PICTURES
@@ -52,12 +63,12 @@ def images_among(names: Iterable[str]) -> list[str]:
     return list(filter(is_image_name, names))
 
 
-def list_folder(root: Path, config: TrainConfig, needs: Needs, workers: Workers) -> Listing:
+def list_folder(root: Path, config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
     """A collective."""
-    with workers.together():
-        root, conditioning = _layout(root, config, needs)
+    with pool.together():
+        root, folders = _layout(root, fields)
         # The run's own pictures, and class images, may lie inside the data folder.
-        files = files_in(root, (conditioning, config.output_dir, config.class_data_dir))
+        files = files_in(root, (*folders.values(), config.output_dir, config.class_data_dir))
     images = images_among(files)
     caption_files = _Names(name for name in files if name.lower().endswith(_CAPTION_SUFFIXES))
 
@@ -72,9 +83,9 @@ def list_folder(root: Path, config: TrainConfig, needs: Needs, workers: Workers)
             return f'{root}: image "{image}" has several caption files that differ ({", ".join(found)})'
         return next(iter(texts), ())
 
-    workers.require_same(len(images), root)
-    read = needs.captions is None
-    captions = workers.map(captions_of, images, "reading captions", threaded=False) if read else [()] * len(images)
+    pool.require_same(len(images), root)
+    read = any(field.name == CAPTION for field in texts_to_read(fields))
+    captions = pool.map(captions_of, images, "reading captions", threaded=False) if read else [()] * len(images)
     tables = (name for name in files if "/" not in name and name.lower().endswith(_TABLE_SUFFIXES))
     if read and not any(captions) and (table := next(tables, None)):
         log.warning(f"{root / table} is not read. If it has the captions, save them as metadata.jsonl or metadata.csv.")
@@ -83,34 +94,41 @@ def list_folder(root: Path, config: TrainConfig, needs: Needs, workers: Workers)
         if isinstance(caption, str):
             listing.problems.append(caption)
         else:
-            listing.samples.append(Sample(origin, 0, PictureFile(roots, name), None, caption))
-    with workers.together():
-        return with_conditioning(listing, conditioning) if conditioning and needs.conditioning else listing
+            listing.samples.append(Sample(origin, 0, {IMAGE: PictureFile(roots, name), CAPTION: caption}))
+    with pool.together():
+        for field in extra_pictures(fields):
+            listing = with_pictures_from(folders[field.name], field, listing)
+    return listing
 
 
-def _layout(root: Path, config: TrainConfig, needs: Needs) -> tuple[Path, Path | None]:
-    """The folder of the images, and that of the conditioning images."""
+def _layout(root: Path, fields: Fields) -> tuple[Path, dict[str, Path]]:
+    """Return the folder of the images, and that of each other picture field."""
     subfolders = {
         path.name.casefold(): path for path in root.iterdir() if not is_image_name(path.name) and path.is_dir()
     }
-    names = (*_CONDITIONING_FOLDERS, *((_SOURCE,) if _TARGET in subfolders else ()))
-    conditioning = next((subfolders[name] for name in names if name in subfolders), None)
-    if config.conditioning_data_dir:
-        conditioning = Path(config.conditioning_data_dir)
-    if not conditioning and needs.conditioning:
-        raise ShardtrainError(
-            f"{root}: no conditioning images. Add a metadata.jsonl with a conditioning_image column, or folders "
-            "images/ and conditioning_images/, or pass --conditioning_data_dir."
-        )
-    if conditioning:
+    folders = {}
+    for name in (_CONDITIONING, *(field.name for field in extra_pictures(fields))):
+        original = (_SOURCE,) if name == _CONDITIONING and _TARGET in subfolders else ()
+        if found := next(filter(subfolders.__contains__, (f"{name}_images", f"{name}_image", name, *original)), None):
+            folders[name] = subfolders[found]
+    for field in extra_pictures(fields):
+        if field.folder:
+            folders[field.name] = Path(field.folder)
+        elif field.name not in folders:
+            flag = f", or pass --{field.folder_flag}" if field.folder_flag else ""
+            raise ShardtrainError(
+                f"{root}: no {field.label}s. Add a metadata.jsonl with a {field.column.header} column, or folders "
+                f"images/ and {field.name}_images/{flag}."
+            )
+    if folders:
         root = next((subfolders[name] for name in (*_IMAGE_FOLDERS, _TARGET) if name in subfolders), root)
-    return root, conditioning
+    return root, folders
 
 
-def with_conditioning(listing: Listing, folder: Path) -> Listing:
-    """Give each sample the image of `folder` that has its name, whatever the extension."""
+def with_pictures_from(folder: Path, field: PictureField, listing: Listing) -> Listing:
+    """Give each sample the picture in `folder` that has its image's name, whatever the extension."""
     if not folder.is_dir():
-        raise ShardtrainError(f"--conditioning_data_dir: {folder} is not a folder")
+        raise ShardtrainError(f"--{field.folder_flag}: {folder} is not a folder")
     candidates = _Names(images_among(files_in(folder)))
     names = [sample.image.name.replace("\\", "/") if sample.image else "" for sample in listing.samples]
     partners = {name: _partners(name, candidates) for name in names}
@@ -119,12 +137,12 @@ def with_conditioning(listing: Listing, folder: Path) -> Listing:
     for sample, name in zip(listing.samples, names, strict=True):
         found = partners[name]
         if len(found) == 1 and claims[found[0]] == 1:
-            paired.samples.append(sample._replace(conditioning=PictureFile(roots, found[0])))
+            paired.samples.append(sample._replace(values={**sample.values, field.name: PictureFile(roots, found[0])}))
             continue
         if len(found) == 1:
-            fault = f'shares the conditioning image "{found[0]}" with another image of that name'
+            fault = f'shares the {field.label} "{found[0]}" with another image of that name'
         else:
-            fault = f"has several conditioning images ({', '.join(found)})" if found else "has no conditioning image"
+            fault = f"has several {field.label}s ({', '.join(found)})" if found else f"has no {field.label}"
         paired.problems.append(f'{sample.place}: image "{name}" {fault}, in {folder}')
     return paired
 

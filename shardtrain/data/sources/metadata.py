@@ -5,11 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.samples import Listing, Needs, PictureFile, Sample, is_image_name
+from shardtrain.data.fields import (
+    Fields,
+    PictureField,
+    image_column,
+)
+from shardtrain.data.samples import Listing, PictureFile, Sample, is_image_name
 from shardtrain.data.sources.captions import as_captions, read_text
 from shardtrain.data.sources.columns import find_columns, normalized
 from shardtrain.data.sources.csv_rows import Rows, csv_rows
-from shardtrain.runtime.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.heartbeat import note_progress
 
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "train.jsonl")
 
@@ -17,10 +23,10 @@ METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "train.jsonl
 _TWICE = object()
 
 
-def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, needs: Needs) -> Listing:
+def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fields: Fields) -> Listing:
     listing, origin = Listing(), str(path)
     if path.suffix.lower() in (".csv", ".tsv"):
-        headers, rows = csv_rows(origin, read_text(path, config), config, listing.problems)
+        headers, rows = csv_rows(origin, read_text(path, config), image_column(fields), listing.problems)
     else:
         rows = _json_rows(origin, read_text(path, config), listing.problems)
         headers = list(dict.fromkeys(key for _, row in rows for key in row))
@@ -28,10 +34,10 @@ def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, need
         raise ShardtrainError(f"{origin}: the file has no rows of data")
     if not rows:
         return listing
-    columns = find_columns(headers, origin, config, needs)
+    columns = find_columns(headers, origin, fields)
 
-    def cell(row: dict[str, Any], column: str | None) -> object:
-        if (value := row.get(column) if column else None) is _TWICE:
+    def cell(row: dict[str, Any], column: str) -> object:
+        if (value := row.get(column)) is _TWICE:
             raise ValueError(f'"{column}" is given twice')
         return value
 
@@ -40,10 +46,15 @@ def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, need
             raise ValueError(f"expected the path of an image, not {str(value)[:60]}")
         return PictureFile(roots, value.strip()) if value and value.strip() else None
 
+    readers = [
+        (f.name, header, picture if isinstance(f, PictureField) else as_captions) for f, header in columns.items()
+    ]
     for number, row in rows:
+        note_progress()
         try:
-            image, conditioning, caption = (cell(row, column) for column in columns)
-            listing.samples.append(Sample(origin, number, picture(image), picture(conditioning), as_captions(caption)))
+            listing.samples.append(
+                Sample(origin, number, {name: read(cell(row, header)) for name, header, read in readers})
+            )
         except ValueError as error:
             listing.problems.append(f"{origin}, row {number}: {error}")
     return listing

@@ -4,12 +4,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.samples import Listing, Needs, Picture, PictureFile, Sample
+from shardtrain.data.fields import (
+    Fields,
+    PictureField,
+)
+from shardtrain.data.samples import Listing, Picture, PictureFile, Sample
 from shardtrain.data.scan import digest
 from shardtrain.data.sources.captions import as_captions
 from shardtrain.data.sources.columns import find_columns
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import stamp
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import stamp
+from shardtrain.utils.heartbeat import grace_period, note_progress
 
 
 class _Column:
@@ -49,27 +54,29 @@ def _is_saved(folder: Path) -> bool:
     )
 
 
-def list_table(name: str, config: TrainConfig, needs: Needs) -> Listing:
+def list_table(name: str, config: TrainConfig, fields: Fields) -> Listing:
     dataset = _load(name, config)
-    columns = find_columns(dataset.column_names, name, config, needs)
+    columns = find_columns(dataset.column_names, name, fields)
     path = Path(name)
     roots = (path.parent if path.is_file() else path, Path())
     if config.train_data_dir and config.train_data_dir != name:
         roots = (Path(config.train_data_dir), Path())
-    images, conditioning = (_pictures(dataset, column, roots, name) for column in (columns.image, columns.conditioning))
+    pictures = {f.name: _pictures(dataset, c, roots, name) for f, c in columns.items() if isinstance(f, PictureField)}
+    texts = {field.name: _captions(dataset, column) for field, column in columns.items() if field.name not in pictures}
     listing = Listing()
-    for row, cells in enumerate(zip(images, conditioning, _captions(dataset, columns.caption), strict=True), start=1):
+    for row in range(1, len(dataset) + 1):
+        note_progress()
         try:
-            listing.samples.append(Sample(name, row, cells[0], cells[1], as_captions(cells[2])))
+            values: dict[str, Any] = {field: cells[row - 1] for field, cells in pictures.items()}
+            values |= {field: as_captions(cells[row - 1]) for field, cells in texts.items()}
+            listing.samples.append(Sample(name, row, values))
         except ValueError as error:
             listing.problems.append(f"{name}, row {row}: {error}")
     return listing
 
 
-def _pictures(dataset: Any, column: str | None, roots: tuple[Path, ...], origin: str) -> list[Picture | None]:
+def _pictures(dataset: Any, column: str, roots: tuple[Path, ...], origin: str) -> list[Picture | None]:
     """A cell has the image's bytes, or its path, or both in a struct."""
-    if column is None:
-        return [None] * len(dataset)
     values = dataset.with_format("arrow")[:][column]
     parts = {"path" if "string" in str(values.type) else "bytes" if "binary" in str(values.type) else "": values}
     if str(values.type).startswith("struct"):
@@ -87,9 +94,7 @@ def _pictures(dataset: Any, column: str | None, roots: tuple[Path, ...], origin:
     ]
 
 
-def _captions(dataset: Any, column: str | None) -> list[Any]:
-    if column is None:
-        return [None] * len(dataset)
+def _captions(dataset: Any, column: str) -> list[Any]:
     values = dataset.with_format("arrow")[:][column].to_pylist()
     # A class label is stored as a number, and means its name.
     if names := getattr(dataset.features[column], "names", None):
@@ -97,6 +102,7 @@ def _captions(dataset: Any, column: str | None) -> list[Any]:
     return values
 
 
+@grace_period()
 def _load(name: str, config: TrainConfig) -> Any:
     try:
         import datasets

@@ -4,17 +4,25 @@ import json
 import tarfile
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.samples import BadPicture, Listing, Needs, Sample, is_image_name
+from shardtrain.data.fields import (
+    CAPTION,
+    IMAGE,
+    Fields,
+    TextField,
+    picture_fields,
+    texts_to_read,
+)
+from shardtrain.data.samples import BadPicture, Listing, Sample, is_image_name
 from shardtrain.data.scan import digest
 from shardtrain.data.sources.captions import as_captions, caption_of_lines, read_text
 from shardtrain.data.sources.columns import matches, normalized
-from shardtrain.data.workers import Workers
-from shardtrain.runtime.errors import ShardtrainError
-from shardtrain.runtime.files import appearing_whole, cache_folder, stamp
-from shardtrain.runtime.text import MAX_LINE_CHARACTERS
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import atomic_write, cache_folder, stamp
+from shardtrain.utils.text import MAX_LINE_CHARACTERS
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
@@ -37,41 +45,40 @@ class TarMember(NamedTuple):
             raise BadPicture(f"cannot be read ({self.tar}: {error.strerror})") from error
 
 
-def list_tars(paths: list[Path], config: TrainConfig, needs: Needs, workers: Workers) -> Listing:
+def list_tars(paths: list[Path], config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
     """A collective."""
     listing = Listing()
-    for part in workers.map(lambda path: _list_tar(path, config, needs), paths, "indexing shards", threaded=False):
+    for part in pool.map(lambda path: _list_tar(path, config, fields), paths, "indexing shards", threaded=False):
         listing.samples += part.samples
         listing.problems += part.problems
     return listing
 
 
-def _list_tar(path: Path, config: TrainConfig, needs: Needs) -> Listing:
+def _list_tar(path: Path, config: TrainConfig, fields: Fields) -> Listing:
     by_key: dict[str, list[tuple[str, TarMember]]] = {}
     for member in _members(path):
         folder, slash, name = member.name.rpartition("/")
         # WebDataset's rule: a sample's files are alike up to the first dot of their names.
-        stem, _, field = name.partition(".")
+        stem, _, suffix = name.partition(".")
         if stem:
-            by_key.setdefault(folder + slash + stem, []).append((field.lower(), member))
+            by_key.setdefault(folder + slash + stem, []).append((suffix.lower(), member))
     listing = Listing()
     for key, entries in by_key.items():
-        fields, place = dict(entries), f"{path}, sample {key}"
+        files, place = dict(entries), f"{path}, sample {key}"
         pictures = {
-            normalized(field.rpartition(".")[0]): member for field, member in entries if is_image_name(member.name)
+            normalized(suffix.rpartition(".")[0]): member for suffix, member in entries if is_image_name(member.name)
         }
-        if not pictures and "txt" not in fields:
+        if not pictures and "txt" not in files:
             continue
         try:
-            if len(fields) < len(entries) or len(pictures) < sum(is_image_name(member.name) for _, member in entries):
+            if len(files) < len(entries) or len(pictures) < sum(is_image_name(member.name) for _, member in entries):
                 raise ValueError(f"several samples have this name ({', '.join(member.name for _, member in entries)})")
-            captions = _captions(fields, config) if needs.captions is None else ()
+            values: dict[str, Any] = {field.name: _texts(files, field, config) for field in texts_to_read(fields)}
         except (ValueError, ShardtrainError) as error:
             listing.problems.append(f"{place}: {error}")
             continue
-        image = pictures.get(normalized(config.image_column)) or pictures.get("")
-        conditioning = pictures.get(normalized(config.conditioning_image_column)) if needs.conditioning else None
-        listing.samples.append(Sample(place, 0, image, conditioning, captions))
+        values |= {field.name: pictures.get(normalized(field.column.header)) for field in picture_fields(fields)}
+        listing.samples.append(Sample(place, 0, {**values, IMAGE: values[IMAGE] or pictures.get("")}))
     return listing
 
 
@@ -96,29 +103,29 @@ def _members(path: Path) -> list[TarMember]:
         ) from error
     with suppress(OSError):
         index.parent.mkdir(parents=True, exist_ok=True)
-        with appearing_whole(index) as scratch:
+        with atomic_write(index) as scratch:
             scratch.write_text(json.dumps(entries), encoding="ascii")
     return [TarMember(path, *entry) for entry in entries]
 
 
-def _captions(fields: dict[str, TarMember], config: TrainConfig) -> tuple[str, ...]:
+def _texts(files: dict[str, TarMember], field: TextField, config: TrainConfig) -> tuple[str, ...]:
     def lines(member: TarMember) -> list[str]:
         if member.size > MAX_LINE_CHARACTERS:
             raise ValueError(f"{member.name} is longer than the limit of {MAX_LINE_CHARACTERS:,} bytes")
         return read_text(member.tar / member.name, config, member.open())
 
     # The JSON often keeps the caption that an image was scraped with, and the text file a better one.
-    column = config.caption_column.lower()
-    is_named = column not in (TrainConfig.caption_column, "txt")
-    if member := fields.get(f"{column}.txt") or (None if is_named else fields.get("txt")):
+    column, header = field.column, field.column.header.lower()
+    takes_plain_file = header == "txt" or (field.name == CAPTION and header == TrainConfig.caption_column)
+    if member := files.get(f"{header}.txt") or (files.get("txt") if takes_plain_file else None):
         return caption_of_lines(lines(member))
-    if "json" not in fields:
+    if "json" not in files:
         return ()
     try:
-        record = json.loads("".join(lines(fields["json"])), parse_int=str, parse_float=str)
+        record = json.loads("".join(lines(files["json"])), parse_int=str, parse_float=str)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{fields['json'].name} is not valid JSON ({error})") from error
-    columns = matches(record, config, "caption_column") if isinstance(record, dict) else []
-    if len(columns) > 1:
-        raise ValueError(f"--caption_column could mean any of the keys {columns}: name one")
-    return as_captions(record[columns[0]]) if columns else ()
+        raise ValueError(f"{files['json'].name} is not valid JSON ({error})") from error
+    keys = matches(record, column) if isinstance(record, dict) else []
+    if len(keys) > 1:
+        raise ValueError(f"--{column.flag} could mean any of the keys {keys}: name one")
+    return as_captions(record[keys[0]]) if keys else ()

@@ -1,5 +1,7 @@
 """What CUDA refuses, and what makes the host wait for it."""
 
+import re
+import sys
 import threading
 import traceback
 import weakref
@@ -8,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.support.emulated_gpu.places import (
     DEVICE,
@@ -39,12 +40,12 @@ class EmulationError(RuntimeError):
 
 def wait_for_device():
     _in_flight.clear()
-    stack = traceback.extract_stack()
+    stack = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
     # gloo's reduce-scatter copies out of a buffer of its own, which no operation has labelled.
-    is_gloo = any(frame.name.startswith("reduce_scatter_") for frame in stack)
+    is_gloo = any(code.co_name.startswith("reduce_scatter_") for code in stack)
     if threading.current_thread() is threading.main_thread() and not is_gloo:
-        frame = next(f for f in reversed(stack) if "/torch/" not in f.filename and "/emulated_gpu/" not in f.filename)
-        waits.append(f"{frame.filename.rpartition('/')[2]}:{frame.name}")
+        code = next(code for code in stack if not re.search("/(torch|emulated_gpu)/", code.co_filename))
+        waits.append(f"{code.co_filename.rpartition('/')[2]}:{code.co_name}")
 
 
 def note_copy(target, source, non_blocking):
@@ -66,7 +67,7 @@ class CudaRules(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # It comes back as operations on the local tensors.
         kwargs = kwargs or {}
-        inputs = _real_tensors((args, kwargs))
+        inputs = _real_tensors((*args, *kwargs.values()))
         if not requested_place():
             _check(func, args, kwargs, inputs)
         existing = {tensor.untyped_storage() for tensor in inputs}
@@ -79,7 +80,9 @@ class CudaRules(TorchDispatchMode):
 
 
 def _real_tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if is_real(leaf)]
+    if isinstance(tree, list | tuple):
+        return [tensor for branch in tree for tensor in _real_tensors(branch)]
+    return [tree] if is_real(tree) else []
 
 
 def _place_of_result(inputs):

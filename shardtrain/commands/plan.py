@@ -1,0 +1,93 @@
+"""`shardtrain plan`: memory and traffic for each layout, from configs alone."""
+
+from collections.abc import Iterator
+
+from shardtrain.config.batch_size import batch_splits
+from shardtrain.config.parsing import Settings
+from shardtrain.config.schema import ModelSource, TrainConfig, group_from
+from shardtrain.data.fields import picture_fields
+from shardtrain.distributed.dims import ParallelDims
+from shardtrain.families.base_model import find_base_model
+from shardtrain.methods.method import Blueprints, Method
+from shardtrain.optim.registry import OPTIMIZERS
+from shardtrain.planning.auto import choose_layout, predictions
+from shardtrain.planning.candidates import next_flag
+from shardtrain.planning.estimator import Estimator, Prediction
+from shardtrain.planning.job import Cluster, Job
+from shardtrain.sharding.shards import trains
+from shardtrain.training.setup.settings import family_of, make_method, resolve_config
+from shardtrain.utils.errors import ShardtrainError
+
+_COLUMNS = ("weights", "grads", "optim", "ema", "activ", "peak", "valid", "host", "sent")
+_LEGEND = """batch: samples in a pass x passes in an update. The rest is GiB a device. activ: activations and gathered
+weights. peak: of an update. valid: the peak of validation. host: host memory for offloading and for saving, which
+takes none on the device. sent: traffic an update."""
+
+
+def planned_job(given: Settings, cluster: Cluster) -> tuple[Job, TrainConfig]:
+    """Build the run's skeletons from configs alone."""
+    base = find_base_model(group_from(ModelSource, given), with_weights=False)
+    config = resolve_config(given, family_of(base))
+    if cluster.ranks % (config.shard_group_size or cluster.ranks_on_node):
+        raise ShardtrainError(f"{cluster.ranks} devices are not a whole number of nodes, or of shard groups")
+    method = make_method(config, base, seed=0)
+    blueprints, splits = method.make_blueprints(), batch_splits(config, ParallelDims(cluster.ranks).data)
+    precomputed = _likely_precomputed(method, blueprints, config)
+    return Job(method, blueprints, OPTIMIZERS[config.optimizer], splits, precomputed), config
+
+
+def _likely_precomputed(method: Method, blueprints: Blueprints, config: TrainConfig) -> frozenset[str]:
+    """Judge without the data which encoders --precompute will replace."""
+    has_fixed_crops = config.center_crop or config.precompute == "on"
+    varying = set() if has_fixed_crops else {field.name for field in picture_fields(method.fields) if field.shares_crop}
+    return frozenset(
+        name
+        for name, encoder in method.family.encoders.items()
+        if config.precompute != "off"
+        and not any(trains(blueprints[model].model) for model in encoder.models)
+        and not any(varying.intersection(field.encoder_inputs) for field in method.fields if field.encoder == name)
+    )
+
+
+def report(given: Settings, cluster: Cluster) -> Iterator[str]:
+    job, config = planned_job(given, cluster)
+    estimator = Estimator(job, config, cluster)
+    yield (
+        f"{job.method.family.name} {config.method}, {config.resolution} px, "
+        f"{job.splits[0].global_batch(ParallelDims(cluster.ranks).data)} samples an update, "
+        f"on {cluster.ranks} x {cluster.device_bytes / 2**30:.1f} GiB ({cluster.ranks_on_node} a node). Predicted:\n"
+    )
+    yield f"{'layout':<32}{'recompute':<10}{'batch':>7}" + "".join(f"{name:>8}" for name in _COLUMNS)
+    for prediction in predictions(estimator, config):
+        yield _row(prediction, cluster)
+    yield f"\n{_LEGEND}\n"
+    best = estimator.predict(choose_layout(estimator, config)[0])
+    if best.fits(cluster):
+        yield f"Recommended: {best.layout.flags()}"
+    else:
+        in_validation = best.sent_bytes is not None and best.peak <= cluster.budget
+        flag = next_flag(config, best.layout, cluster.ranks, in_validation=in_validation)
+        yield f"No layout fits with headroom. Plan again with {flag}."
+
+
+def _row(prediction: Prediction, cluster: Cluster) -> str:
+    layout, held, is_traced = prediction.layout, prediction.held, prediction.sent_bytes is not None
+    name = f"{layout.strategy}{' deferred' if layout.defer_gradient_sync else ''}"
+    name += f", frozen {'sharded' if layout.shard_frozen else 'whole'}"
+    sizes = [
+        held.weights,
+        held.gradients,
+        held.optimizer,
+        held.ema,
+        max(0, prediction.peak - held.resident - held.gradients) if is_traced else None,
+        prediction.peak if is_traced else None,
+        prediction.validation_peak or None,
+        held.host + held.staging,
+        prediction.sent_bytes,
+    ]
+    columns = "".join(f"{'-':>8}" if size is None else f"{size / 2**30:8.2f}" for size in sizes)
+    batch, verdict = (
+        f"{layout.micro_batch} x {layout.accumulation}",
+        "fits" if prediction.fits(cluster) else "too large",
+    )
+    return f"{name:<32}{layout.recompute:<10}{batch:>7}{columns}  {verdict}"

@@ -1,0 +1,53 @@
+"""These settings belong to the built-in methods.
+
+They are apart from the classes that own them only so that `--help` and mistakes need not wait for torch to load.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardtrain.config.options import setting, settings_group
+
+
+@settings_group("ControlNet")
+@dataclass(frozen=True)
+class ControlNetSettings:
+    """These say where a ControlNet and its conditioning images come from."""
+
+    controlnet_model_name_or_path: str | None = setting(
+        None, "A ControlNet to start from. By default it is made from the denoiser."
+    )
+    conditioning_image_column: str = setting("conditioning_image", "The column with the conditioning images.")
+    conditioning_data_dir: str | None = setting(None, "A folder of conditioning images named like the images.")
+    validation_image: tuple[str, ...] = setting(
+        (), "The conditioning images for validation: one for each prompt, or one for all."
+    )
+
+
+@settings_group("LoRA")
+@dataclass(frozen=True)
+class LoraSettings:
+    """These shape the adapters, or name some to start from."""
+
+    rank: int = setting(4, "The rank of the adapters.", at_least=1)
+    lora_alpha: float | None = setting(None, "Adapters are scaled by alpha / rank; by default by 1.", above=0)
+    lora_dropout: float = setting(0.0, "Dropout on the adapters' input.", at_least=0, at_most=1)
+    lora_layers: tuple[str, ...] = setting(
+        (),
+        "The ends of the names of the denoiser's layers to adapt; by default its attention projections.",
+        aliases=("lora_target_modules",),
+    )
+    use_dora: bool = setting(False, "Train DoRA: a magnitude for each output as well.")
+    lora_model_name_or_path: str | None = setting(None, "A LoRA to start from. It sets the layers, ranks and scales.")
+
+
+@settings_group("Textual inversion")
+@dataclass(frozen=True)
+class TextualInversionSettings:
+    """These describe the word to learn."""
+
+    placeholder_token: str | None = setting(None, "The new word, such as <cat-toy>.")
+    initializer_token: str | None = setting(None, "A word of one token whose embedding it starts from.")
+    num_vectors: int = setting(1, "How many embeddings the new word has.", at_least=1)
+    learnable_property: Literal["object", "style"] = setting("object", "Chooses the caption templates.")
+    repeats: int = setting(100, "How many passes over the images count as one epoch.", at_least=1)

@@ -1,0 +1,46 @@
+"""Families, methods and optimizers are components, each kind of which has a registry."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import ClassVar, Generic, TypeVar
+
+from shardtrain.utils.errors import ShardtrainError, did_you_mean
+
+
+class Component:
+    name: ClassVar[str]
+    # The settings dataclasses that it owns. A run's values are `config.of(TheDataclass)`.
+    settings_groups: ClassVar[tuple[type, ...]] = ()
+    # The fields of TrainConfig that it honours, and that some other components of its kind do not.
+    honours: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def setting_names(cls) -> set[str]:
+        return {*cls.honours, *(each.name for group in cls.settings_groups for each in fields(group))}
+
+
+Entry = TypeVar("Entry", bound=type[Component])
+
+
+class Registry(Generic[Entry]):
+    """`label` is how a message introduces a name, such as "--method"."""
+
+    def __init__(self, label: str, *entries: Entry) -> None:
+        self.label = label
+        self._entries: dict[str, Entry] = {}
+        for entry in entries:
+            self.register(entry)
+
+    def register(self, entry: Entry) -> Entry:
+        if self._entries.setdefault(entry.name, entry) is not entry:
+            raise ShardtrainError(f"{self.label} {entry.name} is already registered")
+        return entry
+
+    def __getitem__(self, name: str) -> Entry:
+        if (entry := self._entries.get(name.strip().lower())) is None:
+            known = f"{', '.join(self._entries)}{did_you_mean(name, self._entries)}"
+            raise ShardtrainError(f"{self.label} {name} is not supported: choose from {known}")
+        return entry
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._entries.values())

@@ -1,0 +1,164 @@
+"""Every line that differs between CUDA and the CPU."""
+
+import os
+import resource
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.torch_internals import empty_pinned_cache
+
+DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def claim_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        if (
+            torch.version.cuda
+            and any(Path("/dev").glob("nvidia[0-9]*"))
+            and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+        ):
+            raise ShardtrainError(
+                f"this node has a GPU, but torch cannot use it. Does the driver support CUDA {torch.version.cuda}? "
+                'To train on the CPU, set CUDA_VISIBLE_DEVICES="".'
+            )
+        return torch.device("cpu")
+    if torch.cuda.device_count() == 1 and "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+        local_rank = 0  # srun has shown this task only the GPU that is its own.
+    if local_rank >= torch.cuda.device_count():
+        raise ShardtrainError(
+            f"process {local_rank} of this node has no GPU: only {torch.cuda.device_count()} are visible. "
+            "Lower --nproc_per_node."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def backend_of(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+def device_of(backend: str) -> torch.device:
+    """The device that goes with a process group that the caller made."""
+    if backend in ("gloo", "fake") or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if not torch.cuda.is_initialized() and "LOCAL_RANK" in os.environ:
+        # The caller has chosen no device, and asking for the current one would put every rank on the first.
+        return claim_device(int(os.environ["LOCAL_RANK"]))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def configure(device: torch.device, *, dtype: torch.dtype, deterministic: bool, allow_tf32: bool) -> None:
+    if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
+        raise ShardtrainError(f"{torch.cuda.get_device_name()} has no bf16: pass --mixed_precision fp16")
+    if deterministic:
+        # cuBLAS reads this when it starts, and is not repeatable without it.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if allow_tf32:
+        torch.set_float32_matmul_precision("high")
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "CPU"
+    return f"{torch.cuda.get_device_name(device)}, {memory_bytes(device, 1) / 2**30:.0f} GiB"
+
+
+def driver_versions(device: torch.device) -> dict[str, str]:
+    if device.type != "cuda":
+        return {}
+    return {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def half_precision_tflops(device: torch.device) -> float | None:
+    """The device's peak for dense bf16 and fp16, from NVIDIA's data sheets."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    peaks = {"H100 PCIe": 756.0, "H100 NVL": 835.0, "H200 NVL": 835.0, "H100": 989.0, "H200": 989.0, "A100": 312.0}
+    return next((peak for model, peak in peaks.items() if model in name), None)
+
+
+def uses_pinned_memory(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to the device without making the host wait for the work queued there."""
+    if tensor.is_cpu and uses_pinned_memory(device):
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def receive(tensor: torch.Tensor) -> list[float]:
+    """Wait for the device. The watchdog knows that a rank in this module may only be waiting for another."""
+    return tensor.tolist()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def mark_queue(device: torch.device) -> Callable[[], None]:
+    """Return a function that waits for the work queued on the device so far. Any thread may call it."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event()
+    event.record()
+    return event.synchronize
+
+
+def use_in_this_thread(device: torch.device) -> None:
+    """A new thread starts on GPU 0, where pinning memory would create a context for every rank."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def release_pinned_memory(device: torch.device) -> None:
+    if uses_pinned_memory(device):
+        empty_pinned_cache()
+
+
+def seed_global_generators(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators for a block, and put their state back after it."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        seed_global_generators(seed, device)
+        yield
+
+
+def memory_bytes(device: torch.device, ranks_on_node: int) -> int:
+    """The memory that one rank can call its own."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total // ranks_on_node
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

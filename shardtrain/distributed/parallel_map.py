@@ -1,0 +1,72 @@
+"""Sharing a list of jobs out among the ranks, and among threads within each."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.world import World
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import progress_bar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_MOST_THREADS = 16
+# For each thread. Enough to ride out a large image, and few enough that their results fit in memory.
+_JOBS_AHEAD = 4
+
+
+class RankPool:
+    def __init__(self, world: World, stop: StopRequest) -> None:
+        self._world, self._stop = world, stop
+        self._threads = min(_MOST_THREADS, max(1, int(world.core_share())))
+
+    def together(self) -> AbstractContextManager[None]:
+        return self._world.channel.together()
+
+    def on_main(self, action: Callable[[], Result]) -> Result:
+        return self._world.channel.on_main(action)
+
+    def require_same(self, summary: object, source: object) -> None:
+        """Before sharing out a list that each rank has made for itself. A collective."""
+        if any(other != summary for other in self._world.channel.gather(summary)):
+            raise ShardtrainError(f"{source} does not have the same samples on all nodes")
+
+    def ahead(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
+        """This rank's results, in order, with threads working a little ahead of the caller."""
+        if self._threads == 1:
+            yield from map(work, jobs)
+            return
+        pool = ThreadPoolExecutor(self._threads)
+        begun: deque[Future[Result]] = deque()
+        try:
+            for job in jobs:
+                begun.append(pool.submit(work, job))
+                if len(begun) > _JOBS_AHEAD * self._threads:
+                    yield begun.popleft().result()
+            while begun:
+                yield begun.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def map(
+        self, work: Callable[[Job], Result], jobs: Sequence[Job], description: str, *, threaded: bool = True
+    ) -> list[Result]:
+        """All results, in order, on every rank. A collective: ranks must pass the same jobs."""
+        world = self._world
+        if not jobs:
+            return []
+        mine = jobs[world.rank :: world.size]
+        done: list[Result] = []
+        with self.together(), progress_bar(description, len(mine), "file", delay=2) as bar:
+            for result in (self.ahead if threaded else map)(work, mine):
+                done.append(result)
+                bar.update()
+                if self._stop.noticed():
+                    break
+        self._stop.raise_if_agreed()
+        by_rank = world.channel.gather(done) if world.size > 1 else [done]
+        return [by_rank[index % world.size][index // world.size] for index in range(len(jobs))]

@@ -1,0 +1,183 @@
+"""The ranks of a job, and how they agree with each other."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardtrain.distributed import device as devices
+from shardtrain.distributed.dims import ParallelDims
+from shardtrain.distributed.failure import end_failures_through
+from shardtrain.distributed.launchers import adopt_slurm_environment
+from shardtrain.distributed.rendezvous import meet
+from shardtrain.distributed.watchdog import Watchdog
+from shardtrain.utils.errors import OtherRankFailed, ShardtrainError
+from shardtrain.utils.heartbeat import grace_period
+
+T = TypeVar("T")
+
+# Ranks wait here while another downloads or exports. A rank that dies closes its sockets, which ends the
+# wait at once, so the limit can be generous.
+_HOST_TIMEOUT = timedelta(hours=12)
+
+
+class Channel:
+    """Small messages between all ranks. They go over gloo, so they never wait for a device.
+
+    Every rank must call each method, from one thread at a time. A rank may wait here for hours, since the one that it
+    waits for has a watchdog of its own.
+    """
+
+    def __init__(self) -> None:
+        self.group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+
+    @grace_period()
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    @grace_period()
+    def broadcast(self, value: object) -> Any:
+        """Rank 0's value."""
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.group)
+        return box[0]
+
+    @grace_period()
+    def any(self, flag: bool) -> bool:
+        count = torch.tensor(int(flag))
+        dist.all_reduce(count, group=self.group)
+        return bool(count)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise on every rank if the block fails on any. The block must not contain a collective."""
+        try:
+            yield
+        except Exception as error:
+            readable = isinstance(error, ShardtrainError)
+            self.gather(str(error) if readable else f"rank {dist.get_rank()}: {type(error).__name__}: {error}")
+            raise
+        for failure in self.gather(None):
+            if failure is not None:
+                raise OtherRankFailed(failure)
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and give every rank its result or its failure."""
+        with self.together():
+            result = action() if dist.get_rank() == 0 else None
+        return self.broadcast(result)
+
+
+@dataclass
+class World:
+    rank: int
+    size: int
+    rank_on_node: int
+    ranks_on_node: int
+    device: torch.device
+    group: dist.ProcessGroup | None
+    # Only in a process that shardtrain owns: it ends the process when the job fails.
+    watchdog: Watchdog | None
+    timeout: timedelta | None
+    _meshes: dict[int, DeviceMesh] = field(default_factory=dict)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @cached_property
+    def channel(self) -> Channel:
+        return Channel()
+
+    def core_share(self) -> float:
+        """Count the cores that this rank may use, divided among the ranks that may use them too.
+
+        Every rank must call this.
+        """
+        host, cores = socket.gethostname(), os.sched_getaffinity(0)
+        neighbours = [other for other_host, other in self.channel.gather((host, cores)) if other_host == host]
+        return len(cores) / sum(not cores.isdisjoint(other) for other in neighbours)
+
+    def node_by_node(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank, each node's first rank before the others, which then find its downloads."""
+        for first in (True, False):
+            with self.channel.together():
+                if first == (self.rank_on_node == 0):
+                    result = action()
+        return result
+
+    def dims(self, strategy: str = "none", shard_group_size: int | None = None) -> ParallelDims:
+        return ParallelDims.of(strategy, shard_group_size, self.size, self.ranks_on_node)
+
+    def mesh(self, shard_count: int) -> DeviceMesh:
+        """Groups of `shard_count` neighbouring ranks, each group holding one copy of a model."""
+        if shard_count not in self._meshes:
+            shape = {"replicate": self.size // shard_count, "shard": shard_count}
+            if shard_count == self.size:
+                del shape["replicate"]
+            self._meshes[shard_count] = init_device_mesh(
+                self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
+            )
+            if self.timeout:
+                # A mesh's groups would otherwise have the backend's default, which for NCCL is ten minutes.
+                for group in self._meshes[shard_count].get_all_groups():
+                    group.set_timeout(self.timeout)
+        return self._meshes[shard_count]
+
+
+_world: World | None = None
+
+
+def join(timeout_seconds: float | None = None) -> World:
+    """The job that this process belongs to. Starts the process group if the caller has not.
+
+    With a timeout, a watchdog ends this process when any rank fails, vanishes, or stalls for that long.
+    """
+    global _world
+    if _world is not None and dist.is_initialized() and _world.group is dist.group.WORLD:
+        return _world
+    watchdog = timeout = None
+    if dist.is_initialized():
+        device = devices.device_of(dist.get_backend())
+    else:
+        adopt_slurm_environment()
+        # Channels go over gloo, which cannot guess the interface any better than NCCL could.
+        if (interface := os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=")) in psutil.net_if_addrs():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        device = devices.claim_device(int(os.environ.get("LOCAL_RANK", 0)))
+        # Longer than the watchdog's, which can say more about what went wrong.
+        timeout = timedelta(seconds=timeout_seconds + 60) if timeout_seconds else None
+        store, rank, size = meet(timeout or dist.default_pg_timeout)
+        dist.init_process_group(devices.backend_of(device), store=store, rank=rank, world_size=size, timeout=timeout)
+        if timeout_seconds:
+            watchdog = Watchdog(store, rank, size, timeout_seconds)
+            end_failures_through(watchdog)
+    size = dist.get_world_size()
+    rank = dist.get_rank()
+    on_node = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    _world = World(rank, size, *on_node, device, dist.group.WORLD, watchdog, timeout)
+    return _world
+
+
+def leave() -> None:
+    global _world
+    if _world is not None and dist.is_initialized():
+        _world.channel.any(False)
+        if _world.watchdog:
+            _world.watchdog.close()
+            end_failures_through(None)
+        # Again, so that the rank that hosts the store stays until no watchdog needs it.
+        _world.channel.any(False)
+        _world = None
+        dist.destroy_process_group()

@@ -1,0 +1,46 @@
+"""peft's LoRA layers as exports."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from shardtrain.checkpoint.manifest import Export
+from shardtrain.export.model_files import is_diffusers_model, published_name
+from shardtrain.sharding.unwrapping import stock_modules
+from shardtrain.utils.errors import ShardtrainError
+
+LORA_FILENAME = "pytorch_lora_weights.safetensors"
+KOHYA_FILENAME = "pytorch_lora_weights_kohya.safetensors"
+
+
+def lora_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in stock_modules(model) if getattr(module, "lora_A", None)}
+
+
+def lora_export(models: Mapping[str, nn.Module], kohya_prefixes: Mapping[str, str] | None = None) -> Export:
+    """The file for `load_lora_weights`, or one with kohya's names. Tensors are stored as "<component>.<name>".
+
+    The scale is folded into the weights, so the strength holds for a loader that ignores alpha.
+    """
+    export = Export("", KOHYA_FILENAME if kohya_prefixes else LORA_FILENAME, {})
+    for component, model in models.items():
+        for name, layer in lora_layers(model).items():
+            if len(layer.lora_A) > 1 or layer.merged:
+                raise ShardtrainError(f"{name} has several adapters, or a merged one: leave one, unmerged, to save it")
+            (adapter,), stored = layer.lora_A, f"{component}.{name}"
+            key, down, up = f"{component}.{published_name(model, name)}", "lora_A", "lora_B"
+            if kohya_prefixes:
+                if layer.use_dora[adapter]:
+                    raise ShardtrainError("--output_kohya_format cannot hold DoRA: tools disagree on its magnitudes")
+                key = f"{kohya_prefixes[component]}_{published_name(model, name).replace('.', '_')}"
+                down, up = "lora_down", "lora_up"
+                export.constants[f"{key}.alpha"] = layer.r[adapter]
+            export.keys[f"{key}.{down}.weight"] = f"{stored}.lora_A.{adapter}.weight"
+            export.keys[f"{key}.{up}.weight"] = f"{stored}.lora_B.{adapter}.weight"
+            export.scales[f"{key}.{up}.weight"] = layer.scaling[adapter]
+            if layer.use_dora[adapter]:
+                # Text encoders go to transformers' loader, which finds it only under the parameter's full name.
+                suffix = "" if is_diffusers_model(model) else ".weight"
+                export.keys[f"{key}.lora_magnitude_vector{suffix}"] = f"{stored}.lora_magnitude_vector.{adapter}.weight"
+    return export

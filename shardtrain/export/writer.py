@@ -1,0 +1,155 @@
+"""Writing the files that stock diffusers loads, a chunk at a time."""
+
+import re
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardtrain.checkpoint.manifest import Export
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import write_json
+from shardtrain.utils.tensorfile import (
+    Chunk,
+    TensorSource,
+    TensorSpec,
+    append_chunks,
+    encode_header,
+    widest_first,
+)
+
+_UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
+_UNITS |= {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
+_MODEL_WEIGHTS = re.compile(r"(diffusion_pytorch_model|model)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+# The tensors of each file of an export, in the order in which they are written.
+Files = dict[str, dict[str, TensorSpec]]
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    # A safetensors dtype code for the floating-point tensors, or None to keep theirs.
+    dtype: str | None = None
+    # diffusers' default.
+    max_shard_bytes: int = 10**10
+    # Told of the source bytes as they are read.
+    on_progress: Callable[[int], object] = lambda count: None
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([A-Z]*)\s*", str(size).upper())
+    if not match or match[2] not in _UNITS or float(match[1]) == 0:
+        raise ShardtrainError(f'"{size}" is not a size: write it like 5GB or 500MiB')
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def is_model_weights(path: Path) -> bool:
+    """An earlier export may be split differently, and a loader would mix its files with the new ones."""
+    return _MODEL_WEIGHTS.fullmatch(path.name) is not None
+
+
+def components(checkpoint: Checkpoint, *, ema: bool) -> list[Export]:
+    """The exports, as diffusers' scripts lay them out in a checkpoint."""
+    manifest = checkpoint.manifest
+    if not ema:
+        return manifest.exports
+    return [
+        replace(
+            export,
+            folder=f"{export.folder}_ema" if export.folder else "ema",
+            config=export.config and {**export.config, **(manifest.ema or {})},
+        )
+        for export in manifest.exports
+    ]
+
+
+def write_components(checkpoint: Checkpoint, root: Path, *, ema: bool, options: ExportOptions | None = None) -> None:
+    for export in components(checkpoint, ema=ema):
+        write_export(export, checkpoint.weights(ema), root / export.folder, options)
+
+
+def write_all_components(path: Path, root: Path | None = None) -> None:
+    """Gather the checkpoint at `path`, with its EMA if it has one, into `root` or into the checkpoint itself."""
+    checkpoint = Checkpoint(path)
+    for ema in {False, checkpoint.manifest.ema is not None}:
+        write_components(checkpoint, root or path, ema=ema)
+
+
+def source_bytes(exports: list[Export], source: TensorSource) -> int:
+    return sum(source.spec(name).nbytes for export in exports for name in export.keys.values())
+
+
+def write_export(export: Export, source: TensorSource, folder: Path, options: ExportOptions | None = None) -> None:
+    options = options or ExportOptions()
+    files = lay_out_files(export, source.spec, options)
+    start_files(export, files, folder)
+    for filename, contents in files.items():
+        for key, spec in contents.items():
+            append_chunks(folder / filename, exported_chunks(export, key, spec, source, options))
+
+
+def lay_out_files(export: Export, spec_of: Callable[[str], TensorSpec], options: ExportOptions) -> Files:
+    specs = {key: spec_of(name) for key, name in export.keys.items()}
+    if options.dtype:
+        specs = {key: replace(spec, dtype=options.dtype) if spec.is_float else spec for key, spec in specs.items()}
+    return _split(export, specs | {key: TensorSpec("F32", ()) for key in export.constants}, options.max_shard_bytes)
+
+
+def start_files(export: Export, files: Files, folder: Path) -> None:
+    """Write all but the tensors' data, which is to be appended in the order of `files`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for filename, contents in files.items():
+        (folder / filename).write_bytes(encode_header(contents, {}))
+    if len(files) > 1:
+        write_json(
+            folder / f"{export.filename}.index.json",
+            {
+                "metadata": {"total_size": sum(spec.nbytes for specs in files.values() for spec in specs.values())},
+                "weight_map": {key: filename for filename, contents in files.items() for key in contents},
+            },
+        )
+    if export.config is not None:
+        write_json(folder / "config.json", export.config)
+
+
+def exported_chunks(
+    export: Export, key: str, spec: TensorSpec, source: TensorSource, options: ExportOptions
+) -> Iterator[Chunk]:
+    if key in export.constants:
+        yield struct.pack("<f", export.constants[key])
+        return
+    name, scale = export.keys[key], export.scales.get(key, 1.0)
+    stored = source.spec(name).dtype
+    for chunk in source.chunks(name):
+        options.on_progress(len(chunk))
+        is_unchanged = not chunk or (stored == spec.dtype and scale == 1)
+        yield chunk if is_unchanged else _convert(key, chunk, stored, spec.dtype, scale)
+
+
+def _convert(key: str, chunk: Chunk, stored: str, wanted: str, scale: float) -> Chunk:
+    # Imported only now, because importing torch takes longer than a plain export does.
+    from shardtrain.utils.tensors import bytes_of, converted
+
+    values = converted(chunk, stored, wanted, scale)
+    if wanted == "F16" and values.isinf().any():
+        raise ShardtrainError(f"{key} has values too large for fp16: choose bf16 or fp32")
+    return bytes_of(values)
+
+
+def _split(export: Export, specs: dict[str, TensorSpec], limit: int) -> Files:
+    files: list[dict[str, TensorSpec]] = [{}]
+    filled = 0
+    for key, spec in specs.items():
+        if export.config is not None and files[-1] and filled + spec.nbytes > limit:
+            files.append({})
+            filled = 0
+        files[-1][key] = spec
+        filled += spec.nbytes
+    if len(files) == 1:
+        return {export.filename: widest_first(files[0])}
+    stem = export.filename.removesuffix(".safetensors")
+    return {
+        f"{stem}-{number:05d}-of-{len(files):05d}.safetensors": widest_first(contents)
+        for number, contents in enumerate(files, start=1)
+    }

@@ -1,0 +1,51 @@
+"""An encoder turns a field of the data into what the denoiser takes, either at each step or once beforehand."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardtrain.data.batches import Batch
+from shardtrain.data.encodings import Encoding, stacked
+from shardtrain.data.fields import Fields
+from shardtrain.distributed.device import send
+
+Models = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    # The components that it runs.
+    models: tuple[str, ...]
+    # It is called with the models, the device, and a batch of each input: pixels from 0 to 1, or a list of texts.
+    encode: Callable[..., Encoding]
+    # The other components, and the settings, on which its results depend.
+    other_components: tuple[str, ...] = ()
+    options: tuple[object, ...] = ()
+    # These two take a batch of encodings apart for storing, and put stored ones together.
+    split: Callable[[Encoding, int], Encoding] = lambda batch, row: {part: value[row] for part, value in batch.items()}
+    collate: Callable[[list[Encoding]], Encoding] = stacked
+
+    def run(self, models: Models, device: torch.device, inputs: list[Any]) -> Encoding:
+        return self.encode(models, device, *(_sent(value, device) for value in inputs))
+
+
+def encode_batch(
+    encoders: Mapping[str, Encoder], fields: Fields, models: Models, batch: Batch, device: torch.device
+) -> dict[str, Encoding]:
+    """Return each field's encoding, on the device. A field with no encoder has the one part "raw"."""
+    encodings = {}
+    for field in fields:
+        if field.name in batch.encoded:
+            encodings[field.name] = {part: send(value, device) for part, value in batch.encoded[field.name].items()}
+        elif field.encoder:
+            inputs = [batch.raw[name] for name in field.encoder_inputs]
+            encodings[field.name] = encoders[field.encoder].run(models, device, inputs)
+        else:
+            encodings[field.name] = {"raw": _sent(batch.raw[field.name], device)}
+    return encodings
+
+
+def _sent(value: Any, device: torch.device) -> Any:
+    return send(value, device) if isinstance(value, torch.Tensor) else value

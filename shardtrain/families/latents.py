@@ -1,0 +1,93 @@
+"""A codec says what a family's latents are: how they are encoded, sampled, normalised and decoded."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardtrain.data.encodings import Encoding
+from shardtrain.distributed.device import send
+from shardtrain.families.draws import Draws
+from shardtrain.families.encoders import Encoder, Models
+
+VAE = "vae"
+
+
+class LatentCodec(ABC):
+    @property
+    @abstractmethod
+    def scale(self) -> int:
+        """Return how many pixels lie along one side of a latent position."""
+
+    @abstractmethod
+    def encoder(self) -> Encoder | None:
+        """Return what encodes pixels, if anything does."""
+
+    @abstractmethod
+    def latents(self, encoding: Encoding, draws: Draws, purpose: str = "latent") -> torch.Tensor:
+        """Return the normalised latents that the denoiser works on, in fp32."""
+
+    @abstractmethod
+    def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
+        """Decode the first of a batch, as a pipeline would. The planner traces this."""
+
+
+class PixelCodec(LatentCodec):
+    """This is for a denoiser that works on the pixels themselves."""
+
+    scale = 1
+
+    def encoder(self) -> None:
+        return None
+
+    def latents(self, encoding: Encoding, draws: Draws, purpose: str = "latent") -> torch.Tensor:
+        return 2 * encoding["raw"] - 1
+
+    def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
+        return encoding["raw"][:1]
+
+
+@dataclass(frozen=True)
+class VaeCodec(LatentCodec):
+    """This drives an `AutoencoderKL`, and normalises by the inverse of what the stock pipeline does before decoding."""
+
+    vae_config: dict[str, Any]
+    dtype: torch.dtype
+    # Whether the family's pipeline heeds the VAE's `shift_factor`, and its `latents_mean` and `latents_std`.
+    shifts: bool = False
+    standardizes: bool = False
+
+    @property
+    def stages(self) -> int:
+        return len(self.vae_config["block_out_channels"])
+
+    @property
+    def channels(self) -> int:
+        return self.vae_config.get("latent_channels", 4)
+
+    @property
+    def scale(self) -> int:
+        return 2 ** (self.stages - 1)
+
+    def encoder(self) -> Encoder:
+        return Encoder((VAE,), self.encode, options=(self.dtype,))
+
+    def encode(self, models: Models, device: torch.device, pixels: torch.Tensor) -> Encoding:
+        """Return the distribution of the latents, so that a stored encoding can be sampled anew at each visit."""
+        distribution = models[VAE].encode((2 * pixels - 1).to(self.dtype)).latent_dist
+        return {"mean": distribution.mean, "std": distribution.std}
+
+    def latents(self, encoding: Encoding, draws: Draws, purpose: str = "latent") -> torch.Tensor:
+        config, mean = self.vae_config, encoding["mean"].float()
+        latents = mean + encoding["std"].float() * draws.normal(purpose, mean.shape[1:])
+        if self.shifts:
+            latents = latents - (config.get("shift_factor") or 0)
+        statistics = [config.get(key) for key in ("latents_mean", "latents_std")]
+        if self.standardizes and None not in statistics:
+            offset, spread = (send(torch.tensor(values).view(1, -1, 1, 1), latents.device) for values in statistics)
+            latents = (latents - offset) / spread
+        return latents * config.get("scaling_factor", 0.18215)
+
+    def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
+        return models[VAE].decode(encoding["mean"][:1]).sample

@@ -1,0 +1,63 @@
+"""Stock pipelines are driven from here: around a run's own models, and in the code that users are shown."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.families.base_model import BaseModel
+from shardtrain.families.latents import VAE
+from shardtrain.utils.torch_internals import tree_map_only
+
+
+@contextmanager
+def casting_inputs(pipeline: Any, denoisers: Iterable[str], dtype: torch.dtype) -> Iterator[None]:
+    """Cast what a pipeline gives its models, since it expects one dtype throughout.
+
+    Here the VAE may be fp32, and a sharded model reports the dtype that it is stored in, not its compute dtype.
+    """
+    wanted = [(getattr(pipeline, name), dtype) for name in denoisers]
+    if vae := getattr(pipeline, VAE, None):
+        wanted += [(module, vae.dtype) for module in (vae.encoder, vae.post_quant_conv or vae.decoder)]
+    with ExitStack() as stack:
+        for module, own_dtype in wanted if dtype != torch.float32 else ():
+            stack.enter_context(module.register_forward_pre_hook(partial(_cast, own_dtype), with_kwargs=True))
+        yield
+
+
+def _cast(dtype: torch.dtype, module: nn.Module, arguments: Any, keywords: Any) -> Any:
+    # Timesteps have fewer dimensions, and keep their precision.
+    return tree_map_only(
+        torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() and t.ndim > 1 else t, (arguments, keywords)
+    )
+
+
+def loading_code(
+    config: TrainConfig, base: BaseModel, scheduler_config: dict[str, Any], pipeline: str, arguments: str
+) -> list[str]:
+    source = str(config.pretrained_model_name_or_path)
+    options = "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(config, name)))
+    loader = "from_single_file" if Path(source).is_file() else "from_pretrained"
+    if config.single_file_config:
+        options += f", config={config.single_file_config!r}"
+    if vae := config.pretrained_vae_model_name_or_path:
+        subfolder = base.components[VAE].subfolder
+        options += f", vae=AutoencoderKL.from_pretrained({vae!r}{f', subfolder={subfolder!r}' if subfolder else ''})"
+    lines = [
+        f"from diffusers import {'AutoencoderKL, ' if vae else ''}{pipeline}",
+        f"pipeline = {pipeline}.{loader}({source!r}{options}{arguments})",
+    ]
+    # Neither --prediction_type nor a single file's marks reach the scheduler that diffusers loads.
+    schedule = "".join(
+        f", {key}={value!r}"
+        for key in ("prediction_type", "rescale_betas_zero_snr")
+        if (value := scheduler_config.get(key))
+    )
+    if schedule and (scheduler_config != base.scheduler_config or Path(source).is_file()):
+        lines.append(f"pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config{schedule})")
+    return lines

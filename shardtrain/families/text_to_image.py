@@ -1,0 +1,63 @@
+"""Families with a VAE and text encoders have this much in common."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import torch
+
+from shardtrain.data.encodings import Encoding
+from shardtrain.data.fields import Fields, caption_field
+from shardtrain.distributed.device import send
+from shardtrain.families.encoders import Encoder, Models
+from shardtrain.families.family import CAPTIONS, Family
+from shardtrain.families.latents import VAE, VaeCodec
+
+
+class TextToImage(Family):
+    honours = (
+        *("pretrained_vae_model_name_or_path", "upcast_vae", "tokenizer_name", "single_file_config"),
+        *("caption_column", "default_caption", "proportion_empty_prompts", "validation_prompt"),
+        *("train_text_encoder", "instance_prompt", "with_prior_preservation"),
+    )
+    # Each has a tokenizer, named like it.
+    text_encoders: ClassVar[tuple[str, ...]]
+    codec: VaeCodec
+
+    @abstractmethod
+    def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
+        """Return the embeddings that the stock pipeline would make."""
+
+    def text_options(self) -> tuple[object, ...]:
+        """Return the settings on which `encode_text` depends. Stored embeddings are kept apart by them."""
+        return ()
+
+    def make_codec(self) -> VaeCodec:
+        vae_config = self.base.components[VAE].config()
+        overflows = self.dtype == torch.float16 and vae_config.get("force_upcast", True)
+        return VaeCodec(vae_config, torch.float32 if overflows or self._config.upcast_vae else self.dtype)
+
+    def make_encoders(self) -> dict[str, Encoder]:
+        # SD3 is also published without its T5.
+        present = tuple(name for name in self.text_encoders if name in self.base.components)
+        self.tokenizers = {name: self.base.tokenizer(name) for name in map(self.tokenizer_of, present)}
+        options = (self.dtype, *self.text_options())
+        return {**super().make_encoders(), CAPTIONS: Encoder(present, self._encode, tuple(self.tokenizers), options)}
+
+    def fields(self) -> Fields:
+        return (*super().fields(), caption_field(self._config, CAPTIONS))
+
+    def storage_dtype(self, name: str) -> torch.dtype:
+        return self.codec.dtype if name == VAE else self.dtype
+
+    def tokenizer_of(self, text_encoder: str) -> str:
+        return text_encoder.replace("text_encoder", "tokenizer")
+
+    def token_ids(self, encoder: str, captions: list[str], device: torch.device, length: int | None = None) -> Any:
+        tokenizer = self.tokenizers[self.tokenizer_of(encoder)]
+        length = length or tokenizer.model_max_length
+        tokens = tokenizer(captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        return send(tokens.input_ids, device)
+
+    def _encode(self, models: Models, device: torch.device, captions: list[str], *others: Any) -> Encoding:
+        text = self.encode_text(models, captions, device, *others)
+        return {part: value.to(self.dtype) if value.is_floating_point() else value for part, value in text.items()}

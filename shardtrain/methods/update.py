@@ -1,0 +1,35 @@
+"""These are the forward and backward passes of one update, which training runs and the planner traces."""
+
+from functools import partial
+
+import torch
+
+from shardtrain.data.batches import Batch
+from shardtrain.distributed.device import seed_global_generators
+from shardtrain.families.encoders import Models
+from shardtrain.methods.method import Method
+from shardtrain.sharding.data_parallel import DataParallel
+from shardtrain.utils.seeds import derive_seed
+
+
+def run_passes(
+    method: Method,
+    models: Models,
+    batches: list[Batch],
+    parallel: DataParallel,
+    device: torch.device,
+    scale: float = 1.0,
+) -> dict[str, torch.Tensor]:
+    """Leave the gradients, times `scale`, with `parallel`. Return this rank's "loss" and the method's metrics."""
+    totals: dict[str, torch.Tensor] = {}
+
+    def forward(batch: Batch) -> torch.Tensor:
+        # Dropout draws from the global generators. Seeded here, they need no place in a checkpoint.
+        seed_global_generators(derive_seed(batch.seeds[0], "dropout"), device)
+        loss, metrics = method.loss(models, batch, device)
+        for name, value in {"loss": loss, **metrics}.items():
+            totals[name] = totals.get(name, 0) + value.detach() / len(batches)
+        return loss / len(batches) * scale
+
+    parallel.accumulate_gradients([partial(forward, batch) for batch in batches])
+    return totals

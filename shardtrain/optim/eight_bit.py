@@ -1,0 +1,51 @@
+"""Adam's moments in 8 bits, from torchao, and their way into and out of a checkpoint.
+
+They are stored in fp32 like any others, so a checkpoint resumes with either optimizer at any layout. Beside them
+go the scales of each rank's blocks, with which the same layout gets back the very same bits.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from shardtrain.sharding.lazy_weights import Weights
+from shardtrain.sharding.shards import LocalRows
+
+_BLOCK, _LEAST_VALUES = 256, 4096
+
+
+def moment_bytes(values: int) -> int:
+    """Size one moment of a shard. torchao quantises only large ones, in blocks that each have an fp32 scale."""
+    return values + 4 * values // _BLOCK if values >= _LEAST_VALUES and values % _BLOCK == 0 else 4 * values
+
+
+def is_quantized(moment: torch.Tensor) -> bool:
+    """Small shards are not."""
+    return hasattr(moment, "codes")
+
+
+def stored_parts(name: str, part: LocalRows) -> dict[str, LocalRows]:
+    moment: Any = part.rows
+    scales_name = _scales_name(name, slice(part.first_row, part.first_row + len(moment)))
+    return {
+        name: replace(part, dequantize=type(moment).dequantize),
+        scales_name: replace(part, rows=moment.scale, first_row=0, shape=moment.scale.shape),
+    }
+
+
+def restore(name: str, moment: Any, rows: slice, stored: Weights) -> None:
+    from torchao.optim.quant_utils import quantize_8bit_with_qmap
+
+    values = stored[name].read(rows).to(moment.device)
+    if (scales := stored.get(_scales_name(name, rows))) is None:
+        moment.copy_(values)
+        return
+    moment.scale.copy_(scales.whole())
+    # A block that has only ever been zero has no scale to divide by.
+    normalized = values.view(len(moment.scale), -1) / moment.scale.clamp(min=1e-30)[:, None]
+    moment.codes.copy_(quantize_8bit_with_qmap(normalized.view(values.shape), moment.qmap))
+
+
+def _scales_name(name: str, rows: slice) -> str:
+    return f"{name}.scales.{rows.start}-{rows.stop}"

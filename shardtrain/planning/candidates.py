@@ -1,0 +1,70 @@
+"""These are the layouts that the user's flags allow, fastest first."""
+
+from collections.abc import Iterator
+
+from shardtrain.config.batch_size import BatchSplit
+from shardtrain.config.schema import TrainConfig
+from shardtrain.planning.job import Cluster
+from shardtrain.planning.layout import Layout
+from shardtrain.sharding.recompute import RECOMPUTE_MODES
+
+
+def candidates(config: TrainConfig, splits: list[BatchSplit], cluster: Cluster) -> Iterator[Layout]:
+    """Recomputation costs the most time, then traffic, then a smaller micro-batch."""
+    for recompute in RECOMPUTE_MODES if config.recompute == "auto" else [config.recompute]:
+        for strategy, frozen, group in _shardings(config, cluster):
+            for micro_batch, accumulation in splits:
+                for deferred in _deferrals(config, strategy, accumulation):
+                    yield Layout(
+                        strategy, frozen, group, config.validation_mode, deferred, recompute, micro_batch, accumulation
+                    )
+
+
+def _deferrals(config: TrainConfig, strategy: str, accumulation: int) -> tuple[bool, ...]:
+    if accumulation == 1 or strategy == "none":
+        return (False,)
+    if config.defer_gradient_sync == "auto":
+        return (True, False) if strategy == "grad_op" else (False,)
+    return (config.defer_gradient_sync == "on",)
+
+
+def _shardings(config: TrainConfig, cluster: Cluster) -> list[tuple[str, bool, int | None]]:
+    """List each strategy, whether it shards what is frozen, and its group. Traffic between nodes counts most."""
+    ranks, group = cluster.ranks, config.shard_group_size or cluster.ranks_on_node
+    order = [("none", False), ("grad_op", False), ("full", False), ("full", True)]
+    if 1 < group < ranks and ranks % group == 0:
+        order[1:1] = [("hybrid", False), ("hybrid", True)]
+    if ranks == 1:
+        # One rank gains nothing from grad_op, nor from sharding what is frozen unless that offloads it.
+        order = [("none", False), ("full", False)]
+    if config.cpu_offload:
+        order = [("full", True), ("full", False)]
+    if config.sharding_strategy != "auto":
+        order = [(config.sharding_strategy, False), (config.sharding_strategy, True)]
+        order = [entry for entry in order if entry != ("none", True)]
+    if config.shard_frozen != "auto":
+        wanted = config.shard_frozen == "on"
+        order = [entry for entry in order if entry[1] == wanted] or [("full", wanted)]
+    return [(strategy, frozen, group if strategy == "hybrid" else None) for strategy, frozen in order]
+
+
+def next_flag(config: TrainConfig, layout: Layout, ranks: int, *, in_validation: bool = False) -> str:
+    """What to try after running out of memory: the cheapest saving that is not yet made."""
+    batch = layout.micro_batch
+    smaller = max((size for size in range(1, batch) if batch % size == 0), default=0)
+    savings = [
+        (in_validation and layout.validation_mode == "summon", "--validation_mode sharded"),
+        (layout.defer_gradient_sync, "--defer_gradient_sync off"),
+        (config.mixed_precision == "no", "--mixed_precision bf16"),
+        (layout.recompute != "full" and not in_validation, "--recompute full"),
+        (layout.strategy != "full", "--sharding_strategy full"),
+        (not layout.shard_frozen and ranks > 1, "--shard_frozen on"),
+        (config.use_ema and not (config.offload_ema or config.cpu_offload), "--offload_ema"),
+        (
+            smaller and not in_validation,
+            f"--train_batch_size {smaller} --gradient_accumulation_steps "
+            f"{layout.accumulation * batch // (smaller or 1)}",
+        ),
+        (not config.cpu_offload, "--cpu_offload"),
+    ]
+    return next((flag for applies, flag in savings if applies), "more devices, or a lower --resolution")

@@ -1,0 +1,50 @@
+"""This is what the planner is told of a run, and of the devices that it will have."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from shardtrain.config.batch_size import BatchSplit
+from shardtrain.distributed.dims import ParallelDims
+from shardtrain.methods.method import Blueprints, Method
+from shardtrain.optim.optimizer import Optimizer
+from shardtrain.planning.layout import Layout
+
+# The rest is for the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
+USABLE_SHARE = 0.85
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ranks: int
+    ranks_on_node: int
+    device_bytes: int
+    # On the CPU, what is said to be on the host is in the same memory as the rest.
+    shares_host_memory: bool = False
+
+    @property
+    def budget(self) -> float:
+        return USABLE_SHARE * self.device_bytes
+
+    def dims(self, layout: Layout) -> ParallelDims:
+        return ParallelDims.of(layout.strategy, layout.shard_group_size, self.ranks, self.ranks_on_node)
+
+
+@dataclass(frozen=True)
+class Job:
+    method: Method
+    # On the meta device, and not yet sharded.
+    blueprints: Blueprints
+    optimizer: type[Optimizer]
+    # The ways in which an update may be divided, largest micro-batch first.
+    splits: list[BatchSplit]
+    # The names of the encoders whose results are stored, and whose models therefore leave the device.
+    precomputed_encoders: frozenset[str] = frozenset()
+
+    @property
+    def models(self) -> dict[str, Any]:
+        return {name: blueprint.model for name, blueprint in self.blueprints.items()}
+
+    @cached_property
+    def unloaded_models(self) -> set[str]:
+        return {name for key in self.precomputed_encoders for name in self.method.family.encoders[key].models}

@@ -1,0 +1,44 @@
+"""A layout and the run's settings are turned into each model's placement, alike for a run and for its plan."""
+
+from torch import nn
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.families.family import Family
+from shardtrain.planning.layout import Layout
+from shardtrain.sharding.policies import Policy, block_policy, size_policy
+from shardtrain.sharding.shards import trains
+from shardtrain.sharding.transforms import Placement
+
+
+def uses_fsdp(config: TrainConfig, layout: Layout) -> bool:
+    """What is neither sharded nor offloaded does not pay for FSDP."""
+    return layout.strategy != "none" or config.cpu_offload
+
+
+def wrap_policy(config: TrainConfig) -> Policy:
+    if config.wrap_policy == "classes":
+        # Not `class_policy`: a class need only be in one of the run's models, which start-up has checked.
+        return lambda module: type(module).__name__ in config.wrap_classes
+    if config.wrap_policy == "size":
+        return size_policy(config.wrap_min_params) if config.wrap_min_params else size_policy()
+    return block_policy(config.wrap_min_params)
+
+
+def placement_of(name: str, model: nn.Module, family: Family, config: TrainConfig, layout: Layout) -> Placement:
+    is_trained = trains(model)
+    is_wrapped = is_trained or (layout.shard_frozen and name not in family.unsharded_models)
+    shard_options = {
+        "policy": wrap_policy(config),
+        "strategy": layout.strategy,
+        "shard_group_size": layout.shard_group_size,
+        "compute_dtype": family.dtype if is_trained else None,
+        "shard_frozen": layout.shard_frozen,
+        "cpu_offload": config.cpu_offload,
+    }
+    return Placement(
+        frozen_dtype=family.storage_dtype(name),
+        # Gradients flow through the denoiser even when it is frozen.
+        recompute=layout.recompute if is_trained or name == family.denoiser else "off",
+        compile=config.compile and name not in family.encoder_models,
+        shard_options=shard_options if is_wrapped and uses_fsdp(config, layout) else {},
+    )

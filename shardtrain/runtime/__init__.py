@@ -1,1 +1,0 @@
-"""Processes, devices and files. Knows nothing of models."""

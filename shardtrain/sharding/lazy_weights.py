@@ -1,0 +1,125 @@
+"""Weights that are read only when asked for, and only the rows asked for."""
+
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from shardtrain.utils.errors import ShardtrainError, first_few
+from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.log import log
+from shardtrain.utils.model_location import ModelLocation
+from shardtrain.utils.tensorfile import read_header
+from shardtrain.utils.tensors import bytes_of
+
+# The attention layers of early diffusers files, among them SD 1.x's VAE.
+_OLD_ATTENTION = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", ".to_out.0.": ".proj_attn."}
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    shape: tuple[int, ...]
+    read: Callable[[slice], torch.Tensor]
+    # The whole tensor as a view of its file, if it has one. The ranks of a host share such pages.
+    mapped: torch.Tensor | None = None
+
+    @staticmethod
+    def computed(shape: tuple[int, ...], compute: Callable[[], torch.Tensor]) -> "LazyTensor":
+        return LazyTensor(tuple(shape), lambda rows: compute()[rows] if shape else compute())
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "LazyTensor":
+        return LazyTensor.computed(tensor.shape, lambda: tensor)
+
+    def whole(self) -> torch.Tensor:
+        return self.read(slice(0, self.shape[0] if self.shape else 1))
+
+
+Weights = dict[str, LazyTensor]
+
+
+def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
+    """The weights at `location` under the names that `model` uses. Fails unless they fit it."""
+    stored: Weights = {}
+    for path in location.weight_files().parts:
+        stored.update(file_weights(path))
+    state = model.state_dict(keep_vars=True)
+    found = {
+        id(tensor): stored[spelling]
+        for name, tensor in state.items()
+        for spelling in _spellings(name)
+        if spelling in stored
+    }
+    problems = []
+    for name, tensor in state.items():
+        if id(tensor) not in found:
+            # A buffer that the file lacks keeps the value that the constructor computed.
+            if isinstance(tensor, nn.Parameter):
+                problems.append(f"{name} is missing")
+        elif (shape := found[id(tensor)].shape) != tuple(tensor.shape):
+            problems.append(f"{name} has shape {list(shape)} instead of {list(tensor.shape)}")
+    if problems:
+        raise ShardtrainError(
+            f"{location}: the weights do not fit the {type(model).__name__} of its config: {first_few(problems)}"
+        )
+    known = {spelling for name in state for spelling in _spellings(name)}
+    if unused := [key for key in stored if key not in known and not key.endswith("position_ids")]:
+        log.warning(f"{location}: the {type(model).__name__} of its config has no use for {first_few(unused, 3)}")
+    return {name: found[id(tensor)] for name, tensor in state.items() if id(tensor) in found}
+
+
+def _spellings(name: str) -> Iterator[str]:
+    # transformers 5 dropped this prefix from CLIPTextModel, but published files have it.
+    yield f"text_model.{name}"
+    for current, old in _OLD_ATTENTION.items():
+        if current in name:
+            yield name.replace(current, old)
+    yield name
+
+
+def file_weights(path: Path) -> Weights:
+    """Open a file of weights without reading any."""
+    if path.suffix != ".safetensors":
+        return {name: LazyTensor.of(tensor) for name, tensor in load_pickled(path).items()}
+    try:
+        mapped, located = load_file(path), read_header(path)
+    except (SafetensorError, OSError) as error:
+        raise ShardtrainError(f"{path}: damaged or incomplete ({error})") from error
+    return {
+        name: LazyTensor(tuple(tensor.shape), partial(_read_rows, path, located[name][1], tensor.to("meta")), tensor)
+        for name, tensor in mapped.items()
+    }
+
+
+def _read_rows(path: Path, position: int, whole: torch.Tensor, rows: slice) -> torch.Tensor:
+    """One large read. On Lustre, BeeGFS and NFS, faulting the same bytes in page by page is many times slower."""
+    note_progress()
+    wanted = whole[rows] if whole.ndim else whole
+    tensor = torch.empty(wanted.shape, dtype=wanted.dtype)
+    try:
+        with path.open("rb") as file:
+            file.seek(position + int(wanted.storage_offset()) * wanted.itemsize)
+            if tensor.numel() and file.readinto(bytes_of(tensor)) != tensor.nbytes:
+                raise ShardtrainError(f"{path}: was cut short after it was opened")
+    except OSError as error:
+        raise ShardtrainError(f"{path}: {error.strerror}") from error
+    return tensor
+
+
+def load_pickled(path: Path) -> dict[str, Any]:
+    """A file of `torch.save`, mapped, and restricted to tensors and plain data."""
+    try:
+        # Files from before torch 1.6 are not zip archives, and cannot be mapped.
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise ShardtrainError(f"{path}: holds more than plain tensors, so it is not safe to load") from error
+    except (RuntimeError, EOFError, OSError) as error:
+        raise ShardtrainError(f"{path}: damaged or incomplete ({error})") from error

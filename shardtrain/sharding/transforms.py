@@ -1,0 +1,53 @@
+"""A model on the meta device goes through these transforms, in this order, before it gets its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain.sharding.compiling import compile_blocks
+from shardtrain.sharding.loading import set_storage_dtypes
+from shardtrain.sharding.recompute import checkpoint_activations
+from shardtrain.sharding.shards import trains
+from shardtrain.sharding.wrap import shard
+
+
+@dataclass(frozen=True)
+class Placement:
+    """This says what each transform is to do with one model."""
+
+    frozen_dtype: torch.dtype
+    recompute: str = "off"
+    compile: bool = False
+    # The arguments of `shard`. A model with none stays whole.
+    shard_options: dict[str, Any] = field(default_factory=dict)
+
+
+def _set_storage(model: nn.Module, placement: Placement) -> None:
+    set_storage_dtypes(model, frozen=placement.frozen_dtype)
+    model.train(trains(model))
+
+
+def _recompute(model: nn.Module, placement: Placement) -> None:
+    checkpoint_activations(model, placement.recompute)
+
+
+def _compile(model: nn.Module, placement: Placement) -> None:
+    if placement.compile:
+        compile_blocks(model)
+
+
+def _shard(model: nn.Module, placement: Placement) -> None:
+    if placement.shard_options:
+        shard(model, **placement.shard_options)
+
+
+# Sharding comes last, since FSDP fixes the parameters and its hooks must stay outside what is compiled or recomputed.
+TRANSFORMS: list[Callable[[nn.Module, Placement], None]] = [_set_storage, _recompute, _compile, _shard]
+
+
+def apply_transforms(model: nn.Module, placement: Placement) -> None:
+    for transform in TRANSFORMS:
+        transform(model, placement)

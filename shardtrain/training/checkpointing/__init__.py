@@ -1,0 +1,1 @@
+"""This package decides when a run saves, and how it resumes."""

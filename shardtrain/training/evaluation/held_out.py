@@ -1,0 +1,56 @@
+"""The loss on samples that training never sees, always at the same noise and timesteps."""
+
+from contextlib import ExitStack
+
+import torch
+
+from shardtrain.data.batches import Collator
+from shardtrain.data.dataset import Dataset
+from shardtrain.data.fields import Fields, text_fields
+from shardtrain.data.images import centred
+from shardtrain.data.order import shuffled
+from shardtrain.data.stream import Visit, crops
+from shardtrain.distributed.world import World
+from shardtrain.methods.method import Method
+from shardtrain.training.evaluation.sampling import evaluating
+from shardtrain.training.state import TrainState
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.seeds import derive_seed
+
+
+def hold_out(dataset: Dataset, fields: Fields, count: int, seed: int) -> tuple[Dataset, list[Visit]]:
+    """The data to train on, and the visits that measure the loss."""
+    if not count:
+        return dataset, []
+    if count >= len(dataset):
+        raise ShardtrainError(
+            f"--validation_samples {count} would leave none of the {len(dataset)} samples to train on"
+        )
+    chosen = set(shuffled(len(dataset), derive_seed(seed, "held out"))[:count].tolist())
+    kept, visits = Dataset({}, dataset.skipped), []
+    for index, (size, item) in enumerate((size, item) for size, items in dataset.buckets.items() for item in items):
+        if index in chosen:
+            values = crops(item, fields, centred(item.image.facts.size, size))
+            values |= {field.name: item[field.name][0] for field in text_fields(fields)}
+            visits.append(Visit(values, derive_seed(seed, "held out", index), 1.0))
+        else:
+            kept.buckets.setdefault(size, []).append(item)
+    return kept, visits
+
+
+def held_out_loss(state: TrainState, method: Method, visits: list[Visit], collate: Collator, world: World) -> float:
+    """Return the mean loss of the weights that users would get. Every rank must call this."""
+    models, dims, total = state.models, world.dims(), 0.0
+    with state.averaged(), models.borrowing(models.names), ExitStack() as stack, torch.no_grad():
+        for name in models.names:
+            stack.enter_context(evaluating(models.loaded[name]))
+        # Sharded models need every rank in every pass, so one with no sample left repeats the last.
+        for first in range(0, len(visits), dims.data):
+            note_progress()
+            index = first + dims.data_index(world.rank)
+            loss = method.loss(
+                models.loaded, collate([visits[min(index, len(visits) - 1)]], 1), world.device
+            ).value.item()
+            total += loss if index < len(visits) else 0.0
+    return sum(world.channel.gather(total)) / dims.context / len(visits)

@@ -1,0 +1,112 @@
+"""Making images with the stock pipeline, shared out among the ranks."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image
+from torch import nn
+
+from shardtrain.distributed.device import release_cached_memory, seeded
+from shardtrain.distributed.stop import Stopped, StopRequest
+from shardtrain.distributed.world import World
+from shardtrain.methods.method import Method
+from shardtrain.sharding.summon import summon_full_params
+from shardtrain.sharding.wrap import is_sharded, reshard
+from shardtrain.training.models import ModelSet
+from shardtrain.utils.files import atomic_write
+from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.log import progress_bar
+
+
+class Request(NamedTuple):
+    prompt: str
+    # The other pictures that the pipeline takes, by the names of its arguments.
+    pictures: dict[str, Image.Image]
+    size: tuple[int, int]
+    seed: int
+    path: Path
+    # None for the pipeline's own number.
+    steps: int | None = None
+
+
+class Sampler:
+    def __init__(self, method: Method, world: World, stop: StopRequest) -> None:
+        self._method, self._family = method, method.family
+        self._world = world
+        self._stop = stop
+
+    def from_models(self, models: ModelSet, requests: list[Request]) -> None:
+        """Write each image once, leaving the models as they were. A collective."""
+        lockstep = models.samples_in_lockstep
+        models.is_sampling = True
+        with models.borrowing(models.names), ExitStack() as stack:
+            components = {}
+            for name, model in models.loaded.items():
+                if is_sharded(model) and not lockstep:
+                    dtype = self._family.dtype if name in models.trained else None
+                    components[name] = stack.enter_context(summon_full_params(model, dtype=dtype))
+                else:
+                    components[name] = stack.enter_context(evaluating(model))
+            self.from_pipeline(
+                self._method.make_pipeline(components, self._family.tokenizers), requests, lockstep=lockstep
+            )
+            del components, model
+        models.is_sampling = False
+        release_cached_memory(self._world.device)
+
+    def from_pipeline(self, pipeline: Any, requests: list[Request], *, lockstep: bool = False) -> None:
+        """A collective. Unless in lockstep, a rank with no image to make needs no pipeline."""
+        world, stop = self._world, self._stop
+        mine = requests[world.rank :: world.size]
+        # Each call of a sharded model is a collective, so a rank with nothing left to do repeats an image.
+        rounds = -(-len(requests) // world.size) if lockstep else len(mine)
+        if not rounds:
+            stop.raise_if_agreed()
+            return
+
+        def leave_if_stopping(module: nn.Module, arguments: Any) -> None:
+            note_progress()
+            if stop.agreed() if lockstep else stop.noticed():
+                raise Stopped
+
+        with ExitStack() as stack, progress_bar("making images", rounds, "image", delay=10) as bar:
+            # Compiling again, for other shapes and without gradients, would take longer than sampling.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self._family.sampling(pipeline, self._method.denoisers))
+            first = getattr(pipeline, self._method.denoisers[0])
+            stack.enter_context(first.register_forward_pre_hook(leave_if_stopping, prepend=True))
+            try:
+                for request in mine:
+                    with atomic_write(request.path) as scratch:
+                        self._generate(pipeline, request, scratch)
+                    bar.update()
+                for _ in range(rounds - len(mine)):
+                    self._generate(pipeline, requests[0], Path(stack.enter_context(TemporaryDirectory()), "unused"))
+            except Stopped:
+                pass  # Raised again below, on all ranks.
+        stop.raise_if_agreed()
+
+    def _generate(self, pipeline: Any, request: Request, path: Path) -> None:
+        arguments = {**self._family.call_arguments(request.prompt, *request.size), **request.pictures}
+        if request.steps:
+            arguments["num_inference_steps"] = request.steps
+        arguments["generator"] = torch.Generator().manual_seed(request.seed)
+        # SD3's ControlNet pipeline also draws from the global generator.
+        with seeded(request.seed, self._world.device):
+            self._family.write_sample(pipeline, arguments, path)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[nn.Module]:
+    # Module by module, since checkpointing leaves some layers of a frozen model in train mode.
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield model.eval()
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        reshard(model)

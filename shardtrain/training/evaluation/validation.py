@@ -1,0 +1,146 @@
+"""Validation: when it is due, and where its images go."""
+
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from safetensors.torch import load_file
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.batches import Collator
+from shardtrain.data.sheet import contact_sheet
+from shardtrain.data.stream import Visit
+from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.world import World
+from shardtrain.methods.method import Method
+from shardtrain.sharding.lazy_weights import LazyTensor
+from shardtrain.sharding.loading import materialize, overwrite, set_storage_dtypes
+from shardtrain.training.evaluation.cases import Case
+from shardtrain.training.evaluation.held_out import held_out_loss
+from shardtrain.training.evaluation.sampling import Request, Sampler
+from shardtrain.training.output.folder import VALIDATION
+from shardtrain.training.progress import Duration
+from shardtrain.training.state import TrainState
+from shardtrain.utils.seeds import derive_seed
+
+SHEET = "contact-sheet.png"
+
+
+class Validator:
+    """Every rank must call each method. `report` is given each step's contact sheet, on rank 0."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        method: Method,
+        cases: list[Case],
+        held_out: list[Visit],
+        duration: Duration,
+        seed: int,
+        report: Callable[[int, Image.Image], None],
+        world: World,
+        stop: StopRequest,
+    ) -> None:
+        self._config, self._method, self._cases, self._held_out = config, method, cases, held_out
+        self._seed, self._report, self._world = seed, report, world
+        self._sampler = Sampler(method, world, stop)
+        self._last_step = duration.total_steps
+        epochs = config.validation_epochs
+        self._interval = epochs * duration.steps_per_epoch if epochs else config.validation_steps
+
+    def due(self, step: int) -> bool:
+        """The last step is left to `run_on_result`."""
+        if step == 0:
+            return self._config.validate_at_start
+        return step % self._interval == 0 and step < self._last_step
+
+    def metrics(self, state: TrainState) -> dict[str, float]:
+        """The held-out loss, when it is due."""
+        step = state.progress.step
+        if not self._held_out or not (self.due(step) or step == self._last_step):
+            return {}
+        collate = Collator(self._method.fields, self._config.image_interpolation_mode)
+        return {"validation_loss": held_out_loss(state, self._method, self._held_out, collate, self._world)}
+
+    def run(self, state: TrainState) -> None:
+        if self._cases:
+            with state.averaged():
+                self._sampler.from_models(state.models, self._requests(state.progress.step))
+            self._write_sheet(state.progress.step)
+
+    def run_on_result(self, state: TrainState) -> Path | None:
+        """Validate the files that the run has left, and return the contact sheet. This is the end of `state`."""
+        if not self._cases:
+            return None
+        run, step = Path(self._config.output_dir), state.progress.step
+        if state.models.samples_in_lockstep:
+            self._read_result_into(state, run)
+            with state.parallel.computing():
+                self._sampler.from_models(state.models, self._requests(step))
+        else:
+            state.release()
+            requests, pipeline = self._requests(step), None
+            with self._world.channel.together():
+                if self._world.rank < len(requests):
+                    pipeline = self._method.load_result(run, self._base_pipeline).to(self._world.device)
+            self._sampler.from_pipeline(pipeline, requests)
+        self._write_sheet(step)
+        return self._folder(step) / SHEET
+
+    def _base_pipeline(self, given: dict[str, Any]) -> Any:
+        family, models = self._method.family, dict(given)
+        for name in (family.denoiser, *family.encoder_models):
+            if name not in models:
+                blueprint = family.blueprint(name)
+                set_storage_dtypes(blueprint.model, frozen=family.storage_dtype(name))
+                materialize(blueprint, self._world.device)
+                models[name] = blueprint.model
+        return self._method.make_pipeline(models, {name: family.base.tokenizer(name) for name in family.tokenizers})
+
+    def _read_result_into(self, state: TrainState, run: Path) -> None:
+        """No stock loader can load a model that one device cannot hold, so each rank reads its own rows."""
+        weights = state.weights()
+        for export in state.exports:
+            folder = run / export.folder if self._method.leaves_pipeline else run
+            stem = Path(export.filename).stem
+            for path in [*folder.glob(export.filename), *folder.glob(f"{stem}-*-of-*.safetensors")]:
+                for key, tensor in load_file(path).items():
+                    if key in export.keys:
+                        unscaled = tensor / export.scales[key] if key in export.scales else tensor
+                        overwrite(weights[export.keys[key]], LazyTensor.of(unscaled))
+
+    def _folder(self, step: int) -> Path:
+        return Path(self._config.output_dir, VALIDATION, f"step-{step}")
+
+    def _requests(self, step: int) -> list[Request]:
+        config, folder = self._config, self._folder(step)
+        folder.mkdir(parents=True, exist_ok=True)
+        return [
+            # The same seeds at every step, so that what changes between sheets is the model.
+            Request(
+                prompt,
+                pictures,
+                next((picture.size for picture in pictures.values()), (config.resolution, config.resolution)),
+                derive_seed(self._seed, "validation", case, index),
+                folder / f"prompt-{case}-image-{index}{self._method.family.sample_suffix}",
+                config.validation_inference_steps,
+            )
+            for case, (prompt, pictures) in enumerate(self._cases)
+            for index in range(config.num_validation_images)
+        ]
+
+    def _write_sheet(self, step: int) -> None:
+        def write() -> None:
+            made = (self._method.family.preview(request.path) for request in self._requests(step))
+            count = self._config.num_validation_images
+            rows = [
+                (prompt or f"step {step}", [*pictures.values(), *islice(made, count)])
+                for prompt, pictures in self._cases
+            ]
+            sheet = contact_sheet(rows)
+            sheet.save(self._folder(step) / SHEET)
+            self._report(step, sheet)
+
+        self._world.channel.on_main(write)

@@ -1,0 +1,30 @@
+"""The last thing that a run does is to describe its result, and to upload it if asked."""
+
+from pathlib import Path
+from textwrap import indent
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.methods.method import Method
+from shardtrain.training.output.hub_upload import upload
+from shardtrain.training.output.model_card import usage, write_model_card
+from shardtrain.training.progress import Progress
+from shardtrain.utils.log import log
+
+
+def publish(
+    config: TrainConfig,
+    method: Method,
+    progress: Progress,
+    seed: int,
+    files: list[Path],
+    sheet: Path | None,
+    repository: str | None,
+) -> None:
+    """`files` are those of the result, and `sheet` shows the last validation."""
+    facts = {"updates": progress.step, "global_batch": progress.global_batch, "seed": seed}
+    described = write_model_card(config, method, facts, sheet, repository)
+    if repository:
+        upload(config, repository, files + described)
+        log.info(f"Uploaded to {repository}.")
+    run = str(Path(config.output_dir))
+    log.info(f"Finished. The result is in {run}, and loads with:\n\n{indent(usage(config, method, run), '    ')}\n")

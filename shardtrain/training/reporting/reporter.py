@@ -1,0 +1,94 @@
+"""The progress bar, metrics.jsonl and the trackers. Only rank 0 writes."""
+
+import json
+import math
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from PIL import Image
+
+from shardtrain.config.parsing import Settings
+from shardtrain.config.schema import TrainConfig
+from shardtrain.distributed.device import peak_memory_bytes
+from shardtrain.distributed.world import World
+from shardtrain.training.progress import Progress
+from shardtrain.training.reporting.speed import profiling
+from shardtrain.training.reporting.trackers import Trackers
+from shardtrain.utils.files import atomic_write
+from shardtrain.utils.log import progress_bar
+
+METRICS = "metrics.jsonl"
+
+
+class Reporter:
+    """`ideal_seconds` is how long an update would take at the device's peak, if that is known."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        settings: Settings,
+        progress: Progress,
+        total_steps: int,
+        ideal_seconds: float | None,
+        world: World,
+    ) -> None:
+        self._active = world.is_main
+        self._progress, self._ideal_seconds, self._device = progress, ideal_seconds, world.device
+        self._stack = ExitStack()
+        if not self._active:
+            return
+        path, start = Path(config.output_dir, METRICS), progress.step
+        _forget_after(path, start)
+        self._file = self._stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
+        self._trackers = Trackers(config, settings, start)
+        self._stack.callback(self._trackers.close)
+        self._profiler_step = self._stack.enter_context(profiling(config))
+        self._bar = self._stack.enter_context(progress_bar("training", total_steps, "step", initial=start))
+
+    def log(self, metrics: dict[str, float], seconds: float, data_wait_seconds: float) -> None:
+        """Of the update that has just finished."""
+        if not self._active:
+            return
+        step = self._progress.step
+        metrics = metrics | {
+            "step_seconds": seconds,
+            "data_wait_seconds": data_wait_seconds,
+            "samples_per_second": self._progress.global_batch / seconds,
+            "peak_memory_bytes": peak_memory_bytes(self._device),
+        }
+        if self._ideal_seconds:
+            metrics["model_flops_utilization"] = self._ideal_seconds / seconds
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        # JSON has no NaN, so a skipped update shows as null.
+        self._file.write(json.dumps({"step": step, **dict.fromkeys(metrics), **finite}) + "\n")
+        self._trackers.log(step, finite)
+        self._profiler_step()
+        self._bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
+        self._bar.update()
+        if step == self._bar.total:
+            self._bar.close()
+
+    def log_image(self, step: int, image: Image.Image) -> None:
+        self._trackers.log_image(step, image)
+
+    def sync(self) -> None:
+        """Before a save, so that no checkpoint is ahead of the metrics on disk."""
+        if self._active:
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _forget_after(path: Path, step: int) -> None:
+    """The updates after the checkpoint are about to be made, and logged, again."""
+    if not path.exists():
+        return
+    with atomic_write(path) as scratch, path.open("rb") as old, scratch.open("wb") as new:
+        for line in old:
+            try:
+                if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                    new.write(line)
+            except (ValueError, KeyError, TypeError):
+                continue  # Cut short by a kill.

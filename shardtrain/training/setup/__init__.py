@@ -1,0 +1,1 @@
+"""These stages come before the first update."""

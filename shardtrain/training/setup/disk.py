@@ -1,0 +1,36 @@
+"""Finding out before training that its checkpoints will not fit."""
+
+import shutil
+from pathlib import Path
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.planning.job import Job
+from shardtrain.sharding.data_parallel import trained_parameters
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import format_bytes, log
+
+
+def check_disk_space(job: Job, config: TrainConfig, steps_left: int) -> None:
+    """Refuse if one checkpoint cannot be written, and warn if all that the run will keep cannot."""
+    if not steps_left:
+        return
+    shapes = [parameter.shape for parameter in trained_parameters(job.models).values()]
+    weights, state = (
+        4 * sum(shape.numel() for shape in shapes),
+        sum(job.optimizer.state_bytes(config, shape).stored for shape in shapes),
+    )
+    one = state + weights * (1 + config.use_ema) * (2 if config.checkpoint_format == "diffusers" else 1)
+    count = -(-steps_left // config.checkpointing_steps)
+    if config.checkpoints_total_limit:
+        # The oldest goes only once the newest is whole.
+        count = min(count, config.checkpoints_total_limit + 1)
+    free, needed = shutil.disk_usage(Path(config.output_dir)).free, one * count + weights
+    if free < one:
+        raise ShardtrainError(
+            f"a checkpoint takes {format_bytes(one)}, and {config.output_dir} has {format_bytes(free)} free"
+        )
+    if free < needed:
+        log.warning(
+            f"{count} checkpoints and the result take {format_bytes(needed)}, and {config.output_dir} has "
+            f"{format_bytes(free)} free. See --checkpoints_total_limit."
+        )

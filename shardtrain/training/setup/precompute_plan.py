@@ -1,0 +1,131 @@
+"""This stage decides which encoders run once for all of the data, without loading any."""
+
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.encodings import EncodingStore, encoding_key, weights_digest
+from shardtrain.data.scan import digest, file_digest
+from shardtrain.data.stream import RandomCrops, SampleStream
+from shardtrain.distributed.shared_folders import ranks_not_sharing
+from shardtrain.distributed.world import World
+from shardtrain.families.encoders import Encoder
+from shardtrain.planning.job import Job
+from shardtrain.planning.tracing import Tracer
+from shardtrain.sharding.shards import trains
+from shardtrain.utils.errors import ShardtrainError, first_few
+from shardtrain.utils.files import cache_folder
+from shardtrain.utils.log import format_bytes, log
+
+# Raise it when a change to decoding or encoding makes stored entries wrong.
+_ENCODING_VERSION = 2
+# `auto` leaves at least this share of the free disk to others, checkpoints among them.
+_AUTO_DISK_SHARE = 0.5
+# Storing and reading cost something too, so an encoding that is used barely more than once does not pay.
+_AUTO_LEAST_USES = 1.5
+
+
+class EncodingPlan(NamedTuple):
+    encoder: Encoder
+    store: EncodingStore
+    # What each key encodes: a crop or a text for each of the encoder's inputs.
+    inputs: dict[str, tuple[Any, ...]]
+    # The same list on every rank.
+    missing: list[str]
+    missing_bytes: int
+
+
+class _Declined(Exception):
+    """The message says why something is not precomputed."""
+
+
+def plan_encodings(
+    job: Job, config: TrainConfig, stream: SampleStream, samples: int, world: World
+) -> dict[str, EncodingPlan]:
+    """Return a plan for each encoder that is to be precomputed, and say what was chosen. Every rank must call this.
+
+    All are planned before any is begun, so that a refusal does not come after hours of work.
+    """
+    encoders = job.method.family.encoders
+    if config.precompute == "off" or not encoders:
+        if config.precompute == "on":
+            raise ShardtrainError("--precompute on: this model has no encoders")
+        return {}
+    planner, plans, notes = _Planner(job, config, stream, samples, world), {}, []
+    for name, encoder in sorted(encoders.items()):
+        if any(trains(job.models[model]) for model in encoder.models):
+            # Even `on` can then only mean the others.
+            notes.append(f"{name} no (their encoder is being trained)")
+            continue
+        try:
+            plan = plans[name] = planner.plan(name, encoder)
+            size = f", up to {format_bytes(plan.missing_bytes)}" if plan.missing else ""
+            notes.append(f"{name} yes ({len(plan.missing):,} of {len(plan.inputs):,} to encode{size})")
+        except _Declined as reason:
+            if config.precompute == "on":
+                raise ShardtrainError(f"--precompute on is not possible for {name}: {reason}") from None
+            notes.append(f"{name} no ({reason})")
+    log.info(f"Precomputed encodings: {'; '.join(notes)}." + (f" They are in {planner.root}." if plans else ""))
+    return plans
+
+
+class _Planner:
+    def __init__(self, job: Job, config: TrainConfig, stream: SampleStream, samples: int, world: World) -> None:
+        self._method, self._config, self._stream, self._world = job.method, config, stream, world
+        self._tracer = Tracer(job.method, job.blueprints, config)
+        self._visits = samples * stream.visits_per_position
+        self._promised_bytes = 0
+        self.root = Path(config.precompute_dir or cache_folder("encodings"))
+
+    def plan(self, name: str, encoder: Encoder) -> EncodingPlan:
+        on_main, is_auto = self._world.channel.on_main, self._config.precompute == "auto"
+        fields = [field for field in self._method.fields if field.encoder == name]
+        try:
+            inputs = {encoding_key(each): each for field in fields for each in self._stream.possible_inputs(field)}
+        except RandomCrops:
+            raise _Declined("crops are random; --center_crop would fix them") from None
+        reads_pictures = any(not isinstance(value, str) for value in next(iter(inputs.values())))
+        store = self._store(encoder, self._config.image_interpolation_mode if reads_pictures else None)
+        missing = on_main(lambda: [key for key in inputs if key not in store])
+        if not missing:
+            return EncodingPlan(encoder, store, inputs, [], 0)
+        if is_auto and self._visits * len(fields) < _AUTO_LEAST_USES * len(missing):
+            raise _Declined("this run is too short to use them again")
+        needed = len(missing) * on_main(lambda: self._tracer.encoding_bytes(fields[0]))
+        self._reserve(needed, _AUTO_DISK_SHARE if is_auto else 1)
+        return EncodingPlan(encoder, store, inputs, missing, needed)
+
+    def _store(self, encoder: Encoder, interpolation: str | None) -> EncodingStore:
+        channel = self._world.channel
+        try:
+            if hosts_without_folder := ranks_not_sharing(self.root, channel):
+                raise _Declined(
+                    f"{self.root} is not shared with {first_few(hosts_without_folder, 2)}; see --precompute_dir"
+                )
+        except ShardtrainError as error:
+            raise _Declined(f"{error}; see --precompute_dir") from error
+        components = (*encoder.models, *encoder.other_components)
+        contents = channel.on_main(lambda: [self._content_of(name, name in encoder.models) for name in components])
+        arithmetic = (self._world.device.type, self._config.allow_tf32)
+        identity = (_ENCODING_VERSION, self._method.family.name, contents, arithmetic, encoder.options, interpolation)
+        return EncodingStore(self.root / digest(repr(identity)), encoder.collate)
+
+    def _content_of(self, component: str, has_weights: bool) -> list[str]:
+        """Hash a component's files. Its path would not do: jobs copy models to scratch disks, and tools keep dates."""
+        location = self._method.family.base.components[component]
+        small = sorted(path for path in location.folder.iterdir() if path.suffix in (".json", ".txt", ".model"))
+        return [*map(weights_digest, location.weight_files().parts if has_weights else []), *map(file_digest, small)]
+
+    def _reserve(self, needed: int, share: float) -> None:
+        free = self._world.channel.on_main(lambda: shutil.disk_usage(self.root).free)
+        if self._promised_bytes + needed > free * share:
+            others = (
+                f" beside the other encodings' {format_bytes(self._promised_bytes)}" if self._promised_bytes else ""
+            )
+            kept = ", of which auto takes at most half" if share < 1 else ""
+            raise _Declined(
+                f"they need {format_bytes(needed)}{others}, and {self.root} has {format_bytes(free)} free{kept}; "
+                "see --precompute_dir"
+            )
+        self._promised_bytes += needed

@@ -1,0 +1,102 @@
+"""The first stage of a run: what the user gave becomes one complete config, which nothing changes afterwards."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from shardtrain.config.checks import check_consistency
+from shardtrain.config.options import OPTIONS
+from shardtrain.config.parsing import Settings, overridden
+from shardtrain.config.registry import Component
+from shardtrain.config.schema import TrainConfig, group_from
+from shardtrain.families.base_model import BaseModel
+from shardtrain.families.family import Family
+from shardtrain.families.registry import FAMILIES
+from shardtrain.methods.method import Method
+from shardtrain.methods.registry import METHODS
+from shardtrain.optim.registry import OPTIMIZERS
+from shardtrain.utils.errors import ShardtrainError
+
+_BATCH_SETTINGS = ("train_batch_size", "gradient_accumulation_steps")
+
+
+def methods_for(family: type[Family]) -> list[str]:
+    return [method.name for method in METHODS if family.support(method.requires)]
+
+
+def family_of(base: BaseModel) -> type[Family]:
+    pipeline = base.index.get("_class_name")
+    for family in FAMILIES:
+        if pipeline in (family.pipeline, *family.related_pipelines):
+            return family
+    raise _unsupported(f"{base.root} is a {pipeline}")
+
+
+def resolve_config(given: Settings, family: type[Family] | None) -> TrainConfig:
+    """Fill in the defaults of diffusers' script for this family and method, and refuse what does not apply."""
+    method = METHODS[given.get("method", TrainConfig.method)]
+    optimizer = OPTIMIZERS[given.get("optimizer", TrainConfig.optimizer)]
+    support = family.support(method.requires) if family else None
+    if family and not support:
+        raise _unsupported(f"--method {method.name} is not available for {family.pipeline}")
+    defaults = {name: value for part in (method, family, support) if part for name, value in part.defaults.items()}
+    values = overridden(defaults, _in_plain_terms(given)) | {"method": method.name, "optimizer": optimizer.name}
+    for name, owner in sorted(foreign_settings(family, method.name, optimizer.name).items()):
+        if name in given and given[name] != OPTIONS[name].field.default:
+            this = f"{family.name} {method.name}" if family else method.name
+            raise ShardtrainError(f"--{name} is for {owner}, and this run is {this}")
+    groups = [group for part in (family, support, method, optimizer) if part for group in part.settings_groups]
+    config = group_from(TrainConfig, values | {"groups": tuple(group_from(group, values) for group in groups)})
+    check_consistency(config)
+    if "caption_column" in given and config.instance_prompt is not None and not config.instance_data_dir:
+        # As in diffusers' DreamBooth scripts, which demand the prompt even when the data has captions.
+        fallback = config.instance_prompt if config.default_caption is None else config.default_caption
+        return replace(config, instance_prompt=None, default_caption=fallback)
+    return config
+
+
+def _in_plain_terms(given: Settings) -> Settings:
+    """Spell out what --gradient_checkpointing and --global_batch_size mean for other settings."""
+    settings = {name: value for name, value in given.items() if value is not None or name not in _BATCH_SETTINGS}
+    if "gradient_checkpointing" in given:
+        settings.setdefault("recompute", "full" if given["gradient_checkpointing"] else "off")
+    return dict.fromkeys(_BATCH_SETTINGS) | settings if given.get("global_batch_size") else settings
+
+
+def setting_owners() -> list[tuple[str, dict[str, set[str]]]]:
+    """Return each kind of component as a message introduces it, with the settings that each of its members takes."""
+
+    def names(parts: Iterable[type[Component] | None]) -> set[str]:
+        return {name for part in parts if part for name in part.setting_names()}
+
+    return [
+        (FAMILIES.label, {family.name: names((family, *family.supports)) for family in FAMILIES}),
+        (METHODS.label, {m.name: names((m, *(family.support(m.requires) for family in FAMILIES))) for m in METHODS}),
+        (OPTIMIZERS.label, {optimizer.name: optimizer.setting_names() for optimizer in OPTIMIZERS}),
+    ]
+
+
+def foreign_settings(family: type[Family] | None, method: str, optimizer: str) -> dict[str, str]:
+    """Return the settings that belong to other components than these, each with what it is for."""
+    foreign = {}
+    for own, (label, taken_by) in zip(
+        (family.name if family else None, method, optimizer), setting_owners(), strict=True
+    ):
+        for name in set().union(*taken_by.values()) - taken_by[own] if own else ():
+            foreign[name] = f"{label} {' or '.join(other for other, names in taken_by.items() if name in names)}"
+    return foreign
+
+
+def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:
+    family = family_of(base)(config, base, seed)
+    for name in ("resolution", "bucket_step") if config.aspect_ratio_buckets else ("resolution",):
+        if (side := getattr(config, name)) % family.size_multiple:
+            raise ShardtrainError(f"--{name} {side} must be a multiple of {family.size_multiple} for this model")
+    if config.cpu_offload and config.validation_mode == "sharded" and not family.encoders:
+        # With every weight on the host, the stock pipeline would take that for its device.
+        raise ShardtrainError("an unconditional model with --cpu_offload needs --validation_mode summon")
+    return METHODS[config.method](family, config, seed)
+
+
+def _unsupported(problem: str) -> ShardtrainError:
+    supported = "".join(f"\n  {family.pipeline}: {', '.join(methods_for(family))}" for family in FAMILIES)
+    return ShardtrainError(f"{problem}. What can be trained:{supported}")

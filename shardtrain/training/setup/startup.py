@@ -1,0 +1,137 @@
+"""These stages decide and check all that can be before a model loads. Every rank must call each of them."""
+
+import secrets
+from dataclasses import dataclass
+
+import torch
+
+from shardtrain.checkpoint.manifest import Export
+from shardtrain.config.batch_size import BatchSplit, batch_splits
+from shardtrain.config.checks import idle_settings
+from shardtrain.config.parsing import Settings, recorded_settings
+from shardtrain.config.schema import DataSource, ModelSource, TrainConfig, group_from
+from shardtrain.data.dataset import Dataset, load_dataset
+from shardtrain.data.sources import source_name
+from shardtrain.data.stream import Visit
+from shardtrain.distributed import device as devices
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.distributed.world import World
+from shardtrain.export.pipeline import files_to_copy
+from shardtrain.families.base_model import BaseModel, find_base_model
+from shardtrain.methods.method import Blueprints, Method
+from shardtrain.optim.registry import OPTIMIZERS
+from shardtrain.sharding.policies import require_classes
+from shardtrain.training.checkpointing import resume
+from shardtrain.training.evaluation.held_out import hold_out
+from shardtrain.training.output.folder import check_nothing_is_lost
+from shardtrain.training.progress import Duration
+from shardtrain.training.reporting import trackers
+from shardtrain.training.setup.settings import family_of, foreign_settings, resolve_config
+from shardtrain.utils.errors import ShardtrainError, first_few
+from shardtrain.utils.log import log
+
+
+@dataclass(frozen=True)
+class Start:
+    """This is where the run starts from. A checkpoint decides each of these, if there is one."""
+
+    resumed: resume.ResumePoint | None
+    seed: int
+    global_batch: int
+    # The ways to make that batch which the settings allow.
+    splits: list[BatchSplit]
+    base: BaseModel
+
+    @property
+    def step(self) -> int:
+        return self.resumed.step if self.resumed else 0
+
+
+@dataclass(frozen=True)
+class Data:
+    dataset: Dataset
+    held_out: list[Visit]
+    fingerprint: str
+    duration: Duration
+
+
+def resolve_settings(given: Settings, world: World) -> tuple[TrainConfig, BaseModel]:
+    """Complete and check the settings, whose defaults depend on the base model's family."""
+    source_name(group_from(DataSource, given))
+    base = world.node_by_node(lambda: find_base_model(group_from(ModelSource, given)))
+    config = resolve_config(given, family_of(base))
+    for note in idle_settings(config):
+        log.warning(note)
+    with world.channel.together():
+        if config.sharding_strategy != "auto":
+            world.dims(config.sharding_strategy, config.shard_group_size)
+        OPTIMIZERS[config.optimizer].check_installed(config)
+        if world.is_main:
+            trackers.check_installed(config)
+    return config, base
+
+
+def configure_device(config: TrainConfig, world: World) -> None:
+    dtype, cores = devices.DTYPES[config.mixed_precision], world.core_share()
+    devices.configure(world.device, dtype=dtype, deterministic=config.deterministic, allow_tf32=config.allow_tf32)
+    if not devices.is_host(world.device):
+        if cores < 2:
+            log.warning("a rank has fewer than two cores, so its GPU will wait for it. Ask for more: --cpus-per-task.")
+        if config.cpu_offload or config.offload_ema:
+            torch.set_num_threads(max(1, int(cores)))  # torchrun leaves each rank one thread.
+
+
+def find_start(config: TrainConfig, given: Settings, base: BaseModel, world: World) -> Start:
+    resumed, ranks, seed = resume.find_resume_point(config, world), world.dims().data, config.seed
+    world.channel.on_main(lambda: check_nothing_is_lost(config, base, resumed))
+    if resumed and (checkpoint := resumed.checkpoint):
+        resume.check_can_continue(config, checkpoint, given)
+        splits = resume.continued_splits(config, checkpoint, ranks)
+        base = resume.continued_base(base, config, checkpoint, world)
+        seed = checkpoint.manifest.run_config["seed"] if seed is None else seed
+    else:
+        splits = batch_splits(config, ranks)
+    if seed is None:
+        seed = world.channel.on_main(lambda: secrets.randbelow(2**31))
+    return Start(resumed, seed, splits[0].global_batch(ranks), splits, base)
+
+
+def settings_to_record(config: TrainConfig, start: Start) -> Settings:
+    """Return what run.yaml and the checkpoints say of the run, with what the start has settled."""
+    settings = recorded_settings(config, foreign_settings(family_of(start.base), config.method, config.optimizer))
+    settings["seed"] = start.seed
+    if not config.global_batch_size:
+        settings["gradient_accumulation_steps"] = start.splits[0].accumulation
+    if start.base.root and not start.base.root.is_local:
+        settings["revision"] = start.base.root.revision  # The commit, for a resume after the branch has moved.
+    return settings
+
+
+def load_data(config: TrainConfig, method: Method, start: Start, pool: RankPool, world: World) -> Data:
+    loaded = load_dataset(config, method.fields, start.seed, pool, skip_bad=config.skip_bad_samples)
+    dataset, held_out = hold_out(loaded, method.fields, config.validation_samples, start.seed)
+    log.info(f"Data: {dataset.summary()}" + (f", and {len(held_out):,} held out" if held_out else ""))
+    if dataset.skipped:
+        log.warning("skipping bad samples:\n  " + first_few(dataset.skipped, 5, "\n  "))
+    fingerprint = dataset.fingerprint()
+    if len(set(world.channel.gather(fingerprint))) > 1:
+        raise ShardtrainError("the training data is not the same on all nodes")
+    duration = Duration.of(config, len(dataset) * method.passes_per_epoch, start.global_batch)
+    # A finished run's result is gathered again from its checkpoint, but only from one of ours.
+    if (resumed := start.resumed) and resumed.step + (resumed.checkpoint is None) > duration.total_steps:
+        raise ShardtrainError(
+            f"{resumed.path} leaves nothing to do in {duration.total_steps} steps: raise --max_train_steps"
+        )
+    return Data(dataset, held_out, fingerprint, duration)
+
+
+def make_skeletons(config: TrainConfig, method: Method, world: World) -> tuple[Blueprints, list[Export]]:
+    blueprints = world.node_by_node(method.make_blueprints)
+    exports = method.exports(blueprints)
+    if config.wrap_classes:
+        shardable = [each.model for name, each in blueprints.items() if name not in method.family.unsharded_models]
+        require_classes(config.wrap_classes, shardable)
+    if method.leaves_pipeline:
+        # Better to find a file missing now than after the last update.
+        world.channel.on_main(lambda: files_to_copy(method.pipeline_recipe(exports)))
+    return blueprints, exports

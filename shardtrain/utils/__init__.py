@@ -1,0 +1,1 @@
+"""These helpers for errors, messages, files and seeds know nothing of ranks."""

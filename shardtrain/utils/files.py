@@ -1,0 +1,123 @@
+"""File operations that a crash cannot leave half done, and JSON files with clear errors."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.heartbeat import note_progress
+
+_SCRATCH_PREFIX = ".incomplete-"
+
+
+def scratch_path(parent: Path) -> Path:
+    """An unused name in `parent`, so on the same file system, that marks its content as unfinished."""
+    return parent / f"{_SCRATCH_PREFIX}{uuid.uuid4().hex[:12]}"
+
+
+def remove_scratch(parent: Path) -> None:
+    """Delete what killed processes left unfinished. The caller must be the folder's only writer."""
+    for path in parent.glob(f"{_SCRATCH_PREFIX}*"):
+        _delete(path)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        note_progress()
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(root: Path) -> None:
+    for path in [*root.rglob("*"), root]:
+        sync(path)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it exists. A kill midway leaves nothing under the old name."""
+    if os.path.lexists(path):
+        _delete(path.rename(scratch_path(path.parent)))
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a scratch name for a file or a new folder, which becomes `path` if the block succeeds."""
+    scratch = scratch_path(path.parent)
+    try:
+        yield scratch
+        sync_tree(scratch)
+        scratch.replace(path)
+        sync(path.parent)
+    finally:
+        _delete(scratch)
+
+
+@contextmanager
+def atomic_replace_entries(folder: Path, is_stale: Callable[[Path], bool] = lambda path: False) -> Iterator[Path]:
+    """Yield a scratch folder whose entries replace those of `folder` if the block succeeds.
+
+    `folder` holds other things too, so it cannot be swapped in one rename. Instead the JSON files, without
+    which no loader accepts a model, leave first and arrive last: old and new weights are never loaded as one.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch = scratch_path(folder)
+    scratch.mkdir()
+    try:
+        yield scratch
+        sync_tree(scratch)
+        entries = sorted(scratch.iterdir(), key=lambda entry: (entry.suffix == ".json", entry.name))
+        names = {entry.name for entry in entries}
+        for entry in reversed(entries):
+            if entry.suffix == ".json" or entry.is_dir():
+                remove(folder / entry.name)
+        for old in list(folder.iterdir()):
+            if old.name not in names and is_stale(old):
+                remove(old)
+        for entry in entries:
+            entry.replace(folder / entry.name)
+        sync(folder)
+    finally:
+        _delete(scratch)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ShardtrainError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ShardtrainError(f"{path}: not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise ShardtrainError(f"{path}: expected a JSON object")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def cache_folder(name: str) -> Path:
+    """For what can be computed again. Deleting it loses only time."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtrain"
+    return Path(os.environ.get("SHARDTRAIN_CACHE") or home) / name
+
+
+def stamp(path: Path) -> str:
+    """Changes when the file does, without reading it."""
+    status = path.stat()
+    return f"{path.absolute()}|{status.st_size}|{status.st_mtime_ns}"

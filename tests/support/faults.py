@@ -1,0 +1,69 @@
+"""Ways to hold up a rank, so that a test can act at a known point."""
+
+import os
+import time
+from contextlib import nullcontext
+from functools import wraps
+from pathlib import Path
+
+from shardtrain.methods.method import Loss, Method
+from shardtrain.training.hooks import add_update_hook
+
+
+def before_calls(owner, name, action):
+    """Run `action(count, *arguments)` before each call of `owner.name`. The first count is 1."""
+    original, count = getattr(owner, name), 0
+
+    @wraps(original)
+    def wrapped(*arguments, **keywords):
+        nonlocal count
+        count += 1
+        action(count, *arguments)
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, wrapped)
+
+
+def before_updates(action):
+    """Run `action(step)` before each update, with the number that the update will have."""
+    add_update_hook(lambda state: nullcontext(action(state.progress.step + 1)))
+
+
+def alter_losses(change):
+    """Have every method's loss become `change(loss, batch)`."""
+    loss = Method.loss
+    Method.loss = lambda method, models, batch, device: Loss(change(loss(method, models, batch, device).value, batch))
+
+
+def pause(gate):
+    """Say that this rank has reached the folder `gate`, and wait until the test opens it."""
+    if not (gate / "open").exists():
+        gate.mkdir(exist_ok=True)
+        (gate / f"scratch-{os.getpid()}").write_text(str(os.getpid()))
+        (gate / f"scratch-{os.getpid()}").replace(gate / f"rank-{os.environ['RANK']}")
+    while not (gate / "open").exists():
+        time.sleep(0.02)
+
+
+def waiting(gate):
+    """The process id of each rank that has reached the gate."""
+    return {int(path.name[5:]): int(path.read_text()) for path in gate.glob("rank-*")}
+
+
+def open_gate(gate):
+    gate.mkdir(exist_ok=True)
+    (gate / "open").touch()
+
+
+def hooked_environment(folder, code):
+    """Variables under which every rank of a real launcher runs `code` first, with this module's names in scope."""
+    (folder / "hook").mkdir()
+    (folder / "hook/sitecustomize.py").write_text(
+        "import os\n"
+        "if 'RANK' in os.environ:\n"
+        "    from shardtrain.commands.libraries import quiet_libraries\n"
+        "    quiet_libraries()\n"
+        "    from tests.support.faults import *\n"
+        f"    folder = Path({str(folder)!r})\n" + "".join(f"    {line}\n" for line in code.splitlines())
+    )
+    return {"PYTHONPATH": f"{folder / 'hook'}:{Path(__file__).parents[2]}"}

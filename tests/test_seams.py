@@ -1,0 +1,135 @@
+"""A method, a data field, an encoder and an optimizer can each be added from outside, and keep the promises."""
+
+import re
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from shardtrain.config.options import setting, settings_group
+from shardtrain.data.fields import CAPTION, IMAGE, Column, PictureField
+from shardtrain.families.registry import FAMILIES
+from shardtrain.families.sd import StableDiffusion
+from shardtrain.methods.full import Full
+from shardtrain.methods.method import Loss
+from shardtrain.methods.registry import METHODS
+from shardtrain.optim.optimizer import Optimizer
+from shardtrain.optim.registry import OPTIMIZERS
+from tests.support.inprocess import config_and_method
+from tests.support.models import write_data
+from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
+
+PACKAGE = Path(__file__).parents[1] / "shardtrain"
+
+
+def add_components(rank):
+    @settings_group("Dimming")
+    @dataclass(frozen=True)
+    class DimmingSettings:
+        dimming: float = setting(0.0, "How much a bright reference picture lowers the loss.")
+        reference_column: str = setting("conditioning_image", "The column with the reference pictures.")
+
+    @METHODS.register
+    class Dimmed(Full):
+        name = "dimmed"
+        settings_groups = (DimmingSettings,)
+
+        @classmethod
+        def data_fields(cls, fields, config, support):
+            column = Column.of(config.of(DimmingSettings), "reference_column")
+            return (
+                *fields,
+                PictureField(name="reference", label="reference picture", column=column, shares_crop=False),
+            )
+
+        def loss(self, models, batch, device):
+            brightness = batch.raw["reference"].mean()
+            factor = 1 - self._config.of(DimmingSettings).dimming * batch.raw["reference"].mean(dim=(1, 2, 3))
+            loss = super().loss(models, batch._replace(loss_weights=batch.loss_weights * factor), device)
+            return Loss(loss.value, {"brightness": brightness})
+
+    @OPTIMIZERS.register
+    class Normalized(Optimizer):
+        """This is SGD with momentum, on gradients that each have a norm of one."""
+
+        name = "normalized"
+        state_shapes = {"momentum_buffer": "rows"}  # noqa: RUF012
+        is_elementwise = False
+
+        def build(self, groups):
+            return torch.optim.SGD(groups, momentum=0.5)
+
+        def local_sums(self, shards):
+            return torch.stack([shard.grad.square().sum() for shard in shards])
+
+        def update(self, rates, sums):
+            for shard, squared_norm in zip(self.inner.param_groups[0]["params"], sums, strict=True):
+                shard.grad /= squared_norm.sqrt() + 1e-3
+            super().update(rates, sums)
+
+
+def test_a_new_method_and_optimizer_give_one_result_on_any_layout_and_resume(base, data, tmp_path):
+    settings = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "checkpointing_steps": 1}
+    settings |= {"method": "dimmed", "dimming": 0.5, "optimizer": "normalized", "adam_epsilon": None}
+    three, one, again = (tmp_path / name for name in ("three", "one", "again"))
+    train({**settings, "output_dir": three}, ranks=3, before=add_components)
+    whole = {"sharding_strategy": "none", "shard_frozen": "off", "train_batch_size": 6}
+    train({**settings, **whole, "output_dir": one}, ranks=1, before=add_components)
+    assert column(three, "brightness") == pytest.approx(column(one, "brightness"))
+    assert column(one, "brightness") == pytest.approx([0.5] * 3, abs=0.02)
+    assert_same_training(
+        *(stored_group(path) for path in (three / "checkpoint-3", one / "checkpoint-3", one / "checkpoint-1"))
+    )
+    train(
+        {**settings, "output_dir": again, "resume_from_checkpoint": three / "checkpoint-1"},
+        ranks=3,
+        before=add_components,
+    )
+    assert_identical(stored(again / "checkpoint-3"), stored(three / "checkpoint-3"))
+    elsewhere = {**settings, "output_dir": tmp_path / "no"}
+    assert "--dimming is for --method dimmed" in refused({**elsewhere, "method": "full"}, before=add_components)
+    assert "--adam_beta1 is for --optimizer adamw" in refused({**elsewhere, "adam_beta1": 0.5}, before=add_components)
+
+
+def add_family_whose_text_encoder_reads_the_image(rank):
+    @FAMILIES.register
+    class Editing(StableDiffusion):
+        name = "editing"
+        related_pipelines = ("EditingPipeline",)
+
+        def fields(self):
+            return tuple(replace(f, encoder_also_reads=(IMAGE,)) if f.name == CAPTION else f for f in super().fields())
+
+        def encode_text(self, models, captions, device, pixels):
+            left_edge = pixels[..., 0].mean(dim=(1, 2)).view(-1, 1, 1)
+            return {"tokens": super().encode_text(models, captions, device)["tokens"] * 20 * (left_edge - 0.5)}
+
+
+def test_a_stored_encoding_depends_on_all_that_its_encoder_reads(base, tmp_path):
+    model, data = tmp_path / "model", write_data(tmp_path / "data")
+    shutil.copytree(base("sd"), model)
+    index, metadata = model / "model_index.json", data / "metadata.jsonl"
+    index.write_text(index.read_text().replace("StableDiffusionPipeline", "EditingPipeline"))
+    metadata.write_text(re.sub(r"picture \w", "alike", metadata.read_text()))
+    settings = {"pretrained_model_name_or_path": model, "train_data_dir": data, "method": "full", "random_flip": True}
+    for precompute in ("on", "off"):
+        run = {"precompute": precompute, "precompute_dir": tmp_path / "store", "output_dir": tmp_path / precompute}
+        train({**settings, **run}, ranks=1, before=add_family_whose_text_encoder_reads_the_image)
+    assert column(tmp_path / "on", "loss") == pytest.approx(column(tmp_path / "off", "loss"), rel=1e-5)
+
+
+def test_only_families_name_components_or_the_shape_of_latents():
+    # The library has no family to ask, and the demo builds a model of its own.
+    allowed = ("families/", "demo/", "export/pretrained.py", "export/accelerate_hooks.py")
+    names = re.compile(
+        r"""["'](vae|unet|transformer|text_encoder(_\d)?|scheduler|block_out_channels|latent_channels)["']"""
+    )
+    sources = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
+    assert [name for name, text in sources.items() if names.search(text) and not name.startswith(allowed)] == []
+
+
+def test_no_object_hands_its_config_on(job):
+    _, method = config_and_method(job)
+    assert not any(hasattr(holder, "config") for holder in (method, method.family, method.support))

@@ -1,0 +1,296 @@
+"""Encoding once: what is stored, when it is rebuilt, what `auto` chooses, and long or broken runs."""
+
+import logging
+import os
+import shutil
+import signal
+import sys
+import time
+import weakref
+from collections import Counter
+from datetime import timedelta
+from types import SimpleNamespace
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+from safetensors.torch import load_file, save_file
+
+from shardtrain.data import encodings
+from shardtrain.data.batches import Collator
+from shardtrain.data.dataset import load_class_images, load_dataset
+from shardtrain.data.stream import SampleStream
+from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.world import join
+from shardtrain.families.latents import VaeCodec
+from shardtrain.optim.adamw import AdamW
+from shardtrain.planning.job import Job
+from shardtrain.planning.layout import Layout
+from shardtrain.training.models import ModelSet
+from shardtrain.training.setup import precompute
+from shardtrain.training.setup.precompute_plan import plan_encodings
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
+from tests.support.inprocess import config_and_method
+from tests.support.models import noise_image, write_data
+from tests.support.pairs import pair_settings
+from tests.support.runs import assert_identical, assert_same_training, column, start, stored, stored_group, train
+
+
+def entries(store):
+    """How many images and captions a folder of stores has, read with nothing but safetensors."""
+    fields = Counter(name.partition(".")[2] for path in store.glob("*/*.safetensors") for name in load_file(path))
+    images = fields.pop("mean", 0)
+    fields.pop("std", None)
+    return images, max(fields.values(), default=0)
+
+
+@pytest.fixture
+def run(base, data, pool, tmp_path, caplog, monkeypatch):
+    """Precompute in this process. The result says how many images and captions were added, and what was said."""
+    monkeypatch.setattr(log, "propagate", True)
+    store = tmp_path / "store"
+
+    def precomputed(samples=1000, **settings):
+        usual = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "precompute": "on"}
+        config, method = config_and_method({**usual, "precompute_dir": store, **settings})
+        world, fields, seed = join(), method.fields, config.seed or 0
+        job, stop = Job(method, method.make_blueprints(), AdamW, []), StopRequest(world.channel, tmp_path / "STOP")
+        class_items = load_class_images(config, fields, pool) if config.with_prior_preservation else []
+        stream = SampleStream(
+            load_dataset(config, fields, seed, pool, skip_bad=False), class_items, fields, config, seed, 2
+        )
+        before = entries(store)
+        caplog.clear()
+        with caplog.at_level(logging.INFO, log.name):
+            plans = plan_encodings(job, config, stream, samples, world)
+        models = ModelSet(method.family, job.blueprints, config, Layout("none", False), world, stop)
+        stores = precompute.fill_stores(plans, models, config.image_interpolation_mode, pool, world, stop)
+        added = tuple(now - then for now, then in zip(entries(store), before, strict=True))
+        collate = Collator(fields, "bilinear", stores)
+        return SimpleNamespace(
+            stores=stores, collate=collate, stream=stream, models=models, method=method, added=added, said=caplog.text
+        )
+
+    return precomputed
+
+
+@torch.no_grad()
+def assert_pairs_hold(result, model, folder):
+    """Over three shuffled epochs, against the stock pipeline."""
+    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(model)
+    for visit in result.stream.visits(range(21)):
+        batch = result.collate([visit], 1)
+        image = Image.open(folder / visit.image.picture.picture.name).resize(
+            visit.image.frame.size, Image.Resampling.BILINEAR
+        )
+        pixels = torch.tensor(np.array(ImageOps.mirror(image) if visit.image.frame.flip else image)).permute(2, 0, 1)
+        latents = pipeline.vae.encode(pixels[None] / 127.5 - 1).latent_dist
+        torch.testing.assert_close(batch.encoded["image"], {"mean": latents.mean, "std": latents.std})
+        (text,) = batch.encoded["caption"].values()
+        torch.testing.assert_close(text, pipeline.encode_prompt(visit.values["caption"], "cpu", 1, False)[0])
+
+
+def test_pairs_hold_with_buckets_flips_and_dropped_captions(run, base, tmp_path):
+    folder = write_data(tmp_path / "data", sizes=((16, 16), (32, 8)))
+    options = {"aspect_ratio_buckets": True, "bucket_step": 8, "random_flip": True, "proportion_empty_prompts": 0.4}
+    result = run(train_data_dir=folder, **options)
+    assert result.added == (14, 8)
+    assert "" in {visit.values["caption"] for visit in result.stream.visits(range(21))}
+    assert_pairs_hold(result, base("sd"), folder)
+
+
+def test_images_go_in_full_batches_and_their_bits_do_not_depend_on_their_company(run, tmp_path, monkeypatch):
+    def stored_in(folder):
+        return {name: tensor for path in folder.glob("*/*.safetensors") for name, tensor in load_file(path).items()}
+
+    batches, encode = [], VaeCodec.encode
+    monkeypatch.setattr(VaeCodec, "encode", lambda *args: batches.append(len(args[-1])) or encode(*args))
+    folder = write_data(tmp_path / "data", 11)
+    run(train_data_dir=folder, precompute_dir=tmp_path / "at once")
+    assert batches == [8, 8]
+    for samples in (1, 4, 11):
+        run(train_data_dir=folder, max_train_samples=samples)
+    assert_identical(stored_in(tmp_path / "store"), stored_in(tmp_path / "at once"))
+
+
+def test_class_images_are_encoded_in_every_bucket(run, data, tmp_path):
+    folder = write_data(tmp_path / "data", 2, sizes=((16, 16), (32, 8)))
+    prior = {"with_prior_preservation": True, "class_data_dir": data / "edges", "class_prompt": "a thing"}
+    shapes = {"aspect_ratio_buckets": True, "bucket_step": 8, "center_crop": True}
+    result = run(method="lora", train_data_dir=folder, **prior, **shapes)
+    assert result.added == (2 + 2 * 7, 4)
+    batch = result.collate(result.stream.visits(range(2, 4)), 2)
+    assert batch.encoded["image"]["mean"].shape == (4, 4, 4, 16)
+
+
+def nudge_keeping_size_and_date(path):
+    status = path.stat()
+    save_file({name: tensor * 1.01 for name, tensor in load_file(path).items()}, path, {"format": "pt"})
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert path.stat().st_size == status.st_size
+
+
+def test_only_stale_entries_are_rebuilt(run, base, tmp_path):
+    assert run().added == (7, 8)
+    model, folder = shutil.copytree(base("sd"), tmp_path / "model"), write_data(tmp_path / "data")
+    settings = {"pretrained_model_name_or_path": model, "train_data_dir": folder}
+    assert run(**settings, seed=5).added == (0, 0)
+
+    metadata = folder / "metadata.jsonl"
+    metadata.write_text(metadata.read_text().replace("picture c", "another"))
+    assert run(**settings).added == (0, 1)
+    noise_image(99).save(folder / "images/4.png")
+    assert run(**settings).added == (1, 0)
+    nudge_keeping_size_and_date(model / "vae/diffusion_pytorch_model.safetensors")
+    assert run(**settings).added == (7, 0)
+    nudge_keeping_size_and_date(model / "text_encoder/model.safetensors")
+    assert run(**settings).added == (0, 8)
+    assert run(**settings, image_interpolation_mode="nearest").added == (7, 0)
+    assert run(**settings, mixed_precision="bf16").added == (7, 8)
+    result = run(**settings, resolution=8)
+    assert result.added == (7, 0)
+    assert_pairs_hold(result, model, folder)
+
+
+def test_a_damaged_file_is_rebuilt_and_a_dead_jobs_leavings_are_removed(run):
+    result = run()
+    folder = result.stores["images"].folder
+    (path,) = folder.iterdir()
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(ShardtrainError, match=r"cannot be read.* it will be rebuilt"):
+        result.collate(result.stream.visits(range(7)), 7)
+    (visit,) = result.stream.visits(range(1))
+    assert encodings.encoding_key([visit.image]) not in encodings.EncodingStore(folder)
+
+    path.unlink()
+    old, recent = folder / ".incomplete-old", folder / ".incomplete-recent"
+    old.touch()
+    recent.touch()
+    os.utime(old, (0, 0))
+    assert run().added == (7, 0)
+    assert (old.exists(), recent.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux"])
+def test_two_files_within_the_estimate_and_no_encoder_left(run, base, data, tmp_path, monkeypatch, family):
+    modules, real = [], ModelSet.unload
+
+    def unload(models, names):
+        modules.extend(weakref.ref(models.loaded[name]) for name in names)
+        real(models, names)
+
+    monkeypatch.setattr(ModelSet, "unload", unload)
+    settings = pair_settings(family, "controlnet", base, data)
+    result = run(**settings)
+    assert result.added == (14 if family in ("sd3", "flux") else 7, 8)
+    assert result.models.loaded == {}
+    assert [module() for module in modules] == [None] * len(result.method.family.encoder_models)
+
+    files = list((tmp_path / "store").glob("*/*"))
+    assert len(files) == 2
+    written = sum(tensor.nbytes for path in files for tensor in load_file(path).values())
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=written - 1))
+    with pytest.raises(ShardtrainError, match=r"they need .* free; see --precompute_dir"):
+        run(**settings, precompute_dir=tmp_path / "full")
+    assert list((tmp_path / "full").iterdir()) == []
+
+
+def test_a_full_disk_stops_auto_only_from_adding(run, monkeypatch, tmp_path):
+    run()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    assert "captions yes (0 of 8 to encode); images yes (0 of 7 to encode)" in run(precompute="auto").said
+    result = run(precompute="auto", precompute_dir=tmp_path / "other")
+    assert result.stores == {}
+    assert "images no (they need" in result.said
+
+
+@pytest.mark.parametrize(
+    ("settings", "added", "said"),
+    [
+        ({}, (7, 8), "images yes (7 of 7 to encode"),
+        ({"center_crop": False}, (7, 8), "images yes"),
+        ({"center_crop": False, "wide": True}, (0, 8), "images no (crops are random"),
+        ({"method": "lora", "train_text_encoder": True}, (7, 0), "captions no (their encoder is being trained)"),
+        ({"method": "textual_inversion", "placeholder_token": "<a>", "initializer_token": "a"}, (14, 0), "captions no"),
+        ({"samples": 8}, (0, 0), "images no (this run is too short"),
+        ({"samples": 8, "method": "lora", "instance_prompt": "a toy"}, (0, 2), "captions yes"),
+        ({"precompute_dir": "/dev/null/store"}, (0, 0), "images no (cannot write to /dev/null/store"),
+    ],
+)
+def test_what_auto_chooses_and_says(run, tmp_path, settings, added, said):
+    settings = dict(settings)
+    if settings.pop("wide", False):
+        settings["train_data_dir"] = write_data(tmp_path / "data", sizes=((16, 16), (24, 16)))
+    result = run(precompute="auto", **settings)
+    assert result.added == added
+    assert ("images" in result.stores, "captions" in result.stores) == tuple(map(bool, added))
+    assert said in result.said
+
+
+def test_on_is_refused_before_any_work_where_it_cannot_be_honoured(run, base, tmp_path):
+    with pytest.raises(ShardtrainError, match="not possible for images: crops are random"):
+        run(train_data_dir=write_data(tmp_path / "data", sizes=((24, 16),)), center_crop=False)
+    assert entries(tmp_path / "store") == (0, 0)
+    with pytest.raises(ShardtrainError, match="no encoders"):
+        run(pretrained_model_name_or_path=base("unconditional"), method="full")
+
+
+def before_each_image(action):
+    """For `start(before=...)`: calls `action(rank, number)` as a rank is about to encode an image."""
+
+    def plant(rank):
+        real, done = VaeCodec.encode, []
+
+        def encode_pixels(*arguments):
+            action(rank, len(done))
+            done.append(None)
+            return real(*arguments)
+
+        VaeCodec.encode = encode_pixels
+        encodings._FILE_SECONDS, precompute._PIXELS_AT_ONCE = 0, 1
+        sys.stderr.isatty = lambda: True  # A log file gets a line of progress only every half minute.
+
+    return plant
+
+
+def test_uneven_ranks_a_kill_and_a_stop_end_with_the_result_of_a_plain_run(job, tmp_path):
+    store, plain = tmp_path / "store", tmp_path / "plain"
+    job = {**job, "random_flip": True, "proportion_empty_prompts": 0.3, "checkpointing_steps": 1}
+    train({**job, "output_dir": plain})
+    job |= {"precompute": "on", "precompute_dir": store}
+
+    def kill(rank, number):
+        if number == 2:
+            os.kill(os.getpid(), signal.SIGKILL if rank == 0 else signal.SIGSTOP)
+
+    with start(job, before=before_each_image(kill)) as killed:
+        killed.wait_until(lambda: not killed.processes[0].is_alive() and entries(store)[0] == 4)
+
+    def stop(rank, number):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    assert "images yes (10 of 14" in train(job, before=before_each_image(stop))
+    assert entries(store) == (6, 8)
+
+    def dawdle(rank, number):
+        # The process group's own limit is a minute longer than the watchdog's.
+        torch.distributed.group.WORLD.set_timeout(timedelta(seconds=8))
+        time.sleep(2.5 if rank == 0 else 0)
+
+    output = train({**job, "timeout_seconds": 8}, before=before_each_image(dawdle))
+    assert "captions yes (0 of 8 to encode); images yes (8 of 14" in output
+    assert "encoding images: " in output
+    assert "text_encoder (frozen)" not in output
+    assert entries(store) == (14, 8)
+    run = job["output_dir"]
+    assert column(run, "loss") == pytest.approx(column(plain, "loss"), rel=1e-5)
+    assert_same_training(
+        *(stored_group(path) for path in (run / "checkpoint-3", plain / "checkpoint-3", plain / "checkpoint-1"))
+    )
+
+    again = tmp_path / "again"
+    assert "vae (frozen)" not in train({**job, "output_dir": again, "dataloader_num_workers": 1})
+    assert_identical(stored(again / "checkpoint-3"), stored(run / "checkpoint-3"))

@@ -1,0 +1,70 @@
+"""Downloads happen once a node, and a node with no network works from the cache."""
+
+import json
+import os
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from shardtrain.distributed.world import join
+from tests.support.ranks import on_ranks
+from tests.support.runs import assert_identical, refused, stored, train
+
+
+def test_each_nodes_first_rank_fills_the_cache_for_the_others(tmp_path):
+    def work():
+        world = join()
+        cached = tmp_path / f"node-{world.rank // 2}"
+
+        def fetch():
+            found = cached.exists()
+            cached.touch()
+            return found
+
+        return world.node_by_node(fetch)
+
+    assert on_ranks(4, work, ranks_on_node=2) == [False, True, False, True]
+
+
+def go_offline(rank):
+    # The variable is read on import, which the fork server has done.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    constants.HF_HUB_OFFLINE = True
+
+
+def cache_as_main(pipeline, cache, commit):
+    repository = cache / "models--someone--tiny"
+    (repository / "refs").mkdir(parents=True, exist_ok=True)
+    (repository / "refs/main").write_text(commit)
+    return shutil.copytree(pipeline, repository / "snapshots" / commit)
+
+
+def test_offline_ranks_train_from_the_cache_and_resume_at_the_same_commit(job, base, tmp_path):
+    cache, run = tmp_path / "cache", job["output_dir"]
+    settings = {**job, "pretrained_model_name_or_path": "someone/tiny", "cache_dir": cache}
+    cache_as_main(base("sd"), cache, "1" * 40)
+    train({**settings, "max_train_steps": 1}, before=go_offline)
+
+    scheduler = cache_as_main(base("sd"), cache, "2" * 40) / "scheduler/scheduler_config.json"
+    scheduler.write_text(json.dumps(json.loads(scheduler.read_text()) | {"beta_end": 0.5}))
+    output = train({**settings, "resume_from_checkpoint": "latest"}, before=go_offline)
+    assert f"Keeping commit {'1' * 40}" in output
+    train({**job, "output_dir": tmp_path / "local"})
+    train({**settings, "revision": "1" * 40, "output_dir": tmp_path / "named"}, before=go_offline)
+    assert_identical(stored(tmp_path / "named/checkpoint-3"), stored(tmp_path / "local/checkpoint-3"))
+    assert_identical(stored(run / "checkpoint-3"), stored(tmp_path / "local/checkpoint-3"))
+
+
+def test_offline_with_an_empty_cache_names_the_model(job, tmp_path):
+    hub = {"pretrained_model_name_or_path": "someone/tiny", "cache_dir": tmp_path / "cache"}
+    assert "error: someone/tiny: " in refused({**job, **hub}, 2, before=go_offline)
+
+
+@pytest.mark.slow
+def test_what_one_run_downloads_is_enough_for_an_offline_run(data, tmp_path):
+    settings = {"pretrained_model_name_or_path": "google/ddpm-cifar10-32", "cache_dir": tmp_path / "cache"}
+    settings |= {"method": "full", "train_data_dir": data, "max_train_steps": 1, "num_validation_images": 0}
+    train({**settings, "output_dir": tmp_path / "online"}, timeout=500)
+    train({**settings, "output_dir": tmp_path / "offline"}, before=go_offline)
+    assert_identical(stored(tmp_path / "offline/checkpoint-1"), stored(tmp_path / "online/checkpoint-1"))
