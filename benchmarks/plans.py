@@ -33,8 +33,8 @@ def main() -> None:
             best = fastest({**base(name), **_SETTINGS, "method": "full", "resolution": resolution}, cluster)
             if best:
                 sizes = (best.held.weights, best.held.optimizer, best.peak, best.sent_bytes or 0)
-                cells = " | ".join(f"{size / GIB:.1f}" for size in sizes)
-                print(f"| {title} | {ranks} | {best.layout.strategy} | {cells} |", flush=True)
+                columns = " | ".join(f"{size / GIB:.1f}" for size in sizes)
+                print(f"| {title} | {ranks} | {best.layout.strategy} | {columns} |", flush=True)
             else:
                 print(f"| {title} | {ranks} | does not fit | | | | |", flush=True)
 

@@ -181,7 +181,7 @@ def _print_table(results: dict[str, list[Result]], preset: Preset) -> None:
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name, runs in results.items():
         paired = list(zip(runs, reference, strict=True))
-        cells = [
+        columns = [
             spread([preset.batch * preset.ranks / run.step_seconds for run in runs]),
             spread([other.step_seconds / run.step_seconds for run, other in paired]),
             f"{median(run.peak_bytes for run in runs) / GIB:.2f}",
@@ -190,7 +190,7 @@ def _print_table(results: dict[str, list[Result]], preset: Preset) -> None:
             "-" if torch.cuda.is_available() else f"{median(run.sent_bytes for run in runs) / 2**20:.0f}",
             f"{median(p.step_seconds / r.step_seconds for p, r in zip(pure, runs, strict=True)):.0%}" if pure else "-",
         ]
-        print(f"| {name} | {' | '.join(cells)} |")
+        print(f"| {name} | {' | '.join(columns)} |")
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The on-disk format, and exports from it. Reading and gathering do not import torch."""
+"""This package defines the checkpoint format, and saves and reads it. Reading does not import torch."""

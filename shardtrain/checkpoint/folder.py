@@ -1,4 +1,4 @@
-"""The checkpoints in a run's folder."""
+"""This module finds, rotates and locks the checkpoints in a run's folder."""
 
 import errno
 import fcntl
@@ -25,14 +25,14 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def checkpoints_in(run: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Return the run's checkpoints by step, oldest first."""
     entries = run.iterdir() if run.is_dir() else ()
     found = {int(match[1]): path for path in entries if (match := _NAME.fullmatch(path.name)) and path.is_dir()}
     return dict(sorted(found.items()))
 
 
 def locate(path: Path) -> Path:
-    """`path` if it is a checkpoint, or the newest one in it if it is a run's folder."""
+    """Return `path` if it is a checkpoint, or the newest one in it if it is a run's folder."""
     if not path.is_dir():
         raise ShardtrainError(f"{path}: no such folder")
     if not (path / MANIFEST).exists() and (inside := checkpoints_in(path)):

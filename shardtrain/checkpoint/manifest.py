@@ -1,4 +1,4 @@
-"""manifest.json: what a checkpoint holds, and how to turn it into files for users. See docs/checkpoints.md."""
+"""manifest.json says what a checkpoint holds, and how to turn it into files for users. See docs/checkpoints.md."""
 
 import json
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 @dataclass(frozen=True)
 class Export:
-    """A weights file for a stock loader, described as data so that `gather` needs no model code."""
+    """This is a weights file for a stock loader, described as data so that `gather` needs no model code."""
 
     folder: str
     filename: str
@@ -45,7 +45,7 @@ class Export:
 
 @dataclass(frozen=True)
 class PipelineRecipe:
-    """What to put around the exports to make a whole pipeline."""
+    """This is what to put around the exports to make a whole pipeline."""
 
     # JSON files by their path, model_index.json among them.
     documents: dict[str, dict[str, Any]]

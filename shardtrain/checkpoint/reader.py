@@ -1,4 +1,4 @@
-"""Reading a checkpoint's tensors, whatever number of ranks wrote them."""
+"""This module reads a checkpoint's tensors, whatever number of ranks wrote them."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ CHECKSUMS_KEY = "xxh3_64"
 
 
 class Piece(NamedTuple):
-    """Consecutive rows of a tensor, which are consecutive bytes of a file."""
+    """This is consecutive rows of a tensor, which are consecutive bytes of a file."""
 
     first_row: int
     spec: TensorSpec
@@ -38,7 +38,7 @@ class Checkpoint:
         self._groups: dict[str, Group] = {}
 
     def group(self, name: str) -> "Group":
-        """Only this group's files are opened, so weights can be gathered without the optimizer's."""
+        """Return one group of tensors. Only its own files are opened, so gathering never reads the optimizer's."""
         if name not in self._groups:
             pieces: dict[str, list[Piece]] = {}
             for filename in self.files_of(name):
@@ -53,7 +53,7 @@ class Checkpoint:
         return [name for name in self.manifest.files if name.startswith(f"{SHARDS}/{group}-")]
 
     def weights(self, ema: bool) -> "Group":
-        """The live or the averaged weights. What does not train has no average, and is taken as it is."""
+        """Return the live or the averaged weights. What does not train has no average, and is taken as it is."""
         if not ema:
             return self.group(MODEL)
         return Group({**self.group(MODEL).pieces, **self.group(EMA).pieces})
@@ -98,7 +98,7 @@ class Group:
             yield from _verified_chunks(name, piece)
 
     def read_rows(self, name: str, rows: slice, into: memoryview) -> None:
-        """Without checksums, which cover whole pieces: `Checkpoint.verify` comes first."""
+        """Read rows without checking them, since checksums cover whole pieces. Call `Checkpoint.verify` first."""
         for piece in self.pieces[name]:
             start = max(rows.start, piece.first_row)
             stop = min(rows.stop, piece.first_row + piece.spec.rows)

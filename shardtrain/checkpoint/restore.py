@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as lazy weights, of which each rank reads its own rows."""
+"""This module opens a checkpoint's tensors as lazy weights, of which each rank reads its own rows."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from shardtrain.utils.tensors import TORCH_DTYPES, bytes_of
 
 @dataclass(frozen=True)
 class CheckpointTensors:
-    """What training resumes from."""
+    """This is what training resumes from."""
 
     weights: Weights
     optimizer: Weights

@@ -1,4 +1,4 @@
-"""Saving a checkpoint in the background, whole or not at all."""
+"""This module saves a checkpoint in the background, whole or not at all."""
 
 import shutil
 from collections.abc import Callable
@@ -97,7 +97,7 @@ class Saver:
         self._drop_staging()
 
     def let_finish(self, seconds: float) -> None:
-        """For a rank about to die of something else: do not take the save down with it."""
+        """Wait for a background save, on a rank that is about to die of something else."""
         if self._pending is not None:
             wait([self._pending], seconds)
 

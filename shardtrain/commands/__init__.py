@@ -1,1 +1,1 @@
-"""The commands other than `train` and `gather`, and what only they use."""
+"""This package holds the commands other than `train` and `gather`, and what only they use."""

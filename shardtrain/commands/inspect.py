@@ -1,4 +1,4 @@
-"""`shardtrain inspect`: what a checkpoint holds, and whether it is intact."""
+"""`shardtrain inspect` says what a checkpoint holds, and whether it is intact."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ from shardtrain.utils.log import format_bytes
 
 
 def inspect(checkpoint: Checkpoint) -> Iterator[str]:
-    """The lines of the report. Raises after the summary if any file is damaged, naming them all."""
+    """Yield the lines of the report. If any files are damaged, raise after the summary and name them all."""
     manifest = checkpoint.manifest
     yield f"checkpoint  {checkpoint.path}{' (a milestone)' if manifest.milestone else ''}"
     yield f"step        {manifest.step}"

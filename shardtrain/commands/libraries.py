@@ -1,4 +1,4 @@
-"""Keeping other libraries' output to what a user can act on."""
+"""This module keeps other libraries' output to what a user can act on."""
 
 import logging
 import os

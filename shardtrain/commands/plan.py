@@ -1,4 +1,4 @@
-"""`shardtrain plan`: memory and traffic for each layout, from configs alone."""
+"""`shardtrain plan` predicts memory and traffic for each layout, from configs alone."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""An accelerate config as settings: from its file, or from the environment that `accelerate launch` makes of it."""
+"""This module reads an accelerate config, from its file or from the environment that `accelerate launch` sets."""
 
 import os
 from pathlib import Path
@@ -33,7 +33,7 @@ _GROUPS = (
 
 
 def accelerate_settings(path: Path | None, given: dict[str, Any]) -> dict[str, Any]:
-    """What the accelerate config asks for, apart from what the user's own settings overrule."""
+    """Return what the accelerate config asks for, apart from what the user's own settings overrule."""
     from_environment = _take_environment()
     values = _read(path) if path else from_environment
     try:
@@ -45,7 +45,7 @@ def accelerate_settings(path: Path | None, given: dict[str, Any]) -> dict[str, A
 
 
 def _read(path: Path) -> dict[str, str]:
-    """Flat, since accelerate's nested keys carry their section's name anyway."""
+    """Read the file into one flat mapping. accelerate's nested keys carry their section's name anyway."""
     values, pending = {}, [compose_yaml(path)]
     if not isinstance(pending[0], yaml.MappingNode):
         raise ShardtrainError(f"{path}: not an accelerate config")

@@ -1,4 +1,4 @@
-"""How an update's samples may be divided into forward passes."""
+"""This module says how an update's samples may be divided into forward passes."""
 
 from typing import NamedTuple
 

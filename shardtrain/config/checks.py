@@ -1,4 +1,4 @@
-"""Settings that contradict each other, whatever the model."""
+"""This module finds settings that contradict each other, whatever the model."""
 
 import codecs
 
@@ -19,7 +19,7 @@ _NEEDS = {
 
 
 def idle_settings(config: TrainConfig) -> list[str]:
-    """Notes on settings that have no effect in this run. Stock command lines are full of them."""
+    """Return notes on settings that have no effect in this run. Stock command lines are full of them."""
     notes = [
         f"--{name} has no effect without --{switch}"
         for switch, names in _NEEDS.items()

@@ -1,4 +1,4 @@
-"""The settings as options: their types, and how text becomes a value."""
+"""This module turns settings dataclasses into flags, and a flag's text into a value."""
 
 import math
 import types
@@ -34,7 +34,7 @@ def setting(
     aliases: tuple[str, ...] = (),
     secret: bool = False,
 ) -> Any:
-    """`section` starts a new heading, which lasts until the next. A secret is never written anywhere."""
+    """Declare a setting. `section` starts a heading that lasts until the next, and a secret is never written out."""
     limits = {"at_least": at_least, "above": above, "at_most": at_most}
     return field(
         default=default,
@@ -58,7 +58,7 @@ class Option:
         return (self.name, *self.field.metadata["aliases"])
 
     def parse(self, text: str) -> Any:
-        """One value, or one item of a list. Raises ValueError with the cause."""
+        """Parse one value, or one item of a list. Raise ValueError with the cause."""
         if self.choices:
             return self._choice(text.strip().lower())
         if self.kind is str:

@@ -1,4 +1,4 @@
-"""From flags and YAML to the settings that the user gave."""
+"""This module reads the settings that the user gave, from flags and YAML."""
 
 import argparse
 from collections.abc import Iterable
@@ -53,7 +53,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given_settings(arguments: argparse.Namespace) -> Settings:
-    """Only what the user set, since the defaults depend on the model."""
+    """Return only what the user set, since the defaults depend on the model."""
     flags = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in vars(arguments).items()
@@ -120,7 +120,7 @@ def _parse_node(option: Option, node: yaml.Node) -> Any:
 
 
 def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Settings:
-    """The config as plain data, without secrets."""
+    """Return the config as plain data, without secrets."""
     hidden = {
         *leave_out,
         *_NOT_RECORDED,

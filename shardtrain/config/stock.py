@@ -1,4 +1,4 @@
-"""The flags of diffusers' example scripts that are not settings here. None is passed over in silence."""
+"""These flags of diffusers' example scripts are not settings here. None is passed over in silence."""
 
 from typing import NamedTuple
 
@@ -48,7 +48,7 @@ STOCK_FLAGS = {
 
 
 def stock_note(name: str, value: str) -> str:
-    """What to tell the user about a harmless flag. Any other is refused."""
+    """Return what to tell the user about a harmless flag. Any other is refused."""
     flag = STOCK_FLAGS[name]
     if flag.harmless is not None and value.strip().lower() not in flag.harmless:
         raise ShardtrainError(f"--{name}{'' if value == 'true' else ' ' + value} is not supported: {flag.reason}")

@@ -1,4 +1,4 @@
-"""YAML files as people write them."""
+"""This module reads YAML files, and names the line of any mistake."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ _MAX_CONFIG_BYTES = 1 << 20
 
 
 def compose_yaml(path: Path) -> yaml.Node | None:
-    """The file as a tree of text. A setting's own type decides what `no`, `1e-5` or `007` means."""
+    """Return the file as a tree of text. A setting's own type decides what `no`, `1e-5` or `007` means."""
     if path.is_file() and path.stat().st_size > _MAX_CONFIG_BYTES:
         raise ShardtrainError(f"{path}: larger than the limit of 1 MiB for a config")
     # Released versions accept the no-break space that a web page leaves after a key, which YAML itself does not.

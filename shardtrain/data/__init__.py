@@ -1,1 +1,1 @@
-"""From a user's files to batches, in an order that does not depend on the hardware."""
+"""This package turns a user's files into batches, in an order that does not depend on the hardware."""

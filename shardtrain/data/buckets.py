@@ -1,4 +1,4 @@
-"""Aspect-ratio buckets."""
+"""This module chooses each image's aspect-ratio bucket."""
 
 import math
 from functools import cache
@@ -21,6 +21,6 @@ def _shapes(resolution: int, step: int) -> list[Size]:
 
 @cache
 def nearest_bucket(original: Size, resolution: int, step: int) -> Size:
-    """Of the shapes with sides that `step` divides and at most `resolution` squared pixels, the closest."""
+    """Return the closest of the shapes with sides that `step` divides and at most `resolution` squared pixels."""
     ratio = original[0] / original[1]
     return min(_shapes(resolution, step), key=lambda shape: abs(math.log(shape[0] / shape[1] / ratio)))

@@ -1,4 +1,4 @@
-"""From a source to checked samples in buckets."""
+"""This module turns a source into checked samples in buckets."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,7 +29,7 @@ class Dataset:
         return sum(map(len, self.buckets.values()))
 
     def fingerprint(self) -> str:
-        """Changes with any image, caption or bucket, but not when the files move."""
+        """Return a hash that changes with any image, caption or bucket, but not when the files move."""
         state = xxhash.xxh3_128()
         for size, items in self.buckets.items():
             for item in items:
@@ -46,7 +46,7 @@ class Dataset:
 
 
 def load_dataset(config: TrainConfig, fields: Fields, seed: int, pool: RankPool, *, skip_bad: bool) -> Dataset:
-    """A collective, with the same result on every rank."""
+    """List and check the samples. Every rank must call this, and all get the same result."""
     source = source_name(config)
     listing = list_samples(config, fields, pool)
     pool.require_same((len(listing.samples), len(listing.problems)), source)

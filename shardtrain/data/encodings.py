@@ -1,4 +1,4 @@
-"""The store of precomputed encodings: safetensors files of many entries each, named by what they encode."""
+"""Precomputed encodings are stored in safetensors files of many entries each, named by what they encode."""
 
 import time
 import uuid
@@ -41,7 +41,7 @@ def stacked(encodings: list[Encoding]) -> Encoding:
 
 
 def weights_digest(path: Path) -> str:
-    """Of a large file's content. It is remembered until the file's change time moves, which no tool can keep."""
+    """Hash a large file. The hash is remembered until the file's change time moves, which no tool can keep."""
     note = cache_folder("weights") / digest(f"{stamp(path.resolve())}|{path.stat().st_ctime_ns}")
     with suppress(OSError):
         return note.read_text()
@@ -54,7 +54,7 @@ def weights_digest(path: Path) -> str:
 
 
 class EncodingStore:
-    """The encodings of one encoder with one preprocessing. Any number of processes may add to it at once."""
+    """This holds the results of one encoder with one preprocessing. Any number of processes may add to it at once."""
 
     def __init__(self, folder: Path, collate: Callable[[list[Encoding]], Encoding] = stacked) -> None:
         self.folder, self._collate = folder, collate

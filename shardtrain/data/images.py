@@ -1,4 +1,4 @@
-"""Decoding images as a viewer shows them, and cutting them to size."""
+"""This module decodes images as a viewer shows them, and cuts them to size."""
 
 import io
 import struct
@@ -34,7 +34,7 @@ Size = tuple[int, int]
 
 
 class Frame(NamedTuple):
-    """How an image becomes a training input: resized, mirrored if `flip`, and cropped at `corner`."""
+    """This is how an image becomes a training input: resized, mirrored if `flip`, and cropped at `corner`."""
 
     resized: Size
     corner: tuple[int, int]
@@ -43,7 +43,7 @@ class Frame(NamedTuple):
 
 
 def decode(picture: Picture) -> Image.Image:
-    """Upright and opaque, in mode RGB; or in mode F, from 0 to 1, if it has more than 8 bits of grey."""
+    """Decode a picture upright and opaque: in mode RGB, or in mode F from 0 to 1 if it has more than 8 bits of grey."""
     return decode_source(picture.open())
 
 
@@ -91,7 +91,7 @@ def _plain(image: Image.Image) -> Image.Image:
 
 
 def covering(original: Size, size: Size) -> Size:
-    """The smallest resizing of `original` that covers `size`, rounded as torchvision does."""
+    """Return the smallest resizing of `original` that covers `size`, rounded as torchvision does."""
     (width, height), (wanted_width, wanted_height) = original, size
     if width * wanted_height >= height * wanted_width:
         return wanted_height * width // height, wanted_height
@@ -104,7 +104,7 @@ def centred(original: Size, size: Size, flip: bool = False) -> Frame:
 
 
 def framed(image: Image.Image, frame: Frame, interpolation: str) -> np.ndarray:
-    """Channels first, from 0 to 1."""
+    """Cut the image to its frame, and return it channels first, from 0 to 1."""
     image = image.resize(frame.resized, Image.Resampling[interpolation.upper()])
     if frame.flip:
         image = ImageOps.mirror(image)

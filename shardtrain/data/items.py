@@ -1,4 +1,4 @@
-"""Checking samples: each becomes an item that can be trained on, or a message that says why not."""
+"""This module checks samples: each becomes an item that can be trained on, or a message that says why not."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""The order of samples: a pure function of the seed, the global batch size and the position."""
+"""The order of samples is a pure function of the seed, the global batch size and the position."""
 
 import heapq
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def shuffled(count: int, seed: int) -> np.ndarray:
 
 
 class Passes:
-    """An endless stream of the numbers below `count`, shuffled anew for each pass."""
+    """This is an endless stream of the numbers below `count`, shuffled anew for each pass."""
 
     def __init__(self, count: int, seed: int) -> None:
         self._count = count
@@ -43,7 +43,7 @@ class SampleOrder:
         self._current = (-1, (0, 0))
 
     def __getitem__(self, position: int) -> tuple[int, int]:
-        """The bucket, and the sample's index in it."""
+        """Return the bucket, and the sample's index in it."""
         update, offset = divmod(position, self._global_batch)
         if self._current[0] != update:
             self._current = (update, self._turn(update))
@@ -51,7 +51,7 @@ class SampleOrder:
         return bucket, self._streams[bucket][earlier_turns * self._global_batch + offset]
 
     def _turn(self, update: int) -> tuple[int, int]:
-        """The bucket, and how many turns it has had. Only the last few turns have to be replayed."""
+        """Return the bucket, and how many turns it has had. Only the last few turns have to be replayed."""
         sizes, total = self._sizes, sum(self._sizes)
         # Rounding up adds less than one turn for each bucket, so these turns all come before `update`.
         passed = max(0, update - len(sizes))

@@ -1,4 +1,4 @@
-"""What every source of data is turned into."""
+"""Every source of data is turned into these."""
 
 import os
 import stat
@@ -29,19 +29,19 @@ class BadPicture(Exception):
 
 
 class Picture(Protocol):
-    """An encoded image, somewhere."""
+    """This is an encoded image, wherever it is stored."""
 
     @property
     def name(self) -> str: ...
 
     def stamp(self) -> str:
-        """Changes when the content does, without reading it."""
+        """Return a text that changes when the content does, without reading the content."""
 
     def open(self) -> Path | bytes: ...
 
 
 class PictureFile(NamedTuple):
-    """`name` is as the user wrote it, relative to the first of `roots` that has it."""
+    """This is an image file. `name` is as the user wrote it, relative to the first of `roots` that has it."""
 
     roots: tuple[Path, ...]
     name: str
@@ -76,7 +76,7 @@ class PictureFile(NamedTuple):
             yield os.fsdecode(slashed.encode(errors="replace"))
 
     def hint(self) -> str:
-        """The name of a similar file, to follow "not found"."""
+        """Return the name of a similar file, to follow "not found"."""
         folder, slash, wanted = self.name.replace("\\", "/").rpartition("/")
         try:
             names = os.listdir(self.roots[0] / (folder + slash))  # noqa: PTH208
@@ -111,7 +111,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class Listing:
-    """A source's samples, and a message for each entry that could not be made into one."""
+    """This holds a source's samples, and a message for each entry that could not be made into one."""
 
     samples: list[Sample] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Decoding every image once before training, and remembering what was found."""
+"""Every image is decoded once before training, and what was found is remembered."""
 
 import os
 import threading
@@ -42,7 +42,7 @@ def file_digest(path: Path) -> str:
 
 
 def scan(pictures: Sequence[Picture], source: str, pool: RankPool) -> list[Scanned | str]:
-    """For each picture its facts, or what is wrong with it. A collective."""
+    """Return each picture's facts, or what is wrong with it. Every rank must call this."""
     memory = _Memory(cache_folder("scans") / digest(f"{_SCAN_VERSION}|{Path(source).absolute()}"))
 
     def recall(picture: Picture) -> Scanned | str | None:
@@ -69,7 +69,7 @@ def scan(pictures: Sequence[Picture], source: str, pool: RankPool) -> list[Scann
 
 
 class _Memory:
-    """Lines of "stamp width height content". Each process appends to a file of its own, so none can clash."""
+    """This keeps lines of "stamp width height content". Each process appends to its own file, so none can clash."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / f"{uuid.uuid4().hex}.txt"

@@ -1,4 +1,4 @@
-"""Contact sheets: labelled rows of images in one picture."""
+"""A contact sheet shows labelled rows of images in one picture."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ _NARROWEST = 320
 
 
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    """Pillow's own has only ASCII, and boxes in a label look as if the caption had been misread."""
+    """Find a font beyond ASCII. With Pillow's own, boxes in a label look as if the caption had been misread."""
     for name in ("DejaVuSans.ttf", "Arial Unicode.ttf"):
         with suppress(OSError):
             return ImageFont.truetype(name, 12)
@@ -19,7 +19,7 @@ def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 def contact_sheet(rows: list[tuple[str, list[Image.Image]]], columns: int = 1) -> Image.Image:
-    """`columns` labelled rows stand side by side."""
+    """Draw a contact sheet, with `columns` labelled rows side by side."""
     longest = max(max(image.size) for _, images in rows for image in images)
     cell = min(max(longest, _SMALLEST_CELL), _LARGEST_CELL)
     # Tiny images are enlarged without blur, so that their pixels can be judged.

@@ -1,1 +1,1 @@
-"""A miniature model and data set, to see the product work with no download."""
+"""The demo trains a miniature model on a made-up data set, to show the product at work with no download."""

@@ -1,4 +1,4 @@
-"""The demo's data: a coloured disc on a dark ground, its outline, and a caption."""
+"""Each of the demo's samples is a coloured disc on a dark ground, with its outline and a caption."""
 
 import json
 import random
@@ -37,13 +37,13 @@ class Circle(NamedTuple):
         return self._drawn((0, 0, 0), outline="white")
 
     def overlap(self, image: Image.Image) -> float:
-        """Intersection over union of this circle's area with the bright part of `image`."""
+        """Return intersection over union of this circle's area with the bright part of `image`."""
         wanted, found = (np.asarray(picture).max(axis=-1) > _DISC_THRESHOLD for picture in (self.disc(), image))
         return float((wanted & found).sum() / (wanted | found).sum())
 
 
 def circles(seed: int = 0) -> list[Circle]:
-    """Every place and size once, shuffled, so that any two slices share no outline."""
+    """Return every place and size once, shuffled, so that any two slices share no outline."""
     chance = random.Random(seed)
     shapes = [(x, y, r) for r in range(5, 11) for x in range(r, SIZE - r) for y in range(r, SIZE - r)]
     chance.shuffle(shapes)

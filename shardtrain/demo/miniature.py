@@ -1,4 +1,4 @@
-"""A miniature Stable Diffusion, of the stock classes, that learns to draw discs."""
+"""This is a miniature Stable Diffusion, of the stock classes, that learns to draw discs."""
 
 import string
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _TEXT_WIDTH = 32
 
 
 def letter_tokenizer(max_length: int = 16) -> CLIPTokenizer:
-    """A CLIP tokenizer with one token for each letter."""
+    """Make a CLIP tokenizer with one token for each letter."""
     letters = string.ascii_lowercase + string.digits + string.punctuation
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
     return CLIPTokenizer({token: index for index, token in enumerate(tokens)}, [], model_max_length=max_length)
@@ -74,7 +74,7 @@ def untrained_pipeline() -> StableDiffusionPipeline:
 
 
 def trained_pipeline(samples: list[Circle]) -> StableDiffusionPipeline:
-    """It knows what discs look like, but not where to put one."""
+    """Train a pipeline that knows what discs look like, but not where to put one."""
     pipeline = untrained_pipeline()
     vae, captions = pipeline.vae, [circle.caption for circle in samples]
     pixels = (

@@ -1,4 +1,4 @@
-"""`shardtrain demo`: the main job from end to end, in miniature."""
+"""`shardtrain demo` does the main job from end to end, in miniature."""
 
 import os
 import shlex

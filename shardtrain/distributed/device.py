@@ -1,4 +1,4 @@
-"""Every line that differs between CUDA and the CPU."""
+"""This module holds the lines that differ between CUDA and the CPU."""
 
 import os
 import resource
@@ -44,7 +44,7 @@ def backend_of(device: torch.device) -> str:
 
 
 def device_of(backend: str) -> torch.device:
-    """The device that goes with a process group that the caller made."""
+    """Return the device that goes with a process group that the caller made."""
     if backend in ("gloo", "fake") or not torch.cuda.is_available():
         return torch.device("cpu")
     if not torch.cuda.is_initialized() and "LOCAL_RANK" in os.environ:
@@ -85,7 +85,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 
 def half_precision_tflops(device: torch.device) -> float | None:
-    """The device's peak for dense bf16 and fp16, from NVIDIA's data sheets."""
+    """Return the device's peak for dense bf16 and fp16, from NVIDIA's data sheets."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     peaks = {"H100 PCIe": 756.0, "H100 NVL": 835.0, "H200 NVL": 835.0, "H100": 989.0, "H200": 989.0, "A100": 312.0}
     return next((peak for model, peak in peaks.items() if model in name), None)
@@ -152,7 +152,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def memory_bytes(device: torch.device, ranks_on_node: int) -> int:
-    """The memory that one rank can call its own."""
+    """Return the memory that one rank can call its own."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total // ranks_on_node

@@ -1,4 +1,4 @@
-"""Ending a job with its cause printed once."""
+"""This module ends a failed job, with its cause printed once."""
 
 import re
 import sys

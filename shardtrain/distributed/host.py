@@ -1,4 +1,4 @@
-"""Host memory: how much is left, and how the allocator treats it."""
+"""This module says how much host memory is left, and tunes its allocator."""
 
 import ctypes
 from pathlib import Path
@@ -13,7 +13,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def tune_allocator(*, frugal: bool) -> None:
-    """For training on the CPU, where torch has no caching allocator. glibc's default is a poor middle way.
+    """Tune glibc's allocator for training on the CPU, where torch has no caching allocator of its own.
 
     It keeps freed blocks of up to 32 MiB, of which a sharded model makes enough to double its memory; and it
     returns larger ones, whose pages must then be faulted in again at every step.
@@ -25,7 +25,7 @@ def tune_allocator(*, frugal: bool) -> None:
 
 
 def available_host_bytes(membership: Path = Path("/proc/self/cgroup"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """Free memory, within the limits that SLURM or a container puts on this process."""
+    """Return the free memory, within the limits that SLURM or a container puts on this process."""
     room = [psutil.virtual_memory().available]
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Host memory that a device can copy into while the host carries on."""
+"""This module allocates host memory that a device can copy into while the host carries on."""
 
 from collections.abc import Mapping
 

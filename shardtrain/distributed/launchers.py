@@ -1,4 +1,4 @@
-"""What the launcher says about this process: torchrun, accelerate launch, or plain srun."""
+"""This module reads what torchrun, accelerate launch or plain srun says about this process."""
 
 import os
 import re
@@ -23,16 +23,16 @@ def adopt_slurm_environment() -> None:
 
 
 def is_first_on_node() -> bool:
-    """Known before the ranks have met."""
+    """Say whether this is its node's first process. The ranks need not have met."""
     return not int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
 
 
 def _tasks_by_node(compressed: str) -> list[int]:
-    """From SLURM's form, such as "8(x3),4"."""
+    """Expand SLURM's form of the tasks on each node, such as "8(x3),4"."""
     entries = re.findall(r"(\d+)(?:\(x(\d+)\))?", compressed)
     return [int(tasks) for tasks, repeats in entries for _ in range(int(repeats or 1))]
 
 
 def _first_host(nodes: str) -> str:
-    """From SLURM's form, such as "gpu[03-08,11],big1". `scontrol` would know, but containers lack it."""
+    """Take the first of a list such as "gpu[03-08,11],big1". `scontrol` would know, but containers lack it."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

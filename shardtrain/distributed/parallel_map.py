@@ -1,4 +1,4 @@
-"""Sharing a list of jobs out among the ranks, and among threads within each."""
+"""This module shares a list of jobs out among the ranks, and among threads within each."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -31,12 +31,12 @@ class RankPool:
         return self._world.channel.on_main(action)
 
     def require_same(self, summary: object, source: object) -> None:
-        """Before sharing out a list that each rank has made for itself. A collective."""
+        """Refuse a list that differs between ranks, before it is shared out. Every rank must call this."""
         if any(other != summary for other in self._world.channel.gather(summary)):
             raise ShardtrainError(f"{source} does not have the same samples on all nodes")
 
     def ahead(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
-        """This rank's results, in order, with threads working a little ahead of the caller."""
+        """Yield this rank's results, in order, with threads working a little ahead of the caller."""
         if self._threads == 1:
             yield from map(work, jobs)
             return
@@ -55,7 +55,7 @@ class RankPool:
     def map(
         self, work: Callable[[Job], Result], jobs: Sequence[Job], description: str, *, threaded: bool = True
     ) -> list[Result]:
-        """All results, in order, on every rank. A collective: ranks must pass the same jobs."""
+        """Return all results in order, on every rank. Every rank must call this with the same jobs."""
         world = self._world
         if not jobs:
             return []

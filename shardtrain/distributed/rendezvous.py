@@ -1,4 +1,4 @@
-"""How the ranks of one attempt find each other."""
+"""The ranks of one attempt find each other here."""
 
 import os
 import time
@@ -11,7 +11,7 @@ from shardtrain.utils.errors import ShardtrainError
 
 
 def meet(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """An empty store that all ranks share, this rank, and the number of ranks."""
+    """Return an empty store that all ranks share, this rank, and the number of ranks."""
     if "RANK" not in os.environ:
         return dist.HashStore(), 0, 1
     try:

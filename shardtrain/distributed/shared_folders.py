@@ -1,4 +1,4 @@
-"""Finding out whether all ranks see the same folder."""
+"""This module finds out whether all ranks see the same folder."""
 
 import socket
 import time
@@ -13,7 +13,7 @@ _PATIENCE_SECONDS = 5.0
 
 
 def ranks_not_sharing(folder: Path, channel: Channel) -> list[str]:
-    """Create `folder`, and list the ranks that do not see what rank 0 writes there. A collective."""
+    """Create `folder`, and list the ranks that do not see what rank 0 writes there. Every rank must call this."""
 
     def leave_mark() -> str:
         mark = folder / f".probe-{uuid.uuid4().hex}"

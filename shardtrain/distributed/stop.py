@@ -1,4 +1,4 @@
-"""Stopping on request: a signal or a file, noticed by any rank and obeyed by all at the same point."""
+"""A signal or a file requests a stop. Any rank may notice it, and all obey at the same point."""
 
 import logging
 import multiprocessing
@@ -21,7 +21,7 @@ _ECHO_SECONDS = 1.0
 
 
 class Stopped(Exception):
-    """Unwinds work that can be abandoned. Not a failure."""
+    """This unwinds work that can be abandoned. It is not a failure."""
 
 
 class StopRequest:
@@ -54,7 +54,7 @@ class StopRequest:
         self._requested = True
 
     def noticed(self) -> bool:
-        """Whether this rank knows of a request. For leaving a loop that has no collective in it."""
+        """Say whether this rank knows of a request, so that it can leave a loop that has no collective in it."""
         if not self._requested and time.monotonic() - self._polled > _FILE_POLL_SECONDS:
             self._polled = time.monotonic()
             # Not `|=`, which would undo a signal that lands during the call.
@@ -63,7 +63,7 @@ class StopRequest:
         return self._requested
 
     def agreed(self) -> bool:
-        """Whether any rank knows of a request. A collective."""
+        """Say whether any rank knows of a request. Every rank must call this."""
         if stopping := self._channel.any(self.noticed()):
             self._requested = True
         return stopping
@@ -74,7 +74,7 @@ class StopRequest:
 
 
 def ignore_stop_signals(worker_id: int) -> None:
-    """For data-loader workers, whose death would crash the trainer before it had saved."""
+    """Shield a data-loader worker from the signals. Its death would crash the trainer before it had saved."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     # No launcher can end the worker politely now, and its copies of the trainer's sockets would hide that one's death.

@@ -1,4 +1,4 @@
-"""A thread on each rank that ends the job when a rank has failed, vanished or stalled.
+"""A thread on each rank ends the job when a rank has failed, vanished or stalled.
 
 Without it, NCCL ranks wait out their whole timeout for a dead peer, and then do not say which one it was.
 """
@@ -70,7 +70,7 @@ class Watchdog:
         os._exit(1)
 
     def end_job_if_ranks_are_lost(self) -> None:
-        """For after a collective has broken. Takes a few seconds."""
+        """After a collective has broken, end the job naming any ranks that are silent. This takes a few seconds."""
 
         def silent_ranks() -> list[str]:
             before = {rank: self._beats_of(rank) for rank in range(self.size) if rank != self.rank}

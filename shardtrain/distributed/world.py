@@ -1,4 +1,4 @@
-"""The ranks of a job, and how they agree with each other."""
+"""This module joins the ranks of a job, and lets them agree with each other."""
 
 import os
 import socket
@@ -31,7 +31,7 @@ _HOST_TIMEOUT = timedelta(hours=12)
 
 
 class Channel:
-    """Small messages between all ranks. They go over gloo, so they never wait for a device.
+    """This passes small messages between all ranks. They go over gloo, so they never wait for a device.
 
     Every rank must call each method, from one thread at a time. A rank may wait here for hours, since the one that it
     waits for has a watchdog of its own.
@@ -48,7 +48,7 @@ class Channel:
 
     @grace_period()
     def broadcast(self, value: object) -> Any:
-        """Rank 0's value."""
+        """Return rank 0's value."""
         box = [value]
         dist.broadcast_object_list(box, src=0, group=self.group)
         return box[0]
@@ -140,7 +140,7 @@ _world: World | None = None
 
 
 def join(timeout_seconds: float | None = None) -> World:
-    """The job that this process belongs to. Starts the process group if the caller has not.
+    """Return the job that this process belongs to, starting the process group if the caller has not.
 
     With a timeout, a watchdog ends this process when any rank fails, vanishes, or stalls for that long.
     """

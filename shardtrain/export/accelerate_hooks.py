@@ -1,4 +1,4 @@
-"""Making accelerate's `save_state` and `load_state` right for a sharded model."""
+"""These hooks make accelerate's `save_state` and `load_state` right for a sharded model."""
 
 from dataclasses import replace
 from pathlib import Path

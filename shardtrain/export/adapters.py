@@ -1,4 +1,4 @@
-"""peft's LoRA layers as exports."""
+"""This module describes peft's LoRA layers as exports."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def lora_export(models: Mapping[str, nn.Module], kohya_prefixes: Mapping[str, str] | None = None) -> Export:
-    """The file for `load_lora_weights`, or one with kohya's names. Tensors are stored as "<component>.<name>".
+    """Describe the file for `load_lora_weights`, or one with kohya's names. Tensors are "<component>.<name>".
 
     The scale is folded into the weights, so the strength holds for a loader that ignores alpha.
     """

@@ -1,4 +1,4 @@
-"""`shardtrain gather`: from a checkpoint to stock diffusers files, in one process and constant memory."""
+"""`shardtrain gather` turns a checkpoint into stock diffusers files, in one process and constant memory."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -68,7 +68,7 @@ def gather(
 
 
 def distcp_folder(path: Path) -> Path | None:
-    """The folder of `.distcp` files that `path` stands for, if it is another trainer's checkpoint."""
+    """Return the folder of `.distcp` files that `path` stands for, if it is another trainer's checkpoint."""
     found = locate(path)
     # accelerate numbers its models in the order that they were prepared.
     folders = [

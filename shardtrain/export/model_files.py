@@ -1,4 +1,4 @@
-"""A model's own files as an export."""
+"""This module describes a model's own files as an export."""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from shardtrain.utils.torch_internals import stock_class, unwrapped
 
 
 def model_export(model: nn.Module, folder: str, state: Mapping[str, torch.Tensor], prefix: str = "") -> Export:
-    """The export of a diffusers or transformers model, whose `state` is stored under `prefix`.
+    """Return the export of a diffusers or transformers model, whose `state` is stored under `prefix`.
 
     Adapters are left out, and a tied weight has its first name only, as in stock files.
     """
@@ -33,10 +33,10 @@ def model_export(model: nn.Module, folder: str, state: Mapping[str, torch.Tensor
 
 
 def is_diffusers_model(model: nn.Module) -> bool:
-    """Any other model is one of transformers'."""
+    """Tell a diffusers model from one of transformers'."""
     return hasattr(unwrapped(model), "to_json_string")
 
 
 def published_name(model: nn.Module, name: str) -> str:
-    """transformers 5 dropped a prefix from CLIPTextModel. With it, every version and every tool finds the key."""
+    """Restore the prefix that transformers 5 dropped from CLIPTextModel, so that every version finds the key."""
     return f"text_model.{name}" if stock_class(unwrapped(model)).__name__ == "CLIPTextModel" else name

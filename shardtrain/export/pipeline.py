@@ -1,4 +1,4 @@
-"""Assembling a whole pipeline: the trained components, and the base model's own files for the rest."""
+"""This module assembles a whole pipeline from the trained components and the base model's own files."""
 
 import shutil
 from pathlib import Path
@@ -15,7 +15,7 @@ _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".msgpack", ".onnx", ".onnx_data", "
 
 
 def files_to_copy(recipe: PipelineRecipe) -> dict[str, Path]:
-    """The base model's files by their path in the new pipeline. Downloads any that are not here yet."""
+    """Return the base model's files by their path in the new pipeline, downloading any that are not here yet."""
     return {
         f"{folder}/{name}": path
         for folder, location in recipe.copies.items()

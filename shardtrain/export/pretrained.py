@@ -1,4 +1,4 @@
-"""Saving a live model, sharded or not, as its stock `save_pretrained` would."""
+"""This module saves a live model, sharded or not, as its stock `save_pretrained` would."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -71,7 +71,7 @@ def save_pretrained(
 
 
 def _component_name(model: nn.Module) -> str:
-    """What a pipeline calls such a model, which is how a LoRA file's keys begin."""
+    """Return what a pipeline calls such a model, which is how a LoRA file's keys begin."""
     if not is_diffusers_model(model):
         return "text_encoder"
     return "unet" if "UNet" in type(unwrapped(model)).__name__ else "transformer"

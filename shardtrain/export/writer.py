@@ -1,4 +1,4 @@
-"""Writing the files that stock diffusers loads, a chunk at a time."""
+"""This module writes the files that stock diffusers loads, a chunk at a time."""
 
 import re
 import struct
@@ -50,7 +50,7 @@ def is_model_weights(path: Path) -> bool:
 
 
 def components(checkpoint: Checkpoint, *, ema: bool) -> list[Export]:
-    """The exports, as diffusers' scripts lay them out in a checkpoint."""
+    """Return the exports, as diffusers' scripts lay them out in a checkpoint."""
     manifest = checkpoint.manifest
     if not ema:
         return manifest.exports

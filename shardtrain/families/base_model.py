@@ -1,4 +1,4 @@
-"""The pipeline that training starts from: its index, and where each component is."""
+"""This module finds the pipeline that training starts from: its index, and where each component is."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,7 +42,7 @@ class BaseModel:
         return found
 
     def blueprint(self, name: str) -> Blueprint:
-        """A component as a frozen model on the meta device."""
+        """Return a component as a frozen model on the meta device."""
         blueprint = self.blueprint_at(self.component_class(name), self.components[name])
         blueprint.model.requires_grad_(False)
         return blueprint
@@ -94,7 +94,7 @@ def open_base_model(
 
 
 def new_base_model(source: ModelSource) -> BaseModel:
-    """The pipeline around an unconditional model that is trained from scratch."""
+    """Return the pipeline around an unconditional model that is trained from scratch."""
     scheduler = diffusers.DDPMScheduler(
         num_train_timesteps=source.ddpm_num_steps, beta_schedule=source.ddpm_beta_schedule
     )

@@ -1,4 +1,4 @@
-"""Random tensors that belong to a sample, whichever rank and batch it is in."""
+"""These random tensors belong to a sample, whichever rank and batch it is in."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,14 +9,14 @@ from shardtrain.utils.seeds import derive_seed
 
 
 class Draws:
-    """Drawn on the CPU, whose generator gives the same numbers on every machine."""
+    """This draws on the CPU, whose generator gives the same numbers on every machine."""
 
     def __init__(self, seeds: list[int], device: torch.device) -> None:
         self._seeds = seeds
         self.device = device
 
     def each(self, purpose: str, draw: Callable[[torch.Generator], torch.Tensor]) -> torch.Tensor:
-        """One draw for each sample, stacked on the CPU."""
+        """Draw once for each sample, and stack the draws on the CPU."""
         return torch.stack([draw(torch.Generator().manual_seed(derive_seed(seed, purpose))) for seed in self._seeds])
 
     def normal(self, purpose: str, shape: Sequence[int]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""How clean latents are noised, and what the denoiser should predict."""
+"""An objective says how clean latents are noised, and what the denoiser should predict."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -27,7 +27,7 @@ class Objective(Protocol):
 
 
 class Diffusion:
-    """Epsilon or v-prediction, on a discrete noise schedule."""
+    """This is epsilon or v-prediction, on a discrete noise schedule."""
 
     def __init__(self, scheduler_config: dict[str, Any], settings: DiffusionSettings) -> None:
         if settings.prediction_type:
@@ -71,7 +71,7 @@ class Diffusion:
 
 
 class FlowMatching:
-    """Rectified flow: the velocity along the straight line from the latent to noise."""
+    """This is rectified flow, which predicts the velocity along the straight line from the latent to noise."""
 
     def __init__(
         self, scheduler_config: dict[str, Any], settings: FlowMatchingSettings, *, loss_on_latent: bool = False

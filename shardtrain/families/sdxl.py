@@ -19,7 +19,7 @@ from shardtrain.families.text_to_image import TextToImage
 def encode_with_both_clips(
     family: TextToImage, models: Models, captions: list[str], device: torch.device
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The last but one hidden states of the two encoders side by side, and the first output of each."""
+    """Return the two encoders' last but one hidden states side by side, and the first output of each."""
     outputs = [
         models[name](family.token_ids(name, captions, device), output_hidden_states=True)
         for name in ("text_encoder", "text_encoder_2")

@@ -1,4 +1,4 @@
-"""Converting a single-file base model to a diffusers folder, once."""
+"""This module converts a single-file base model to a diffusers folder, once."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from shardtrain.utils.model_location import ModelLocation
 
 
 def converted_folder(path: Path, config: ModelSource) -> Path:
-    """The folder in the user's cache, made now if this version of the file has none."""
+    """Return the folder in the user's cache, made now if this version of the file has none."""
     if path.suffix not in (".safetensors", ".ckpt"):
         raise ShardtrainError(f"{path}: a base model is a folder, a Hub id, or a .safetensors or .ckpt file")
     key = xxhash.xxh3_64_hexdigest(f"{stamp(path.resolve())}|{config.single_file_config}".encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""Unconditional `UNet2DModel`s on pixels, pretrained or new from a config."""
+"""This is the family of unconditional `UNet2DModel`s on pixels, pretrained or new from a config."""
 
 from functools import cached_property
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Fine-tuning all of the denoiser's weights."""
+"""This method fine-tunes all of the denoiser's weights."""
 
 from pathlib import Path
 from typing import Any

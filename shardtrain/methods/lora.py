@@ -1,4 +1,4 @@
-"""Low-rank adapters, through peft."""
+"""This method trains low-rank adapters, through peft."""
 
 import warnings
 from collections.abc import Iterator
@@ -81,7 +81,7 @@ class Lora(Method):
         inject_adapter_in_model(adapter, model, _ADAPTER)
 
     def _load_adapters(self, source: str, blueprints: Blueprints) -> None:
-        """Through the stock loader, which knows every format in use."""
+        """Load the adapters through the stock loader, which knows every format in use."""
         for name in _SHAPE_SETTINGS:
             if is_changed(self._config.of(LoraSettings), name):
                 raise ShardtrainError(f"--{name} cannot be set: the LoRA in --lora_model_name_or_path decides it")

@@ -1,4 +1,4 @@
-"""Adam's moments in 8 bits, from torchao, and their way into and out of a checkpoint.
+"""This module takes torchao's 8-bit Adam moments into and out of a checkpoint.
 
 They are stored in fp32 like any others, so a checkpoint resumes with either optimizer at any layout. Beside them
 go the scales of each rank's blocks, with which the same layout gets back the very same bits.
@@ -21,7 +21,7 @@ def moment_bytes(values: int) -> int:
 
 
 def is_quantized(moment: torch.Tensor) -> bool:
-    """Small shards are not."""
+    """Say whether a moment is in 8 bits. Those of small shards are not."""
     return hasattr(moment, "codes")
 
 

@@ -1,1 +1,1 @@
-"""The choice of layout."""
+"""This package predicts what each layout costs, and chooses one."""

@@ -1,4 +1,4 @@
-"""Settling the `auto` settings: the fastest layout that the flags allow and that fits."""
+"""This module settles the `auto` settings: the fastest layout that the flags allow and that fits."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -10,7 +10,7 @@ from shardtrain.sharding.recompute import RECOMPUTE_MODES
 
 
 def candidates(config: TrainConfig, splits: list[BatchSplit], cluster: Cluster) -> Iterator[Layout]:
-    """Recomputation costs the most time, then traffic, then a smaller micro-batch."""
+    """Yield the layouts, fastest first. Recomputation costs the most time, then traffic, then a smaller micro-batch."""
     for recompute in RECOMPUTE_MODES if config.recompute == "auto" else [config.recompute]:
         for strategy, frozen, group in _shardings(config, cluster):
             for micro_batch, accumulation in splits:
@@ -49,7 +49,7 @@ def _shardings(config: TrainConfig, cluster: Cluster) -> list[tuple[str, bool, i
 
 
 def next_flag(config: TrainConfig, layout: Layout, ranks: int, *, in_validation: bool = False) -> str:
-    """What to try after running out of memory: the cheapest saving that is not yet made."""
+    """Return what to try after running out of memory: the cheapest saving that is not yet made."""
     batch = layout.micro_batch
     smaller = max((size for size in range(1, batch) if batch % size == 0), default=0)
     savings = [

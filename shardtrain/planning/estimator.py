@@ -1,4 +1,4 @@
-"""Predicting a layout's memory and traffic. `auto` and `shardtrain plan` both ask here, so they cannot disagree."""
+"""`auto` and `shardtrain plan` both get a layout's memory and traffic from here, so they cannot disagree."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from shardtrain.sharding.replicated import BUCKET_BYTES
 
 @dataclass(frozen=True)
 class Prediction:
-    """Bytes a rank."""
+    """All sizes here are bytes for each rank."""
 
     layout: Layout
     held: Footprint
@@ -58,7 +58,7 @@ class Estimator:
         return self._trace(layout.recompute, traced).model_flops / traced * layout.micro_batch * layout.accumulation
 
     def predict(self, layout: Layout) -> Prediction:
-        """A validation mode of `auto` becomes `summon` if that fits."""
+        """Predict one layout. A validation mode of `auto` becomes `summon` if that fits."""
         held, cluster = self.held(layout), self.cluster
         sizes = self._units.sizes(layout, cluster.dims(layout).shard)
         if (state := held.resident + held.gradients) > cluster.device_bytes:
@@ -155,12 +155,12 @@ def _on_host(held: Footprint, cluster: Cluster) -> int:
 
 
 def _gathered_in_sampling(layout: Layout, sizes: dict[UnitName, UnitSize]) -> int:
-    """The unit that computes, the next one's gather and the model's own unit, and all that is kept."""
+    """Add up the unit that computes, the next one's all-gather, the model's own unit, and all that is kept."""
     keeps = layout.strategy in ("grad_op", "none")
     kept = sum(size.gathered_bytes for size in sizes.values() if size.in_trained_model and keeps)
     return kept + 3 * max(size.gathered_bytes for size in sizes.values())
 
 
 def _ring_share(ranks: int) -> float:
-    """The share of a tensor that each rank sends in a ring all-gather or reduce-scatter."""
+    """Return the share of a tensor that each rank sends in a ring all-gather or reduce-scatter."""
     return (ranks - 1) / ranks

@@ -1,4 +1,4 @@
-"""What a rank holds whatever it is computing: exact sums over the models' tensors."""
+"""This module sums, exactly, what a rank holds whatever it is computing."""
 
 import math
 from collections import Counter
@@ -17,7 +17,7 @@ from shardtrain.sharding.replica_share import assign_owners
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes a rank. With --cpu_offload, what it moves is counted under `host` instead."""
+    """All sizes here are bytes for each rank. What --cpu_offload moves is counted under `host`."""
 
     weights: int
     gradients: int
@@ -33,7 +33,7 @@ class Footprint:
 
     @property
     def resident(self) -> int:
-        """What stays on the device between updates."""
+        """Return what stays on the device between updates."""
         return self.weights + self.optimizer + self.ema
 
 

@@ -1,4 +1,4 @@
-"""How a run is spread over its devices. The result does not depend on any of it, beyond rounding."""
+"""A layout says how a run is spread over its devices. The result does not depend on it, beyond rounding."""
 
 from dataclasses import dataclass
 from typing import Any

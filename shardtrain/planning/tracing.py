@@ -1,4 +1,4 @@
-"""Running the real models on fake tensors, which have shapes but no memory."""
+"""This module runs the real models on fake tensors, which have shapes but no memory."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ _CPU = torch.device("cpu")
 
 
 class Stretch(NamedTuple):
-    """A part of a pass in which one unit computes, or none."""
+    """This is a part of a pass in which one unit computes, or none."""
 
     unit: UnitName | None
     is_backward: bool
@@ -41,7 +41,7 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """One forward and backward pass of the whole models. It holds for any sharding."""
+    """This is one forward and backward pass of the whole models. It holds for any sharding."""
 
     stretches: list[Stretch]
     model_flops: int

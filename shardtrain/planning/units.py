@@ -1,4 +1,4 @@
-"""The FSDP units of a run's models, as sizes."""
+"""This module sizes the FSDP units of a run's models."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""FSDP2 for stock models: wrapping, sharded loading and gathering. Knows nothing of the trainer."""
+"""This package wraps, loads and gathers stock models with FSDP2. It knows nothing of the trainer."""

@@ -1,4 +1,4 @@
-"""Building models with no memory behind their parameters."""
+"""This module builds models with no memory behind their parameters."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ _OVERWRITES = (_aten.copy_, _aten.fill_, _aten.normal_, _aten.uniform_, _aten.ze
 
 @dataclass
 class Blueprint:
-    """A model on the meta device, and where each of its weights will come from."""
+    """This is a model on the meta device, and where each of its weights will come from."""
 
     model: Any
     weights: Weights
@@ -37,7 +37,7 @@ class Blueprint:
 
 
 def empty_model(model_class: Any, config: dict[str, Any]) -> Any:
-    """For a diffusers or transformers class. The model is in eval mode."""
+    """Build a diffusers or transformers model on the meta device, in eval mode."""
     note_progress()
     with init_empty_weights(include_buffers=False):
         if hasattr(model_class, "from_config"):
@@ -55,7 +55,7 @@ def pretrained_blueprint(model_class: Any, location: ModelLocation) -> Blueprint
 
 
 class InitRecorder(TorchDispatchMode):
-    """Notes how stock code initialises meta parameters, so that each can be made later, on its own.
+    """This notes how stock code initialises meta parameters, so that each can be made later, on its own.
 
     `reset_parameters` is no substitute: it misses what only `__init__` does, such as a ControlNet's zero
     convolutions, and what it draws depends on the order of the calls.
@@ -94,7 +94,7 @@ class InitRecorder(TorchDispatchMode):
             yield self
 
     def weights(self, model: nn.Module, component: str) -> Weights:
-        """The recorded parameters of `model`. Each depends only on the seed and on its name."""
+        """Return the recorded parameters of `model`. Each depends only on the seed and on its name."""
         return {
             name: LazyTensor.computed(parameter.shape, partial(self._replay, steps, parameter.shape, component, name))
             for name, parameter in model.named_parameters()

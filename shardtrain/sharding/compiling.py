@@ -1,4 +1,4 @@
-"""Compiling a model block by block, so that alike blocks share their code and FSDP's hooks stay outside it."""
+"""Models are compiled block by block, so that alike blocks share code and FSDP's hooks stay outside it."""
 
 from torch import nn
 
@@ -10,7 +10,7 @@ _RECOMPILES = 256
 
 
 def compile_blocks(model: nn.Module) -> None:
-    """In place: classes and state-dict keys stay as they are."""
+    """Compile the model's blocks in place. Classes and state-dict keys stay as they are."""
     allow_recompiles(_RECOMPILES)
     blocks = block_policy(min_params=1)(model)
     assert not isinstance(blocks, bool)

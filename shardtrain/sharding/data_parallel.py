@@ -1,4 +1,4 @@
-"""What an update needs of its models, whether FSDP has sharded them or every rank holds them whole."""
+"""An update drives its models through this, whether FSDP has sharded them or every rank holds them whole."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -57,7 +57,7 @@ class DataParallel(ABC):
 
 
 class Sharded(DataParallel):
-    """Drives models that FSDP has wrapped.
+    """This drives models that FSDP has wrapped.
 
     If `defer_sync`, whole gradients accumulate on each rank and gathered weights stay until an update's last pass.
     """

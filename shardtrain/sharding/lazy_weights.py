@@ -1,4 +1,4 @@
-"""Weights that are read only when asked for, and only the rows asked for."""
+"""These weights are read only when asked for, and only the rows asked for."""
 
 import pickle
 import zipfile
@@ -47,7 +47,7 @@ Weights = dict[str, LazyTensor]
 
 
 def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
-    """The weights at `location` under the names that `model` uses. Fails unless they fit it."""
+    """Return the weights at `location` under the names that `model` uses. Refuse them unless they fit it."""
     stored: Weights = {}
     for path in location.weight_files().parts:
         stored.update(file_weights(path))
@@ -100,7 +100,7 @@ def file_weights(path: Path) -> Weights:
 
 
 def _read_rows(path: Path, position: int, whole: torch.Tensor, rows: slice) -> torch.Tensor:
-    """One large read. On Lustre, BeeGFS and NFS, faulting the same bytes in page by page is many times slower."""
+    """Read rows in one go. On Lustre, BeeGFS and NFS, faulting them in page by page is many times slower."""
     note_progress()
     wanted = whole[rows] if whole.ndim else whole
     tensor = torch.empty(wanted.shape, dtype=wanted.dtype)
@@ -115,7 +115,7 @@ def _read_rows(path: Path, position: int, whole: torch.Tensor, rows: slice) -> t
 
 
 def load_pickled(path: Path) -> dict[str, Any]:
-    """A file of `torch.save`, mapped, and restricted to tensors and plain data."""
+    """Map a file of `torch.save`, allowing only tensors and plain data."""
     try:
         # Files from before torch 1.6 are not zip archives, and cannot be mapped.
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

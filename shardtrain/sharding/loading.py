@@ -1,4 +1,4 @@
-"""Filling a meta model, each rank reading only its own rows."""
+"""This module fills a meta model, each rank reading only its own rows."""
 
 import os
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def load_sharded(
     trainable: bool = True,
     **shard_options: Any,
 ) -> Model:
-    """Like `shard(model_class.from_pretrained(...))`, but no rank ever holds the whole model.
+    """Do what `shard(model_class.from_pretrained(...))` does, without any rank ever holding the whole model.
 
     Every rank calls this. The model is in eval mode, as `from_pretrained` leaves it.
     """

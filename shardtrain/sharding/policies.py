@@ -1,4 +1,4 @@
-"""Wrap policies: which modules become FSDP units.
+"""A wrap policy says which modules become FSDP units.
 
 A unit's weights are gathered by one collective just before its `forward` runs, so only a module that is
 really called can be one. The model itself is always a unit, and holds whatever no other unit does.
@@ -21,7 +21,7 @@ _SMALL_SHARE = 1 / 32
 
 
 def block_policy(min_params: int | None = None) -> Policy:
-    """A unit for each resnet, attention or transformer block.
+    """Make a unit of each resnet, attention or transformer block.
 
     Blocks of fewer than `min_params` parameters share the unit of the stage that encloses them.
     """
@@ -47,7 +47,7 @@ def block_policy(min_params: int | None = None) -> Policy:
 
 
 def size_policy(min_params: int = 100_000_000) -> Policy:
-    """A unit for each module with at least `min_params` parameters that no unit inside it holds."""
+    """Make a unit of each module with at least `min_params` parameters that no unit inside it holds."""
 
     def policy(model: nn.Module) -> list[nn.Module]:
         units: list[nn.Module] = []
@@ -66,7 +66,7 @@ def size_policy(min_params: int = 100_000_000) -> Policy:
 
 
 def class_policy(*classes: str | type[nn.Module]) -> Policy:
-    """A unit for each module of the given classes, or class names."""
+    """Make a unit of each module of the given classes, or class names."""
     names = [cls if isinstance(cls, str) else cls.__name__ for cls in classes]
 
     def policy(model: nn.Module) -> list[nn.Module]:
@@ -92,7 +92,7 @@ def require_classes(names: Iterable[str], models: list[nn.Module]) -> None:
 
 
 def select_units(model: nn.Module, policy: Policy) -> list[tuple[str, nn.Module]]:
-    """The units that `policy` chooses, with their names, inner ones first and the model itself last."""
+    """Return the units that `policy` chooses, with their names, inner ones first and the model itself last."""
     answer = policy(model)
     if isinstance(answer, bool):
         chosen = {module for module in model.modules() if _is_called(module) and policy(module)}
@@ -118,7 +118,7 @@ def select_units(model: nn.Module, policy: Policy) -> list[tuple[str, nn.Module]
 
 
 def own_parameters(units: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
-    """Each of `units`, given inner ones first, with the parameters that no earlier one holds."""
+    """Yield each of `units`, given inner ones first, with the parameters that no earlier one holds."""
     claimed: set[int] = set()
     for unit in units:
         own = [parameter for parameter in unit.parameters() if id(parameter) not in claimed]

@@ -1,4 +1,4 @@
-"""Activation checkpointing that also works for a frozen model in eval mode."""
+"""This activation checkpointing also works for a frozen model in eval mode."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""Dividing work among replicas: the ranks that hold the same rows of every weight."""
+"""This module divides work among replicas, which are the ranks that hold the same rows of every weight."""
 
 import heapq
 from collections.abc import Mapping

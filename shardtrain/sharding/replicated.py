@@ -1,4 +1,4 @@
-"""Data parallelism without FSDP, for models that every rank holds whole.
+"""This is data parallelism without FSDP, for models that every rank holds whole.
 
 FSDP's hooks and copies cost the host more than such a model's kernels cost a GPU. DDP would need autocast for mixed
 precision, whose rounding differs from that of the sharded layouts.
@@ -24,7 +24,7 @@ _BUCKETS_AT_LEAST = 4
 
 
 class Replicated(DataParallel):
-    """Keeps fp32 master weights in the models, and swaps in copies of the compute dtype while they run.
+    """Keep fp32 master weights in the models, and swaps in copies of the compute dtype while they run.
 
     Gradients are gathered into flat fp32 buckets, each of which is all-reduced while the backward pass goes on.
     """

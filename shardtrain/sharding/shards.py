@@ -1,4 +1,4 @@
-"""The part of a tensor that this rank holds: a range of rows, which may be empty."""
+"""The part of a tensor that a rank holds is a range of rows, which may be empty."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from shardtrain.utils.torch_internals import local_shard
 
 @dataclass(frozen=True)
 class LocalRows:
-    """One rank's part of a tensor of the given shape."""
+    """This is one rank's part of a tensor of the given shape."""
 
     rows: torch.Tensor
     first_row: int
@@ -42,12 +42,12 @@ class LocalRows:
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's rows, sharing their memory with `tensor`."""
+    """Return this rank's rows, sharing their memory with `tensor`."""
     return (local_shard(tensor) if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def local_rows(tensor: torch.Tensor) -> slice:
-    """Where `local(tensor)` lies in the whole. A scalar counts as one row."""
+    """Return where `local(tensor)` lies in the whole. A scalar counts as one row."""
     rows = len(tensor) if tensor.ndim else 1
     if not isinstance(tensor, DTensor):
         return slice(0, rows)
@@ -59,7 +59,7 @@ def local_rows(tensor: torch.Tensor) -> slice:
 
 
 def laid_out_like(rows: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """The inverse of `local`: the tensor, sharded as `model` is, of which this rank holds `rows`."""
+    """Invert `local`: return the tensor, sharded as `model` is, of which this rank holds `rows`."""
     if not isinstance(model, DTensor):
         return rows
     tensor = DTensor.from_local(rows, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
@@ -68,7 +68,7 @@ def laid_out_like(rows: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
 
 
 def gathered(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """A private copy of the whole tensor. A collective if it is sharded."""
+    """Return a private copy of the whole tensor. If it is sharded, every rank must call this."""
     tensor = tensor.detach()
     if dtype is not None and tensor.is_floating_point():
         tensor = tensor.to(dtype)

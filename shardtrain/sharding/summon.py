@@ -1,4 +1,4 @@
-"""Getting whole weights back from a sharded model."""
+"""This module gets whole weights back from a sharded model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ def full_state_dict(
     device: torch.device | str | None = "cpu",
     rank0_only: bool = False,
 ) -> dict[str, torch.Tensor]:
-    """A copy of the whole state dict, with the stock keys, gathered a tensor at a time.
+    """Return a copy of the whole state dict, with the stock keys, gathered a tensor at a time.
 
     Every rank calls this. With `rank0_only` the others get an empty dict. A `device` of None means the
     model's own.
@@ -64,7 +64,7 @@ def summon_full_params(
 def _copies(
     state: dict[str, torch.Tensor], dtype: torch.dtype | None, device: torch.device | str | None, rank0_only: bool
 ) -> dict[int, torch.Tensor]:
-    """Whole copies by the id of their originals, so that a tied weight is gathered once."""
+    """Return whole copies by the id of their originals, so that a tied weight is gathered once."""
     copies = {}
     for key, tensor in {id(tensor): tensor for tensor in state.values()}.items():
         whole = gathered(tensor, dtype)

@@ -1,4 +1,4 @@
-"""Seeing a stock model through whatever has wrapped it."""
+"""This module sees a stock model through whatever has wrapped it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,9 +14,9 @@ from shardtrain.utils.torch_internals import holds_flat_parameter, named_childre
 
 @contextmanager
 def stock_state(model: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
-    """The model's own tensors under their stock keys, valid for the block. FSDP2's are still sharded.
+    """Yield the model's own tensors under their stock keys, valid for the block. FSDP2's are still sharded.
 
-    A collective for FSDP1, which can only gather all of a model at once.
+    Every rank must call this under FSDP1, which can only gather all of a model at once.
     """
     reshard(model)
     if holds_flat_parameter(model):
@@ -32,7 +32,7 @@ def stock_state(model: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
 
 
 def stock_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Like `named_modules`, as if there were no wrappers."""
+    """Yield what `named_modules` would if there were no wrappers."""
     module = unwrapped(model)
     yield name, module
     for child_name, child in named_children(module):

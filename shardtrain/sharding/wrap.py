@@ -1,4 +1,4 @@
-"""Applying FSDP2 to a stock model."""
+"""This module applies FSDP2 to a stock model."""
 
 from typing import TypeVar
 
@@ -81,7 +81,7 @@ def reshard(model: nn.Module) -> None:
 
 
 def describe(model: nn.Module) -> str:
-    """A line on how the model is split, and what it costs this rank."""
+    """Return a line on how the model is split, and what it costs this rank."""
     parameters = list(model.parameters())
     held = format_bytes(sum(map(local_bytes, parameters)))
     total = format_bytes(sum(parameter.nbytes for parameter in parameters))

@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it."""
+"""This package holds the training loop and the stages around it."""

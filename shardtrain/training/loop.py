@@ -1,4 +1,4 @@
-"""The training loop. It names no family and no method."""
+"""This is the training loop. It names no family and no method."""
 
 import math
 import time
@@ -22,7 +22,7 @@ def run_loop(
     reporter: Reporter,
     stop: StopRequest,
 ) -> None:
-    """Returns, or raises Stopped, with the last finished update safely on disk."""
+    """Return, or raises Stopped, with the last finished update safely on disk."""
     progress, is_prepared = state.progress, False
     try:
         if progress.step == 0 and validator.due(0):

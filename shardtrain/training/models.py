@@ -1,4 +1,4 @@
-"""The run's models on this rank: loading them, and letting frozen encoders come and go."""
+"""This module loads the run's models on this rank, and lets frozen encoders come and go."""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -50,7 +50,7 @@ class ModelSet:
             tune_allocator(frugal=layout.strategy != "none")
 
     def load(self, names: Iterable[str]) -> None:
-        """A collective."""
+        """Load the named models onto this rank's device. Every rank must call this."""
         for name in names:
             if name in self.loaded:
                 continue
@@ -93,7 +93,7 @@ class ModelSet:
 
 
 def state_of(models: dict[str, Any], names: set[str]) -> dict[str, torch.Tensor]:
-    """The parameters and buffers of the given names, each "<component>.<name>"."""
+    """Return the parameters and buffers of the given names, each "<component>.<name>"."""
     return {
         f"{component}.{name}": tensor
         for component, model in models.items()

@@ -1,4 +1,4 @@
-"""How far a run has come, and how far it will go."""
+"""This module records how far a run has come, and how far it will go."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Duration:
 
 @dataclass
 class Progress:
-    """All of a run's state that is not a tensor."""
+    """This is all of a run's state that is not a tensor."""
 
     global_batch: int
     data_fingerprint: str

@@ -1,11 +1,11 @@
-"""The error that users are meant to read."""
+"""These are the errors that users are meant to read."""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
 
 class ShardtrainError(Exception):
-    """A problem that the user can mend. The message names the place, the cause and the way out."""
+    """This is a problem that the user can mend. The message names the place, the cause and the way out."""
 
 
 class OtherRankFailed(ShardtrainError):
@@ -13,7 +13,7 @@ class OtherRankFailed(ShardtrainError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A suggestion to append to a message, or nothing if no known word is close."""
+    """Return a suggestion to append to a message, or nothing if no known word is close."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
     close = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.75)
     return f' (did you mean "{by_folded[close[0]]}"?)' if close else ""

@@ -1,4 +1,4 @@
-"""File operations that a crash cannot leave half done, and JSON files with clear errors."""
+"""A crash cannot leave these file operations half done. JSON files get clear errors."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _SCRATCH_PREFIX = ".incomplete-"
 
 
 def scratch_path(parent: Path) -> Path:
-    """An unused name in `parent`, so on the same file system, that marks its content as unfinished."""
+    """Return an unused name in `parent`, so on the same file system, that marks its content as unfinished."""
     return parent / f"{_SCRATCH_PREFIX}{uuid.uuid4().hex[:12]}"
 
 
@@ -112,12 +112,12 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def cache_folder(name: str) -> Path:
-    """For what can be computed again. Deleting it loses only time."""
+    """Return a folder for what can be computed again. Deleting it loses only time."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtrain"
     return Path(os.environ.get("SHARDTRAIN_CACHE") or home) / name
 
 
 def stamp(path: Path) -> str:
-    """Changes when the file does, without reading it."""
+    """Return a text that changes when the file does, without reading the file."""
     status = path.stat()
     return f"{path.absolute()}|{status.st_size}|{status.st_mtime_ns}"

@@ -1,4 +1,4 @@
-"""Messages for the user, from one rank only."""
+"""One rank shows the messages for the user."""
 
 import logging
 import sys

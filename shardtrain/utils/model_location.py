@@ -1,4 +1,4 @@
-"""The files of a model, whether it is a local folder or a repository on the Hugging Face Hub."""
+"""This module finds the files of a model, in a local folder or in a repository on the Hugging Face Hub."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -39,17 +39,17 @@ class ModelLocation:
 
     @property
     def folder(self) -> Path:
-        """A local folder with the configs and tokenizer files."""
+        """Return a local folder with the configs and tokenizer files."""
         if self.is_local:
             return Path(self.name_or_path, self.subfolder)
         return _snapshot(self.name_or_path, self.revision, self.cache_dir) / self.subfolder
 
     def component(self, name: str) -> "ModelLocation":
-        """A pipeline's component. Early repositories keep all components at the top."""
+        """Return a pipeline's component. Early repositories keep all components at the top."""
         return replace(self, subfolder=name) if (self.folder / name).is_dir() else self
 
     def pinned(self) -> "ModelLocation":
-        """The same files under a name that holds from any directory, and after the repository moves on."""
+        """Return the same files under a name that holds from any directory, and after the repository moves on."""
         if self.is_local:
             return replace(self, name_or_path=str(Path(self.name_or_path).resolve()), cache_dir=None)
         commit = _snapshot(self.name_or_path, self.revision, self.cache_dir).name

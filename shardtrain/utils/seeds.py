@@ -1,4 +1,4 @@
-"""Random streams that depend on what they are for, not on who draws them or when."""
+"""These random streams depend on what they are for, and not on who draws them or when."""
 
 import hashlib
 
@@ -9,5 +9,5 @@ def derive_seed(seed: int, *purpose: str | int) -> int:
 
 
 def uniform(seed: int, *purpose: str | int) -> float:
-    """One number in [0, 1)."""
+    """Return one number in [0, 1)."""
     return (derive_seed(seed, *purpose) >> 10) / 2**53

@@ -1,4 +1,4 @@
-"""Safetensors files as streams of bytes.
+"""This module reads and writes safetensors files as streams of bytes.
 
 The safetensors library wants all of a file's tensors in memory at once; here one chunk is enough.
 """
@@ -54,11 +54,11 @@ class TensorSource(Protocol):
     def spec(self, name: str) -> TensorSpec: ...
 
     def chunks(self, name: str) -> Iterator[Chunk]:
-        """The tensor's bytes in order, in whole elements. A chunk is valid until the next is asked for."""
+        """Yield the tensor's bytes in order, in whole elements. A chunk is valid until the next is asked for."""
 
 
 def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> bytes:
-    """Everything before the data, for tensors that follow in the order of `specs`."""
+    """Return everything before the data, for tensors that follow in the order of `specs`."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for name, spec in specs.items():
@@ -74,7 +74,7 @@ def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) 
 
 
 def decode_header(header: bytes) -> tuple[dict[str, tuple[TensorSpec, int]], dict[str, str]]:
-    """Each tensor with its position in the file, and the metadata."""
+    """Return each tensor with its position in the file, and the metadata."""
     entries = json.loads(header[8:])
     metadata = entries.pop("__metadata__", {})
     tensors = {
@@ -92,7 +92,7 @@ def read_header(path: Path) -> dict[str, tuple[TensorSpec, int]]:
 
 
 def widest_first(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
-    """An order in which every tensor is aligned, so that loaders can map it."""
+    """Order the tensors so that every one is aligned, and loaders can map it."""
     return dict(sorted(specs.items(), key=lambda item: -DTYPES[item[1].dtype][1]))
 
 

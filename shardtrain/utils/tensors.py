@@ -1,4 +1,4 @@
-"""Between torch tensors and the bytes of a safetensors file."""
+"""This module converts between torch tensors and the bytes of a safetensors file."""
 
 import torch
 
@@ -13,7 +13,7 @@ def spec_of(tensor: torch.Tensor) -> TensorSpec:
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, not a copy. Any other tensor is copied first."""
+    """Return the memory of a contiguous CPU tensor, not a copy. Any other tensor is copied first."""
     if tensor.numel() == 0:
         return memoryview(b"")
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -1,4 +1,4 @@
-"""Work in a background thread."""
+"""This module runs work in a background thread."""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Every use of a private API of torch, torchao or transformers. Start here when a release breaks something."""
+"""Every use of a private API of torch, torchao or transformers is here. Start here when a release breaks something."""
 
 import copy
 from typing import Any
@@ -95,12 +95,12 @@ def keep_hidden_states_available(unit: nn.Module) -> None:
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
-    """The class that `module` had before `fully_shard` renamed it."""
+    """Return the class that `module` had before `fully_shard` renamed it."""
     return next(cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, FSDPModule))
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """What is inside any wrappers of FSDP1, DDP, `torch.compile`, activation checkpointing and `get_peft_model`."""
+    """Take off any wrappers of FSDP1, DDP, `torch.compile`, activation checkpointing and `get_peft_model`."""
     if isinstance(module, FullyShardedDataParallel | DistributedDataParallel):
         return unwrapped(module.module)
     for name in ("_orig_mod", "_checkpoint_wrapped_module"):
@@ -112,26 +112,26 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def named_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Unlike the public method, with a child that has two names under both, as a state dict has it."""
+    """List the children as a state dict does: unlike the public method, one with two names appears under both."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
 def own_state(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The entries of a state dict that are not a child's, without running its hooks."""
+    """Return the entries of a state dict that are not a child's, without running its hooks."""
     skipped = {_FLAT_PARAMETER, *module._non_persistent_buffers_set}
     entries = {**module._parameters, **module._buffers}
     return {name: tensor for name, tensor in entries.items() if tensor is not None and name not in skipped}
 
 
 def holds_flat_parameter(model: nn.Module) -> bool:
-    """Whether `model` is the inside of an FSDP1 wrapper."""
+    """Say whether `model` is the inside of an FSDP1 wrapper."""
     return not isinstance(model, FullyShardedDataParallel) and (
         _FLAT_PARAMETER in model._parameters or _FLAT_PARAMETER in vars(model)
     )
 
 
 def unwrapped_copy(model: nn.Module, replacements: dict[int, torch.Tensor]) -> nn.Module:
-    """A deep copy without any trace of a wrapper or of FSDP, with the tensors of the given ids replaced.
+    """Deep-copy a model without any trace of a wrapper or of FSDP, replacing the tensors of the given ids.
 
     Unlike a model rebuilt from its config, the copy keeps adapters and attention processors.
     """

@@ -1,1 +1,1 @@
-"""`shardtrain doctor`: finding out in two minutes whether a cluster can train."""
+"""`shardtrain doctor` finds out in two minutes whether a cluster can train."""

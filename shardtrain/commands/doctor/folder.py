@@ -1,4 +1,4 @@
-"""Checking what checkpoints rely on in the folder that all ranks share."""
+"""This module checks what checkpoints rely on in the folder that all ranks share."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""Checking how the ranks reach each other, and how fast."""
+"""This module checks how the ranks reach each other, and how fast."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Training a miniature ControlNet on all ranks, and comparing it with one process on the CPU."""
+"""This module trains a miniature ControlNet on all ranks, and compares it with one process on the CPU."""
 
 import os
 import subprocess

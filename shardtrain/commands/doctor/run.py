@@ -1,4 +1,4 @@
-"""Running the checks in turn, and reporting each as it ends."""
+"""This module runs the checks in turn, and reports each as it ends."""
 
 import shutil
 import tempfile
@@ -45,7 +45,7 @@ def doctor(output_dir: Path) -> bool:
 
 
 class _Report:
-    """Rewritten before and after each check, so that it names the one in which a job hangs or dies."""
+    """The report is rewritten around each check, so that it names the one in which a job hangs or dies."""
 
     def __init__(self, path: Path, world: World) -> None:
         self._path, self._world = path, world

@@ -1,4 +1,4 @@
-"""The kinds of place that samples come from, and telling which one the user means."""
+"""This package reads each kind of source, and tells which kind the user means."""
 
 from pathlib import Path
 
@@ -25,7 +25,7 @@ def source_name(config: DataSource) -> str:
 
 
 def list_samples(config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
-    """A collective."""
+    """List the samples of whatever source the settings name. Every rank must call this."""
     name = source_name(config)
     path = Path(name)
     # A local folder of images is read here even when it is given as a data set, as the stock scripts allow.
@@ -69,7 +69,7 @@ def _metadata_file(source: Path) -> Path | None:
 
 
 def _roots(metadata: Path, source: Path, config: TrainConfig) -> tuple[Path, ...]:
-    """What the paths in a metadata file may be relative to, the likeliest first."""
+    """Return what the paths in a metadata file may be relative to, the likeliest first."""
     roots: list[str | Path | None]
     if source.is_dir():
         roots = [metadata.parent, source, config.train_data_dir]

@@ -1,4 +1,4 @@
-"""Captions, from cells and from text files."""
+"""This module reads captions from table cells and from text files."""
 
 import math
 from pathlib import Path
@@ -10,7 +10,7 @@ _ADVICE = "save it as UTF-8, or pass --metadata_encoding"
 
 
 def read_text(path: Path, config: TrainConfig, content: bytes | None = None) -> list[str]:
-    """With `content`, `path` only names it."""
+    """Read a text file's lines. If `content` is given, `path` only names it in messages."""
     if content is None:
         return read_lines(path, config.metadata_encoding, advice=_ADVICE)
     return decode_lines(content, path, config.metadata_encoding, advice=_ADVICE)
@@ -22,7 +22,7 @@ def caption_of_lines(lines: list[str]) -> tuple[str, ...]:
 
 
 def as_captions(value: object) -> tuple[str, ...]:
-    """A cell as the captions to choose from. Empty if it has none."""
+    """Return a cell as the captions to choose from, of which there may be none."""
     captions = []
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, dict | list | bytes | bool):

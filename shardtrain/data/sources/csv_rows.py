@@ -1,4 +1,4 @@
-"""CSV as spreadsheets and pandas write it. Rows are numbered as a spreadsheet shows them."""
+"""This module reads CSV as spreadsheets and pandas write it. Rows are numbered as a spreadsheet shows them."""
 
 import ast
 import csv
@@ -74,7 +74,7 @@ def _swallows_rows(cell: str, delimiter: str) -> bool:
 
 
 def _find_header(origin: str, lines: list[str], image: Column) -> tuple[str, int]:
-    """The delimiter, and the index of the line that names the image column."""
+    """Return the delimiter, and the index of the line that names the image column."""
 
     def candidates() -> Iterator[tuple[int, str, int]]:
         for index, line in islice(((i, line) for i, line in enumerate(lines) if line.strip()), _ROWS_ABOVE_HEADER):

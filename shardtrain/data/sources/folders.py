@@ -1,4 +1,4 @@
-"""Folders of images, with captions in text files and conditioning images matched by name."""
+"""This module reads folders of images, with captions in text files and other pictures matched by name."""
 
 import os
 import unicodedata
@@ -37,7 +37,7 @@ _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
 
 
 def files_in(root: Path, excluded: Iterable[str | Path | None] = ()) -> list[str]:
-    """Relative paths in the same order on any system, without hidden files and what tools leave behind."""
+    """List relative paths in the same order on any system, without hidden files and what tools leave behind."""
 
     def refuse(error: OSError) -> None:
         raise ShardtrainError(f"{error.filename}: {error.strerror}") from error
@@ -64,7 +64,7 @@ def images_among(names: Iterable[str]) -> list[str]:
 
 
 def list_folder(root: Path, config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
-    """A collective."""
+    """List a folder of images with no metadata file. Every rank must call this."""
     with pool.together():
         root, folders = _layout(root, fields)
         # The run's own pictures, and class images, may lie inside the data folder.
@@ -148,7 +148,7 @@ def with_pictures_from(folder: Path, field: PictureField, listing: Listing) -> L
 
 
 def _partners(name: str, candidates: "_Names") -> list[str]:
-    """Those whose path is the longest ending of `name`: metadata starts its paths higher up."""
+    """Return the candidates whose path is the longest ending of `name`, since metadata starts its paths higher up."""
     stem = _stem(name)
     while stem and not candidates.with_stem(stem):
         stem = stem.partition("/")[2]
@@ -157,7 +157,7 @@ def _partners(name: str, candidates: "_Names") -> list[str]:
 
 
 class _Names:
-    """Files by their path without the extension. Case counts only where it tells two apart."""
+    """This finds files by their path without the extension. Case counts only where it tells two apart."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._by_folded: dict[str, list[str]] = {}

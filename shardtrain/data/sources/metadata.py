@@ -1,4 +1,4 @@
-"""Metadata files: JSON Lines and CSV."""
+"""This module reads metadata files, in JSON Lines and CSV."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Data sets of the `datasets` library: on the Hub, in Parquet files, or from `save_to_disk`."""
+"""This module reads data sets of the `datasets` library: on the Hub, in Parquet files, or from `save_to_disk`."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from shardtrain.utils.heartbeat import grace_period, note_progress
 
 
 class _Column:
-    """Encoded images, which stay in the memory-mapped table."""
+    """This is a column of encoded images, which stay in the memory-mapped table."""
 
     def __init__(self, dataset: Any, name: str) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""WebDataset tar shards, read in place. They are indexed, so order and resume are those of any source."""
+"""WebDataset tar shards are indexed and read in place, so their order and resuming are those of any source."""
 
 import json
 import tarfile
@@ -46,7 +46,7 @@ class TarMember(NamedTuple):
 
 
 def list_tars(paths: list[Path], config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
-    """A collective."""
+    """List the samples of tar shards. Every rank must call this."""
     listing = Listing()
     for part in pool.map(lambda path: _list_tar(path, config, fields), paths, "indexing shards", threaded=False):
         listing.samples += part.samples
@@ -83,7 +83,7 @@ def _list_tar(path: Path, config: TrainConfig, fields: Fields) -> Listing:
 
 
 def _members(path: Path) -> list[TarMember]:
-    """Remembered, since walking a shard takes a seek for each of its files."""
+    """List a shard's files. The list is remembered, since walking a shard takes a seek for each of them."""
     try:
         index = cache_folder("shards") / f"{digest(stamp(path))}.json"
         with suppress(OSError, ValueError):

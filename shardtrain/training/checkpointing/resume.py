@@ -1,4 +1,4 @@
-"""Finding the checkpoint to resume from, and fitting this run to it."""
+"""This module finds the checkpoint to resume from, and fits this run to it."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,7 +30,7 @@ class ResumePoint:
 
 
 def find_resume_point(config: TrainConfig, world: World) -> ResumePoint | None:
-    """Verified byte for byte. A collective."""
+    """Find the checkpoint to resume from, and verify it byte for byte. Every rank must call this."""
     wanted, run = config.resume_from_checkpoint, Path(config.output_dir)
     if not wanted:
         return None
@@ -101,7 +101,7 @@ def check_can_continue(config: TrainConfig, checkpoint: Checkpoint, given: Setti
 
 
 def continued_base(base: BaseModel, config: TrainConfig, checkpoint: Checkpoint, world: World) -> BaseModel:
-    """A Hub model at the commit that the run began with, unless `--revision` names another. A collective."""
+    """Reopen a Hub model at the run's first commit, unless `--revision` names another. Every rank must call this."""
     root, before = base.root, checkpoint.manifest.run_config
     name, commit = before.get("pretrained_model_name_or_path"), before.get("revision")
     if root is None or root.is_local or config.revision or not commit or name != root.name_or_path:
@@ -123,7 +123,7 @@ def _batch_advice(global_batch: int, batch: int, ranks: int) -> str:
 def continue_from(
     point: ResumePoint | None, fresh: Progress, settings: Settings, blueprints: Blueprints, exports: list[Export]
 ) -> tuple[CheckpointTensors | None, Progress]:
-    """The tensors and the progress to go on with. Refuses a checkpoint of another model."""
+    """Return the tensors and the progress to go on with. Refuse a checkpoint of another model."""
     if point is None:
         return None, fresh
     if point.checkpoint is None:

@@ -1,4 +1,4 @@
-"""When a run saves, and what its checkpoints say of it."""
+"""This module decides when a run saves, and what its checkpoints say of it."""
 
 import time
 from dataclasses import replace
@@ -47,7 +47,7 @@ class Checkpoints:
             self._saver.prepare(state.parts())
 
     def due(self, step: int) -> bool:
-        """A collective."""
+        """Say whether this step is to be saved, and raise if a background save has failed."""
         self._saver.check()
         config = self._config
         if step == self._total_steps or step % config.checkpointing_steps == 0 or self._is_milestone(step):
@@ -57,7 +57,7 @@ class Checkpoints:
         return minutes is not None and self._world.channel.any(time.monotonic() - self._saved_at >= 60 * minutes)
 
     def save(self, state: TrainState, *, blocking: bool = False) -> None:
-        """Does nothing if this step is saved already."""
+        """Save a checkpoint, unless this step is saved already."""
         step = state.progress.step
         if step == self._saved_step:
             return

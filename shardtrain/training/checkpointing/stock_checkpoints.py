@@ -1,4 +1,4 @@
-"""Resuming from a `checkpoint-N` that one of diffusers' example scripts wrote."""
+"""This module resumes from a `checkpoint-N` that one of diffusers' example scripts wrote."""
 
 import re
 from pathlib import Path
@@ -31,7 +31,7 @@ def stock_step(path: Path) -> int:
 def read_stock_checkpoint(
     path: Path, blueprints: Blueprints, exports: list[Export]
 ) -> tuple[CheckpointTensors, float | None]:
-    """Its tensors, and its loss scale if it has one. The files are mapped, so each rank reads only its own rows."""
+    """Return the checkpoint's tensors, and its loss scale if it has one. Each rank reads only its own rows."""
     _check_layout(path, exports)
     weights: Weights = {}
     averages: Weights = {}

@@ -1,4 +1,4 @@
-"""The loss on samples that training never sees, always at the same noise and timesteps."""
+"""This module measures the loss on samples that training never sees, always at the same noise and timesteps."""
 
 from contextlib import ExitStack
 
@@ -20,7 +20,7 @@ from shardtrain.utils.seeds import derive_seed
 
 
 def hold_out(dataset: Dataset, fields: Fields, count: int, seed: int) -> tuple[Dataset, list[Visit]]:
-    """The data to train on, and the visits that measure the loss."""
+    """Return the data to train on, and the visits that measure the loss."""
     if not count:
         return dataset, []
     if count >= len(dataset):

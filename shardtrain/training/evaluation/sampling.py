@@ -1,4 +1,4 @@
-"""Making images with the stock pipeline, shared out among the ranks."""
+"""The ranks share out the making of samples with the stock pipeline."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -40,7 +40,7 @@ class Sampler:
         self._stop = stop
 
     def from_models(self, models: ModelSet, requests: list[Request]) -> None:
-        """Write each image once, leaving the models as they were. A collective."""
+        """Write each image once, leaving the models as they were. Every rank must call this."""
         lockstep = models.samples_in_lockstep
         models.is_sampling = True
         with models.borrowing(models.names), ExitStack() as stack:
@@ -59,7 +59,7 @@ class Sampler:
         release_cached_memory(self._world.device)
 
     def from_pipeline(self, pipeline: Any, requests: list[Request], *, lockstep: bool = False) -> None:
-        """A collective. Unless in lockstep, a rank with no image to make needs no pipeline."""
+        """Write each sample once. Every rank must call this, but one with nothing to do may have no pipeline."""
         world, stop = self._world, self._stop
         mine = requests[world.rank :: world.size]
         # Each call of a sharded model is a collective, so a rank with nothing left to do repeats an image.

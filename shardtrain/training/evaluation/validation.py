@@ -1,4 +1,4 @@
-"""Validation: when it is due, and where its images go."""
+"""This module decides when validation is due, and where its samples go."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -51,13 +51,13 @@ class Validator:
         self._interval = epochs * duration.steps_per_epoch if epochs else config.validation_steps
 
     def due(self, step: int) -> bool:
-        """The last step is left to `run_on_result`."""
+        """Say whether to validate after this step. The last one is left to `run_on_result`."""
         if step == 0:
             return self._config.validate_at_start
         return step % self._interval == 0 and step < self._last_step
 
     def metrics(self, state: TrainState) -> dict[str, float]:
-        """The held-out loss, when it is due."""
+        """Return the held-out loss, when it is due."""
         step = state.progress.step
         if not self._held_out or not (self.due(step) or step == self._last_step):
             return {}

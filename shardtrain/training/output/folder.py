@@ -1,4 +1,4 @@
-"""A run's folder: claiming it, clearing it, and leaving the result in it."""
+"""This module claims a run's folder, clears it, and leaves the result in it."""
 
 import glob
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ VALIDATION = "validation"
 
 @contextmanager
 def claimed(run: Path, world: World) -> Iterator[None]:
-    """A collective."""
+    """Lock the run's folder for a block, once all ranks are known to share it. Every rank must call this."""
     if hosts_without_folder := ranks_not_sharing(run, world.channel):
         raise ShardtrainError(
             f"--output_dir {run} is not the same folder for rank 0 and for {first_few(hosts_without_folder)}. "
@@ -81,7 +81,7 @@ def check_nothing_is_lost(config: TrainConfig, base: BaseModel, resumed: ResumeP
 
 
 def clear_the_way(run: Path, settings: Settings, resumed: ResumePoint | None) -> list[Path]:
-    """Returns the checkpoints of an overwritten run, set aside until this one has saved one of its own."""
+    """Return the checkpoints of an overwritten run, set aside until this one has saved one of its own."""
     replaced = []
     if resumed and _continues_here(run, resumed):
         for step, path in checkpoints_in(run).items():

@@ -1,4 +1,4 @@
-"""--push_to_hub."""
+"""This module does the work of --push_to_hub."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ _HUB_ERRORS = (HTTPError, OSError, ValueError)
 
 
 def create_repository(config: TrainConfig) -> str:
-    """Done before training, so that a missing token costs no run. Returns the repository's full id."""
+    """Create the repository, and return its full id. This is done first, so that a missing token costs no run."""
     name = config.hub_model_id or Path(config.output_dir).resolve().name
     try:
         return (
@@ -29,7 +29,7 @@ def create_repository(config: TrainConfig) -> str:
 
 @grace_period()
 def upload(config: TrainConfig, repository: str, files: list[Path]) -> None:
-    """Exactly `files`: never checkpoints, logs, or whatever else is in the run's folder."""
+    """Upload exactly `files`, and never checkpoints, logs, or whatever else is in the run's folder."""
     run = Path(config.output_dir)
     operations = [CommitOperationAdd(path.relative_to(run).as_posix(), path) for path in files]
     try:

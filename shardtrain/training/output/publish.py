@@ -20,7 +20,7 @@ def publish(
     sheet: Path | None,
     repository: str | None,
 ) -> None:
-    """`files` are those of the result, and `sheet` shows the last validation."""
+    """Write the model card, and upload it with the result's `files`. `sheet` shows the last validation."""
     facts = {"updates": progress.step, "global_batch": progress.global_batch, "seed": seed}
     described = write_model_card(config, method, facts, sheet, repository)
     if repository:

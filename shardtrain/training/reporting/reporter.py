@@ -1,4 +1,4 @@
-"""The progress bar, metrics.jsonl and the trackers. Only rank 0 writes."""
+"""Rank 0 writes the progress bar, metrics.jsonl and the trackers."""
 
 import json
 import math
@@ -47,7 +47,7 @@ class Reporter:
         self._bar = self._stack.enter_context(progress_bar("training", total_steps, "step", initial=start))
 
     def log(self, metrics: dict[str, float], seconds: float, data_wait_seconds: float) -> None:
-        """Of the update that has just finished."""
+        """Report the update that has just finished."""
         if not self._active:
             return
         step = self._progress.step
@@ -73,7 +73,7 @@ class Reporter:
         self._trackers.log_image(step, image)
 
     def sync(self) -> None:
-        """Before a save, so that no checkpoint is ahead of the metrics on disk."""
+        """Flush the metrics before a save, so that no checkpoint is ahead of them on disk."""
         if self._active:
             os.fsync(self._file.fileno())
 

@@ -1,4 +1,4 @@
-"""Measuring a run's speed: the profiler, and the share of the device's arithmetic that it uses."""
+"""This module profiles a run, and finds what share of the device's arithmetic it uses."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from shardtrain.utils.log import log
 
 
 def ideal_step_seconds(estimator: Estimator, layout: Layout, config: TrainConfig, device: torch.device) -> float | None:
-    """How long an update's arithmetic would take at the device's peak, if that is known."""
+    """Return how long an update's arithmetic would take at the device's peak, if that is known."""
     peak = config.peak_tflops or (half_precision_tflops(device) if config.mixed_precision != "no" else None)
     if peak is None:
         return None
@@ -29,7 +29,7 @@ def ideal_step_seconds(estimator: Estimator, layout: Layout, config: TrainConfig
 
 @contextmanager
 def profiling(config: TrainConfig) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each update. The third and the fourth are recorded."""
+    """Yield what to call after each update. The third and the fourth are recorded."""
     if not config.profile:
         yield lambda: None
         return

@@ -1,4 +1,4 @@
-"""TensorBoard, Weights & Biases and MLflow, through accelerate's trackers."""
+"""This module reaches TensorBoard, Weights & Biases and MLflow through accelerate's trackers."""
 
 import warnings
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""Finding out before training that its checkpoints will not fit."""
+"""This module finds out before training that its checkpoints will not fit."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Checking that all ranks run the same job."""
+"""This module checks that all ranks run the same job."""
 
 import socket
 import sys
@@ -25,7 +25,7 @@ def software_versions() -> dict[str, str]:
 
 
 def check_same_job(settings: Settings, world: World) -> None:
-    """A collective. Ranks that differ would hang, or quietly train on different things."""
+    """Refuse ranks that differ, which would hang or quietly train on different things. Every rank must call this."""
     facts = {
         **software_versions(),
         "the device": world.device.type,

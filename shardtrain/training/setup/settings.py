@@ -1,4 +1,4 @@
-"""The first stage of a run: what the user gave becomes one complete config, which nothing changes afterwards."""
+"""In the first stage of a run, what the user gave becomes one complete config, which nothing changes afterwards."""
 
 from collections.abc import Iterable
 from dataclasses import replace
