@@ -84,5 +84,6 @@ bench-data: install
 bench-plans: install
 	$(BIN)/python -m benchmarks.plans
 
-gpu-report: install
-	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
+# It installs nothing, since a GPU node may have no network.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(ARGS)

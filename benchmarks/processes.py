@@ -41,11 +41,11 @@ def hide_gpus() -> None:
 def watch(
     command: Sequence[object],
     log: Path,
-    on_tick: Callable[[float], None] = lambda seconds: None,
+    on_tick: Callable[[float], bool] = lambda seconds: False,
     interval: float = 0.05,
     seconds: float = math.inf,
 ) -> Watched:
-    """Raises if the command fails, or takes longer than `seconds`."""
+    """Run the command until it ends or `on_tick` returns true. Raise if it fails, or takes longer than `seconds`."""
     watched, started, mapped_at = Watched(), time.perf_counter(), 0.0
     with log.open("w") as output:
         process = psutil.Popen([str(part) for part in command], stdout=output, stderr=subprocess.STDOUT)
@@ -64,7 +64,8 @@ def watch(
                     watched.peak_private_bytes = max(watched.peak_private_bytes, *private.values())
                     watched.peak_bytes_a_process = max(watched.peak_bytes_a_process, *sizes)
                     watched.peak_bytes_in_all = max(watched.peak_bytes_in_all, sum(sizes))
-                on_tick(watched.seconds)
+                if on_tick(watched.seconds):
+                    return watched
                 time.sleep(interval)
         finally:
             if process.poll() is None:
@@ -72,6 +73,7 @@ def watch(
                 for member in [*process.children(recursive=True), process]:
                     with suppress(psutil.Error):
                         member.kill()
+                psutil.wait_procs(family, timeout=30)
     if process.returncode:
         raise RuntimeError(f"{command} failed:\n{log.read_text()[-3000:]}")
     return watched

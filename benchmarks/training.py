@@ -88,9 +88,11 @@ def measure(arguments: list[str], preset: Preset, folder: Path, seconds: float =
     # The time and the traffic so far, as each update is logged.
     marks: list[tuple[float, int]] = []
 
-    def note_updates(seconds: float) -> None:
-        if len(_rows(run)) > len(marks):
+    def note_updates(seconds: float) -> bool:
+        """Say whether all are logged. The final save is not waited for, since it can take minutes."""
+        if (count := len(_rows(run))) > len(marks):
             marks.append((seconds, loopback_bytes()))
+        return count >= preset.steps
 
     if "--gradient_accumulation_steps=2" in arguments:
         shared["train_batch_size"] = preset.batch // 2

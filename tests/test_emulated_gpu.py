@@ -58,7 +58,9 @@ def test_every_family_and_method(base, data, tmp_path, family, method):
     validation = {**validation_settings(family, method, data), "validation_steps": 1, "validation_inference_steps": 1}
     assert "on 1 x cuda" in train({**settings, **validation, "max_train_steps": 2}, ranks=1, before=emulate)
     resumed = {"resume_from_checkpoint": "latest", "precompute": "off" if family == "unconditional" else "on"}
-    train({**settings, **WHOLE, **resumed, "recompute": "selective"}, ranks=1, before=emulate)
+    train(
+        {**settings, **WHOLE, **resumed, "recompute": "selective", "num_validation_images": 0}, ranks=1, before=emulate
+    )
     assert None not in column(tmp_path, "loss")
     assert column(tmp_path, "step") == [1, 2, 3]
 

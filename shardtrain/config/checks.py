@@ -31,7 +31,18 @@ def idle_settings(config: TrainConfig) -> list[str]:
     return notes
 
 
+def selective_obstacle(config: TrainConfig) -> str | None:
+    """Return the setting that rules out selective recomputation, if there is one."""
+    if config.compile:
+        # Inductor may change a kept result in place, which torch does not notice, and gradients would be wrong.
+        return "--compile"
+    # An FSDP unit inside a block runs other operations when the block is recomputed, which torch refuses.
+    return None if config.wrap_policy == "blocks" else f"--wrap_policy {config.wrap_policy}"
+
+
 def check_consistency(config: TrainConfig) -> None:
+    if config.recompute == "selective" and (obstacle := selective_obstacle(config)):
+        raise ShardtrainError(f"--recompute selective does not work with {obstacle}: choose --recompute full")
     if (config.wrap_policy == "classes") != bool(config.wrap_classes):
         raise ShardtrainError("--wrap_policy classes and --wrap_classes go together")
     if config.wrap_policy == "classes" and config.wrap_min_params:

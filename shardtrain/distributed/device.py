@@ -122,7 +122,7 @@ def mark_queue(device: torch.device) -> Callable[[], None]:
 
 
 def use_in_this_thread(device: torch.device) -> None:
-    """A new thread starts on GPU 0, where pinning memory would create a context for every rank."""
+    """Select the device in a new thread. It starts on GPU 0, where every rank would then create a context."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 

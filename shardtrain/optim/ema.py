@@ -10,7 +10,7 @@ import torch
 from diffusers.training_utils import EMAModel
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.distributed.device import is_host, mark_queue
+from shardtrain.distributed.device import is_host, mark_queue, use_in_this_thread
 from shardtrain.distributed.host_buffers import host_buffers
 from shardtrain.distributed.stop import Stopped
 from shardtrain.sharding.data_parallel import DataParallel
@@ -54,6 +54,7 @@ class Ema:
             wait_for_copies = mark_queue(self._device)
 
             def average() -> None:
+                use_in_this_thread(self._device)
                 wait_for_copies()
                 lerp_all(averages, self._landing, weight)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from shardtrain.config.batch_size import BatchSplit
+from shardtrain.config.checks import selective_obstacle
 from shardtrain.config.schema import TrainConfig
 from shardtrain.planning.job import Cluster
 from shardtrain.planning.layout import Layout
@@ -11,7 +12,8 @@ from shardtrain.sharding.recompute import RECOMPUTE_MODES
 
 def candidates(config: TrainConfig, splits: list[BatchSplit], cluster: Cluster) -> Iterator[Layout]:
     """Yield the layouts, fastest first. Recomputation costs the most time, then traffic, then a smaller micro-batch."""
-    for recompute in RECOMPUTE_MODES if config.recompute == "auto" else [config.recompute]:
+    modes = [mode for mode in RECOMPUTE_MODES if mode != "selective" or not selective_obstacle(config)]
+    for recompute in modes if config.recompute == "auto" else [config.recompute]:
         for strategy, frozen, group in _shardings(config, cluster):
             for micro_batch, accumulation in splits:
                 for deferred in _deferrals(config, strategy, accumulation):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Collator, updates
@@ -17,7 +16,7 @@ from shardtrain.families.base_model import BaseModel
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.planning.job import Job
 from shardtrain.training.checkpointing.resume import continue_from
-from shardtrain.training.checkpointing.schedule import Checkpoints
+from shardtrain.training.checkpointing.schedule import Checkpoints, manifest_template
 from shardtrain.training.evaluation.cases import validation_cases
 from shardtrain.training.evaluation.validation import Validator
 from shardtrain.training.loop import run_loop
@@ -72,10 +71,9 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
     total_steps = data.duration.total_steps
     blueprints, exports = startup.make_skeletons(config, method, world)
     job = Job(method, blueprints, OPTIMIZERS[config.optimizer], start.splits)
+    fresh = Progress(start.global_batch, data.fingerprint)
     with world.channel.together():
-        stored, progress = continue_from(
-            start.resumed, Progress(start.global_batch, data.fingerprint), settings, blueprints, exports
-        )
+        stored, progress = continue_from(start.resumed, fresh, settings, blueprints, exports)
     progress.use_loss_scaling(config.mixed_precision == "fp16")
     on_main(lambda: check_disk_space(job, config, total_steps - start.step))
     repository = on_main(lambda: hub_upload.create_repository(config)) if config.push_to_hub else None
@@ -106,27 +104,21 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
             f"Training {method.family.name} {method.name} for {total_steps:,} updates of {start.global_batch} "
             f"samples, on {world.size} x {world.device.type}, with seed {start.seed}."
         )
-        template = Manifest(
-            step=0,
-            exports=exports,
-            pipeline=method.pipeline_recipe(exports),
-            total_limit=config.checkpoints_total_limit,
-            layout=devices_of(world) | layout.to_manifest(),
-            run_config=settings,
-        )
+        template = manifest_template(config, method, exports, devices_of(world) | layout.to_manifest(), settings)
         replaced = on_main(lambda: folder.clear_the_way(Path(config.output_dir), settings, start.resumed))
         checkpoints = Checkpoints(config, template, total_steps, start.resumed, replaced, world)
         with world.channel.together():
             reporter = Reporter(config, settings, progress, total_steps, ideal_seconds, world)
         with closing(reporter):
             validator = Validator(
-                config, method, cases, data.held_out, data.duration, start.seed, reporter.log_image, world, stop
+                config, method, cases, data.held_out, data.duration, start.seed, reporter, world, stop
             )
             collate = Collator(method.fields, config.image_interpolation_mode, stores)
+            batches = updates(
+                stream, collate, positions, layout.micro_batch, dims, world, config.dataloader_num_workers
+            )
             step = partial(train_step, method=method, max_grad_norm=config.max_grad_norm, world=world)
-            with closing(
-                updates(stream, collate, positions, layout.micro_batch, dims, world, config.dataloader_num_workers)
-            ) as batches:
+            with closing(batches):
                 run_loop(state, batches, step, checkpoints, validator, reporter, stop)
 
             # 8. The result.

@@ -1,6 +1,7 @@
 """Every use of a private API of torch, torchao or transformers is here. Start here when a release breaks something."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,6 +71,10 @@ def empty_pinned_cache() -> None:
 def allow_recompiles(limit: int) -> None:
     torch._dynamo.config.recompile_limit = limit
     torch._dynamo.config.accumulated_recompile_limit = 8 * limit
+
+
+def after_each_compilation(action: Callable[[], None]) -> None:
+    torch._dynamo.on_compile_end(lambda *arguments: action())
 
 
 def new_8bit_moment(optimizer: Any, parameter: torch.Tensor, *, signed: bool) -> torch.Tensor:

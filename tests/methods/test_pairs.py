@@ -59,7 +59,7 @@ def test_one_rank_equals_two(pair, tmp_path):
 
 def test_resuming_is_bit_identical_and_sharded_validation_makes_the_same_images(pair, tmp_path):
     shutil.copytree(pair.run / "checkpoint-1", tmp_path / "checkpoint-1")
-    resumed = {"resume_from_checkpoint": "latest", "gradient_checkpointing": True, "validation_mode": "sharded"}
+    resumed = {"resume_from_checkpoint": "latest", "recompute": "selective", "validation_mode": "sharded"}
     train({**pair.settings, **pair.validation, **resumed, "output_dir": tmp_path})
     assert_identical(stored(tmp_path / "checkpoint-3"), stored(pair.run / "checkpoint-3"))
     for step in (2, 3):

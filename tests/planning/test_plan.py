@@ -9,16 +9,19 @@ import torch
 from torch import profiler
 
 from benchmarks.architectures import write_pipeline
+from shardtrain import ShardtrainError
 from shardtrain.cli import main
 from shardtrain.commands.plan import planned_job
 from shardtrain.distributed import device
 from shardtrain.planning.auto import choose_layout, predictions
+from shardtrain.planning.candidates import candidates
 from shardtrain.planning.estimator import Estimator
 from shardtrain.planning.job import Cluster
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.tracing import Tracer
 from shardtrain.sharding.shards import local_bytes
 from shardtrain.training.hooks import add_update_hook
+from shardtrain.training.setup.settings import resolve_config
 from tests.support import models
 from tests.support.faults import before_calls
 from tests.support.runs import COMMON, flags, train
@@ -226,3 +229,11 @@ def test_plan_prints_each_layout_and_a_recommendation_that_trains(job, capsys):
 
     main([*arguments, "--device_memory", "100KB"])
     assert "Plan again with --mixed_precision bf16" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("obstacle", [{"compile": True}, {"wrap_policy": "size"}])
+def test_selective_recomputation_is_neither_chosen_nor_accepted_where_it_would_go_wrong(obstacle):
+    layouts = candidates(resolve_config(obstacle, None), [(1, 1)], Cluster(2, 2, GIB))
+    assert {layout.recompute for layout in layouts} == {"off", "full"}
+    with pytest.raises(ShardtrainError, match=f"selective does not work with --{next(iter(obstacle))}"):
+        resolve_config({**obstacle, "recompute": "selective"}, None)

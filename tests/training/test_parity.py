@@ -39,6 +39,11 @@ LAYOUTS = {
         {"sharding_strategy": "none", **WHOLE, "cpu_offload": True, "recompute": "selective"},
     ),
     "hybrid, offloaded": (4, 1, {"sharding_strategy": "hybrid", "cpu_offload": True}),
+    "grad_op, deferred, selective": (
+        2,
+        2,
+        {"sharding_strategy": "grad_op", "recompute": "selective", "wrap_min_params": 1},
+    ),
     "auto": (2, 1, {"sharding_strategy": None, "shard_frozen": None, "precompute": None}),
 }
 

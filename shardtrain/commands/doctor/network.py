@@ -3,7 +3,9 @@
 import os
 import re
 import resource
+import tempfile
 import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median_high
@@ -26,9 +28,11 @@ _REPEATS = 5
 _SLOW_SHARE = 0.4
 
 
-def log_transports_to(path: Path) -> None:
-    """Have NCCL record its connections. Call this before the first collective."""
+def log_transports() -> Path:
+    """Have NCCL record its connections, and return the file. Call this before the first collective."""
+    path = Path(tempfile.gettempdir(), f"shardtrain-nccl-{uuid.uuid4().hex[:12]}.log")
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET,P2P,SHM", NCCL_DEBUG_FILE=str(path))
+    return path
 
 
 def check_bandwidth(world: World) -> Finding:

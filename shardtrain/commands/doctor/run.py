@@ -1,7 +1,6 @@
 """This module runs the checks in turn, and reports each as it ends."""
 
 import shutil
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from shardtrain.commands.doctor import folder, network, ranks, rehearsal
 from shardtrain.commands.doctor.finding import Finding
+from shardtrain.distributed.device import is_host
 from shardtrain.distributed.world import World, join
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, scratch_path, write_json
@@ -22,16 +22,17 @@ _TIMEOUT_SECONDS = 300
 
 def doctor(output_dir: Path) -> bool:
     """Return whether every check passed. Every rank must call this."""
-    with tempfile.TemporaryDirectory() as private:
-        nccl_log = Path(private, "nccl.log")
-        network.log_transports_to(nccl_log)
-        world = join(_TIMEOUT_SECONDS)
-        show_messages(world.is_main)
-        report = _Report(output_dir / REPORT, world)
-        report.run("ranks", lambda: ranks.check_ranks(world))
-        report.run("speed", lambda: ranks.check_speed(world))
-        report.run("bandwidth", lambda: network.check_bandwidth(world))
-        report.run("transport", lambda: network.check_transport(nccl_log, world))
+    # It is kept, since after a failure or a hang it holds NCCL's own account of the cause.
+    nccl_log = network.log_transports()
+    world = join(_TIMEOUT_SECONDS)
+    show_messages(world.is_main)
+    report = _Report(output_dir / REPORT, world)
+    if not is_host(world.device):
+        report.say(f"Each rank's NCCL log is on its own node. Rank 0's is {nccl_log}\n")
+    report.run("ranks", lambda: ranks.check_ranks(world))
+    report.run("speed", lambda: ranks.check_speed(world))
+    report.run("bandwidth", lambda: network.check_bandwidth(world))
+    report.run("transport", lambda: network.check_transport(nccl_log, world))
     if report.run("shared folder", lambda: folder.check_sharing(output_dir, world)):
         scratch = world.channel.on_main(lambda: scratch_path(output_dir))
         scratch.mkdir(exist_ok=True)
@@ -57,7 +58,7 @@ class _Report:
         finding = check()
         self._checks[name] = {"passed": not finding.problems, **asdict(finding)}
         text = "\n".join([finding.summary, *finding.problems])
-        self._say(f"{'FAILED' if finding.problems else 'ok':<8}{name:<15}{indent(text, ' ' * 23).lstrip()}")
+        self.say(f"{'FAILED' if finding.problems else 'ok':<8}{name:<15}{indent(text, ' ' * 23).lstrip()}")
         return not finding.problems
 
     def finish(self) -> bool:
@@ -65,10 +66,10 @@ class _Report:
         self._write(passed=not failed)
         verdict = f"Failed: {', '.join(failed)}." if failed else "All checks passed."
         skipped = "" if "training" in self._checks else " The checks that depend on these did not run."
-        self._say(f"\n{verdict}{skipped} The report is {self._path}")
+        self.say(f"\n{verdict}{skipped} The report is {self._path}")
         return not failed
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         if self._world.is_main:
             print(text, flush=True)
 

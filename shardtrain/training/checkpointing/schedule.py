@@ -4,17 +4,28 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from shardtrain.checkpoint.folder import checkpoint_path, rotate
-from shardtrain.checkpoint.manifest import Manifest
+from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.checkpoint.saver import Saver
+from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.world import World
 from shardtrain.export.writer import write_all_components
+from shardtrain.methods.method import Method
 from shardtrain.training.checkpointing.resume import ResumePoint
 from shardtrain.training.state import TrainState
 from shardtrain.utils.files import remove
 from shardtrain.utils.log import log
+
+
+def manifest_template(
+    config: TrainConfig, method: Method, exports: list[Export], layout: dict[str, Any], settings: Settings
+) -> Manifest:
+    """Return what all of a run's checkpoints say alike."""
+    recipe, limit = method.pipeline_recipe(exports), config.checkpoints_total_limit
+    return Manifest(step=0, exports=exports, pipeline=recipe, total_limit=limit, layout=layout, run_config=settings)
 
 
 class Checkpoints:

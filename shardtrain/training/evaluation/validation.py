@@ -1,12 +1,8 @@
 """This module decides when validation is due, and where its samples go."""
 
-from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
-
-from PIL import Image
-from safetensors.torch import load_file
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Collator
@@ -15,13 +11,15 @@ from shardtrain.data.stream import Visit
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.methods.method import Method
-from shardtrain.sharding.lazy_weights import LazyTensor
+from shardtrain.sharding.lazy_weights import file_weights
 from shardtrain.sharding.loading import materialize, overwrite, set_storage_dtypes
+from shardtrain.sharding.shards import local
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.evaluation.held_out import held_out_loss
 from shardtrain.training.evaluation.sampling import Request, Sampler
 from shardtrain.training.output.folder import VALIDATION
 from shardtrain.training.progress import Duration
+from shardtrain.training.reporting.reporter import Reporter
 from shardtrain.training.state import TrainState
 from shardtrain.utils.seeds import derive_seed
 
@@ -29,7 +27,7 @@ SHEET = "contact-sheet.png"
 
 
 class Validator:
-    """Every rank must call each method. `report` is given each step's contact sheet, on rank 0."""
+    """Every rank must call each method."""
 
     def __init__(
         self,
@@ -39,12 +37,12 @@ class Validator:
         held_out: list[Visit],
         duration: Duration,
         seed: int,
-        report: Callable[[int, Image.Image], None],
+        reporter: Reporter,
         world: World,
         stop: StopRequest,
     ) -> None:
         self._config, self._method, self._cases, self._held_out = config, method, cases, held_out
-        self._seed, self._report, self._world = seed, report, world
+        self._seed, self._reporter, self._world = seed, reporter, world
         self._sampler = Sampler(method, world, stop)
         self._last_step = duration.total_steps
         epochs = config.validation_epochs
@@ -106,10 +104,10 @@ class Validator:
             folder = run / export.folder if self._method.leaves_pipeline else run
             stem = Path(export.filename).stem
             for path in [*folder.glob(export.filename), *folder.glob(f"{stem}-*-of-*.safetensors")]:
-                for key, tensor in load_file(path).items():
+                for key, source in file_weights(path).items():
                     if key in export.keys:
-                        unscaled = tensor / export.scales[key] if key in export.scales else tensor
-                        overwrite(weights[export.keys[key]], LazyTensor.of(unscaled))
+                        overwrite(weights[export.keys[key]], source)
+                        local(weights[export.keys[key]]).div_(export.scales.get(key, 1))
 
     def _folder(self, step: int) -> Path:
         return Path(self._config.output_dir, VALIDATION, f"step-{step}")
@@ -141,6 +139,6 @@ class Validator:
             ]
             sheet = contact_sheet(rows)
             sheet.save(self._folder(step) / SHEET)
-            self._report(step, sheet)
+            self._reporter.log_image(step, sheet)
 
         self._world.channel.on_main(write)

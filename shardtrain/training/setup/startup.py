@@ -28,7 +28,9 @@ from shardtrain.training.progress import Duration
 from shardtrain.training.reporting import trackers
 from shardtrain.training.setup.settings import family_of, foreign_settings, resolve_config
 from shardtrain.utils.errors import ShardtrainError, first_few
+from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
+from shardtrain.utils.torch_internals import after_each_compilation
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ def resolve_settings(given: Settings, world: World) -> tuple[TrainConfig, BaseMo
 def configure_device(config: TrainConfig, world: World) -> None:
     dtype, cores = devices.DTYPES[config.mixed_precision], world.core_share()
     devices.configure(world.device, dtype=dtype, deterministic=config.deterministic, allow_tf32=config.allow_tf32)
+    after_each_compilation(note_progress)  # All blocks compile within the first pass, which can take long.
     if not devices.is_host(world.device):
         if cores < 2:
             log.warning("a rank has fewer than two cores, so its GPU will wait for it. Ask for more: --cpus-per-task.")

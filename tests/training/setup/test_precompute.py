@@ -110,7 +110,7 @@ def test_images_go_in_full_batches_and_their_bits_do_not_depend_on_their_company
     monkeypatch.setattr(VaeCodec, "encode", lambda *args: batches.append(len(args[-1])) or encode(*args))
     folder = write_data(tmp_path / "data", 11)
     run(train_data_dir=folder, precompute_dir=tmp_path / "at once")
-    assert batches == [8, 8]
+    assert batches == [1, 8, 8], "one traced image for the size of an encoding, and then full batches"
     for samples in (1, 4, 11):
         run(train_data_dir=folder, max_train_samples=samples)
     assert_identical(stored_in(tmp_path / "store"), stored_in(tmp_path / "at once"))
@@ -245,8 +245,9 @@ def before_each_image(action):
         real, done = VaeCodec.encode, []
 
         def encode_pixels(*arguments):
-            action(rank, len(done))
-            done.append(None)
+            if type(arguments[-1]) is torch.Tensor:  # The planner's are fake.
+                action(rank, len(done))
+                done.append(None)
             return real(*arguments)
 
         VaeCodec.encode = encode_pixels
