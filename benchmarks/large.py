@@ -10,6 +10,7 @@ from benchmarks.architectures import write_pipeline
 from benchmarks.processes import GIB, hide_gpus, torchrun, watch, work_folder
 from shardtrain.demo.circles import circles, write_dataset
 
+# For the fully sharded layout. Another, chosen with arguments, is only measured.
 _LIMIT_GIB = 16
 
 
@@ -29,7 +30,7 @@ def main() -> None:
         "checkpointing_steps": 1,
         "sharding_strategy": "full",
         "shard_frozen": "on",
-        "gradient_checkpointing": True,
+        "recompute": "full",
         "validation_prompt": "red circle",
         "validation_image": data / "outlines/0.png",
         "validation_steps": 1,
@@ -37,13 +38,13 @@ def main() -> None:
         "validation_inference_steps": 1,
     }
     flags = [*(f"--{name}={value}" for name, value in settings.items()), *sys.argv[1:]]
-    trained = watch([*torchrun(2), "-m", "shardtrain", "train", *flags], folder / "large.txt")
+    trained = watch([*torchrun(2), "launch/train.py", *flags], folder / "large.txt")
     gathered = watch([sys.executable, "-m", "shardtrain", "gather", run / "checkpoint-1"], folder / "log.txt")
     print((folder / "large.txt").read_text())
     print(f"Trained in {trained.seconds:.0f} s. Peak over both ranks: {trained.peak_bytes_in_all / GIB:.1f} GiB.")
     print(f"Gathered in {gathered.seconds:.1f} s, with {gathered.peak_private_bytes / 2**20:.0f} MiB.")
     shutil.rmtree(run)
-    if trained.peak_bytes_in_all > _LIMIT_GIB * GIB:
+    if trained.peak_bytes_in_all > _LIMIT_GIB * GIB and not sys.argv[1:]:
         sys.exit(f"That is more than the {_LIMIT_GIB} GiB allowed.")
 
 
