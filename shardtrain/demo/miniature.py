@@ -15,6 +15,7 @@ from shardtrain.utils.log import progress_bar
 
 _BATCH = 16
 _TEXT_WIDTH = 32
+_NO_SAFETY_CHECKER = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 
 
 def letter_tokenizer(max_length: int = 16) -> CLIPTokenizer:
@@ -39,9 +40,48 @@ def clip_config(tokenizer: CLIPTokenizer, width: int, layers: int, heads: int = 
     )
 
 
+def trained_pipeline(samples: list[Circle]) -> StableDiffusionPipeline:
+    """Train a pipeline that knows what discs look like, but not where to put one."""
+    torch.manual_seed(0)
+    pixels = (
+        torch.from_numpy(np.stack([np.asarray(circle.disc()) for circle in samples])).permute(0, 3, 1, 2) / 127.5 - 1
+    )
+    vae = _trained_vae(pixels)
+    tokenizer, scheduler = letter_tokenizer(), _scheduler()
+    text_encoder = _text_encoder(tokenizer)
+    with torch.no_grad():
+        latents = torch.cat([vae.encode(batch).latent_dist.mean for batch in pixels.split(64)])
+        vae.register_to_config(scaling_factor=1 / latents.std().item())
+        ids = tokenizer([circle.caption for circle in samples], padding="max_length", return_tensors="pt").input_ids
+        text = text_encoder(ids)[0]
+    unet = _trained_unet(latents * vae.config.scaling_factor, text, scheduler)
+    return StableDiffusionPipeline(vae, text_encoder, tokenizer, unet, scheduler, **_NO_SAFETY_CHECKER)
+
+
 def untrained_pipeline() -> StableDiffusionPipeline:
     torch.manual_seed(0)
-    vae = AutoencoderKL(
+    tokenizer = letter_tokenizer()
+    return StableDiffusionPipeline(
+        _vae(), _text_encoder(tokenizer), tokenizer, _unet(), _scheduler(), **_NO_SAFETY_CHECKER
+    )
+
+
+def _text_encoder(tokenizer: CLIPTokenizer) -> CLIPTextModel:
+    return CLIPTextModel(clip_config(tokenizer, _TEXT_WIDTH, layers=1)).eval()
+
+
+def _scheduler() -> DDIMScheduler:
+    return DDIMScheduler(
+        beta_schedule="squaredcos_cap_v2",
+        prediction_type="v_prediction",
+        clip_sample=False,
+        timestep_spacing="trailing",
+        steps_offset=1,
+    )
+
+
+def _vae() -> AutoencoderKL:
+    return AutoencoderKL(
         block_out_channels=(8, 16),
         down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
@@ -49,7 +89,21 @@ def untrained_pipeline() -> StableDiffusionPipeline:
         mid_block_add_attention=False,
         sample_size=SIZE,
     )
-    unet = UNet2DConditionModel(
+
+
+def _trained_vae(pixels: torch.Tensor) -> AutoencoderKL:
+    vae = _vae()
+
+    def loss(chosen: torch.Tensor) -> torch.Tensor:
+        distribution = vae.encode(pixels[chosen]).latent_dist
+        return mse_loss(vae.decode(distribution.sample()).sample, pixels[chosen]) + 1e-6 * distribution.kl().mean()
+
+    _fit("VAE", vae, loss, len(pixels), steps=250)
+    return vae
+
+
+def _unet() -> UNet2DConditionModel:
+    return UNet2DConditionModel(
         sample_size=SIZE // 2,
         block_out_channels=(16, 32),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
@@ -59,49 +113,11 @@ def untrained_pipeline() -> StableDiffusionPipeline:
         attention_head_dim=2,
         norm_num_groups=4,
     )
-    tokenizer = letter_tokenizer()
-    text_encoder = CLIPTextModel(clip_config(tokenizer, _TEXT_WIDTH, layers=1)).eval()
-    scheduler = DDIMScheduler(
-        beta_schedule="squaredcos_cap_v2",
-        prediction_type="v_prediction",
-        clip_sample=False,
-        timestep_spacing="trailing",
-        steps_offset=1,
-    )
-    return StableDiffusionPipeline(
-        vae, text_encoder, tokenizer, unet, scheduler, None, None, requires_safety_checker=False
-    )
 
 
-def trained_pipeline(samples: list[Circle]) -> StableDiffusionPipeline:
-    """Train a pipeline that knows what discs look like, but not where to put one."""
-    pipeline = untrained_pipeline()
-    vae, captions = pipeline.vae, [circle.caption for circle in samples]
-    pixels = (
-        torch.from_numpy(np.stack([np.asarray(circle.disc()) for circle in samples])).permute(0, 3, 1, 2) / 127.5 - 1
-    )
-    _train_vae(vae, pixels)
-    with torch.no_grad():
-        latents = torch.cat([vae.encode(batch).latent_dist.mean for batch in pixels.split(64)])
-        vae.register_to_config(scaling_factor=1 / latents.std().item())
-        text = pipeline.text_encoder(pipeline.tokenizer(captions, padding="max_length", return_tensors="pt").input_ids)[
-            0
-        ]
-    _train_unet(pipeline.unet, latents * vae.config.scaling_factor, text, pipeline.scheduler)
-    return pipeline
+def _trained_unet(latents: torch.Tensor, text: torch.Tensor, scheduler: DDIMScheduler) -> UNet2DConditionModel:
+    unet = _unet()
 
-
-def _train_vae(vae: AutoencoderKL, pixels: torch.Tensor) -> None:
-    def loss(chosen: torch.Tensor) -> torch.Tensor:
-        distribution = vae.encode(pixels[chosen]).latent_dist
-        return mse_loss(vae.decode(distribution.sample()).sample, pixels[chosen]) + 1e-6 * distribution.kl().mean()
-
-    _fit("VAE", vae, loss, len(pixels), steps=250)
-
-
-def _train_unet(
-    unet: UNet2DConditionModel, latents: torch.Tensor, text: torch.Tensor, scheduler: DDIMScheduler
-) -> None:
     def loss(chosen: torch.Tensor) -> torch.Tensor:
         clean, timesteps = latents[chosen], torch.randint(scheduler.config.num_train_timesteps, chosen.shape)
         noise = torch.randn_like(clean)
@@ -109,6 +125,7 @@ def _train_unet(
         return mse_loss(prediction, scheduler.get_velocity(clean, noise, timesteps))
 
     _fit("UNet", unet, loss, len(latents), steps=600)
+    return unet
 
 
 def _fit(name: str, model: nn.Module, loss: Callable[[torch.Tensor], torch.Tensor], count: int, steps: int) -> None:
