@@ -22,7 +22,7 @@ def run_loop(
     reporter: Reporter,
     stop: StopRequest,
 ) -> None:
-    """Return, or raises Stopped, with the last finished update safely on disk."""
+    """Return, or raise `Stopped`, with the last finished update safely on disk."""
     progress, is_prepared = state.progress, False
     try:
         if progress.step == 0 and validator.due(0):
