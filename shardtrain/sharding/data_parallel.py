@@ -26,7 +26,7 @@ def trained_parameters(models: Mapping[str, nn.Module]) -> dict[str, nn.Paramete
 
 
 class DataParallel(ABC):
-    """Averages the gradients of the trained parameters over the ranks. Every rank must call each method."""
+    """This averages the gradients of the trained parameters over the ranks. Every rank must call each method."""
 
     def __init__(self, models: Mapping[str, nn.Module]) -> None:
         self.parameters = trained_parameters(models)

@@ -24,7 +24,7 @@ _BUCKETS_AT_LEAST = 4
 
 
 class Replicated(DataParallel):
-    """Keep fp32 master weights in the models, and swaps in copies of the compute dtype while they run.
+    """This keeps fp32 master weights in the models, and swaps in copies of the compute dtype while they run.
 
     Gradients are gathered into flat fp32 buckets, each of which is all-reduced while the backward pass goes on.
     """
