@@ -80,10 +80,12 @@ def main() -> None:
     )
     report.run("doctor", [*torchrun(ranks), "-m", "shardtrain", "doctor", f"--output_dir={report.folder}"], slack * 90)
 
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", "tests/test_gpu.py", "-k"]
     if options.rehearse:
         os.environ["SHARDTRAIN_TEST_GPUS_ON_CPU"] = "1"
-    steps = {f"tests-{word}": [*tests, word] for word in ("plain_cpu_loop", "half_precision", "tf32")}
+    # Each test has a few ranks, and each of those a CUDA context of its own.
+    workers = min(8, max(2, len(os.sched_getaffinity(0)) // 2))
+    tests = ["-q", "-m", "gpu", "-p", "no:cacheprovider", f"--numprocesses={workers}", "tests/test_gpu.py"]
+    steps = {"tests": [sys.executable, "-m", "pytest", *tests]}
     steps["weights"] = [sys.executable, "-m", "benchmarks.training", "--prepare", *presets]
     with ThreadPoolExecutor(len(steps) if torch.cuda.is_available() else 1) as pool:
         list(pool.map(lambda name: report.run(name, steps[name], slack * _CHECK_SECONDS), steps))

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 from functools import cache
 
 import pytest
@@ -7,11 +8,19 @@ from hypothesis import settings
 
 from shardtrain.commands.libraries import quiet_libraries
 
-quiet_libraries()
+
+def _every_gpu():
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    return ",".join(subprocess.check_output(query, text=True).split()) if shutil.which(query[0]) else ""
+
+
 # Only the tests marked `gpu` use one, and they ask for it.
-os.environ["SHARDTRAIN_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+os.environ.setdefault("SHARDTRAIN_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", _every_gpu()))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# A process that has asked the driver for its devices cannot hand CUDA to the ranks that it forks.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
+quiet_libraries()
 
 import torch  # noqa: E402
 

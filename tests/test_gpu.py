@@ -1,57 +1,43 @@
-"""What only a GPU can show: NCCL, fp16 scaling, offload and determinism. Each run is a real torchrun."""
+"""What only a GPU can show: its kernels and streams, NCCL, fp16 scaling, offload and determinism."""
 
 import json
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from tests.support.pairs import validation_settings
+from tests.support.pairs import PAIRS, pair_settings, validation_settings
 from tests.support.reference import train_controlnet
-from tests.support.runs import COMMON, assert_identical, assert_same_training, column, flags, stored, stored_group
+from tests.support.runs import COMMON, assert_identical, assert_same_training, column, stored, stored_group, train
 
+HAS_GPU = bool(os.environ["SHARDTRAIN_TEST_GPUS"])
 # `make gpu-report ARGS=--rehearse` runs these on CPU ranks, so that a mistake in them shows before a GPU is at hand.
-REHEARSING = "SHARDTRAIN_TEST_GPUS_ON_CPU" in os.environ and not shutil.which("nvidia-smi")
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (REHEARSING or shutil.which("nvidia-smi")), reason="needs a GPU")]
+REHEARSING = "SHARDTRAIN_TEST_GPUS_ON_CPU" in os.environ
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (HAS_GPU or REHEARSING), reason="needs a GPU")]
+
+WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
+LAYOUTS = {
+    "sharded": (2, {"validation_mode": "sharded", "recompute": "full"}),
+    "grad_op, deferred": (2, {"sharding_strategy": "grad_op", "gradient_accumulation_steps": 2}),
+    "hybrid": (4, {"sharding_strategy": "hybrid", "shard_group_size": 2}),
+    "whole": (2, {**WHOLE, "precompute": "on", "offload_ema": True, "recompute": "selective"}),
+    "offloaded": (2, {"cpu_offload": True, "dataloader_num_workers": 1}),
+    "offloaded replicas": (2, {**WHOLE, "cpu_offload": True}),
+    "one rank": (1, {"sharding_strategy": None, "shard_frozen": None, "precompute": None}),
+}
 
 
-@pytest.fixture
-def train_on_gpus():
-    visible = os.environ["SHARDTRAIN_TEST_GPUS"]
-    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    environment |= {} if visible == "all" else {"CUDA_VISIBLE_DEVICES": visible}
-    count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    ranks = 2 if REHEARSING else min(2, int(subprocess.check_output(count, env=environment, timeout=120)))
-    if not ranks:
-        pytest.skip("torch sees no GPU")
-
-    def train(settings):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
-        command = [*torchrun, "-m", "shardtrain", "train", *flags({**settings, "train_batch_size": 4 // ranks})]
-        # Otherwise cuDNN uses TF32 unasked.
-        exact = {} if settings.get("allow_tf32") else {"NVIDIA_TF32_OVERRIDE": "0"}
-        result = subprocess.run(command, env=environment | exact, capture_output=True, text=True, timeout=280)
-        assert result.returncode == 0, result.stderr
-        assert f"on {ranks} x {'cpu' if REHEARSING else 'cuda'}" in result.stderr
-
-    return train
+def train_on_gpus(settings, ranks=2, **options):
+    """Train with a global batch of four."""
+    batch = 4 // ranks // settings.get("gradient_accumulation_steps", 1)
+    output = train({**settings, "train_batch_size": batch}, ranks, on_gpus=HAS_GPU, **options)
+    assert f"on {ranks} x {'cuda' if HAS_GPU else 'cpu'}" in output
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"validation_mode": "sharded", "gradient_checkpointing": True},
-        {"sharding_strategy": "none", "shard_frozen": "off", "precompute": "on", "offload_ema": True},
-        {"cpu_offload": True, "dataloader_num_workers": 1},
-    ],
-    ids=["sharded", "whole", "offloaded"],
-)
-def test_nccl_gives_the_weights_of_a_plain_cpu_loop(train_on_gpus, job, data, settings):
-    train_on_gpus(
-        {**job, **validation_settings("sd", "controlnet", data), "use_ema": True, "checkpointing_steps": 1, **settings}
-    )
+@pytest.mark.parametrize(("ranks", "settings"), LAYOUTS.values(), ids=LAYOUTS)
+def test_nccl_gives_the_weights_of_a_plain_cpu_loop(job, data, ranks, settings):
+    validation = validation_settings("sd", "controlnet", data)
+    train_on_gpus({**job, **validation, "use_ema": True, "checkpointing_steps": 1, **settings}, ranks)
     reference = train_controlnet({**COMMON, **job}, 4)
     for group, expected in (("model", "weights"), ("ema", "ema")):
         assert_same_training(
@@ -59,15 +45,27 @@ def test_nccl_gives_the_weights_of_a_plain_cpu_loop(train_on_gpus, job, data, se
         )
 
 
+@pytest.mark.parametrize(("family", "method"), PAIRS)
+def test_a_cpu_run_continues_on_gpus_as_it_would_have(base, data, tmp_path, family, method):
+    settings = {**pair_settings(family, method, base, data), "use_ema": True, "checkpointing_steps": 1}
+    cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
+    train({**settings, **WHOLE, "output_dir": cpu, "train_batch_size": 4, "num_validation_images": 0}, ranks=1)
+    shutil.copytree(cpu / "checkpoint-1", gpu / "checkpoint-1")
+    resumed = {"output_dir": gpu, "resume_from_checkpoint": "latest"}
+    train_on_gpus({**settings, **validation_settings(family, method, data), **resumed})
+    assert column(gpu, "loss") == pytest.approx(column(cpu, "loss")[1:], rel=1e-3)
+    start, expected, found = (
+        stored_group(p) for p in (cpu / "checkpoint-1", cpu / "checkpoint-3", gpu / "checkpoint-3")
+    )
+    assert_same_training(found, expected, start, 1e-2)
+
+
+@pytest.mark.parametrize("layout", [{}, WHOLE], ids=["sharded", "whole"])
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_half_precision_validates_and_resumes_bit_identically(train_on_gpus, job, data, precision):
+def test_half_precision_validates_and_resumes_bit_identically(job, data, precision, layout):
     run = job["output_dir"]
-    settings = {
-        **job,
-        **validation_settings("sd", "controlnet", data),
-        "mixed_precision": precision,
-        "deterministic": True,
-    }
+    settings = {**job, **layout, **validation_settings("sd", "controlnet", data)}
+    settings |= {"mixed_precision": precision, "deterministic": True}
     train_on_gpus({**settings, "checkpointing_steps": 1})
     assert column(run, "loss")[0] == pytest.approx(train_controlnet({**COMMON, **job}, 4)["loss"][0], rel=0.03)
     scale = json.loads((run / "checkpoint-3/manifest.json").read_text())["progress"]["loss_scale"]
@@ -77,6 +75,6 @@ def test_half_precision_validates_and_resumes_bit_identically(train_on_gpus, job
     assert_identical(stored(run / "checkpoint-3"), unbroken)
 
 
-def test_tf32_follows_fp32(train_on_gpus, job):
-    train_on_gpus({**job, "allow_tf32": True})
+def test_tf32_follows_fp32(job):
+    train_on_gpus({**job, "allow_tf32": True}, env={"NVIDIA_TF32_OVERRIDE": 1})
     assert column(job["output_dir"], "loss") == pytest.approx(train_controlnet({**COMMON, **job}, 4)["loss"], rel=0.01)

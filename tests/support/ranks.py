@@ -1,4 +1,4 @@
-"""Real processes on gloo, forked from a server that has already paid for the imports."""
+"""Real processes on gloo or NCCL, forked from a server that has already paid for the imports."""
 
 import contextlib
 import multiprocessing
@@ -26,6 +26,17 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def _gpu_environment(rank, size):
+    """Ranks with no GPU of their own pose as nodes, since NCCL refuses two ranks of one node on one device."""
+    gpus = os.environ["SHARDTRAIN_TEST_GPUS"].split(",")
+    # Otherwise cuDNN uses TF32 unasked.
+    own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "NVIDIA_TF32_OVERRIDE": 0}
+    if size <= len(gpus):
+        return own
+    alone = {"CUDA_VISIBLE_DEVICES": gpus[rank % len(gpus)], "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    return own | alone | {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+
+
 def _rank_main(work, environment, folder, directory):
     os.setpgrp()
     # As under a real launcher. Otherwise each rank would start a fork server of its own for its loader workers.
@@ -48,14 +59,15 @@ def _rank_main(work, environment, folder, directory):
 class Job:
     """`work` running on `size` ranks. Use it in a `with`, which ends whatever is left."""
 
-    def __init__(self, work, size, *, ranks_on_node=None, env=None):
+    def __init__(self, work, size, *, ranks_on_node=None, env=None, on_gpus=False):
         self._scratch = tempfile.TemporaryDirectory()
         self._folder = Path(self._scratch.name)
         per_node = ranks_on_node or size
         shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": size}
         self.processes = []
         for rank in range(size):
-            own = {**shared, "RANK": rank, "LOCAL_RANK": rank % per_node, "LOCAL_WORLD_SIZE": per_node, **(env or {})}
+            own = {**shared, "RANK": rank, "LOCAL_RANK": rank % per_node, "LOCAL_WORLD_SIZE": per_node}
+            own |= (_gpu_environment(rank, size) if on_gpus else {}) | (env or {})
             arguments = (cloudpickle.dumps(work), {k: str(v) for k, v in own.items()}, self._folder, Path.cwd())
             self.processes.append(_CONTEXT.Process(target=_rank_main, args=arguments))
             self.processes[-1].start()
