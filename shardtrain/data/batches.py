@@ -1,7 +1,8 @@
 """A rank's part of each update is turned into tensors here."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +13,12 @@ from shardtrain.data.fields import Fields
 from shardtrain.data.images import decode, framed
 from shardtrain.data.samples import BadPicture
 from shardtrain.data.stream import Crop, SampleStream, Visit
-from shardtrain.distributed.device import uses_pinned_memory
+from shardtrain.distributed.device import use_in_this_thread, uses_pinned_memory
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.distributed.stop import ignore_stop_signals
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.threads import one_ahead
 
 
 class Batch(NamedTuple):
@@ -107,11 +109,15 @@ def updates(
         pin_memory=uses_pinned_memory(world.device),
         generator=torch.Generator(),
     )
-    update = []
-    for batch in loader:
-        if isinstance(batch, ShardtrainError):
-            raise batch
-        update.append(batch)
-        if len(update) * per_pass == stream.global_batch:
+
+    def grouped() -> Iterator[list[Batch]]:
+        batches = iter(loader)
+        for _ in positions[:: stream.global_batch]:
+            use_in_this_thread(world.device)
+            update = list(islice(batches, stream.global_batch // per_pass))
+            if failure := next((batch for batch in update if isinstance(batch, ShardtrainError)), None):
+                raise failure
             yield update
-            update = []
+
+    # With no workers, a GPU would otherwise stand idle while images are decoded.
+    yield from grouped() if num_workers else one_ahead("data", grouped())

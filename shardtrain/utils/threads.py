@@ -1,7 +1,7 @@
 """This module runs work in a background thread."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -20,3 +20,11 @@ def in_background(name: str, work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return future
+
+
+def one_ahead(name: str, items: Iterator[T]) -> Iterator[T]:
+    """Yield `items`, none of which may be None, while a thread already makes the next."""
+    upcoming = in_background(name, lambda: next(items, None))
+    while (item := upcoming.result()) is not None:
+        upcoming = in_background(name, lambda: next(items, None))
+        yield item
