@@ -49,10 +49,10 @@ docs: install
 
 # The slow checks. docs/contributing.md says what each one needs.
 test-kills: install
-	$(SLOW) tests/checkpoint
+	$(SLOW) tests/training/checkpointing/test_random_faults.py
 
 test-compile: install
-	$(SLOW) tests/training
+	$(SLOW) tests/training/test_memory_options.py
 
 test-real: install
 	$(SLOW) tests/slow/test_real_weights.py tests/utils/test_model_location.py

@@ -14,6 +14,7 @@ flow_shift: 3.16  # What the scheduler's dynamic shift comes to at 1024 px.
 train_batch_size: 1
 gradient_accumulation_steps: 4
 learning_rate: 5e-6
+guidance_scale: 1  # For training. Validation has its own.
 lr_scheduler: constant_with_warmup
 lr_warmup_steps: 500
 max_train_steps: 10000

@@ -14,6 +14,7 @@ rank: 16
 flow_shift: 3.16  # What the scheduler's dynamic shift comes to at 1024 px.
 train_batch_size: 1
 learning_rate: 1e-4
+guidance_scale: 1  # For training. Validation has its own.
 lr_scheduler: constant_with_warmup
 lr_warmup_steps: 100
 max_train_steps: 2000

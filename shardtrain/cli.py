@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardtrain import __version__
+from shardtrain.checkpoint.folder import moved_output_dir
 from shardtrain.commands.libraries import quiet_libraries
 from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import add_training_flags, given_settings
 from shardtrain.distributed.failure import exit_with
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
-from shardtrain.utils.log import show_messages
+from shardtrain.utils.log import outlive_closed_logs, show_messages
 
 
 class _Parser(argparse.ArgumentParser):
@@ -104,7 +105,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _train(arguments: argparse.Namespace) -> None:
+    outlive_closed_logs()
     settings = given_settings(arguments)
+    if arguments.config and settings.get("resume_from_checkpoint") and "output_dir" not in arguments:
+        settings |= moved_output_dir(arguments.config, settings.get("output_dir"))
     quiet_libraries()
     from shardtrain.distributed.world import leave
     from shardtrain.training.run import train

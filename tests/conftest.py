@@ -28,6 +28,7 @@ from shardtrain.distributed.parallel_map import RankPool  # noqa: E402
 from shardtrain.distributed.stop import StopRequest  # noqa: E402
 from shardtrain.distributed.world import join, leave  # noqa: E402
 from tests.support import models  # noqa: E402
+from tests.support.hub import stand_in_hub  # noqa: E402
 from tests.support.runs import train  # noqa: E402
 
 torch.set_num_threads(1)
@@ -111,3 +112,9 @@ def pool(tmp_path_factory):
     world = join()
     yield RankPool(world, StopRequest(world.channel, tmp_path_factory.mktemp("stop") / "STOP"))
     leave()
+
+
+@pytest.fixture
+def hub():
+    with stand_in_hub() as served:
+        yield served

@@ -12,12 +12,15 @@ from pathlib import Path
 
 from shardtrain.checkpoint.manifest import MANIFEST, Manifest
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import remove
+from shardtrain.utils.files import remove, scratch_path
 from shardtrain.utils.log import log
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 LOCK_FILE = ".lock"
+RUN_CONFIG = "run.yaml"
 SET_ASIDE = "set-aside"
+# An overwritten run's checkpoints wait here until the new run has saved one.
+OVERWRITTEN = f"{SET_ASIDE}/overwritten"
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -25,10 +28,10 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def checkpoints_in(run: Path) -> dict[int, Path]:
-    """Return the run's checkpoints by step, oldest first."""
+    """Return the run's checkpoints by step, oldest first. A link counts even while its disk is away."""
     entries = run.iterdir() if run.is_dir() else ()
-    found = {int(match[1]): path for path in entries if (match := _NAME.fullmatch(path.name)) and path.is_dir()}
-    return dict(sorted(found.items()))
+    named = {int(match[1]): path for path in entries if (match := _NAME.fullmatch(path.name))}
+    return {step: path for step, path in sorted(named.items()) if path.is_symlink() or any(path.glob("*"))}
 
 
 def locate(path: Path) -> Path:
@@ -40,25 +43,69 @@ def locate(path: Path) -> Path:
     return path
 
 
-def rotate(run: Path, limit: int) -> None:
-    """Keep the newest `limit` checkpoints. Milestones are kept as well, and do not count."""
-    for path in [path for path in checkpoints_in(run).values() if not _is_milestone(path)][:-limit]:
-        remove(path)
+def moved_output_dir(config_file: Path, output_dir: str | None) -> dict[str, str]:
+    """Return the setting that continues the run in which `config_file` lies, if that run has moved since."""
+    run = config_file.parent
+    if config_file.name != RUN_CONFIG or not output_dir or Path(output_dir).resolve() == run.resolve():
+        return {}
+    # If the checkpoints name another folder than the file does, the user has edited it, and means what it says.
+    manifests = filter(None, map(_own_manifest, reversed(checkpoints_in(run).values())))
+    if not any(manifest.run_config.get("output_dir") == output_dir for manifest in manifests):
+        return {}
+    log.info(f"Continuing in {run}, where {RUN_CONFIG} is now, and not in {output_dir}.")
+    return {"output_dir": str(run)}
 
 
-def _is_milestone(path: Path) -> bool:
+def rotate(run: Path, limit: int, proven_step: int) -> None:
+    """Keep the newest `limit` checkpoints, and the newest up to `proven_step`. Milestones and links do not count."""
+    found = checkpoints_in(run)
+    proven = max((step for step in found if step <= proven_step), default=None)
+    rotating = [step for step, path in found.items() if _rotates(path)]
+    for step in rotating[:-limit]:
+        if step != proven:
+            remove(found[step])
+
+
+def _rotates(path: Path) -> bool:
+    manifest = None if path.is_symlink() else _own_manifest(path)
+    return manifest is not None and not manifest.milestone
+
+
+def _own_manifest(path: Path) -> Manifest | None:
+    """Return None for a folder that is not known to be ours, and so not ours to delete."""
     try:
-        return Manifest.read(path).milestone
+        return Manifest.read(path)
     except ShardtrainError:
-        return True  # What cannot be read is not ours to delete.
+        return None
 
 
-def set_aside(path: Path) -> Path:
-    """Move a checkpoint to where neither `latest` nor rotation will see it."""
+def set_aside(path: Path, within: str = SET_ASIDE) -> Path:
+    """Move an entry of a run's folder to where neither `latest` nor rotation will see it."""
     names = (path.name if attempt == 0 else f"{path.name}.{attempt}" for attempt in count())
-    target = next(target for name in names if not (target := path.parent / SET_ASIDE / name).exists())
-    target.parent.mkdir(exist_ok=True)
-    return path.rename(target)
+    target = next(target for name in names if not os.path.lexists(target := path.parent / within / name))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not path.is_symlink():
+        return path.rename(target)
+    target.symlink_to(path.resolve())  # A relative link would not survive the move.
+    path.unlink()
+    return target
+
+
+def begin_overwriting(run: Path) -> None:
+    """Set the earlier run's checkpoints aside. Only those that shardtrain wrote will be removed."""
+    (run / OVERWRITTEN).mkdir(parents=True, exist_ok=True)
+    for path in checkpoints_in(run).values():
+        if path.is_symlink() or not _own_manifest(path):
+            log.warning(f"moved {path} to {set_aside(path)}. It is not known to be shardtrain's, so it is kept.")
+        else:
+            set_aside(path, OVERWRITTEN)
+
+
+def remove_overwritten(run: Path) -> None:
+    if (run / OVERWRITTEN).exists():
+        remove((run / OVERWRITTEN).rename(scratch_path(run)))
+        if not any((run / SET_ASIDE).iterdir()):
+            (run / SET_ASIDE).rmdir()
 
 
 @contextmanager

@@ -90,7 +90,10 @@ class Manifest:
         except ShardtrainError as error:
             raise DamagedCheckpoint(str(error)) from error
         recorded = content.pop("checksum", None)
-        intact = recorded == _checksum_of(content)
+        try:
+            intact = recorded == _checksum_of(content)
+        except RecursionError:
+            intact = False
         if content.pop("format", None) != FORMAT:
             raise DamagedCheckpoint(f"{path}: not the manifest of a shardtrain checkpoint")
         version = content.pop("format_version", None)
@@ -101,16 +104,21 @@ class Manifest:
             )
         if not intact:
             raise DamagedCheckpoint(f"{path}: does not match its checksum")
-        manifest = _from_json(content)
-        for name in manifest._paths():
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        try:
+            manifest = _from_json(content)
+            paths = [PurePosixPath(name) for name in manifest._paths()]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpoint(f"{path}: not in the format that it claims ({error!r})") from error
+        for name in paths:
+            if name.is_absolute() or ".." in name.parts:
                 raise ShardtrainError(f'{path}: the path "{name}" leads out of its folder')
         return manifest
 
     def _paths(self) -> list[str]:
         exported = [part for export in self.exports for part in (export.folder, export.filename)]
         assembled = [*self.pipeline.documents, *self.pipeline.copies] if self.pipeline else []
-        return [*self.files, *exported, *assembled]
+        copied = [at.subfolder for at in self.pipeline.copies.values()] if self.pipeline else []
+        return [*self.files, *exported, *assembled, *copied]
 
 
 # The two functions below are the format. They spell out every key, so that renaming a field cannot change it.

@@ -1,7 +1,7 @@
 """This module reads a checkpoint's tensors, whatever number of ranks wrote them."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -58,11 +58,11 @@ class Checkpoint:
             return self.group(MODEL)
         return Group({**self.group(MODEL).pieces, **self.group(EMA).pieces})
 
-    def verify(self, filenames: Iterable[str]) -> None:
+    def verify(self, filenames: Iterable[str], on_progress: Callable[[int], object] = lambda size: None) -> None:
         for filename in filenames:
             for key, piece in self._pieces(filename):
-                for _ in _verified_chunks(key, piece):
-                    pass
+                for chunk in _verified_chunks(key, piece):
+                    on_progress(len(chunk))
 
     def _pieces(self, filename: str) -> Iterator[tuple[str, Piece]]:
         path, recorded = self.path / filename, self.manifest.files[filename]

@@ -10,6 +10,7 @@ from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, DamagedCheckpo
 from shardtrain.checkpoint.reader import Checkpoint, Group
 from shardtrain.distributed.world import World
 from shardtrain.sharding.lazy_weights import LazyTensor, Weights
+from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
 from shardtrain.utils.tensors import TORCH_DTYPES, bytes_of
 
 
@@ -40,7 +41,10 @@ def open_verified(path: Path, world: World) -> Checkpoint:
     problem = None
     try:
         checkpoint = Checkpoint(path)
-        checkpoint.verify(sorted(checkpoint.manifest.files)[world.rank :: world.size])
+        mine = sorted(checkpoint.manifest.files)[world.rank :: world.size]
+        total = sum(checkpoint.manifest.files[name].size for name in mine)
+        with progress_bar(f"verifying {path.name}", total, "B", delay=PATIENCE_SECONDS) as bar:
+            checkpoint.verify(mine, bar.update)
     except (DamagedCheckpoint, OSError) as error:
         problem = str(error)
     if problems := [found for found in world.channel.gather(problem) if found]:

@@ -12,17 +12,20 @@ import torch
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.storage import write_shards
 from shardtrain.distributed import device as devices
+from shardtrain.distributed.channel import Channel
 from shardtrain.distributed.host import available_host_bytes
 from shardtrain.distributed.host_buffers import host_buffers
-from shardtrain.distributed.world import Channel, World
+from shardtrain.distributed.world import World
 from shardtrain.sharding.shards import LocalRows
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import scratch_path, sync, sync_tree
+from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import format_bytes, log
 from shardtrain.utils.threads import in_background
 
 # The staging copy may take this share of the free host memory. Data loaders need the rest.
 _STAGING_SHARE = 0.5
+_POLL_SECONDS = 1.0
 
 
 class Saver:
@@ -43,6 +46,10 @@ class Saver:
         self._staging: Future[dict[str, torch.Tensor]] | None = None
         self._staged_names: set[str] = set()
         self._pending: Future[None] | None = None
+
+    @property
+    def is_saving(self) -> bool:
+        return self._pending is not None and not self._pending.done()
 
     def prepare(self, parts: dict[str, LocalRows]) -> None:
         """Allocate the staging copy in the background, so that the first save is as quick as the rest."""
@@ -89,6 +96,9 @@ class Saver:
     def wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
+            while not wait([pending], _POLL_SECONDS).done:
+                if self._channel.is_waiting:
+                    note_progress()  # The rank that is still writing has a watchdog of its own.
             pending.result()
 
     def release(self) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from shardtrain.checkpoint.manifest import ShardFile, checksum
 from shardtrain.checkpoint.reader import CHECKSUMS_KEY, OFFSETS_KEY, shard_filename
-from shardtrain.distributed.world import Channel
+from shardtrain.distributed.channel import Channel
 from shardtrain.sharding.shards import LocalRows
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import sync

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from shardtrain.config.options import OPTIONS
-from shardtrain.config.yaml_file import compose_yaml
+from shardtrain.config.yaml_file import compose_yaml, plain_text
 from shardtrain.utils.errors import ShardtrainError
 
 # FSDP1's strategies by name and by number, and FSDP2's reshard_after_forward.
@@ -49,12 +49,12 @@ def _read(path: Path) -> dict[str, str]:
     values, pending = {}, [compose_yaml(path)]
     if not isinstance(pending[0], yaml.MappingNode):
         raise ShardtrainError(f"{path}: not an accelerate config")
-    for section in pending[:1] + [node for _, node in pending[0].value if isinstance(node, yaml.MappingNode)]:
+    for section in [*pending, *{node: None for _, node in pending[0].value if isinstance(node, yaml.MappingNode)}]:
         for key, node in section.value if section else ():
             if isinstance(node, yaml.SequenceNode):
-                values[key.value] = ",".join(str(item.value) for item in node.value)
+                values[plain_text(key, path)] = ",".join(dict.fromkeys(plain_text(item, path) for item in node.value))
             elif isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
-                values[key.value] = node.value
+                values[plain_text(key, path)] = node.value
     return values
 
 

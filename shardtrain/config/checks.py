@@ -2,33 +2,8 @@
 
 import codecs
 
-from shardtrain.config.options import is_changed
 from shardtrain.config.schema import TrainConfig
 from shardtrain.utils.errors import ShardtrainError
-
-# Settings that do nothing without the one that they are listed under.
-_NEEDS = {
-    "dataset_name": ("dataset_config_name",),
-    "push_to_hub": ("hub_model_id", "hub_private_repo", "hub_token"),
-    "aspect_ratio_buckets": ("bucket_step",),
-    "train_text_encoder": ("text_encoder_lr", "adam_weight_decay_text_encoder"),
-    "with_prior_preservation": ("class_data_dir", "class_prompt", "num_class_images", "prior_loss_weight"),
-    "use_ema": ("ema_max_decay", "ema_inv_gamma", "ema_power", "ema_update_after_step", "offload_ema"),
-    "model_config_name_or_path": ("ddpm_num_steps", "ddpm_beta_schedule"),
-}
-
-
-def idle_settings(config: TrainConfig) -> list[str]:
-    """Return notes on settings that have no effect in this run. Stock command lines are full of them."""
-    notes = [
-        f"--{name} has no effect without --{switch}"
-        for switch, names in _NEEDS.items()
-        for name in names
-        if is_changed(config, name) and not getattr(config, switch)
-    ]
-    if config.instance_data_dir and is_changed(config, "caption_column"):
-        notes.append("--caption_column has no effect with --instance_data_dir")
-    return notes
 
 
 def selective_obstacle(config: TrainConfig) -> str | None:

@@ -51,7 +51,7 @@ class SD3Settings:
 class FluxSettings:
     """Only Flux has these."""
 
-    guidance_scale: float = setting(3.5, "The guidance input of a distilled Flux model.")
+    guidance_scale: float = setting(3.5, "The guidance input of a distilled Flux model in training.")
 
 
 @settings_group("Model")
@@ -67,8 +67,8 @@ class T5Settings:
 class FluxControlNetSettings:
     """These size a new ControlNet for Flux."""
 
-    num_double_layers: int = setting(4, "The double-stream blocks of a new Flux ControlNet.", at_least=1)
-    num_single_layers: int = setting(4, "The single-stream blocks of a new Flux ControlNet.", at_least=0)
+    num_double_layers: int = setting(4, "The double-stream blocks of a new Flux ControlNet.", at_least=1, at_most=256)
+    num_single_layers: int = setting(4, "The single-stream blocks of a new Flux ControlNet.", at_least=0, at_most=256)
 
 
 @settings_group("LoRA")

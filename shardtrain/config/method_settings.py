@@ -15,12 +15,14 @@ class ControlNetSettings:
     """These say where a ControlNet and its conditioning images come from."""
 
     controlnet_model_name_or_path: str | None = setting(
-        None, "A ControlNet to start from. By default it is made from the denoiser."
+        None, "A ControlNet to start from. By default it is made from the denoiser.", path=True
     )
     conditioning_image_column: str = setting("conditioning_image", "The column with the conditioning images.")
-    conditioning_data_dir: str | None = setting(None, "A folder of conditioning images named like the images.")
+    conditioning_data_dir: str | None = setting(
+        None, "A folder of conditioning images named like the images.", path=True
+    )
     validation_image: tuple[str, ...] = setting(
-        (), "The conditioning images for validation: one for each prompt, or one for all."
+        (), "The conditioning images for validation: one for each prompt, or one for all.", path=True
     )
 
 
@@ -29,16 +31,18 @@ class ControlNetSettings:
 class LoraSettings:
     """These shape the adapters, or name some to start from."""
 
-    rank: int = setting(4, "The rank of the adapters.", at_least=1)
+    rank: int = setting(4, "The rank of the adapters.", at_least=1, at_most=16384)
     lora_alpha: float | None = setting(None, "Adapters are scaled by alpha / rank; by default by 1.", above=0)
-    lora_dropout: float = setting(0.0, "Dropout on the adapters' input.", at_least=0, at_most=1)
+    lora_dropout: float = setting(0.0, "Dropout on the adapters' input.", at_least=0, below=1)
     lora_layers: tuple[str, ...] = setting(
         (),
-        "The ends of the names of the denoiser's layers to adapt; by default its attention projections.",
+        "The ends of the names of the denoiser's layers to adapt, or all-linear; by default its attention projections.",
         aliases=("lora_target_modules",),
     )
     use_dora: bool = setting(False, "Train DoRA: a magnitude for each output as well.")
-    lora_model_name_or_path: str | None = setting(None, "A LoRA to start from. It sets the layers, ranks and scales.")
+    lora_model_name_or_path: str | None = setting(
+        None, "A LoRA to start from, also as peft saves it. It sets the layers, ranks and scales.", path=True
+    )
 
 
 @settings_group("Textual inversion")
@@ -48,6 +52,5 @@ class TextualInversionSettings:
 
     placeholder_token: str | None = setting(None, "The new word, such as <cat-toy>.")
     initializer_token: str | None = setting(None, "A word of one token whose embedding it starts from.")
-    num_vectors: int = setting(1, "How many embeddings the new word has.", at_least=1)
+    num_vectors: int = setting(1, "How many embeddings the new word has.", at_least=1, at_most=4096)
     learnable_property: Literal["object", "style"] = setting("object", "Chooses the caption templates.")
-    repeats: int = setting(100, "How many passes over the images count as one epoch.", at_least=1)

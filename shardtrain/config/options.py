@@ -1,16 +1,19 @@
 """This module turns settings dataclasses into flags, and a flag's text into a value."""
 
 import math
+import os
 import types
 import typing
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
+from string import Template
 from typing import Any, Literal, TypeVar
 
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
 Group = TypeVar("Group", bound=type)
 
+_LARGEST_FP32 = 3e38
 _TRUTH = {
     "true": True,
     "yes": True,
@@ -31,15 +34,21 @@ def setting(
     at_least: float | None = None,
     above: float | None = None,
     at_most: float | None = None,
+    below: float | None = None,
+    path: bool = False,
     aliases: tuple[str, ...] = (),
     secret: bool = False,
 ) -> Any:
-    """Declare a setting. `section` starts a heading that lasts until the next, and a secret is never written out."""
-    limits = {"at_least": at_least, "above": above, "at_most": at_most}
+    """Declare a setting.
+
+    `section` starts a heading that lasts until the next. A `path` may be a file or a folder, and so is expanded. A
+    `secret` is never written out.
+    """
+    limits = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
     return field(
         default=default,
         repr=not secret,
-        metadata={"help": help, "section": section, "aliases": aliases, "secret": secret, **limits},
+        metadata={"help": help, "section": section, "aliases": aliases, "secret": secret, "path": path, **limits},
     )
 
 
@@ -57,8 +66,10 @@ class Option:
     def spellings(self) -> tuple[str, ...]:
         return (self.name, *self.field.metadata["aliases"])
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str, *, from_shell: bool = False) -> Any:
         """Parse one value, or one item of a list. Raise ValueError with the cause."""
+        if self.field.metadata["path"]:
+            return _expanded(text, variables=not from_shell)
         if self.choices:
             return self._choice(text.strip().lower())
         if self.kind is str:
@@ -83,6 +94,8 @@ class Option:
             raise ValueError(f'"{text}" is not a number') from None
         if not math.isfinite(value):
             raise ValueError(f'"{text}" is not a finite number')
+        if self.kind is float and abs(value) > _LARGEST_FP32:
+            raise ValueError(f"{text} is more than fp32 can hold")
         if self.kind is int:
             if not value.is_integer():
                 raise ValueError(f'"{text}" is not a whole number')
@@ -95,7 +108,24 @@ class Option:
             raise ValueError(f"{text} is not more than {limits['above']}")
         if limits["at_most"] is not None and value > limits["at_most"]:
             raise ValueError(f"{text} is more than {limits['at_most']}")
+        if limits["below"] is not None and value >= limits["below"]:
+            raise ValueError(f"{text} is not less than {limits['below']}")
         return value
+
+
+def _expanded(path: str, *, variables: bool) -> str:
+    """Expand what a shell would. It leaves the `~` of `--flag=~/x` alone, but has had its turn at the variables."""
+    if "\0" in path:
+        raise ValueError("a path cannot have a null character")
+    # A name that really has these characters means itself. Earlier releases made such folders.
+    if os.path.lexists(path):
+        return path
+    if variables:
+        template = Template(path)
+        if unset := [name for name in template.get_identifiers() if not os.environ.get(name)]:
+            raise ValueError(f"the variable {unset[0]} is not set. Write $$ for a dollar sign.")
+        path = template.safe_substitute(os.environ)
+    return os.path.expanduser(path)  # noqa: PTH111 - pathlib would also rewrite the rest of the text
 
 
 # Every flag by its name, and by each of its spellings.

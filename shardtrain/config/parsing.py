@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import yaml
 
 from shardtrain.config.accelerate_settings import accelerate_settings
+from shardtrain.config.idle import idle_settings
 from shardtrain.config.options import BY_SPELLING, OPTIONS, Option, options_by_section
-from shardtrain.config.schema import TrainConfig
+from shardtrain.config.schema import DataSource, TrainConfig
 from shardtrain.config.stock import STOCK_FLAGS, stock_note
-from shardtrain.config.yaml_file import compose_yaml
+from shardtrain.config.yaml_file import compose_yaml, plain_text
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import log
 
@@ -28,15 +30,35 @@ _DISPLACES = {
 }
 # They are about one start, not about the run. Replayed from run.yaml, they would delete or rewind it.
 _NOT_RECORDED = ("overwrite_output_dir", "resume_from_checkpoint", "stop_file", "accelerate_config")
+# Whoever gives one of these twice expects both to be trained on.
+_SOURCES = {*(each.name for each in fields(DataSource)), "class_data_dir", "conditioning_data_dir"}
+
+
+class _StoreOnce(argparse.Action):
+    """A later flag overrides an earlier one, as in any script, but not in silence."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        if (earlier := getattr(namespace, self.dest, None)) not in (None, value):
+            if self.dest in _SOURCES:
+                raise ShardtrainError(
+                    f"--{self.dest} is given twice ({earlier} and {value}), and a run takes one. "
+                    "For several folders of images, pass one that holds them, or links to them."
+                )
+            is_secret = self.dest in OPTIONS and OPTIONS[self.dest].field.metadata["secret"]
+            log.warning(f"--{self.dest} is given twice, and the last wins" + ("" if is_secret else f": {value}"))
+        setattr(namespace, self.dest, value)
 
 
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, help="A YAML file whose keys are these flags. The command line wins.")
+    parser.add_argument(
+        "--config", type=Path, action=_StoreOnce, help="A YAML file whose keys are these flags. The command line wins."
+    )
     groups = {section: parser.add_argument_group(section) for section in options_by_section()}
     for option in OPTIONS.values():
         shape: dict[str, Any] = {"metavar": "|".join(option.choices) or option.kind.__name__.upper()}
+        shape["action"] = "extend" if option.is_list else _StoreOnce
         if option.is_list:
-            shape |= {"nargs": "+", "action": "extend"}
+            shape["nargs"] = "+"
         elif option.kind is bool:
             shape |= {"nargs": "?", "const": True}
         groups[option.section].add_argument(
@@ -75,7 +97,7 @@ def overridden(weaker: Settings, stronger: Settings) -> Settings:
 
 def _parse_flag(option: Option, text: str) -> Any:
     try:
-        return option.parse(text)
+        return option.parse(text, from_shell=True)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -90,10 +112,10 @@ def read_yaml(path: Path) -> Settings:
     seen = set()
     for key, node in root.value:
         place = f"{path}, line {key.start_mark.line + 1}"
-        spelling = str(key.value).strip().lstrip("-").replace("-", "_").lower()
+        spelling = plain_text(key, path).strip().lstrip("-").replace("-", "_").lower()
         if spelling in STOCK_FLAGS:
             if not node.tag.endswith(":null"):
-                log.info(stock_note(spelling, str(node.value)))
+                log.info(stock_note(spelling, plain_text(node, path)))
             continue
         if spelling not in BY_SPELLING:
             raise ShardtrainError(f'{place}: unknown setting "{key.value}"{did_you_mean(spelling, BY_SPELLING)}')
@@ -124,6 +146,7 @@ def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Set
     hidden = {
         *leave_out,
         *_NOT_RECORDED,
+        *(idle_settings(config).keys() - config.given),  # The record would make them look as if they had acted.
         "gradient_checkpointing",  # It has become `recompute`.
         *(name for name, option in OPTIONS.items() if option.field.metadata["secret"]),
     }

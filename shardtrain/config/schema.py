@@ -19,22 +19,24 @@ class ModelSource:
     """These say where the base model is. They are needed first, since the other defaults depend on its family."""
 
     pretrained_model_name_or_path: str | None = setting(
-        None,
-        "The base model: a diffusers folder, a Hub id, or a single .safetensors or .ckpt file.",
+        None, "The base model: a diffusers folder, a Hub id, or a single .safetensors or .ckpt file.", path=True
     )
     revision: str | None = setting(None, "The Hub branch, tag or commit of the base model.")
     variant: str | None = setting(None, "The variant of the base model's weight files, such as fp16.")
-    cache_dir: str | None = setting(None, "Where Hub downloads are kept.")
+    cache_dir: str | None = setting(None, "Where Hub downloads are kept.", path=True)
     single_file_config: str | None = setting(
         None,
         "For a single-file model: a pipeline folder or Hub id with its configs. By default diffusers infers it.",
+        path=True,
     )
-    pretrained_vae_model_name_or_path: str | None = setting(None, "A VAE to use instead of the base model's.")
-    tokenizer_name: str | None = setting(None, "A tokenizer to use instead of the base model's first.")
+    pretrained_vae_model_name_or_path: str | None = setting(
+        None, "A VAE to use instead of the base model's.", path=True
+    )
+    tokenizer_name: str | None = setting(None, "A tokenizer to use instead of the base model's first.", path=True)
     model_config_name_or_path: str | None = setting(
-        None, "The config of a UNet2DModel to train from scratch, instead of a base model."
+        None, "The config of a UNet2DModel to train from scratch, instead of a base model.", path=True
     )
-    ddpm_num_steps: int = setting(1000, "The timesteps of a model trained from scratch.", at_least=1)
+    ddpm_num_steps: int = setting(1000, "The timesteps of a model trained from scratch.", at_least=1, at_most=10**6)
     ddpm_beta_schedule: Literal["linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid"] = setting(
         "linear", "The noise schedule of a model trained from scratch."
     )
@@ -45,10 +47,14 @@ class ModelSource:
 class DataSource:
     """These say where the samples are."""
 
-    train_data_dir: str | None = setting(None, "A folder of images, with or without a metadata file; or of tar shards.")
-    jsonl_for_train: str | None = setting(None, "A metadata file (JSON Lines or CSV) of any name.")
-    dataset_name: str | None = setting(None, "A `datasets` data set: a Hub id, Parquet files or a save_to_disk folder.")
-    instance_data_dir: str | None = setting(None, "For DreamBooth: a folder of images of the subject.")
+    train_data_dir: str | None = setting(
+        None, "A folder of images, with or without a metadata file; or of tar shards.", path=True
+    )
+    jsonl_for_train: str | None = setting(None, "A metadata file (JSON Lines or CSV) of any name.", path=True)
+    dataset_name: str | None = setting(
+        None, "A `datasets` data set: a Hub id, Parquet files or a save_to_disk folder.", path=True
+    )
+    instance_data_dir: str | None = setting(None, "For DreamBooth: a folder of images of the subject.", path=True)
 
 
 @settings_group("Model")
@@ -72,7 +78,9 @@ class TrainConfig(DataSource, ModelSource):
     skip_bad_samples: bool = setting(
         False, "Leave out missing, unreadable and mismatched samples, instead of stopping."
     )
-    resolution: int = setting(512, "The side of the square that images are resized and cropped to.", at_least=1)
+    resolution: int = setting(
+        512, "The side of the square that images are resized and cropped to.", at_least=1, at_most=16384
+    )
     aspect_ratio_buckets: bool = setting(
         False, "Train each image in the shape, of at most resolution squared pixels, nearest its own."
     )
@@ -85,11 +93,11 @@ class TrainConfig(DataSource, ModelSource):
     proportion_empty_prompts: float = setting(
         0.0, "The share of captions replaced by the empty one.", at_least=0, at_most=1
     )
-    dataloader_num_workers: int = setting(0, "Processes that prepare batches, for each rank.", at_least=0)
+    dataloader_num_workers: int = setting(0, "Processes that prepare batches, for each rank.", at_least=0, at_most=256)
     precompute: Literal["auto", "on", "off"] = setting(
         "auto", "Encode images and captions once, instead of at every step."
     )
-    precompute_dir: str | None = setting(None, "Where encodings are kept; by default in the user's cache.")
+    precompute_dir: str | None = setting(None, "Where encodings are kept; by default in the user's cache.", path=True)
 
     train_text_encoder: bool = setting(
         False, "Train the CLIP text encoders too.", section="Text encoders and DreamBooth"
@@ -100,9 +108,11 @@ class TrainConfig(DataSource, ModelSource):
         None, "The caption of every image. With --caption_column, of those that have none."
     )
     with_prior_preservation: bool = setting(False, "Pair each sample with an image of the subject's class.")
-    class_data_dir: str | None = setting(None, "The class images. The base model makes any that are lacking.")
+    class_data_dir: str | None = setting(
+        None, "The class images. The base model makes any that are lacking.", path=True
+    )
     class_prompt: str | None = setting(None, "The caption of the class images.")
-    num_class_images: int = setting(100, "How many class images to use.", at_least=1)
+    num_class_images: int = setting(100, "How many class images to use.", at_least=1, at_most=10**6)
     prior_loss_weight: float = setting(1.0, "The weight of the loss on class images.", at_least=0)
 
     seed: int | None = setting(
@@ -112,11 +122,15 @@ class TrainConfig(DataSource, ModelSource):
         None,
         "Samples in one update, over all ranks. The planner chooses whichever of the next two is not given.",
         at_least=1,
+        at_most=10**6,
     )
-    train_batch_size: int | None = setting(4, "Samples for each rank in one forward pass.", at_least=1)
-    gradient_accumulation_steps: int | None = setting(1, "Forward passes in one update.", at_least=1)
-    num_train_epochs: int = setting(1, "Passes over the data.", at_least=1, aliases=("num_epochs",))
-    max_train_steps: int | None = setting(None, "Updates in all. Wins over num_train_epochs.", at_least=1)
+    train_batch_size: int | None = setting(4, "Samples for each rank in one forward pass.", at_least=1, at_most=10**5)
+    gradient_accumulation_steps: int | None = setting(1, "Forward passes in one update.", at_least=1, at_most=10**5)
+    num_train_epochs: int = setting(1, "Passes over the data.", at_least=1, aliases=("num_epochs",), at_most=10**12)
+    repeats: int = setting(1, "How many passes over the data count as one epoch.", at_least=1, at_most=10**6)
+    max_train_steps: int | None = setting(
+        None, "Updates in all. Wins over num_train_epochs.", at_least=1, at_most=10**12
+    )
     optimizer: str = setting("adamw", "The optimizer: adamw.")
     learning_rate: float = setting(5e-6, "The peak learning rate.", above=0)
     scale_lr: bool = setting(False, "Multiply learning rates by the global batch size.")
@@ -164,12 +178,12 @@ class TrainConfig(DataSource, ModelSource):
     )
     cpu_offload: bool = setting(False, "Keep sharded weights, gradients and the optimizer in host memory.")
     compile: bool = setting(False, "Compile the blocks of the denoiser and the ControlNet.")
-    accelerate_config: str | None = setting(None, "An accelerate config file to take FSDP settings from.")
+    accelerate_config: str | None = setting(None, "An accelerate config file to take FSDP settings from.", path=True)
     allow_tf32: bool = setting(False, "Allow TF32 matrix products on CUDA.")
     deterministic: bool = setting(False, "Use only repeatable kernels, so that CUDA runs are bit-identical.")
 
     output_dir: str = setting(
-        "controlnet-model", "Where everything is written. All nodes must share it.", section="Checkpoints"
+        "controlnet-model", "Where everything is written. All nodes must share it.", section="Checkpoints", path=True
     )
     overwrite_output_dir: bool = setting(
         False, "Let a fresh run delete an earlier run's checkpoints and replace its result."
@@ -189,8 +203,12 @@ class TrainConfig(DataSource, ModelSource):
         "fp32", "The dtype of the trained weights in the result."
     )
     async_checkpointing: bool = setting(True, "Write checkpoints while training goes on.")
-    resume_from_checkpoint: str | None = setting(None, "latest, a checkpoint's name in output_dir, or its path.")
-    stop_file: str | None = setting(None, "Save and exit when this file appears; by default output_dir/STOP.")
+    resume_from_checkpoint: str | None = setting(
+        None, "latest, a checkpoint's name in output_dir, or its path.", path=True
+    )
+    stop_file: str | None = setting(
+        None, "Save and exit when this file appears; by default output_dir/STOP.", path=True
+    )
 
     timeout_seconds: float = setting(1800.0, "End the job when a rank makes no progress for this long.", at_least=5)
 
@@ -200,7 +218,9 @@ class TrainConfig(DataSource, ModelSource):
         section="Validation",
         aliases=("validation_prompts",),
     )
-    num_validation_images: int = setting(4, "Images for each prompt.", at_least=0, aliases=("eval_batch_size",))
+    num_validation_images: int = setting(
+        4, "Images for each prompt.", at_least=0, aliases=("eval_batch_size",), at_most=10**4
+    )
     validation_samples: int = setting(
         0, "Hold this many samples out of training, and report the loss on them.", at_least=0
     )
@@ -214,6 +234,10 @@ class TrainConfig(DataSource, ModelSource):
         "Denoising steps for an image; by default the pipeline's.",
         at_least=1,
         aliases=("ddpm_num_inference_steps",),
+        at_most=10**6,
+    )
+    validation_guidance_scale: float | None = setting(
+        None, "The guidance of validation and class images; by default the pipeline's, and 3.5 for Flux.", at_least=0
     )
     validation_mode: Literal["auto", "summon", "sharded"] = setting(
         "auto", "Gather whole models on each rank, or run the sharded ones in lockstep."
@@ -225,7 +249,7 @@ class TrainConfig(DataSource, ModelSource):
         section="Reporting",
         aliases=("logger",),
     )
-    logging_dir: str = setting("logs", "The trackers' folder, within output_dir.")
+    logging_dir: str = setting("logs", "The trackers' folder, within output_dir.", path=True)
     tracker_project_name: str = setting("shardtrain", "The project's name in the trackers.")
     profile: bool = setting(False, "Write a torch.profiler trace of two updates to output_dir/profile.json.")
     peak_tflops: float | None = setting(
@@ -238,6 +262,8 @@ class TrainConfig(DataSource, ModelSource):
 
     # The settings of this run's family, method and optimizer.
     groups: tuple[Any, ...] = field(default=(), kw_only=True)
+    # The names of those that the user gave, as against defaults.
+    given: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     def of(self, group: type[Group]) -> Group:
         """Return the values of a settings dataclass that one of this run's components owns."""

@@ -25,3 +25,10 @@ def compose_yaml(path: Path) -> yaml.Node | None:
         raise ShardtrainError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise ShardtrainError(f"{path}: not valid YAML: {error}") from error
+
+
+def plain_text(node: yaml.Node, path: Path) -> str:
+    """Return a scalar's text. Nothing else may be spelled out, since a few aliases can stand for gigabytes."""
+    if not isinstance(node, yaml.ScalarNode):
+        raise ShardtrainError(f"{path}, line {node.start_mark.line + 1}: expected a plain value")
+    return node.value

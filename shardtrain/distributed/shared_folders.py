@@ -5,7 +5,7 @@ import time
 import uuid
 from pathlib import Path
 
-from shardtrain.distributed.world import Channel
+from shardtrain.distributed.channel import Channel
 from shardtrain.utils.errors import ShardtrainError
 
 # A network file system may take a moment to show a new file to other nodes.

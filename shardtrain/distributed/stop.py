@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from shardtrain.distributed.world import Channel
+from shardtrain.distributed.channel import Channel
 from shardtrain.utils.log import log
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 # Shared file systems dislike being asked thousands of times a second.
 _FILE_POLL_SECONDS = 0.5
 # One Ctrl-C can arrive twice, from the terminal and from a launcher.
@@ -33,7 +33,9 @@ class StopRequest:
         self._interrupted: float | None = None
 
     def __enter__(self) -> "StopRequest":
-        self._previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+        # `nohup` asks for a run that outlives its terminal.
+        ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+        self._previous = {number: signal.signal(number, self._on_signal) for number in set(STOP_SIGNALS) - ignored}
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -1,13 +1,12 @@
-"""This module joins the ranks of a job, and lets them agree with each other."""
+"""This module joins the ranks of a job."""
 
 import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 import torch
@@ -15,68 +14,17 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardtrain.distributed import device as devices
+from shardtrain.distributed.channel import Channel
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.distributed.failure import end_failures_through
 from shardtrain.distributed.launchers import adopt_slurm_environment
 from shardtrain.distributed.rendezvous import meet
 from shardtrain.distributed.watchdog import Watchdog
-from shardtrain.utils.errors import OtherRankFailed, ShardtrainError
-from shardtrain.utils.heartbeat import grace_period
 
 T = TypeVar("T")
 
-# Ranks wait here while another downloads or exports. A rank that dies closes its sockets, which ends the
-# wait at once, so the limit can be generous.
-_HOST_TIMEOUT = timedelta(hours=12)
-
-
-class Channel:
-    """This passes small messages between all ranks. They go over gloo, so they never wait for a device.
-
-    Every rank must call each method, from one thread at a time. A rank may wait here for hours, since the one that it
-    waits for has a watchdog of its own.
-    """
-
-    def __init__(self) -> None:
-        self.group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
-
-    @grace_period()
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value, group=self.group)
-        return values
-
-    @grace_period()
-    def broadcast(self, value: object) -> Any:
-        """Return rank 0's value."""
-        box = [value]
-        dist.broadcast_object_list(box, src=0, group=self.group)
-        return box[0]
-
-    @grace_period()
-    def any(self, flag: bool) -> bool:
-        count = torch.tensor(int(flag))
-        dist.all_reduce(count, group=self.group)
-        return bool(count)
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Raise on every rank if the block fails on any. The block must not contain a collective."""
-        try:
-            yield
-        except Exception as error:
-            readable = isinstance(error, ShardtrainError)
-            self.gather(str(error) if readable else f"rank {dist.get_rank()}: {type(error).__name__}: {error}")
-            raise
-        for failure in self.gather(None):
-            if failure is not None:
-                raise OtherRankFailed(failure)
-
-    def on_main(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0, and give every rank its result or its failure."""
-        with self.together():
-            result = action() if dist.get_rank() == 0 else None
-        return self.broadcast(result)
+# Three weeks, which still fit the 32-bit milliseconds in which sockets count.
+_LONGEST_TIMEOUT_SECONDS = 2e6
 
 
 @dataclass
@@ -156,6 +104,7 @@ def join(timeout_seconds: float | None = None) -> World:
         if (interface := os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=")) in psutil.net_if_addrs():
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         device = devices.claim_device(int(os.environ.get("LOCAL_RANK", 0)))
+        timeout_seconds = timeout_seconds and min(timeout_seconds, _LONGEST_TIMEOUT_SECONDS)
         # Longer than the watchdog's, which can say more about what went wrong.
         timeout = timedelta(seconds=timeout_seconds + 60) if timeout_seconds else None
         store, rank, size = meet(timeout or dist.default_pg_timeout)

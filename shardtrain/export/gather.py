@@ -1,8 +1,9 @@
 """`shardtrain gather` turns a checkpoint into stock diffusers files, in one process and constant memory."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from shardtrain.export.writer import ExportOptions, components, source_bytes, wr
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_replace_entries
 from shardtrain.utils.log import format_bytes, log, progress_bar
+
+# The components that a run can take from elsewhere than its base model.
+_REPLACEABLE = ("vae", "tokenizer")
 
 
 def gather(
@@ -58,13 +62,32 @@ def gather(
         paths = []
     names = sorted({Path(name).parts[0] for name in paths + [e.folder or e.filename for e in exports]})
     total = source_bytes(exports, checkpoint.weights(kinds[-1]))
-    with writing(root, names, total, options, overwrite=overwrite or output_dir is None) as (scratch, options):
+    with (
+        _noticing_rotation(checkpoint.path),
+        writing(root, names, total, options, overwrite=overwrite or output_dir is None) as (scratch, options),
+    ):
         for ema in kinds:
             if pipeline:
                 write_pipeline(checkpoint, recipe, scratch, ema=ema, options=options)
             else:
                 write_components(checkpoint, scratch, ema=ema, options=options)
     return [root] if pipeline else [root / name for name in names]
+
+
+@contextmanager
+def _noticing_rotation(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
+    except ShardtrainError as error:
+        if (checkpoint / MANIFEST).exists():
+            raise
+        # Writing into the checkpoint has made its folders again.
+        for folder, _, _ in os.walk(checkpoint, topdown=False):
+            with suppress(OSError):
+                Path(folder).rmdir()
+        raise ShardtrainError(
+            f"{checkpoint} was removed while it was being gathered, probably by its run's --checkpoints_total_limit"
+        ) from error
 
 
 def distcp_folder(path: Path) -> Path | None:
@@ -122,13 +145,25 @@ def _recipe(checkpoint: Checkpoint, base_model: str | None, root: Path) -> Pipel
         raise ShardtrainError(f"{checkpoint.path} does not describe a pipeline")
     copies = dict(recipe.copies)
     for folder, location in copies.items():
-        # A component that came from elsewhere, such as a separate VAE, does not move with the base model.
-        if base_model and location.name_or_path == recipe.base:
-            copies[folder] = location = replace(location, name_or_path=base_model, revision=None)
+        if location.name_or_path != recipe.base:
+            # A component that came from elsewhere does not move with the base model.
+            if folder not in _REPLACEABLE:
+                raise ShardtrainError(f"{checkpoint.path} takes its {folder} from {location}, outside the base model")
+            log.warning(f"the {folder} is copied from {location}, which the checkpoint names")
+        elif base_model:
+            location = replace(location, name_or_path=base_model, revision=None)
+        # A checkpoint from another machine must not decide where downloads are written.
+        if location.cache_dir and not any(Path(location.cache_dir).glob("models--*")):
+            location = replace(location, cache_dir=None)
+        copies[folder] = location
         try:
             source = location.folder.resolve()
         except ShardtrainError as error:
             raise ShardtrainError(f"{error}. If the base model has moved, pass --base_model.") from error
+        if location.name_or_path in (base_model, recipe.base) and not replace(location, subfolder="").file(
+            "model_index.json"
+        ):
+            raise ShardtrainError(f"{location.name_or_path} is not a pipeline. Name the base model with --base_model.")
         if root.resolve() in (source, source.parent):
             raise ShardtrainError(f"{root} is the base model: choose another --output_dir")
     return replace(recipe, copies=copies)

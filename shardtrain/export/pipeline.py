@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from shardtrain.checkpoint.manifest import PipelineRecipe
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.export.writer import ExportOptions, write_export
@@ -19,7 +21,7 @@ def files_to_copy(recipe: PipelineRecipe) -> dict[str, Path]:
     return {
         f"{folder}/{name}": path
         for folder, location in recipe.copies.items()
-        for name, path in _component_files(location).items()
+        for name, path in _component_files(folder, location).items()
     }
 
 
@@ -41,18 +43,45 @@ def write_pipeline(
         write_json(root / name, document)
 
 
-def _component_files(location: ModelLocation) -> dict[str, Path]:
-    if not location.folder.is_dir():
-        raise ShardtrainError(f"{location}: no such folder, though the pipeline lists this component")
+def _component_files(component: str, location: ModelLocation) -> dict[str, Path]:
+    # This also keeps a manifest, or a link in a model, from having any other folder copied.
+    if not location.holds(component):
+        raise ShardtrainError(f"{location}: the pipeline lists it as its {component}, but there is none there")
     files = {
         path.name: path
         for path in location.folder.iterdir()
-        if path.is_file() and path.suffix not in _WEIGHT_SUFFIXES and ".index." not in path.name
+        if path.is_file() and path.suffix not in _WEIGHT_SUFFIXES and ".index." not in path.name and path.name[0] != "."
     }
+    for path in files.values():
+        _check_link(path)
     if "config.json" in files and not any(name.startswith("tokenizer") for name in files):
         # Under the name without the variant, so that the result loads without one.
         weights = location.weight_files()
         files[weights.plain_name] = weights.index or weights.parts[0]
         if weights.index:
             files |= {part.name: part for part in weights.parts}
+        for part in weights.parts:
+            _check_weights(part)
     return files
+
+
+def _check_link(path: Path) -> None:
+    """Refuse a link that would bring a file of the user's into a result, which may be published."""
+    target, model = path.resolve(), path.parent.resolve().parent
+    # The Hub's cache and git-annex keep every file of a model as a link to a store.
+    is_stored = target.parent.name == "blobs" or "annex" in target.parts
+    is_mirrored = target.parts[-2:] == path.parts[-2:]
+    is_inside = target.is_relative_to(model) and (model / "model_index.json").exists()
+    if path.is_symlink() and not (is_inside or is_stored or is_mirrored):
+        raise ShardtrainError(f"{path} is a link that leads out of the model, to {target}: replace it by a copy")
+
+
+def _check_weights(path: Path) -> None:
+    """Refuse a file that would not load. Training never opens those of a safety checker, for one."""
+    try:
+        if path.suffix == ".safetensors":
+            safe_open(path, "numpy")
+        else:
+            _check_link(path)
+    except (SafetensorError, OSError) as error:
+        raise ShardtrainError(f"{path}: damaged or incomplete ({error})") from error

@@ -9,12 +9,16 @@ import transformers
 
 from shardtrain.config.schema import ModelSource
 from shardtrain.families.single_file import converted_folder
-from shardtrain.sharding.blueprint import Blueprint, empty_model, pretrained_blueprint
+from shardtrain.sharding.blueprint import Blueprint, empty_model
+from shardtrain.sharding.lazy_weights import pretrained_weights
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import read_json
+from shardtrain.utils.files import read_json, stamp
+from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+# Neither training nor sampling needs these, and downloads often leave them out.
+_OPTIONAL = ("feature_extractor", "image_encoder", "safety_checker")
 
 
 @dataclass
@@ -26,37 +30,58 @@ class BaseModel:
     components: dict[str, ModelLocation] = field(default_factory=dict)
     # A plan needs only configs, and should download nothing else.
     with_weights: bool = True
+    # What model_index.json lists but the folder lacks, and a pipeline can do without.
+    absent: tuple[str, ...] = ()
+    # The weight files as they were when each was first opened.
+    _stamps: dict[Path, str] = field(default_factory=dict)
 
     def folders(self) -> list[str]:
         """List the components that the index names, which are the folders of a saved pipeline."""
         return _listed(self.index)
 
     def component_class(self, name: str) -> Any:
-        if name not in self.index or self.index[name][0] is None:
+        if name not in self.folders():
             raise ShardtrainError(f"{self.root}: model_index.json lists no {name}")
         library, class_name = self.index[name]
         # Since transformers 5, every tokenizer is the fast one.
-        found = getattr(_LIBRARIES.get(library), class_name.removesuffix("Fast"), None)
+        found = getattr(_LIBRARIES.get(str(library)), str(class_name).removesuffix("Fast"), None)
         if found is None:
             raise ShardtrainError(f"{self.root}: {name} is a {library}.{class_name}, which is not a stock class")
         return found
 
     def blueprint(self, name: str) -> Blueprint:
         """Return a component as a frozen model on the meta device."""
+        self.check_unchanged()
         blueprint = self.blueprint_at(self.component_class(name), self.components[name])
+        if self.with_weights:
+            self._stamps |= {path: stamp(path) for path in self.components[name].weight_files().parts}
         blueprint.model.requires_grad_(False)
         return blueprint
 
     def blueprint_at(self, model_class: Any, location: ModelLocation) -> Blueprint:
-        if self.with_weights:
-            return pretrained_blueprint(model_class, location)
-        return Blueprint(empty_model(model_class, location.config()), {})
+        config = location.config()
+        try:
+            model = empty_model(model_class, config)
+        except Exception as error:
+            raise ShardtrainError(
+                f"{location}: its config.json does not describe a {model_class.__name__}: {error}"
+            ) from error
+        return Blueprint(model, pretrained_weights(model, location) if self.with_weights else {})
+
+    def check_unchanged(self) -> None:
+        """Refuse to go on with other weights than those that the run began with."""
+        for path, before in self._stamps.items():
+            if not path.exists() or stamp(path) != before:
+                raise ShardtrainError(f"{path}, of the base model, has been moved or changed since this run began")
 
     def tokenizer(self, name: str) -> Any:
-        folder = self.components[name].folder
+        tokenizer_class, folder = self.component_class(name), self.components[name].folder
         if not any((folder / file).is_file() for file in ("tokenizer.json", "vocab.json", "spiece.model")):
             raise ShardtrainError(f"{self.components[name]}: no tokenizer files")
-        return self.component_class(name).from_pretrained(folder)
+        try:
+            return tokenizer_class.from_pretrained(folder)
+        except Exception as error:  # The tokenizers library raises nothing more specific.
+            raise ShardtrainError(f"{self.components[name]}: the tokenizer cannot be loaded: {error}") from error
 
 
 def find_base_model(source: ModelSource, *, with_weights: bool = True) -> BaseModel:
@@ -82,6 +107,8 @@ def open_base_model(
         single = " It holds one model; pass the pipeline around it." if (root.folder / "config.json").exists() else ""
         raise ShardtrainError(f"{name_or_path} has no model_index.json, so it is not a diffusers pipeline.{single}")
     index = read_json(root.folder / "model_index.json")
+    if strange := [name for name in _listed(index) if not name.isidentifier()]:
+        raise ShardtrainError(f'{name_or_path}: model_index.json lists "{strange[0]}", which is no name of a component')
     components = {name: root.component(name) for name in _listed(index)}
     for name, replacement in (
         ("vae", source.pretrained_vae_model_name_or_path),
@@ -89,8 +116,31 @@ def open_base_model(
     ):
         if replacement:
             components[name] = ModelLocation(replacement, cache_dir=source.cache_dir).pinned().component(name)
+    absent = _absent_options(components)
+    if absent:
+        log.warning(f"{name_or_path} lacks files of {' or '.join(absent)}, so pipelines are made without")
+        index |= {name: [None, None] for name in absent}
+        components = {name: location for name, location in components.items() if name not in absent}
+    for name, location in components.items():
+        if not location.holds(name):
+            raise ShardtrainError(
+                f"{location.name_or_path}: model_index.json lists {name}, but its folder is missing or has no config. "
+                "Complete the download; or, if the pipeline can do without it, list it as [null, null]."
+            )
     scheduler = read_json(components.get("scheduler", root).folder / "scheduler_config.json")
-    return BaseModel(index, scheduler, root, components, with_weights)
+    return BaseModel(index, scheduler, root, components, with_weights, absent)
+
+
+def _absent_options(components: dict[str, ModelLocation]) -> tuple[str, ...]:
+    def is_whole(name: str, location: ModelLocation) -> bool:
+        needs_weights = location.is_local and name != "feature_extractor"
+        has_weights = any(path.suffix in (".safetensors", ".bin") for path in location.folder.iterdir())
+        return location.holds(name) and (has_weights or not needs_weights)
+
+    absent = {name for name in _OPTIONAL if name in components and not is_whole(name, components[name])}
+    # The safety checker cannot run without the feature extractor.
+    absent |= {"safety_checker"} & components.keys() if "feature_extractor" in absent else set()
+    return tuple(sorted(absent))
 
 
 def new_base_model(source: ModelSource) -> BaseModel:

@@ -24,6 +24,7 @@ from shardtrain.families.objectives import Objective
 from shardtrain.families.sampling import casting_inputs, loading_code
 from shardtrain.families.support import Support
 from shardtrain.sharding.blueprint import Blueprint
+from shardtrain.utils.errors import ShardtrainError
 
 # The names of the usual two encoders, as messages and fields use them.
 IMAGES, CAPTIONS = "images", "captions"
@@ -53,6 +54,8 @@ class Family(Component, ABC):
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         self._config, self._seed, self.base = config, seed, base
+        for name in self.required_components():
+            base.component_class(name)
         self.dtype = DTYPES[config.mixed_precision]
         self.tokenizers: dict[str, Any] = {}
         self.objective = self.make_objective()
@@ -65,6 +68,11 @@ class Family(Component, ABC):
     @classmethod
     def support(cls, kind: type[Support]) -> type[Support] | None:
         return next((support for support in cls.supports if issubclass(support, kind)), None)
+
+    @classmethod
+    def required_components(cls) -> list[str]:
+        """List what a base model must have to be trained."""
+        return [cls.denoiser, "scheduler"]
 
     @abstractmethod
     def make_objective(self) -> Objective: ...
@@ -95,19 +103,37 @@ class Family(Component, ABC):
         """Return the dtype of a component's frozen weights."""
         return self.dtype
 
-    def example_batch(self, fields: Fields, size: int) -> Batch:
+    def example_batch(self, fields: Fields, size: int, sides: tuple[int, int] | None = None) -> Batch:
         """Make a batch that takes as much memory as any real one, with nothing precomputed. The planner traces it."""
-        side = self._config.resolution
+        width, height = sides or (self._config.resolution, self._config.resolution)
         raw = {
-            f.name: torch.empty(size, 3, side, side) if isinstance(f, PictureField) else ["a"] * size for f in fields
+            f.name: torch.empty(size, 3, height, width) if isinstance(f, PictureField) else ["a"] * size for f in fields
         }
         return Batch(raw, {}, torch.empty(size, 6), list(range(size)), torch.empty(size))
 
+    def make_scheduler(self) -> Any:
+        return self.base.component_class("scheduler").from_config(self.objective.scheduler_config)
+
+    def check_sampling(self, steps: int | None) -> None:
+        """Refuse a number of denoising steps that the scheduler cannot take. None stands for the pipeline's own."""
+        scheduler = self.make_scheduler()
+        if steps is None or not hasattr(scheduler, "alphas_cumprod"):
+            return
+        try:
+            if steps > (limit := len(scheduler.alphas_cumprod)):
+                raise ValueError(f"it has only {limit} timesteps")
+            scheduler.set_timesteps(steps)
+            sample = scheduler.scale_model_input(torch.ones(1, 1, 1, 1), scheduler.timesteps[0])
+            scheduler.step(sample, scheduler.timesteps[0], sample)
+        except (ValueError, IndexError) as error:
+            raise ShardtrainError(
+                f"--validation_inference_steps {steps} is too many for the {type(scheduler).__name__}: {error}"
+            ) from error
+
     def make_pipeline(self, models: Models, tokenizers: Mapping[str, Any], pipeline: str | None = None) -> Any:
         """Put a stock pipeline around the given models: the family's own, unless another class is named."""
-        scheduler = self.base.component_class("scheduler").from_config(self.objective.scheduler_config)
         components = {**self.pipeline_options(), **models, **tokenizers}
-        made = getattr(diffusers, pipeline or self.pipeline)(**components, scheduler=scheduler)
+        made = getattr(diffusers, pipeline or self.pipeline)(**components, scheduler=self.make_scheduler())
         made.set_progress_bar_config(disable=True)
         return made
 
@@ -117,7 +143,10 @@ class Family(Component, ABC):
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         """Return the arguments of a pipeline call that makes one sample."""
-        return {"prompt": prompt, "width": width, "height": height}
+        scale = self._config.validation_guidance_scale
+        return {"prompt": prompt, "width": width, "height": height} | (
+            {} if scale is None else {"guidance_scale": scale}
+        )
 
     def sampling(self, pipeline: Any, denoisers: Iterable[str]) -> AbstractContextManager[object]:
         """Fit a pipeline of the run's own models for `write_sample`, for a block."""

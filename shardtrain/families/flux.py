@@ -21,6 +21,7 @@ from shardtrain.families.text_to_image import TextToImage
 from shardtrain.utils.errors import ShardtrainError
 
 _PATCH = 2
+_SAMPLING_GUIDANCE = 3.5
 
 
 class _ControlNet(ControlNetSupport):
@@ -120,11 +121,9 @@ class Flux(TextToImage):
         return pixel_shuffle(tokens.transpose(1, 2).reshape(count, -1, height // _PATCH, width // _PATCH), _PATCH)
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
-        return {
-            **super().call_arguments(prompt, width, height),
-            "max_sequence_length": self._t5_length,
-            "guidance_scale": self._config.of(FluxSettings).guidance_scale,
-        }
+        # FluxControlNetPipeline's own default is 7, which is too strong for the distilled models.
+        usual = {"guidance_scale": _SAMPLING_GUIDANCE, "max_sequence_length": self._t5_length}
+        return usual | super().call_arguments(prompt, width, height)
 
 
 def _packed(latents: torch.Tensor) -> torch.Tensor:

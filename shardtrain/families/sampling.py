@@ -43,7 +43,8 @@ def loading_code(
     source = str(config.pretrained_model_name_or_path)
     options = "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(config, name)))
     loader = "from_single_file" if Path(source).is_file() else "from_pretrained"
-    if config.single_file_config:
+    options += "".join(f", {name}=None" for name in base.absent)
+    if config.single_file_config and Path(source).is_file():
         options += f", config={config.single_file_config!r}"
     if vae := config.pretrained_vae_model_name_or_path:
         subfolder = base.components[VAE].subfolder

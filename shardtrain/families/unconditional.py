@@ -1,11 +1,14 @@
 """This is the family of unconditional `UNet2DModel`s on pixels, pretrained or new from a config."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
+from diffusers.models.unets.unet_2d import UNet2DOutput
 
 from shardtrain.config.family_settings import DiffusionSettings
 from shardtrain.families.encoders import Models
@@ -76,11 +79,16 @@ class Unconditional(Family):
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         return models["unet"](inputs.noisy, inputs.timesteps, return_dict=False, **extra)[0]
 
-    def make_pipeline(self, models: Models, tokenizers: Any, pipeline: str | None = None) -> Any:
-        made = super().make_pipeline(models, tokenizers, pipeline)
-        # DDPMPipeline can drive only its own scheduler.
-        made.scheduler = DDPMScheduler.from_config(self.objective.scheduler_config)
-        return made
+    def make_scheduler(self) -> Any:
+        # DDPMPipeline can drive only its own.
+        return DDPMScheduler.from_config(self.objective.scheduler_config)
+
+    @contextmanager
+    def sampling(self, pipeline: Any, denoisers: Iterable[str]) -> Iterator[None]:
+        # The pipeline hands its last result to numpy, which has no bf16.
+        as_fp32 = pipeline.unet.register_forward_hook(lambda unet, _, output: UNet2DOutput(output.sample.float()))
+        with as_fp32, super().sampling(pipeline, denoisers):
+            yield
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         return {"num_inference_steps": self.objective.scheduler_config.get("num_train_timesteps", 1000)}

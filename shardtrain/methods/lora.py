@@ -1,15 +1,11 @@
 """This method trains low-rank adapters, through peft."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from safetensors import SafetensorError
 from torch import nn
 
 from shardtrain.checkpoint.manifest import Export
@@ -25,12 +21,12 @@ from shardtrain.methods.method import (
     Method,
     PipelineMaker,
 )
+from shardtrain.methods.starting_lora import ADAPTER, load_starting_lora
 from shardtrain.sharding.blueprint import Blueprint, InitRecorder
 from shardtrain.sharding.lazy_weights import LazyTensor
-from shardtrain.sharding.loading import assign
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
-_ADAPTER = "default"
+_ALL_LINEAR = "all-linear"
 _SHAPE_SETTINGS = ("rank", "lora_alpha", "lora_dropout", "lora_layers", "use_dora")
 
 
@@ -52,11 +48,7 @@ class Lora(Method):
         recorder = InitRecorder(self._seed)
         # A plan reads no weights, and so takes the adapters that the flags describe.
         if (source := self._config.of(LoraSettings).lora_model_name_or_path) and self.family.base.with_weights:
-            encoders = [blueprints[name].model for name in self.family.trainable_text_encoders]
-            with recorder, _off_the_meta_device(encoders), warnings.catch_warnings():
-                # The recorder makes up for it.
-                warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-                self._load_adapters(source, blueprints)
+            self._load_adapters(source, blueprints, recorder)
         new = [name for name in self.trained_components() if not lora_layers(blueprints[name].model)]
         with recorder.building():
             for name in new:
@@ -68,7 +60,9 @@ class Lora(Method):
         config, layers = self._config.of(LoraSettings), list(self.support.text_encoder_layers)
         if component == self.family.denoiser:
             chosen = [part.strip() for entry in config.lora_layers for part in entry.split(",") if part.strip()]
-            _check_layers(chosen, model)
+            _check_layers([ending for ending in chosen if ending != _ALL_LINEAR], model)
+            if _ALL_LINEAR in chosen:
+                chosen += [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
             layers = chosen or list(self.support.denoiser_layers)
         adapter = LoraConfig(
             r=config.rank,
@@ -78,33 +72,15 @@ class Lora(Method):
             init_lora_weights="gaussian",
             target_modules=layers,
         )
-        inject_adapter_in_model(adapter, model, _ADAPTER)
+        inject_adapter_in_model(adapter, model, ADAPTER)
 
-    def _load_adapters(self, source: str, blueprints: Blueprints) -> None:
-        """Load the adapters through the stock loader, which knows every format in use."""
+    def _load_adapters(self, source: str, blueprints: Blueprints, recorder: InitRecorder) -> None:
         for name in _SHAPE_SETTINGS:
             if is_changed(self._config.of(LoraSettings), name):
                 raise ShardtrainError(f"--{name} cannot be set: the LoRA in --lora_model_name_or_path decides it")
         models = {name: blueprint.model for name, blueprint in blueprints.items()}
-        pipeline = self.family.make_pipeline(models, self.family.tokenizers)
-        path = Path(source)
-        where = {"weight_name": path.name} if path.is_file() else {"cache_dir": self._config.cache_dir}
-        if (path / LORA_FILENAME).is_file():
-            where = {"weight_name": LORA_FILENAME}
-        try:
-            pipeline.load_lora_weights(
-                str(path.parent) if path.is_file() else source,
-                adapter_name=_ADAPTER,
-                low_cpu_mem_usage=False,
-                use_safetensors=True,
-                **where,
-            )
-        except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
-            raise ShardtrainError(f"{source} cannot be loaded as a LoRA for this model: {str(error)[:400]}") from error
-        adapted = {name for name, model in models.items() if lora_layers(model)}
-        if not adapted:
-            raise ShardtrainError(f"{source} has no adapters for this model")
-        if untrained := adapted - set(self.trained_components()):
+        load_starting_lora(source, self._config.cache_dir, self.family, models, recorder)
+        if untrained := {name for name, model in models.items() if lora_layers(model)} - set(self.trained_components()):
             raise ShardtrainError(f"{source} also adapts {', '.join(sorted(untrained))}: pass --train_text_encoder")
 
     def exports(self, blueprints: Blueprints) -> list[Export]:
@@ -122,17 +98,6 @@ class Lora(Method):
             *self.family.loading_code(),
             f"pipeline.load_lora_weights({result!r}, weight_name={LORA_FILENAME!r})",
         ]
-
-
-@contextmanager
-def _off_the_meta_device(models: list[nn.Module]) -> Iterator[None]:
-    """transformers drops adapter weights meant for a meta model. Memory that is never written costs nothing."""
-    cpu = torch.device("cpu")
-    for model in models:
-        assign(model, lambda name, tensor: torch.empty_like(tensor, device=cpu) if tensor.is_meta else tensor, cpu)
-    yield
-    for model in models:
-        assign(model, lambda name, tensor: tensor.to("meta") if isinstance(tensor, nn.Parameter) else tensor, cpu)
 
 
 def _check_layers(endings: list[str], model: nn.Module) -> None:

@@ -56,7 +56,6 @@ class Method(Component, ABC):
         assert support is not None, "the settings were checked"
         self.support: Any = support(family, config)
         self.fields = self.data_fields(family.fields(), config, support)
-        self.passes_per_epoch = 1
         # The components that run at every denoising step.
         self.denoisers = [family.denoiser]
 
@@ -98,7 +97,13 @@ class Method(Component, ABC):
         encodings = encode_batch(family.encoders, self.fields, models, batch, device)
         noised = family.objective.noised(family.codec.latents(encodings[IMAGE], draws), draws)
         inputs = Inputs(noised.noisy.to(family.dtype), noised.timesteps, encodings, send(batch.geometry, device))
-        errors = (self.predict(models, inputs, draws).float() - noised.target).square().flatten(1).mean(dim=1)
+        prediction = self.predict(models, inputs, draws).float()
+        if prediction.shape != noised.target.shape:
+            raise ShardtrainError(
+                f"{family.base.root}: its {family.denoiser} predicts a shape of {list(prediction.shape[1:])} for "
+                f"latents of {list(noised.target.shape[1:])}, so there is no loss to take"
+            )
+        errors = (prediction - noised.target).square().flatten(1).mean(dim=1)
         return Loss((errors * noised.loss_weights * send(batch.loss_weights, device)).sum())
 
     def predict(self, models: Models, inputs: Inputs, draws: Draws) -> torch.Tensor:

@@ -53,6 +53,7 @@ class TextualInversion(Method):
         **FINE_TUNING_DEFAULTS,
         "output_dir": "text-inversion-model",
         "max_train_steps": 5000,
+        "repeats": 100,
         "random_flip": True,
         "image_interpolation_mode": "bicubic",
         "max_grad_norm": 0.0,
@@ -70,7 +71,7 @@ class TextualInversion(Method):
             raise ShardtrainError("--method textual_inversion needs --placeholder_token and --initializer_token")
         if word.split() != [word] or word == "__metadata__":
             raise ShardtrainError(f'--placeholder_token "{word}" must be one word, such as <cat-toy>')
-        self._tokens, self.passes_per_epoch = _tokens(settings), settings.repeats
+        self._tokens = _tokens(settings)
 
     @classmethod
     def data_fields(cls, fields: Fields, config: TrainConfig, support: Any) -> Fields:

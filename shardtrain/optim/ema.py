@@ -12,7 +12,6 @@ from diffusers.training_utils import EMAModel
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import is_host, mark_queue, use_in_this_thread
 from shardtrain.distributed.host_buffers import host_buffers
-from shardtrain.distributed.stop import Stopped
 from shardtrain.sharding.data_parallel import DataParallel
 from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.replica_share import ReplicaShare
@@ -66,16 +65,18 @@ class Ema:
     def applied(self) -> Iterator[None]:
         """Put the averages in the models for a block. Every rank must enter it.
 
-        They trade places with the weights, which costs no memory. Trading back is a collective, so it is left undone
-        after a failure that the other ranks may not know of.
+        They trade places with the weights, which costs one tensor's memory. Other ranks may not know of an exception,
+        so after one only each tensor's owner has its weights back: see `TrainState.recover`.
         """
-        self._swap()
+        # Taken first, so that a lack of memory cannot keep the weights from coming back.
+        spare = torch.empty_like(max(self._shards().values(), key=torch.numel)).view(-1)
+        self._swap(spare)
         try:
+            self._share.broadcast(self._shards())
             yield
-        except Stopped:
-            self._swap()
-            raise
-        self._swap()
+        finally:
+            self._swap(spare)
+        self._share.broadcast(self._shards())
 
     def settings(self) -> dict[str, Any]:
         return {key: value for key, value in self._stock.state_dict().items() if key != "shadow_params"}
@@ -97,10 +98,12 @@ class Ema:
             self._pending.result()
         return self._averages
 
-    def _swap(self) -> None:
-        shards = {name: local(parameter) for name, parameter in self._parameters.items()}
+    def _shards(self) -> dict[str, torch.Tensor]:
+        return {name: local(parameter) for name, parameter in self._parameters.items()}
+
+    def _swap(self, spare: torch.Tensor) -> None:
+        shards = self._shards()
         for name, average in self._settled().items():
-            held = shards[name].clone()
+            held = spare[: average.numel()].view(average.shape).copy_(shards[name])
             shards[name].copy_(average)
             average.copy_(held)
-        self._share.broadcast(shards)

@@ -61,6 +61,12 @@ class Tracer:
                 run_passes(self._method, models, [batch], recorder, _CPU)
         return Trace(recorder.stretches, meter.model_flops)
 
+    def forward_pass(self, size: tuple[int, int]) -> None:
+        """Compute the loss on one sample of this width and height, only to see whether it raises."""
+        batch = self._family.example_batch(self._method.fields, 1, size)
+        with self._faked(self._blueprints) as models, torch.no_grad():
+            self._method.loss(models, batch, _CPU)
+
     def sampling_bytes(self) -> int:
         """Measure the activations of making one sample: a denoising step with guidance, then decoding."""
         with self._faked(self._blueprints) as models, torch.no_grad():

@@ -1,9 +1,10 @@
 """These weights are read only when asked for, and only the rows asked for."""
 
+import os
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,13 @@ class LazyTensor:
     @staticmethod
     def of(tensor: torch.Tensor) -> "LazyTensor":
         return LazyTensor.computed(tensor.shape, lambda: tensor)
+
+    def reporting_to(self, on_read: Callable[[], object]) -> "LazyTensor":
+        def read(rows: slice) -> torch.Tensor:
+            on_read()
+            return self.read(rows)
+
+        return replace(self, read=read)
 
     def whole(self) -> torch.Tensor:
         return self.read(slice(0, self.shape[0] if self.shape else 1))
@@ -90,16 +98,22 @@ def file_weights(path: Path) -> Weights:
     if path.suffix != ".safetensors":
         return {name: LazyTensor.of(tensor) for name, tensor in load_pickled(path).items()}
     try:
-        mapped, located = load_file(path), read_header(path)
+        version, mapped, located = _version(path.stat()), load_file(path), read_header(path)
     except (SafetensorError, OSError) as error:
         raise ShardtrainError(f"{path}: damaged or incomplete ({error})") from error
     return {
-        name: LazyTensor(tuple(tensor.shape), partial(_read_rows, path, located[name][1], tensor.to("meta")), tensor)
+        name: LazyTensor(
+            tuple(tensor.shape), partial(_read_rows, path, version, located[name][1], tensor.to("meta")), tensor
+        )
         for name, tensor in mapped.items()
     }
 
 
-def _read_rows(path: Path, position: int, whole: torch.Tensor, rows: slice) -> torch.Tensor:
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _read_rows(path: Path, version: tuple[int, int], position: int, whole: torch.Tensor, rows: slice) -> torch.Tensor:
     """Read rows in one go. On Lustre, BeeGFS and NFS, faulting them in page by page is many times slower."""
     note_progress()
     wanted = whole[rows] if whole.ndim else whole
@@ -107,8 +121,9 @@ def _read_rows(path: Path, position: int, whole: torch.Tensor, rows: slice) -> t
     try:
         with path.open("rb") as file:
             file.seek(position + int(wanted.storage_offset()) * wanted.itemsize)
-            if tensor.numel() and file.readinto(bytes_of(tensor)) != tensor.nbytes:
-                raise ShardtrainError(f"{path}: was cut short after it was opened")
+            is_short = tensor.numel() and file.readinto(bytes_of(tensor)) != tensor.nbytes
+            if is_short or _version(os.fstat(file.fileno())) != version:
+                raise ShardtrainError(f"{path}: was {'cut short' if is_short else 'changed'} after it was opened")
     except OSError as error:
         raise ShardtrainError(f"{path}: {error.strerror}") from error
     return tensor

@@ -2,10 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 
 from shardtrain.data.batches import Batch
-from shardtrain.distributed.stop import Stopped, StopRequest
+from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.world import World
+from shardtrain.training.checkpointing.rescue import saving_first
 from shardtrain.training.checkpointing.schedule import Checkpoints
 from shardtrain.training.evaluation.validation import Validator
 from shardtrain.training.hooks import around_update
@@ -15,43 +17,42 @@ from shardtrain.training.state import TrainState
 
 def run_loop(
     state: TrainState,
-    updates: Iterable[list[Batch]],
+    updates: Iterator[list[Batch]],
     step: Callable[[TrainState, list[Batch]], dict[str, float]],
     checkpoints: Checkpoints,
     validator: Validator,
     reporter: Reporter,
     stop: StopRequest,
+    world: World,
 ) -> None:
-    """Return, or raise `Stopped`, with the last finished update safely on disk."""
+    """Return with the last update on disk. Whatever is raised instead, what has been trained is saved first."""
     progress, is_prepared = state.progress, False
-    try:
+    with saving_first(state, checkpoints, reporter, world):
         if progress.step == 0 and validator.due(0):
             validator.run(state)
-        started = time.perf_counter()
-        for update in updates:
+        while progress.step < checkpoints.total_steps:
+            started = time.perf_counter()
+            with world.channel.sharing_failure():
+                update = next(updates)
             waited = time.perf_counter() - started
+            stop.raise_if_agreed()
             with around_update(state):
                 metrics = step(state, update)
             seconds = time.perf_counter() - started
             try:
+                progress.check_health(checkpoints.total_steps)
                 metrics |= validator.metrics(state)
             finally:
                 reporter.log(metrics, seconds, waited)
-            stop.raise_if_agreed()
             if not is_prepared and math.isfinite(metrics["grad_norm"]):
                 checkpoints.prepare(state)
                 is_prepared = True
+            checkpoints.note_proven(progress.proven_step)
             if checkpoints.due(progress.step):
                 reporter.sync()
                 checkpoints.save(state)
             if validator.due(progress.step):
                 validator.run(state)
-            started = time.perf_counter()
-    except Stopped:
-        reporter.sync()
-        checkpoints.save(state, blocking=True)
-        checkpoints.finish()
-        raise
-    except Exception:
-        checkpoints.let_finish()
-        raise
+        # A run that was resumed at its last step has not been through the check above.
+        progress.check_health(checkpoints.total_steps)
+        stop.raise_if_agreed()

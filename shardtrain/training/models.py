@@ -16,13 +16,14 @@ from shardtrain.families.family import Family
 from shardtrain.methods.method import Blueprints
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, uses_fsdp
+from shardtrain.sharding.blueprint import Blueprint
 from shardtrain.sharding.data_parallel import DataParallel, Sharded
 from shardtrain.sharding.loading import materialize
 from shardtrain.sharding.replicated import Replicated
 from shardtrain.sharding.shards import trains
 from shardtrain.sharding.transforms import apply_transforms
 from shardtrain.sharding.wrap import describe
-from shardtrain.utils.log import log
+from shardtrain.utils.log import PATIENCE_SECONDS, log, progress_bar
 
 
 class ModelSet:
@@ -56,12 +57,19 @@ class ModelSet:
                 continue
             self._stop.raise_if_agreed()
             first_time = name in self._blueprints
-            blueprint = self._blueprints.pop(name) if first_time else self._family.blueprint(name)
+            with self._world.channel.together():
+                blueprint = self._blueprints.pop(name) if first_time else self._family.blueprint(name)
             apply_transforms(
                 blueprint.model, placement_of(name, blueprint.model, self._family, self._config, self._layout)
             )
-            with self._world.channel.together():
-                materialize(blueprint, self._world.device, cpu_offload=self._config.cpu_offload)
+            with (
+                self._world.channel.together(),
+                progress_bar(f"loading {name}", len(blueprint.weights), "tensor", delay=PATIENCE_SECONDS) as bar,
+            ):
+                counted = {key: lazy.reporting_to(bar.update) for key, lazy in blueprint.weights.items()}
+                materialize(
+                    Blueprint(blueprint.model, counted), self._world.device, cpu_offload=self._config.cpu_offload
+                )
             self.loaded[name] = blueprint.model
             if first_time:
                 log.info(f"  {name} ({'trained' if name in self.trained else 'frozen'}): {describe(blueprint.model)}")

@@ -1,14 +1,20 @@
 """This module records how far a run has come, and how far it will go."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardtrain.config.schema import TrainConfig
+from shardtrain.utils.errors import ShardtrainError
 
 # Those of torch's GradScaler.
 _INITIAL_SCALE = 2.0**16
 _GROWTH_INTERVAL = 2000
+_FAILURES_TOLERATED = 10
+
+
+class Diverged(ShardtrainError):
+    """The latest weights give no finite loss or gradients."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Progress:
 
     global_batch: int
     data_fingerprint: str
+    # A hash of each of the base model's components.
+    base_fingerprints: dict[str, str]
     step: int = 0
     # The position in the global sample stream.
     position: int = 0
@@ -36,6 +44,14 @@ class Progress:
     loss_scale: float | None = None
     steps_at_this_scale: int = 0
     failures_in_a_row: int = 0
+    skipped_steps: int = 0
+    # For each resume that changed the training: its "step", and what the "settings" had been until then.
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def proven_step(self) -> int:
+        """Return the last step whose weights have been seen to give a finite loss."""
+        return self.step - self.failures_in_a_row - 1
 
     def to_manifest(self) -> dict[str, Any]:
         """These keys are part of the checkpoint format, whatever the fields come to be called."""
@@ -47,19 +63,39 @@ class Progress:
             "loss_scale": self.loss_scale,
             "steps_at_this_scale": self.steps_at_this_scale,
             "failures_in_a_row": self.failures_in_a_row,
+            "skipped_steps": self.skipped_steps,
+            "base_fingerprints": self.base_fingerprints,
+            "history": self.history,
         }
 
     @staticmethod
-    def from_manifest(stored: dict[str, Any], data_fingerprint: str) -> "Progress":
+    def from_manifest(stored: dict[str, Any]) -> "Progress":
         return Progress(
             stored["global_batch"],
-            data_fingerprint,
+            stored["data_fingerprint"],
+            stored.get("base_fingerprints", {}),
             stored["step"],
             stored["position"],
             stored["loss_scale"],
             stored["steps_at_this_scale"],
             stored["failures_in_a_row"],
+            stored.get("skipped_steps", 0),
+            stored.get("history", []),
         )
+
+    def check_health(self, total_steps: int) -> None:
+        """Raise if too many updates in a row have failed, or if the run would end on one that has."""
+        is_over, failures = self.step == total_steps, self.failures_in_a_row
+        if failures >= _FAILURES_TOLERATED or (is_over and failures):
+            raise Diverged(
+                f"the loss or its gradients were not finite in {failures} update{'s' * (failures > 1)} in a row, up to "
+                f"step {self.step}. None of them was applied. Try a lower --learning_rate, or bf16 instead of fp16."
+            )
+        if is_over and self.skipped_steps == self.step:
+            raise ShardtrainError(
+                f"all {self.step} updates were skipped while fp16's loss scale came down, so nothing was trained. "
+                "Raise --max_train_steps, or use bf16."
+            )
 
     def use_loss_scaling(self, used: bool) -> None:
         self.loss_scale = (self.loss_scale or _INITIAL_SCALE) if used else None
@@ -67,6 +103,7 @@ class Progress:
     def advance(self, *, loss_is_finite: bool, gradients_are_finite: bool) -> None:
         self.step += 1
         self.position += self.global_batch
+        self.skipped_steps += not (loss_is_finite and gradients_are_finite)
         # An overflow that a lower scale can cure is routine, not a failure.
         overflow = loss_is_finite and not gradients_are_finite and (self.loss_scale or 1) > 1
         if not overflow:

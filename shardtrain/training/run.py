@@ -23,13 +23,16 @@ from shardtrain.training.loop import run_loop
 from shardtrain.training.models import ModelSet
 from shardtrain.training.output import folder, hub_upload
 from shardtrain.training.output.publish import publish
+from shardtrain.training.output.records import write_run_config
 from shardtrain.training.progress import Progress
 from shardtrain.training.reporting.reporter import Reporter
 from shardtrain.training.setup import startup
+from shardtrain.training.setup.base_content import base_fingerprints
 from shardtrain.training.setup.build import build_state
 from shardtrain.training.setup.class_images import class_images
 from shardtrain.training.setup.disk import check_disk_space
 from shardtrain.training.setup.layout import decide_layout, devices_of, earlier_layout, out_of_memory_advice
+from shardtrain.training.setup.model_check import check_model
 from shardtrain.training.setup.precompute import fill_stores
 from shardtrain.training.setup.precompute_plan import plan_encodings
 from shardtrain.training.setup.preflight import check_same_job
@@ -70,10 +73,11 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
     data = startup.load_data(config, method, start, pool, world)
     total_steps = data.duration.total_steps
     blueprints, exports = startup.make_skeletons(config, method, world)
+    on_main(lambda: check_model(method, blueprints, config, [*data.dataset.buckets], cases))
     job = Job(method, blueprints, OPTIMIZERS[config.optimizer], start.splits)
-    fresh = Progress(start.global_batch, data.fingerprint)
+    fresh = Progress(start.global_batch, data.fingerprint, base_fingerprints(method.family, pool))
     with world.channel.together():
-        stored, progress = continue_from(start.resumed, fresh, settings, blueprints, exports)
+        stored, progress = continue_from(start.resumed, fresh, settings, total_steps, blueprints, exports)
     progress.use_loss_scaling(config.mixed_precision == "fp16")
     on_main(lambda: check_disk_space(job, config, total_steps - start.step))
     repository = on_main(lambda: hub_upload.create_repository(config)) if config.push_to_hub else None
@@ -105,8 +109,9 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
             f"samples, on {world.size} x {world.device.type}, with seed {start.seed}."
         )
         template = manifest_template(config, method, exports, devices_of(world) | layout.to_manifest(), settings)
-        replaced = on_main(lambda: folder.clear_the_way(Path(config.output_dir), settings, start.resumed))
-        checkpoints = Checkpoints(config, template, total_steps, start.resumed, replaced, world)
+        on_main(lambda: folder.clear_the_way(config, start.resumed))
+        on_main(lambda: write_run_config(Path(config.output_dir), settings, progress.history))
+        checkpoints = Checkpoints(config, template, total_steps, start.resumed, world)
         with world.channel.together():
             reporter = Reporter(config, settings, progress, total_steps, ideal_seconds, world)
         with closing(reporter):
@@ -119,7 +124,7 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
             )
             step = partial(train_step, method=method, max_grad_norm=config.max_grad_norm, world=world)
             with closing(batches):
-                run_loop(state, batches, step, checkpoints, validator, reporter, stop)
+                run_loop(state, batches, step, checkpoints, validator, reporter, stop, world)
 
             # 8. The result.
             last = checkpoints.finish()

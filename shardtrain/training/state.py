@@ -33,6 +33,8 @@ class TrainState:
     optimizer: Optimizer
     progress: Progress
     ema: Ema | None = None
+    # While this is set, the tensors may belong to no one step, and must not be saved.
+    is_changing: bool = False
 
     def weights(self) -> dict[str, torch.Tensor]:
         return state_of({name: self.models.loaded[name] for name in self.models.trained}, stored_names(self.exports))
@@ -57,10 +59,22 @@ class TrainState:
             self.ema.restore(stored.averages or stored.weights, stored.ema_steps)
 
     @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Mark a block that leaves the state unfit to save if it fails."""
+        self.is_changing = True
+        yield
+        self.is_changing = False
+
+    @contextmanager
     def averaged(self) -> Iterator[None]:
         """Have the models compute with the weights that users get: the EMA's if there is one."""
         with self.ema.applied() if self.ema else nullcontext(), self.parallel.computing():
             yield
+
+    def recover(self) -> None:
+        """Give all replicas their weights back, after an exception has left `averaged`. Every rank must call this."""
+        if self.ema:
+            self.share.broadcast(self.parallel.shards)
 
     def release(self) -> None:
         """Free the device, at the end of the run."""

@@ -11,10 +11,8 @@ from shardtrain.distributed.world import World
 from shardtrain.methods.method import Method
 from shardtrain.methods.update import run_passes
 from shardtrain.training.state import TrainState
-from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import HEAD_START_SECONDS, grace_period
-
-_FAILURES_TOLERATED = 10
+from shardtrain.utils.log import log
 
 
 @grace_period(HEAD_START_SECONDS)
@@ -31,17 +29,18 @@ def train_step(
     metrics |= {"grad_norm": norm / scale, "lr": optimizer.learning_rate(progress.step)}
 
     loss_is_finite, gradients_are_finite = math.isfinite(metrics["loss"]), math.isfinite(norm)
-    if loss_is_finite and gradients_are_finite:
-        clip = min(1.0, max_grad_norm / (norm / scale + 1e-6)) if max_grad_norm else 1.0
-        optimizer.step(gradients, clip / scale, progress.step)
-        if state.ema:
-            state.ema.update()
-    progress.advance(loss_is_finite=loss_is_finite, gradients_are_finite=gradients_are_finite)
-    if progress.failures_in_a_row >= _FAILURES_TOLERATED:
-        raise ShardtrainError(
-            f"the loss or its gradients were not finite in {_FAILURES_TOLERATED} updates in a row, up to step "
-            f"{progress.step}. None of them was applied. Try a lower --learning_rate, or bf16 instead of fp16."
-        )
+    with state.changing():
+        if loss_is_finite and gradients_are_finite:
+            clip = min(1.0, max_grad_norm / (norm / scale + 1e-6)) if max_grad_norm else 1.0
+            optimizer.step(gradients, clip / scale, progress.step)
+            if state.ema:
+                state.ema.update()
+        progress.advance(loss_is_finite=loss_is_finite, gradients_are_finite=gradients_are_finite)
+    if not loss_is_finite:
+        log.warning(f"update {progress.step} was skipped: its loss is not finite")
+    elif not gradients_are_finite:
+        routine = f". That is routine in fp16, and the loss scale is now {scale / 2:g}" if scale > 1 else ""
+        log.warning(f"update {progress.step} was skipped: its gradients are not finite{routine}")
     return metrics
 
 

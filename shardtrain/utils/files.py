@@ -99,7 +99,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise ShardtrainError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ShardtrainError(f"{path}: not valid JSON ({error})") from error
     if not isinstance(content, dict):
         raise ShardtrainError(f"{path}: expected a JSON object")

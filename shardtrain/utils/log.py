@@ -3,13 +3,16 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from shardtrain.utils.heartbeat import note_progress
 
 log = logging.getLogger("shardtrain")
+# Work that is usually quick shows a progress bar once it has taken this long.
+PATIENCE_SECONDS = 10
 
 
 class _AboveProgressBar(logging.Handler):
@@ -22,6 +25,30 @@ class _ProgressBar(tqdm):
     def update(self, n: float | None = 1) -> bool | None:
         note_progress()
         return super().update(n)
+
+
+class _Unbreakable:
+    """This is a stream that drops what cannot be written."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
+def outlive_closed_logs() -> None:
+    """Keep a broken pipe, a closed terminal or a full disk behind the standard streams from raising."""
+    sys.stdout, sys.stderr = _Unbreakable(sys.stdout), _Unbreakable(sys.stderr)
 
 
 def show_messages(shown: bool = True) -> None:
@@ -40,7 +67,7 @@ def silenced() -> Iterator[None]:
         log.disabled = False
 
 
-def progress_bar(description: str, total: int, unit: str, *, initial: int = 0, delay: float = 0) -> tqdm:
+def progress_bar(description: str, total: int | None, unit: str, *, initial: int = 0, delay: float = 0) -> tqdm:
     return _ProgressBar(
         desc=description,
         total=total,
@@ -53,6 +80,8 @@ def progress_bar(description: str, total: int, unit: str, *, initial: int = 0, d
         # A batch job's log file should not get ten lines a second.
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,
+        # So that `update(0)` shows that a long item is still being worked on.
+        miniters=0,
     )
 
 

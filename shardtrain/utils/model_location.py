@@ -8,10 +8,22 @@ from typing import Any
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import read_json
 from shardtrain.utils.heartbeat import grace_period
+from shardtrain.utils.log import log
 
 # Configs and tokenizers. Weights are fetched by name, since repositories hold them in several forms.
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
 _WEIGHT_STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
+# The files that show a folder to be a component, by a word in its name. Models have a config.json.
+_MARKS = {
+    "tokenizer": ("tokenizer_config.json", "tokenizer.json", "vocab.json", "spiece.model"),
+    "scheduler": ("scheduler_config.json",),
+    "feature_extractor": ("preprocessor_config.json",),
+    "processor": ("preprocessor_config.json", "processor_config.json"),
+}
+
+
+class HubUnreachable(ShardtrainError):
+    """A file is not in the cache, and the Hub cannot say whether it exists."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,11 @@ class ModelLocation:
         """Return a pipeline's component. Early repositories keep all components at the top."""
         return replace(self, subfolder=name) if (self.folder / name).is_dir() else self
 
+    def holds(self, component: str) -> bool:
+        """Say whether the folder has the config of such a component."""
+        marks = next((names for word, names in _MARKS.items() if word in component), ("config.json",))
+        return any((self.folder / name).is_file() for name in marks)
+
     def pinned(self) -> "ModelLocation":
         """Return the same files under a name that holds from any directory, and after the repository moves on."""
         if self.is_local:
@@ -65,35 +82,48 @@ class ModelLocation:
         return None if self.is_local else self._download(name)
 
     def weight_files(self) -> WeightFiles:
-        """Find the weights, preferring safetensors to the old pickle format."""
-        variant = f".{self.variant}" if self.variant else ""
-        is_diffusers = "_class_name" in self.config()
-        for extension in ("safetensors", "bin"):
-            for stem in _WEIGHT_STEMS[:1] if is_diffusers else _WEIGHT_STEMS[1:]:
-                for name in (
-                    f"{stem}.{extension}.index{variant}.json",
-                    f"{stem}.{extension}{variant}.index.json",
-                ):
-                    if (index := self.folder / name).is_file():
-                        return WeightFiles(self._parts(index), index, f"{stem}.{extension}.index.json")
-                if single := self.file(f"{stem}{variant}.{extension}"):
-                    return WeightFiles([single], None, f"{stem}.{extension}")
-        if self.variant:
-            # As in diffusers, a pipeline may have a variant of only some of its components.
-            return replace(self, variant=None).weight_files()
+        """Find the weights, preferring safetensors to the old pickle format. The Hub is asked only once."""
+        return self._find_weights() if self.is_local else _hub_weights(self)
+
+    def _find_weights(self) -> WeightFiles:
+        outage = None
+        # As in diffusers, a pipeline may have a variant of only some of its components.
+        for variant in (f".{self.variant}", "") if self.variant else ("",):
+            for extension in ("safetensors", "bin"):
+                for stem in _WEIGHT_STEMS[:1] if "_class_name" in self.config() else _WEIGHT_STEMS[1:]:
+                    try:
+                        found = self._weights_named(stem, variant, extension)
+                    except HubUnreachable as error:
+                        outage = outage or error
+                        continue
+                    if found:
+                        if outage:
+                            log.warning(
+                                f"{self}: the Hub cannot be reached, so the cached {found.parts[0].name} is used"
+                            )
+                        return found
         present = ", ".join(sorted(path.name for path in self.folder.iterdir()))
-        raise ShardtrainError(
+        raise outage or ShardtrainError(
             f"{self}: no weights found among {present}. If they have a name like *.fp16.safetensors, "
             "pass --variant fp16."
         )
+
+    def _weights_named(self, stem: str, variant: str, extension: str) -> WeightFiles | None:
+        for name in (f"{stem}.{extension}.index{variant}.json", f"{stem}.{extension}{variant}.index.json"):
+            if (index := self.folder / name).is_file():
+                return WeightFiles(self._parts(index), index, f"{stem}.{extension}.index.json")
+        single = self.file(f"{stem}{variant}.{extension}")
+        return WeightFiles([single], None, f"{stem}.{extension}") if single else None
 
     def has_variant(self) -> bool:
         files = self.weight_files()
         return (files.index or files.parts[0]).name != files.plain_name
 
     def _parts(self, index: Path) -> list[Path]:
-        parts = []
-        for name in sorted(set(read_json(index).get("weight_map", {}).values())):
+        parts, files = [], read_json(index).get("weight_map")
+        if not (files and isinstance(files, dict)):
+            raise ShardtrainError(f"{index}: has no weight_map")
+        for name in sorted(set(map(str, files.values()))):
             part = self.file(name) if Path(name).name == name else None
             if part is None:
                 raise ShardtrainError(f"{index}: lists {name}, which is missing")
@@ -119,8 +149,14 @@ class ModelLocation:
             # With no network, what is not in the cache may well not exist. Otherwise a failure is a failure.
             if isinstance(error, LocalEntryNotFoundError) and is_offline_mode():
                 return None
-            raise ShardtrainError(f"{self}: could not download {name}: {_summary(error)}") from error
+            kind = HubUnreachable if isinstance(error, LocalEntryNotFoundError) else ShardtrainError
+            raise kind(f"{self}: could not download {name}: {_summary(error)}") from error
         return Path(path)
+
+
+@cache
+def _hub_weights(location: ModelLocation) -> WeightFiles:
+    return location._find_weights()
 
 
 @cache

@@ -1,6 +1,5 @@
 import errno
 import os
-import random
 import re
 import threading
 import time
@@ -11,12 +10,11 @@ import pytest
 
 from shardtrain.checkpoint import saver, storage
 from shardtrain.checkpoint.folder import checkpoints_in
-from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.cli import main
 from shardtrain.distributed.host import available_host_bytes
 from shardtrain.utils.files import atomic_replace_entries
 from tests.support.faults import before_calls, before_updates
-from tests.support.runs import assert_identical, column, metrics, refused, start, stored, stored_group, train
+from tests.support.runs import assert_identical, metrics, refused, start, stored, stored_group, train
 
 
 def steps_in(run):
@@ -135,44 +133,6 @@ def test_a_kill_while_the_result_is_replaced_never_leaves_a_mixture(tmp_path, mo
     publish("new")
     assert seen == [{"old"}]
     assert (tmp_path / "unet/weights").read_text() == "new"
-
-
-@pytest.mark.parametrize("kills", [4, pytest.param(50, marks=[pytest.mark.slow, pytest.mark.timeout(3000)])])
-def test_kills_at_random_moments_lose_nothing(job, tmp_path, kills):
-    settings = {
-        **job,
-        "max_train_steps": 3 * kills + 2,
-        "checkpointing_steps": 1,
-        "checkpoints_total_limit": 1,
-        "checkpoint_format": "diffusers",
-        "use_ema": True,
-        "resume_from_checkpoint": "latest",
-    }
-    unbroken, run = tmp_path / "unbroken", job["output_dir"]
-    train({**settings, "output_dir": unbroken, "checkpointing_steps": 1000}, timeout=900)
-    step_seconds = sorted(column(unbroken, "step_seconds"))[kills]
-
-    chance, newest, during_save = random.Random(0), 0, 0
-    for kill in range(kills):
-        leftovers = set(run.glob(".incomplete-*"))
-        with start(settings) as running:
-            # In turn: in a save, at any time around one, and during start-up or the first updates.
-            if kill % 4 < 3:
-                running.wait_until(lambda old=leftovers: any(p.is_dir() for p in set(run.glob(".incomplete-*")) - old))
-            time.sleep(chance.random() * step_seconds * (0, 1, 2, 6)[kill % 4])
-            newest = max([newest, *steps_in(run)])
-            victim = chance.choice(running.processes)
-            victim.kill()
-        during_save += bool(set(run.glob(".incomplete-*")) - leftovers)
-        assert max([0, *steps_in(run)]) >= newest
-        for path in checkpoints_in(run).values():
-            Checkpoint(path).verify(Checkpoint(path).manifest.files)
-    print(f"{during_save} of {kills} kills left a save unfinished; the run had reached step {newest}")
-    assert during_save
-    train(settings, timeout=900)
-    last = f"checkpoint-{settings['max_train_steps']}"
-    assert_identical(stored(run / last), stored(unbroken / last))
-    assert column(run, "loss") == column(unbroken, "loss")
 
 
 def test_the_staging_copy_is_allocated_in_the_background_before_the_first_save(job):

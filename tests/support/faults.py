@@ -67,3 +67,13 @@ def hooked_environment(folder, code):
         f"    folder = Path({str(folder)!r})\n" + "".join(f"    {line}\n" for line in code.splitlines())
     )
     return {"PYTHONPATH": f"{folder / 'hook'}:{Path(__file__).parents[2]}"}
+
+
+def fail_at(owner, name, call, error=None):
+    """Have the given call of `owner.name` raise. The first is 1."""
+
+    def fail(count, *arguments):
+        if count == call:
+            raise error or RuntimeError(f"a fault in {name}")
+
+    before_calls(owner, name, fail)

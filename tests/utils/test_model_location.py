@@ -3,11 +3,16 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.errors import LocalEntryNotFoundError
 
+from shardtrain import ShardtrainError
 from shardtrain.distributed.world import join
+from shardtrain.utils.model_location import ModelLocation
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, refused, stored, train
 
@@ -68,3 +73,24 @@ def test_what_one_run_downloads_is_enough_for_an_offline_run(data, tmp_path):
     train({**settings, "output_dir": tmp_path / "online"}, timeout=500)
     train({**settings, "output_dir": tmp_path / "offline"}, before=go_offline)
     assert_identical(stored(tmp_path / "offline/checkpoint-1"), stored(tmp_path / "online/checkpoint-1"))
+
+
+def test_an_outage_falls_back_to_cached_weights_and_the_hub_is_asked_once(base, tmp_path, monkeypatch):
+    asked = []
+
+    def unreachable(repository, name, **options):
+        asked.append(name)
+        raise LocalEntryNotFoundError("the connection was refused")
+
+    snapshot = cache_as_main(base("sd"), tmp_path, "3" * 40)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *given, **options: snapshot)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
+    location = ModelLocation("someone/tiny", "vae", variant="fp16", cache_dir=str(tmp_path))
+    assert location.weight_files().parts == [snapshot / "vae/diffusion_pytorch_model.safetensors"]
+    assert asked
+    asked.clear()
+    location.weight_files()
+    assert not asked
+    (snapshot / "unet/diffusion_pytorch_model.safetensors").unlink()
+    with pytest.raises(ShardtrainError, match=r"could not download.*connection was refused"):
+        replace(location, subfolder="unet").weight_files()

@@ -13,6 +13,7 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.world import World
 from shardtrain.families.base_model import BaseModel, open_base_model
 from shardtrain.methods.method import Blueprints
+from shardtrain.training.checkpointing.changes import continued_progress
 from shardtrain.training.checkpointing.stock_checkpoints import is_stock_checkpoint, read_stock_checkpoint, stock_step
 from shardtrain.training.models import state_of
 from shardtrain.training.progress import Progress
@@ -121,7 +122,12 @@ def _batch_advice(global_batch: int, batch: int, ranks: int) -> str:
 
 
 def continue_from(
-    point: ResumePoint | None, fresh: Progress, settings: Settings, blueprints: Blueprints, exports: list[Export]
+    point: ResumePoint | None,
+    fresh: Progress,
+    settings: Settings,
+    total_steps: int,
+    blueprints: Blueprints,
+    exports: list[Export],
 ) -> tuple[CheckpointTensors | None, Progress]:
     """Return the tensors and the progress to go on with. Refuse a checkpoint of another model."""
     if point is None:
@@ -134,8 +140,7 @@ def continue_from(
         return stored, replace(fresh, step=point.step, position=point.step * fresh.global_batch, loss_scale=loss_scale)
     state = state_of({name: blueprint.model for name, blueprint in blueprints.items()}, stored_names(exports))
     _check_fit(point.checkpoint, {name: tuple(tensor.shape) for name, tensor in state.items()})
-    _report_changes(point.checkpoint, settings, fresh.data_fingerprint)
-    progress = Progress.from_manifest(point.checkpoint.manifest.progress, fresh.data_fingerprint)
+    progress = continued_progress(point.checkpoint, fresh, settings, total_steps)
     return CheckpointTensors.of(point.checkpoint), progress
 
 
@@ -150,16 +155,3 @@ def _check_fit(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> No
             problems.append(f"{name} is {list(found)} there and {list(shape)} here")
     if problems:
         raise ShardtrainError(f"{checkpoint.path} is of another model: {first_few(problems, 3, '; ')}")
-
-
-def _report_changes(checkpoint: Checkpoint, settings: Settings, data_fingerprint: str) -> None:
-    before = checkpoint.manifest.run_config
-    changes = [
-        f"\n  {name}: {before[name]} -> {value}" for name, value in settings.items() if before.get(name, value) != value
-    ]
-    changed = f" Changed settings:{''.join(changes)}" if changes else ""
-    log.info(f"Resuming from {checkpoint.path}, at step {checkpoint.manifest.step}.{changed}")
-    if checkpoint.manifest.progress["data_fingerprint"] != data_fingerprint:
-        log.warning(
-            "the training data or its resolution has changed since this checkpoint, so the order of samples may differ"
-        )

@@ -1,12 +1,13 @@
 """This module decides when a run saves, and what its checkpoints say of it."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardtrain.checkpoint.folder import checkpoint_path, rotate
+from shardtrain.checkpoint.folder import checkpoint_path, checkpoints_in, remove_overwritten, rotate, set_aside
 from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.checkpoint.saver import Saver
 from shardtrain.config.parsing import Settings
@@ -16,7 +17,7 @@ from shardtrain.export.writer import write_all_components
 from shardtrain.methods.method import Method
 from shardtrain.training.checkpointing.resume import ResumePoint
 from shardtrain.training.state import TrainState
-from shardtrain.utils.files import remove
+from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.log import log
 
 
@@ -29,30 +30,26 @@ def manifest_template(
 
 
 class Checkpoints:
-    """Every rank must call each method.
-
-    `replaced` are the checkpoints of an overwritten run, which are removed after this one's first save.
-    """
+    """Every rank must call each method."""
 
     def __init__(
-        self,
-        config: TrainConfig,
-        template: Manifest,
-        total_steps: int,
-        resumed: ResumePoint | None,
-        replaced: list[Path],
-        world: World,
+        self, config: TrainConfig, template: Manifest, total_steps: int, resumed: ResumePoint | None, world: World
     ) -> None:
-        self._config, self._template, self._total_steps, self._world = config, template, total_steps, world
+        self._config, self._template, self.total_steps, self._world = config, template, total_steps, world
+        self._run = Path(config.output_dir)
         gather = write_all_components if config.checkpoint_format == "diffusers" else None
         self._saver = Saver(world, background=config.async_checkpointing, before_commit=gather)
-        self._replaced = list(replaced)
-        self._latest, self._saved_step = (resumed.path, resumed.step) if resumed else (Path(config.output_dir), 0)
+        self._resumed = resumed
+        # The last step whose save has begun, the last that is whole on disk, and the last known to give a finite loss.
+        self._begun_step = self._saved_step = resumed.step if resumed else 0
+        self._proven_step = -1
         self._saved_at = time.monotonic()
+        # Rotation spares the newest proven checkpoint, and so is due again once a later one has been proven.
+        self._owes_rotation = False
 
     def prepare(self, state: TrainState) -> None:
         """Get ready for background saves, if any will come. Call this once the optimizer has its state."""
-        config, step, last = self._config, state.progress.step, self._total_steps
+        config, step, last = self._config, state.progress.step, self.total_steps
         intervals = filter(None, (config.checkpointing_steps, config.milestone_steps))
         if config.checkpointing_minutes or any((last - 1) // steps > (step - 1) // steps for steps in intervals):
             self._saver.prepare(state.parts())
@@ -61,18 +58,23 @@ class Checkpoints:
         """Say whether this step is to be saved, and raise if a background save has failed."""
         self._saver.check()
         config = self._config
-        if step == self._total_steps or step % config.checkpointing_steps == 0 or self._is_milestone(step):
+        if step == self.total_steps or step % config.checkpointing_steps == 0 or self._is_milestone(step):
             return True
         minutes = config.checkpointing_minutes
         # The ranks' clocks differ, so one that sees the time pass decides for all.
         return minutes is not None and self._world.channel.any(time.monotonic() - self._saved_at >= 60 * minutes)
 
+    def note_proven(self, step: int) -> None:
+        """Learn that the weights of `step` give a finite loss."""
+        self._proven_step = step
+        if self._owes_rotation and step >= self._saved_step and not self._saver.is_saving:
+            self._rotate(self._saved_step)
+
     def save(self, state: TrainState, *, blocking: bool = False) -> None:
         """Save a checkpoint, unless this step is saved already."""
         step = state.progress.step
-        if step == self._saved_step:
+        if step == self._begun_step:
             return
-        path = checkpoint_path(Path(self._config.output_dir), step)
         manifest = replace(
             self._template,
             step=step,
@@ -81,14 +83,37 @@ class Checkpoints:
             milestone=self._is_milestone(step),
         )
         # With no training left to overlap, a staging copy would only take memory.
-        blocking = blocking or step == self._total_steps
-        self._saver.save(path, state.parts(), manifest, blocking=blocking, afterwards=partial(self._saved, path))
-        self._latest, self._saved_step, self._saved_at = path, step, time.monotonic()
+        blocking = blocking or step == self.total_steps
+        path, self._begun_step = checkpoint_path(self._run, step), step
+        self._saver.save(path, state.parts(), manifest, blocking=blocking, afterwards=partial(self._saved, step))
+        self._saved_at = time.monotonic()
+
+    def save_now(self, state: TrainState) -> None:
+        """Return with this step on disk, whatever has become of earlier saves."""
+        with suppress(ShardtrainError):
+            self._saver.release()
+        self._begun_step = self._world.channel.broadcast(self._saved_step)
+        self.save(state, blocking=True)
 
     def finish(self) -> Path:
-        """Wait for the last save, free its memory, and return the newest checkpoint."""
+        """Free the memory for saving, once the run has ended well, and return its last checkpoint."""
         self._saver.release()
-        return self._latest
+        self.note_proven(self.total_steps)
+        if self._resumed and self._resumed.step == self.total_steps:
+            return self._resumed.path
+        return checkpoint_path(self._run, self.total_steps)
+
+    def fall_back(self, proven_step: int) -> str:
+        """Set aside what was saved after training diverged, so that `latest` is sound. Return what to tell the user."""
+
+        def move() -> str:
+            moved = [str(set_aside(path)) for step, path in checkpoints_in(self._run).items() if step > proven_step]
+            sound = list(checkpoints_in(self._run).values())
+            start = f"continues from {sound[-1]}, which gave a finite loss" if sound else "starts afresh"
+            later = f" Later weights are in {first_few(moved[::-1], 2)}." if moved else ""
+            return f"--resume_from_checkpoint latest {start}.{later}"
+
+        return self._world.channel.on_main(move)
 
     def let_finish(self) -> None:
         """Give a background save time to end, on a rank that is about to die of something else."""
@@ -98,9 +123,19 @@ class Checkpoints:
     def _is_milestone(self, step: int) -> bool:
         return self._config.milestone_steps is not None and step % self._config.milestone_steps == 0
 
-    def _saved(self, path: Path) -> None:
-        log.info(f"Saved {path}")
-        while self._replaced:
-            remove(self._replaced.pop())
-        if limit := self._config.checkpoints_total_limit:
-            rotate(path.parent, limit)
+    def _saved(self, step: int) -> None:
+        """Only rank 0 calls this."""
+        self._saved_step = step
+        log.info(f"Saved {checkpoint_path(self._run, step)}")
+        self._rotate(step)
+
+    def _rotate(self, saved_step: int) -> None:
+        proven_step = self._proven_step
+        try:
+            if not self._resumed:
+                remove_overwritten(self._run)
+            if limit := self._config.checkpoints_total_limit:
+                rotate(self._run, limit, proven_step)
+        except OSError as error:
+            log.warning(f"an old checkpoint could not be removed: {error}")
+        self._owes_rotation = proven_step < saved_step

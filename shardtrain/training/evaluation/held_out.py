@@ -15,7 +15,7 @@ from shardtrain.methods.method import Method
 from shardtrain.training.evaluation.sampling import evaluating
 from shardtrain.training.state import TrainState
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
 from shardtrain.utils.seeds import derive_seed
 
 
@@ -46,11 +46,12 @@ def held_out_loss(state: TrainState, method: Method, visits: list[Visit], collat
         for name in models.names:
             stack.enter_context(evaluating(models.loaded[name]))
         # Sharded models need every rank in every pass, so one with no sample left repeats the last.
-        for first in range(0, len(visits), dims.data):
-            note_progress()
-            index = first + dims.data_index(world.rank)
-            loss = method.loss(
-                models.loaded, collate([visits[min(index, len(visits) - 1)]], 1), world.device
-            ).value.item()
+        rounds = range(dims.data_index(world.rank), len(visits) + -len(visits) % dims.data, dims.data)
+        bar = stack.enter_context(progress_bar("held-out loss", len(rounds), "sample", delay=PATIENCE_SECONDS))
+        for index in rounds:
+            with world.channel.together():
+                batch = collate([visits[min(index, len(visits) - 1)]], 1)
+            loss = method.loss(models.loaded, batch, world.device).value.item()
             total += loss if index < len(visits) else 0.0
+            bar.update()
     return sum(world.channel.gather(total)) / dims.context / len(visits)

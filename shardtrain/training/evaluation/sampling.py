@@ -1,7 +1,8 @@
 """The ranks share out the making of samples with the stock pipeline."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -17,9 +18,9 @@ from shardtrain.methods.method import Method
 from shardtrain.sharding.summon import summon_full_params
 from shardtrain.sharding.wrap import is_sharded, reshard
 from shardtrain.training.models import ModelSet
+from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write
-from shardtrain.utils.heartbeat import note_progress
-from shardtrain.utils.log import progress_bar
+from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
 
 
 class Request(NamedTuple):
@@ -68,36 +69,42 @@ class Sampler:
             stop.raise_if_agreed()
             return
 
-        def leave_if_stopping(module: nn.Module, arguments: Any) -> None:
-            note_progress()
+        bar, steps = progress_bar("making images", rounds, "image", delay=PATIENCE_SECONDS), count(1)
+
+        def before_each_step(module: nn.Module, arguments: Any) -> None:
+            bar.set_postfix_str(f"{next(steps)} denoising steps", refresh=False)
+            bar.update(0)
             if stop.agreed() if lockstep else stop.noticed():
                 raise Stopped
 
-        with ExitStack() as stack, progress_bar("making images", rounds, "image", delay=10) as bar:
+        # In lockstep, the others may be in a collective with a rank that fails, and it must not wait for them.
+        with nullcontext() if lockstep else world.channel.sharing_failure(), ExitStack() as stack, bar:
             # Compiling again, for other shapes and without gradients, would take longer than sampling.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self._family.sampling(pipeline, self._method.denoisers))
             first = getattr(pipeline, self._method.denoisers[0])
-            stack.enter_context(first.register_forward_pre_hook(leave_if_stopping, prepend=True))
-            try:
-                for request in mine:
-                    with atomic_write(request.path) as scratch:
-                        self._generate(pipeline, request, scratch)
+            stack.enter_context(first.register_forward_pre_hook(before_each_step, prepend=True))
+            unused = Path(stack.enter_context(TemporaryDirectory()), "unused") if rounds > len(mine) else Path()
+            with suppress(Stopped):  # It is raised again below, on all ranks.
+                for request in mine + [requests[0]._replace(path=unused)] * (rounds - len(mine)):
+                    self._generate(pipeline, request)
                     bar.update()
-                for _ in range(rounds - len(mine)):
-                    self._generate(pipeline, requests[0], Path(stack.enter_context(TemporaryDirectory()), "unused"))
-            except Stopped:
-                pass  # Raised again below, on all ranks.
+                    if lockstep:
+                        stop.raise_if_agreed()  # A rank that could not write its image says so here.
         stop.raise_if_agreed()
 
-    def _generate(self, pipeline: Any, request: Request, path: Path) -> None:
+    def _generate(self, pipeline: Any, request: Request) -> None:
         arguments = {**self._family.call_arguments(request.prompt, *request.size), **request.pictures}
         if request.steps:
             arguments["num_inference_steps"] = request.steps
         arguments["generator"] = torch.Generator().manual_seed(request.seed)
-        # SD3's ControlNet pipeline also draws from the global generator.
-        with seeded(request.seed, self._world.device):
-            self._family.write_sample(pipeline, arguments, path)
+        try:
+            request.path.parent.mkdir(parents=True, exist_ok=True)
+            # SD3's ControlNet pipeline also draws from the global generator.
+            with seeded(request.seed, self._world.device), atomic_write(request.path) as scratch:
+                self._family.write_sample(pipeline, arguments, scratch)
+        except OSError as error:
+            raise ShardtrainError(f"cannot write {request.path}: {error.strerror or error}") from error
 
 
 @contextmanager

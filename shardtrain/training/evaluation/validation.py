@@ -21,6 +21,8 @@ from shardtrain.training.output.folder import VALIDATION
 from shardtrain.training.progress import Duration
 from shardtrain.training.reporting.reporter import Reporter
 from shardtrain.training.state import TrainState
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import atomic_write
 from shardtrain.utils.seeds import derive_seed
 
 SHEET = "contact-sheet.png"
@@ -114,7 +116,6 @@ class Validator:
 
     def _requests(self, step: int) -> list[Request]:
         config, folder = self._config, self._folder(step)
-        folder.mkdir(parents=True, exist_ok=True)
         return [
             # The same seeds at every step, so that what changes between sheets is the model.
             Request(
@@ -137,8 +138,12 @@ class Validator:
                 (prompt or f"step {step}", [*pictures.values(), *islice(made, count)])
                 for prompt, pictures in self._cases
             ]
-            sheet = contact_sheet(rows)
-            sheet.save(self._folder(step) / SHEET)
+            sheet, path = contact_sheet(rows), self._folder(step) / SHEET
+            try:
+                with atomic_write(path) as scratch:
+                    sheet.save(scratch, "PNG")
+            except OSError as error:
+                raise ShardtrainError(f"cannot write {path}: {error.strerror or error}") from error
             self._reporter.log_image(step, sheet)
 
         self._world.channel.on_main(write)

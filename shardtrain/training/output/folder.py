@@ -1,25 +1,26 @@
 """This module claims a run's folder, clears it, and leaves the result in it."""
 
 import glob
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from shardtrain.checkpoint.folder import checkpoints_in, locked, set_aside
+from shardtrain.checkpoint.folder import OVERWRITTEN, SET_ASIDE, begin_overwriting, checkpoints_in, locked, set_aside
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.config.parsing import Settings, to_yaml
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.shared_folders import ranks_not_sharing
 from shardtrain.distributed.world import World
 from shardtrain.export.pipeline import write_pipeline
-from shardtrain.export.writer import ExportOptions, is_model_weights, write_export
+from shardtrain.export.writer import ExportOptions, is_model_weights, source_bytes, write_export
 from shardtrain.families.base_model import BaseModel
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.training.checkpointing.resume import ResumePoint
+from shardtrain.training.output.records import foreign_records
 from shardtrain.utils.errors import ShardtrainError, first_few
-from shardtrain.utils.files import atomic_replace_entries, atomic_write, remove, remove_scratch
-from shardtrain.utils.log import log
+from shardtrain.utils.files import atomic_replace_entries, remove, remove_scratch
+from shardtrain.utils.log import PATIENCE_SECONDS, log, progress_bar
 from shardtrain.utils.tensorfile import FLOAT_CODES
 
 _RESULT_PATTERNS = ("config.json", "model_index.json", "*.safetensors", "*.bin")
@@ -31,6 +32,9 @@ _SOURCES = (
     "tokenizer_name",
 )
 VALIDATION = "validation"
+_VALIDATION_FILE = re.compile(r"contact-sheet\.png|prompt-[0-9]+-image-[0-9]+\.\w+|\.incomplete-\w+")
+# A request to stop is an empty file, or a word.
+_STOP_FILE_BYTES = 64
 
 
 @contextmanager
@@ -49,7 +53,11 @@ def claimed(run: Path, world: World) -> Iterator[None]:
 
 
 def _continues_here(run: Path, resumed: ResumePoint | None) -> bool:
-    return resumed is not None and resumed.path.resolve().is_relative_to(run.resolve())
+    """A checkpoint that is a link to another disk is still this run's."""
+    if resumed is None:
+        return False
+    is_linked_here = any(path.resolve() == resumed.path.resolve() for path in checkpoints_in(run).values())
+    return is_linked_here or resumed.path.resolve().is_relative_to(run.resolve())
 
 
 def check_nothing_is_lost(config: TrainConfig, base: BaseModel, resumed: ResumePoint | None) -> None:
@@ -60,7 +68,7 @@ def check_nothing_is_lost(config: TrainConfig, base: BaseModel, resumed: ResumeP
             raise ShardtrainError(
                 f"--{name} is in --output_dir {run}, where the result would replace it: choose another"
             )
-        for checkpoint in checkpoints_in(run).values():
+        for checkpoint in (*checkpoints_in(run).values(), run / OVERWRITTEN):
             if source.is_relative_to(checkpoint.resolve()):
                 raise ShardtrainError(
                     f"--{name} is inside {checkpoint}, which this run may remove: choose another --output_dir"
@@ -69,50 +77,80 @@ def check_nothing_is_lost(config: TrainConfig, base: BaseModel, resumed: ResumeP
         *_RESULT_PATTERNS,
         *(map(glob.escape, base.folders()) if METHODS[config.method].leaves_pipeline else ()),
     ]
-    earlier = [
-        *checkpoints_in(run).values(),
-        *(path for pattern in patterns for path in run.glob(pattern)),
-    ]
-    if earlier and not (config.overwrite_output_dir or _continues_here(run, resumed)):
+    checkpoints = list(checkpoints_in(run).values())
+    earlier = [*checkpoints, *(path for pattern in patterns for path in run.glob(pattern))]
+    # The user has already said that the earlier run may go, to a start that ended before its first save.
+    is_overwriting = config.resume_from_checkpoint == "latest" and not checkpoints and (run / OVERWRITTEN).is_dir()
+    if earlier and not (config.overwrite_output_dir or is_overwriting or _continues_here(run, resumed)):
+        aside = [*checkpoints_in(run / SET_ASIDE).values(), *checkpoints_in(run / OVERWRITTEN).values()]
+        if checkpoints or aside:
+            way = f"Continue it with --resume_from_checkpoint {'latest' if checkpoints else aside[-1]}, replace it"
+        else:
+            way = "It has no checkpoint to continue from. Replace it"
         raise ShardtrainError(
-            f"{run} holds an earlier run ({first_few([path.name for path in earlier], 3)}). Continue it with "
-            "--resume_from_checkpoint latest, replace it with --overwrite_output_dir, or choose another --output_dir."
+            f"{run} holds an earlier run ({first_few([path.name for path in earlier], 3)}). "
+            f"{way} with --overwrite_output_dir, or choose another --output_dir."
         )
 
 
-def clear_the_way(run: Path, settings: Settings, resumed: ResumePoint | None) -> list[Path]:
-    """Return the checkpoints of an overwritten run, set aside until this one has saved one of its own."""
-    replaced = []
+def check_paths(config: TrainConfig) -> None:
+    """Refuse paths that would fail later, or that would cost the user a file."""
+    stop, logs = config.stop_path, Path(config.output_dir, config.logging_dir)
+    if stop.is_dir() or (config.stop_file and stop.is_file() and stop.stat().st_size > _STOP_FILE_BYTES):
+        raise ShardtrainError(f"--stop_file: {stop} is in use for something else. A run deletes it when it stops.")
+    folders = {"--output_dir": Path(config.output_dir, VALIDATION), "--class_data_dir": config.class_data_dir}
+    folders["--logging_dir"] = logs if set(config.report_to) - {"none"} else None
+    for flag, folder in folders.items():
+        if file := folder and next(filter(Path.is_file, (Path(folder), *Path(folder).parents)), None):
+            raise ShardtrainError(f"{flag}: {file} is a file, and the run needs a folder of that name")
+
+
+def clear_the_way(config: TrainConfig, resumed: ResumePoint | None) -> None:
+    """Move what this run does not continue out of its way. Only what a run wrote is ever removed."""
+    run = Path(config.output_dir)
+    if (run / SET_ASIDE).is_dir() and any((run / SET_ASIDE).iterdir()):
+        log.info(f"{run / SET_ASIDE} holds what earlier starts have set aside. Delete it when you no longer need it.")
+    for path in foreign_records(run):
+        log.warning(f"moved {path}, which is not as shardtrain wrote it, to {set_aside(path)}")
     if resumed and _continues_here(run, resumed):
         for step, path in checkpoints_in(run).items():
             # Left in place, these would win over this run's checkpoints in `latest` and in rotation.
             if step >= resumed.step and path.resolve() != resumed.path.resolve():
                 log.warning(f"moved {path}, which this run does not continue, to {set_aside(path)}")
-    else:
-        replaced = [set_aside(path) for path in checkpoints_in(run).values()]
-        for path in list((run / VALIDATION).glob("step-*")):
-            remove(path)
-    with atomic_write(run / "run.yaml") as scratch:
-        scratch.write_text(to_yaml(settings), encoding="utf-8")
-    return replaced
+        return
+    if config.overwrite_output_dir:
+        begin_overwriting(run)
+    for folder in (run / VALIDATION).glob("step-*"):
+        if re.fullmatch(r"step-[0-9]+", folder.name) and folder.is_dir() and not folder.is_symlink():
+            for path in folder.iterdir():
+                if _VALIDATION_FILE.fullmatch(path.name):
+                    remove(path)
+            if not any(folder.iterdir()):
+                folder.rmdir()
 
 
 def write_result(config: TrainConfig, method: Method, last: Path) -> list[Path]:
     """Gather the last checkpoint into the run's folder, laid out as diffusers' scripts leave theirs."""
-    options = ExportOptions(FLOAT_CODES[config.save_weight_dtype])
     checkpoint, run = Checkpoint(last), Path(config.output_dir)
     manifest, ema = checkpoint.manifest, config.use_ema and checkpoint.manifest.ema is not None
     # Another method's result in this folder is left whole.
     replaces_model = not method.leaves_pipeline and any(export.config for export in manifest.exports)
+    total = source_bytes(manifest.exports, checkpoint.weights(ema))
     try:
-        with atomic_replace_entries(run, lambda old: replaces_model and is_model_weights(old)) as scratch:
-            if method.leaves_pipeline and manifest.pipeline:
-                write_pipeline(checkpoint, manifest.pipeline, scratch, ema=ema, options=options)
+        with (
+            atomic_replace_entries(run, lambda old: replaces_model and is_model_weights(old)) as scratch,
+            progress_bar("writing the result", total, "B", delay=PATIENCE_SECONDS) as bar,
+        ):
+            options = ExportOptions(FLOAT_CODES[config.save_weight_dtype], on_progress=bar.update)
+            if method.leaves_pipeline:
+                # Not the checkpoint's own recipe, since the base model may have moved after that was written.
+                write_pipeline(checkpoint, method.pipeline_recipe(manifest.exports), scratch, ema=ema, options=options)
+                method.family.base.check_unchanged()
             else:
                 for export in manifest.exports:
                     write_export(export, checkpoint.weights(ema), scratch, options)
             return [run / path.relative_to(scratch) for path in sorted(scratch.rglob("*")) if path.is_file()]
-    except OSError as error:
+    except (OSError, ShardtrainError) as error:
         raise ShardtrainError(
             f"could not write the result: {error}. `shardtrain gather {last}` makes it later."
         ) from error

@@ -35,11 +35,12 @@ def usage(config: TrainConfig, method: Method, result: str) -> str:
 
 
 def write_model_card(
-    config: TrainConfig, method: Method, facts: dict[str, int], sheet: Path | None, repository: str | None
+    config: TrainConfig, method: Method, facts: dict[str, object], sheet: Path | None, repository: str | None
 ) -> list[Path]:
     """Write the card, and return its files. A README that the user has made their own is left as it is."""
     run = Path(config.output_dir)
-    if (run / CARD).exists() and _MARK not in (run / CARD).read_text(encoding="utf-8", errors="replace"):
+    earlier = (run / CARD).read_text(encoding="utf-8", errors="replace") if (run / CARD).exists() else None
+    if earlier is not None and _MARK not in earlier:
         return [run / CARD]
     base = config.pretrained_model_name_or_path
     task = "text-to-image" if method.family.tokenizers else "unconditional-image-generation"
@@ -55,13 +56,18 @@ def write_model_card(
         f"## Usage\n\n{_fenced(usage(config, method, repository or str(run)), 'python')}",
         f"## Training\n\n{_fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).strip(), 'yaml')}",
     ]
-    (run / SAMPLES).unlink(missing_ok=True)
+    if f"]({SAMPLES})" in (earlier or ""):
+        (run / SAMPLES).unlink(missing_ok=True)
+    # Any other file of that name is the user's.
+    if sheet and not (run / SAMPLES).exists():
+        with atomic_write(run / SAMPLES) as scratch:
+            shutil.copyfile(sheet, scratch)
+        sheet = run / SAMPLES
     if sheet:
-        shutil.copyfile(sheet, run / SAMPLES)
-        sections.insert(3, f"![Validation images after the last update]({SAMPLES})")
+        sections.insert(3, f"![Validation images after the last update]({sheet.relative_to(run).as_posix()})")
     with atomic_write(run / CARD) as scratch:
         scratch.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    return [run / CARD, *([run / SAMPLES] if sheet else [])]
+    return [run / CARD, *([sheet] if sheet else [])]
 
 
 def _fenced(text: str, language: str) -> str:

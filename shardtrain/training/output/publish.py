@@ -8,6 +8,7 @@ from shardtrain.methods.method import Method
 from shardtrain.training.output.hub_upload import upload
 from shardtrain.training.output.model_card import usage, write_model_card
 from shardtrain.training.progress import Progress
+from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
 
@@ -21,10 +22,23 @@ def publish(
     repository: str | None,
 ) -> None:
     """Write the model card, and upload it with the result's `files`. `sheet` shows the last validation."""
-    facts = {"updates": progress.step, "global_batch": progress.global_batch, "seed": seed}
-    described = write_model_card(config, method, facts, sheet, repository)
+    facts: dict[str, object] = {"updates": progress.step, "global_batch": progress.global_batch, "seed": seed}
+    if progress.skipped_steps:
+        facts["skipped_updates"] = progress.skipped_steps
+    if progress.history:
+        # Only the names, since a card is published and the values may be local paths.
+        facts["changed_after_update"] = {entry["step"]: list(entry["settings"]) for entry in progress.history}
+    try:
+        described = write_model_card(config, method, facts, sheet, repository)
+    except OSError as error:
+        raise ShardtrainError(
+            f"the result is in {config.output_dir}, but its model card could not be written: {error}. "
+            "Run again with --resume_from_checkpoint latest to retry."
+        ) from error
     if repository:
         upload(config, repository, files + described)
         log.info(f"Uploaded to {repository}.")
     run = str(Path(config.output_dir))
+    if progress.skipped_steps:
+        log.warning(f"{progress.skipped_steps:,} of the {progress.step:,} updates were skipped, as not finite")
     log.info(f"Finished. The result is in {run}, and loads with:\n\n{indent(usage(config, method, run), '    ')}\n")

@@ -1,9 +1,9 @@
-"""Rank 0 writes the progress bar, metrics.jsonl and the trackers."""
+"""Rank 0 writes the progress bar, metrics.jsonl and the trackers. Trouble with any of them never ends a run."""
 
 import json
 import math
-import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from PIL import Image
@@ -12,13 +12,12 @@ from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import peak_memory_bytes
 from shardtrain.distributed.world import World
+from shardtrain.training.output.records import METRICS, forget_metrics_after
 from shardtrain.training.progress import Progress
 from shardtrain.training.reporting.speed import profiling
 from shardtrain.training.reporting.trackers import Trackers
-from shardtrain.utils.files import atomic_write
-from shardtrain.utils.log import progress_bar
-
-METRICS = "metrics.jsonl"
+from shardtrain.utils.files import sync
+from shardtrain.utils.log import log, progress_bar
 
 
 class Reporter:
@@ -38,13 +37,13 @@ class Reporter:
         self._stack = ExitStack()
         if not self._active:
             return
-        path, start = Path(config.output_dir, METRICS), progress.step
-        _forget_after(path, start)
-        self._file = self._stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
-        self._trackers = Trackers(config, settings, start)
+        self._path, self._has_warned = Path(config.output_dir, METRICS), False
+        with self._writing_metrics():
+            forget_metrics_after(self._path, progress.step)
+        self._trackers = Trackers(config, settings, progress.step)
         self._stack.callback(self._trackers.close)
         self._profiler_step = self._stack.enter_context(profiling(config))
-        self._bar = self._stack.enter_context(progress_bar("training", total_steps, "step", initial=start))
+        self._bar = self._stack.enter_context(progress_bar("training", total_steps, "step", initial=progress.step))
 
     def log(self, metrics: dict[str, float], seconds: float, data_wait_seconds: float) -> None:
         """Report the update that has just finished."""
@@ -61,7 +60,8 @@ class Reporter:
             metrics["model_flops_utilization"] = self._ideal_seconds / seconds
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         # JSON has no NaN, so a skipped update shows as null.
-        self._file.write(json.dumps({"step": step, **dict.fromkeys(metrics), **finite}) + "\n")
+        with self._writing_metrics(), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **dict.fromkeys(metrics), **finite}) + "\n")
         self._trackers.log(step, finite)
         self._profiler_step()
         self._bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
@@ -75,20 +75,19 @@ class Reporter:
     def sync(self) -> None:
         """Flush the metrics before a save, so that no checkpoint is ahead of them on disk."""
         if self._active:
-            os.fsync(self._file.fileno())
+            with self._writing_metrics(), suppress(FileNotFoundError):
+                sync(self._path)
 
     def close(self) -> None:
         self._stack.close()
 
-
-def _forget_after(path: Path, step: int) -> None:
-    """The updates after the checkpoint are about to be made, and logged, again."""
-    if not path.exists():
-        return
-    with atomic_write(path) as scratch, path.open("rb") as old, scratch.open("wb") as new:
-        for line in old:
-            try:
-                if line.endswith(b"\n") and json.loads(line)["step"] <= step:
-                    new.write(line)
-            except (ValueError, KeyError, TypeError):
-                continue  # Cut short by a kill.
+    @contextmanager
+    def _writing_metrics(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                log.warning(
+                    f"cannot write {self._path} ({error.strerror}). Training goes on, but rows will be missing."
+                )
+            self._has_warned = True

@@ -36,8 +36,11 @@ def profiling(config: TrainConfig) -> Iterator[Callable[[], None]]:
     path = Path(config.output_dir, "profile.json")
 
     def write(finished: profiler.profile) -> None:
-        finished.export_chrome_trace(str(path))
-        log.info(f"Wrote {path}, which Perfetto opens.")
+        try:
+            finished.export_chrome_trace(str(path))
+            log.info(f"Wrote {path}, which Perfetto opens.")
+        except (OSError, RuntimeError) as error:
+            log.warning(f"cannot write {path}: {error}")
 
     with profiler.profile(
         schedule=profiler.schedule(wait=1, warmup=1, active=2, repeat=1), on_trace_ready=write

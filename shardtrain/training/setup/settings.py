@@ -15,6 +15,7 @@ from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
 
 _BATCH_SETTINGS = ("train_batch_size", "gradient_accumulation_steps")
 
@@ -41,11 +42,14 @@ def resolve_config(given: Settings, family: type[Family] | None) -> TrainConfig:
     defaults = {name: value for part in (method, family, support) if part for name, value in part.defaults.items()}
     values = overridden(defaults, _in_plain_terms(given)) | {"method": method.name, "optimizer": optimizer.name}
     for name, owner in sorted(foreign_settings(family, method.name, optimizer.name).items()):
+        problem = f"--{name} is for {owner}, and this run is {f'{family.name} ' if family else ''}{method.name}"
         if name in given and given[name] != OPTIONS[name].field.default:
-            this = f"{family.name} {method.name}" if family else method.name
-            raise ShardtrainError(f"--{name} is for {owner}, and this run is {this}")
+            raise ShardtrainError(problem)
+        if given.get(name):
+            log.warning(f"{problem}, so it has no effect")
     groups = [group for part in (family, support, method, optimizer) if part for group in part.settings_groups]
-    config = group_from(TrainConfig, values | {"groups": tuple(group_from(group, values) for group in groups)})
+    filled: tuple[object, ...] = tuple(group_from(group, values) for group in groups)
+    config = group_from(TrainConfig, values | {"groups": filled, "given": frozenset(given)})
     check_consistency(config)
     if "caption_column" in given and config.instance_prompt is not None and not config.instance_data_dir:
         # As in diffusers' DreamBooth scripts, which demand the prompt even when the data has captions.

@@ -7,7 +7,7 @@ import torch
 
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.config.batch_size import BatchSplit, batch_splits
-from shardtrain.config.checks import idle_settings
+from shardtrain.config.idle import idle_notes
 from shardtrain.config.parsing import Settings, recorded_settings
 from shardtrain.config.schema import DataSource, ModelSource, TrainConfig, group_from
 from shardtrain.data.dataset import Dataset, load_dataset
@@ -23,7 +23,7 @@ from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.policies import require_classes
 from shardtrain.training.checkpointing import resume
 from shardtrain.training.evaluation.held_out import hold_out
-from shardtrain.training.output.folder import check_nothing_is_lost
+from shardtrain.training.output.folder import check_nothing_is_lost, check_paths
 from shardtrain.training.progress import Duration
 from shardtrain.training.reporting import trackers
 from shardtrain.training.setup.settings import family_of, foreign_settings, resolve_config
@@ -62,13 +62,14 @@ def resolve_settings(given: Settings, world: World) -> tuple[TrainConfig, BaseMo
     source_name(group_from(DataSource, given))
     base = world.node_by_node(lambda: find_base_model(group_from(ModelSource, given)))
     config = resolve_config(given, family_of(base))
-    for note in idle_settings(config):
+    for note in idle_notes(config):
         log.warning(note)
     with world.channel.together():
         if config.sharding_strategy != "auto":
             world.dims(config.sharding_strategy, config.shard_group_size)
         OPTIMIZERS[config.optimizer].check_installed(config)
         if world.is_main:
+            check_paths(config)
             trackers.check_installed(config)
     return config, base
 
@@ -119,11 +120,16 @@ def load_data(config: TrainConfig, method: Method, start: Start, pool: RankPool,
     fingerprint = dataset.fingerprint()
     if len(set(world.channel.gather(fingerprint))) > 1:
         raise ShardtrainError("the training data is not the same on all nodes")
-    duration = Duration.of(config, len(dataset) * method.passes_per_epoch, start.global_batch)
+    duration = Duration.of(config, len(dataset) * config.repeats, start.global_batch)
     # A finished run's result is gathered again from its checkpoint, but only from one of ours.
     if (resumed := start.resumed) and resumed.step + (resumed.checkpoint is None) > duration.total_steps:
         raise ShardtrainError(
             f"{resumed.path} leaves nothing to do in {duration.total_steps} steps: raise --max_train_steps"
+        )
+    if config.lr_scheduler != "constant" and config.lr_warmup_steps >= duration.total_steps:
+        log.warning(
+            f"--lr_warmup_steps {config.lr_warmup_steps} is no less than the run's {duration.total_steps} updates, "
+            "so the learning rate never reaches --learning_rate"
         )
     return Data(dataset, held_out, fingerprint, duration)
 

@@ -1,19 +1,14 @@
 """What a run leaves around its result: trackers, the held-out loss, the model card and the Hub."""
 
-import base64
-import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support.hub import TOKEN
 from tests.support.pairs import validation_settings
 from tests.support.runs import column, metrics, refused, start, train
-
-TOKEN = "hf_thisIsNotARealToken"
 
 
 def test_the_real_clients_get_the_metrics_and_the_images_offline(job, data, tmp_path):
@@ -74,46 +69,6 @@ def test_the_model_card_keeps_users_text_as_text_and_its_snippet_runs(job, data)
     (job["output_dir"] / "README.md").write_text("mine")
     train({**job, "resume_from_checkpoint": "latest"}, ranks=1)
     assert (job["output_dir"] / "README.md").read_text() == "mine"
-
-
-@pytest.fixture
-def hub():
-    """A stand-in for the Hub that keeps what is committed to it."""
-    files = {}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body, status, answer = self.rfile.read(int(self.headers["Content-Length"])), 200, {}
-            if self.headers["Authorization"] != f"Bearer {TOKEN}":
-                status, answer = 401, {"error": f"Invalid credentials: {self.headers['Authorization']}"}
-            elif self.path == "/api/repos/create":
-                answer = {"url": f"{endpoint}/someone/{json.loads(body)['name']}"}
-            elif "/preupload/" in self.path:
-                listed = json.loads(body)["files"]
-                answer = {
-                    "files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in listed]
-                }
-            elif "/commit/" in self.path:
-                lines = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-                files.update({line["path"]: base64.b64decode(line["content"]) for line in lines})
-                answer = {"commitUrl": f"{endpoint}/someone/out/commit/1", "commitOid": "1"}
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
-
-        def log_message(self, *arguments):
-            pass
-
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-
-    def use_stand_in(rank):
-        constants.ENDPOINT = endpoint
-
-    yield use_stand_in, files
-    server.shutdown()
 
 
 def test_push_to_hub_uploads_the_result_and_no_checkpoint_or_token(job, data, hub):

@@ -1,0 +1,92 @@
+"""This module finds, before any model loads, where the configs, the data and the flags disagree."""
+
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from shardtrain import __version__
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.images import Size
+from shardtrain.data.scan import digest
+from shardtrain.methods.method import Blueprints, Method
+from shardtrain.planning.tracing import Tracer
+from shardtrain.training.evaluation.cases import Case
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import cache_folder
+from shardtrain.utils.log import log
+
+
+def check_model(
+    method: Method, blueprints: Blueprints, config: TrainConfig, buckets: list[Size], cases: list[Case]
+) -> None:
+    family = method.family
+    for name in family.encoder_models:
+        if tokenizer := family.tokenizers.get(name.replace("text_encoder", "tokenizer")):
+            _check_tokenizer(name, tokenizer, blueprints[name].model, family.base.root)
+    if cases or config.with_prior_preservation:
+        family.check_sampling(config.validation_inference_steps if cases else None)
+    # A limit on the size shows at the widest or at the tallest.
+    sizes = [*buckets, *(picture.size for case in cases for picture in case.pictures.values())]
+    for size in sorted({max(sizes), max(sizes, key=lambda size: size[::-1])}):
+        _check_pass(method, blueprints, config, size)
+
+
+def _check_tokenizer(name: str, tokenizer: Any, encoder: Any, root: object) -> None:
+    """A trace has no values, and so misses an index that is out of range."""
+    learned = sum(len(p) for key, p in encoder.named_parameters() if key.endswith("new_rows"))
+    if (tokens := len(tokenizer) - learned) > encoder.config.vocab_size:
+        log.warning(
+            f"{root}: the tokenizer of {name} has {tokens:,} tokens, and the model only {encoder.config.vocab_size:,}. "
+            "A caption with one of the last will fail."
+        )
+    positions = getattr(encoder.config, "max_position_embeddings", None)
+    if positions and tokenizer.model_max_length > positions:
+        raise ShardtrainError(
+            f"{root}: the tokenizer of {name} pads to {tokenizer.model_max_length:.3g} tokens, and the model has "
+            f"{positions} positions. Set model_max_length in its tokenizer_config.json."
+        )
+
+
+def _check_pass(method: Method, blueprints: Blueprints, config: TrainConfig, size: Size) -> None:
+    """Trace one forward pass. That takes seconds, so the shapes that have passed are remembered."""
+    models = {name: blueprint.model for name, blueprint in blueprints.items()}
+    shapes = (
+        (__version__, diffusers.__version__, transformers.__version__, method.family.name, method.name, size),
+        [encoder.options for encoder in method.family.encoders.values()],
+        [tokenizer.model_max_length for tokenizer in method.family.tokenizers.values()],
+        [(_config_of(model), [tensor.shape for tensor in model.parameters()]) for model in models.values()],
+    )
+    passed = cache_folder("traces") / digest(repr(shapes))
+    if passed.exists():
+        return
+    try:
+        Tracer(method, blueprints, config).forward_pass(size)
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
+        raise ShardtrainError(
+            f"{method.family.base.root or config.model_config_name_or_path} cannot train at {size[0]}x{size[1]} with "
+            f"these settings. {_place(error, models)}: {' '.join(str(error).split())[:400]}"
+        ) from error
+    with suppress(OSError):
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+
+
+def _config_of(model: Any) -> list[str]:
+    values = model.config if isinstance(model.config, Mapping) else model.config.to_dict()
+    return sorted(f"{key}={value}" for key, value in values.items() if not key.startswith("_"))
+
+
+def _place(error: Exception, models: dict[str, Any]) -> str:
+    """Name the model, and the layer in it, that the error came from."""
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [caller for caller in callers if isinstance(caller, torch.nn.Module)]
+    if not modules:
+        return "Its parts do not fit together"
+    component = next((name for name, model in models.items() if type(model) is type(modules[0])), "model")
+    layer = next((name for name, module in modules[0].named_modules() if module is modules[-1]), "")
+    return f"Its {component} fails{f' in {layer}' if layer else ''}"
