@@ -107,11 +107,16 @@ class Checkpoints:
         """Set aside what was saved after training diverged, so that `latest` is sound. Return what to tell the user."""
 
         def move() -> str:
-            moved = [str(set_aside(path)) for step, path in checkpoints_in(self._run).items() if step > proven_step]
-            sound = list(checkpoints_in(self._run).values())
-            start = f"continues from {sound[-1]}, which gave a finite loss" if sound else "starts afresh"
-            later = f" Later weights are in {first_few(moved[::-1], 2)}." if moved else ""
-            return f"--resume_from_checkpoint latest {start}.{later}"
+            found = checkpoints_in(self._run)
+            kept = max((step for step in found if step <= proven_step), default=0)
+            way = f"continues from {found[kept]}, which gave a finite loss" if kept else "starts afresh"
+            if not kept and self._resumed and self._resumed.step in found:
+                # It may have been sound under the settings that it was trained with, and nothing older is left.
+                kept = self._resumed.step
+                way = f"tries {found[kept]} again, and --overwrite_output_dir without it starts afresh"
+            moved = [str(set_aside(path)) for step, path in reversed(found.items()) if step > kept]
+            later = f" Later weights are in {first_few(moved, 2)}." if moved else ""
+            return f"--resume_from_checkpoint latest {way}.{later}"
 
         return self._world.channel.on_main(move)
 

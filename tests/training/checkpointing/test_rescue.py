@@ -134,6 +134,10 @@ def test_a_diverged_run_keeps_its_last_sound_checkpoint_and_goes_on_from_there(j
     train({**settings, "max_train_steps": 4, "learning_rate": 1e-4, "resume_from_checkpoint": "latest"}, 1)
     assert steps_in(run) == [4]
     assert column(run, "lr") == [1e-2, 1e-2, 1e-4, 1e-4]
+    # Settings that spoil a sound checkpoint do not send the run back to its start.
+    again = {**settings, "max_train_steps": 5, "resume_from_checkpoint": "latest"}
+    assert f"tries {run / 'checkpoint-4'} again" in refused(again, before=diverge)
+    assert steps_in(run) == [4]
 
 
 def test_an_fp16_run_that_only_overflowed_has_not_trained(job):
