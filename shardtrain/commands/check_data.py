@@ -11,16 +11,19 @@ from shardtrain.data.dataset import Dataset, load_dataset
 from shardtrain.data.fields import Fields, caption_field, image_field, picture_fields, text_fields
 from shardtrain.data.images import to_image
 from shardtrain.data.items import BadSamples
+from shardtrain.data.repeats import without_copies
 from shardtrain.data.sheet import contact_sheet
 from shardtrain.data.stream import SampleStream
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import join
 from shardtrain.families.base_model import find_base_model
+from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
+from shardtrain.training.setup.long_captions import warn_of_long_captions
 from shardtrain.training.setup.settings import family_of, make_method, resolve_config
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.log import show_messages
+from shardtrain.utils.log import log, show_messages
 
 _SAMPLES_SHOWN = 16
 _IMAGES_ACROSS = 4
@@ -30,10 +33,15 @@ def check_data(given: Settings, sheet: Path) -> None:
     """Check the data, and draw a sheet of samples. With a base model, the defaults are those of its family."""
     world = join(given.get("timeout_seconds", TrainConfig.timeout_seconds))
     show_messages(world.is_main)
-    config, fields = _config_and_fields(given)
+    config, fields, method = _resolve(given)
     with StopRequest(world.channel, config.stop_path) as stop:
+        pool = RankPool(world, stop)
         try:
-            dataset = load_dataset(config, fields, config.seed or 0, RankPool(world, stop), skip_bad=True)
+            dataset = load_dataset(config, fields, config.seed or 0, pool, skip_bad=True)
+            if method:
+                warn_of_long_captions(config, method, dataset, pool)
+            else:
+                log.info("The lengths of captions are not checked without --pretrained_model_name_or_path.")
         except BadSamples as error:
             raise BadSamples(error.problems, limit=len(error.problems)) from None
         except Stopped:
@@ -43,22 +51,27 @@ def check_data(given: Settings, sheet: Path) -> None:
         raise BadSamples(dataset.skipped, limit=len(dataset.skipped))
 
 
-def _config_and_fields(given: Settings) -> tuple[TrainConfig, Fields]:
+def _resolve(given: Settings) -> tuple[TrainConfig, Fields, Method | None]:
     source = group_from(ModelSource, given)
     if source.pretrained_model_name_or_path or source.model_config_name_or_path:
         base = find_base_model(source, with_weights=False)
         config = resolve_config(given, family_of(base))
-        return config, make_method(config, base, seed=0).fields
+        method = make_method(config, base, seed=0)
+        return config, method.fields, method
     config = resolve_config(given, None)
-    return config, METHODS[config.method].data_fields((image_field(config), caption_field(config)), config, None)
+    fields = METHODS[config.method].data_fields((image_field(config), caption_field(config)), config, None)
+    return config, fields, None
 
 
 def _report(dataset: Dataset, fields: Fields, config: TrainConfig, sheet: Path) -> None:
-    count = len(dataset) + len(dataset.skipped)
-    print(f"{len(dataset):,} of {count:,} samples are usable:")
-    for (width, height), items in dataset.buckets.items():
+    usable = dataset.distinct_count()
+    print(f"{usable:,} of {usable + len(dataset.skipped):,} samples are usable:")
+    for (width, height), with_copies in dataset.buckets.items():
+        items = list(without_copies(with_copies))
         small = sum(item.image.facts.size[0] < width or item.image.facts.size[1] < height for item in items)
         print(f"  {len(items):,} at {width}x{height}" + (f", {small:,} of them enlarged" if small else ""))
+    if usable < len(dataset):
+        print(f"With repeats, an epoch has {len(dataset):,}.")
     if dataset.skipped and config.skip_bad_samples:
         print("Skipped:\n  " + "\n  ".join(dataset.skipped))
     try:

@@ -69,6 +69,9 @@ class TrainConfig(DataSource, ModelSource):
         None, "The code page of metadata and caption files that are not Unicode, such as cp1251."
     )
     max_train_samples: int | None = setting(None, "Use only this many samples, chosen by the seed.", at_least=1)
+    folder_repeats: bool = setting(
+        False, "Count each image in a folder named N_name N times in an epoch, as kohya does. N is at most 1,000."
+    )
     skip_bad_samples: bool = setting(
         False, "Leave out missing, unreadable and mismatched samples, instead of stopping."
     )

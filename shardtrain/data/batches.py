@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from shardtrain.data.encodings import Encoding, EncodingStore, encoding_key
 from shardtrain.data.fields import Fields
-from shardtrain.data.images import decode, framed
+from shardtrain.data.images import decode_source, framed
 from shardtrain.data.samples import BadPicture
+from shardtrain.data.scan import read_as_scanned
 from shardtrain.data.stream import Crop, SampleStream, Visit
 from shardtrain.distributed.device import use_in_this_thread, uses_pinned_memory
 from shardtrain.distributed.dims import ParallelDims
@@ -37,11 +38,15 @@ def load_value(value: Crop | str, interpolation: str) -> Any:
     """Decode a crop into pixels from 0 to 1. A text stays as it is."""
     if isinstance(value, str):
         return value
-    picture = value.picture.picture
+    picture, facts = value.picture
     try:
-        return torch.from_numpy(framed(decode(picture), value.frame, interpolation))
+        image = decode_source(read_as_scanned(picture, facts))
     except BadPicture as error:
-        raise ShardtrainError(f'image "{picture.name}" {error}, though it was sound at the start') from error
+        raise ShardtrainError(
+            f'{picture.place}: image "{picture.name}" {error}, though it was sound at the start. '
+            "Put it back, or start again to check the data as it is now."
+        ) from error
+    return torch.from_numpy(framed(image, value.frame, interpolation))
 
 
 def batched(loaded: Sequence[Any]) -> Any:

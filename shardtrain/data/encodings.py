@@ -2,15 +2,17 @@
 
 import time
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from shardtrain.data.scan import digest, file_digest
+from shardtrain.data.stamps import version
 from shardtrain.data.stream import Crop
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, cache_folder, stamp
@@ -53,8 +55,69 @@ def weights_digest(path: Path) -> str:
     return content
 
 
+def _checksum(key: str, encoding: Encoding) -> str:
+    state = xxhash.xxh3_64(key.encode())
+    for part, tensor in sorted(encoding.items()):
+        state.update(f"{part} {tensor.dtype} {list(tensor.shape)}".encode())
+        state.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return state.hexdigest()
+
+
+def _read(path: Path, keys: list[str], parts: list[str]) -> list[Encoding]:
+    with safe_open(path, "pt", backend="pread") as file:
+        checksums = file.metadata() or {}
+        encodings = [{part: file.get_tensor(f"{key}.{part}") for part in parts} for key in keys]
+    if any(checksums.get(key) != _checksum(key, each) for key, each in zip(keys, encodings, strict=True)):
+        raise SafetensorError("its data does not match its checksums")
+    return encodings
+
+
+def _contents(path: Path) -> tuple[list[str], list[str]]:
+    """Return a file's keys, and the names of the parts of its encodings. Without checksums it has no keys."""
+    with safe_open(path, "pt", backend="pread") as file:
+        return list(file.metadata() or ()), sorted({name.partition(".")[2] for name in file.offset_keys()})
+
+
+def _seal(path: Path) -> Path:
+    """Return the empty file whose presence says that `path`, as it is now, was found sound."""
+    return path.parent / "verified" / digest(f"{path.name}|{version(path.stat())}")
+
+
+def _mark_verified(path: Path) -> None:
+    # Without its seal, the file is merely read again at the next start.
+    with suppress(OSError):
+        _seal(path).parent.mkdir(exist_ok=True)
+        _seal(path).touch()
+
+
+def _is_verified(path: Path) -> bool:
+    note_progress()
+    try:
+        return _seal(path).exists()
+    except OSError:
+        return False
+
+
+def verify(path: Path) -> bool:
+    """Read a whole file of a store, and return whether it is sound. A damaged one is deleted."""
+    note_progress()
+    try:
+        _read(path, *_contents(path))
+    except OSError:
+        return False
+    except SafetensorError:
+        with suppress(OSError):
+            path.unlink()
+        return False
+    _mark_verified(path)
+    return True
+
+
 class EncodingStore:
-    """This holds the results of one encoder with one preprocessing. Any number of processes may add to it at once."""
+    """This holds the results of one encoder with one preprocessing. Any number of processes may add to it at once.
+
+    Each entry has a checksum in its file's header, which is compared at every read.
+    """
 
     def __init__(self, folder: Path, collate: Callable[[list[Encoding]], Encoding] = stacked) -> None:
         self.folder, self._collate = folder, collate
@@ -62,6 +125,7 @@ class EncodingStore:
         self._entries: dict[str, tuple[Path, list[str]]] = {}
         self._indexed: set[Path] = set()
         self._unwritten: Encoding = {}
+        self._checksums: dict[str, str] = {}
         self._unwritten_bytes = 0
         self._oldest_unwritten = 0.0
         self._remove_abandoned()
@@ -73,9 +137,10 @@ class EncodingStore:
     def __getitem__(self, key: str) -> Encoding:
         path, parts = self._entries[key]
         try:
-            with safe_open(path, "pt", backend="pread") as file:
-                return {part: file.get_tensor(f"{key}.{part}") for part in parts}
+            return _read(path, [key], parts)[0]
         except (OSError, SafetensorError) as error:
+            with suppress(OSError):
+                _seal(path).unlink()
             raise ShardtrainError(f"{path}: cannot be read ({error}). Start again, and it will be rebuilt.") from error
 
     def batch(self, keys: list[str]) -> Encoding:
@@ -85,11 +150,20 @@ class EncodingStore:
         """Take in the files that have appeared. One that was cut short is passed over, and so computed again."""
         for path in sorted(set(self.folder.glob("*.safetensors")) - self._indexed):
             note_progress()
-            with suppress(OSError, SafetensorError), safe_open(path, "pt", backend="pread") as file:
-                names = [name.partition(".") for name in file.offset_keys()]
-                entry = (path, sorted({part for _, _, part in names}))
-                self._entries.update((key, entry) for key, _, _ in names)
+            with suppress(OSError, SafetensorError):
+                keys, parts = _contents(path)
+                self._entries.update(dict.fromkeys(keys, (path, parts)))
                 self._indexed.add(path)
+
+    def unverified_files(self, keys: Iterable[str]) -> list[Path]:
+        """List the files of these entries that have changed, or failed a read, since they were found sound."""
+        files = {self._entries[key][0] for key in keys if key in self}
+        return sorted(path for path in files if not _is_verified(path))
+
+    def forget(self, files: set[Path]) -> None:
+        """Drop the entries of damaged files, so that they are computed again."""
+        self._entries = {key: entry for key, entry in self._entries.items() if entry[0] not in files}
+        self._indexed |= files
 
     def await_entries(self, keys: Collection[str]) -> None:
         """Take in what other ranks have written. NFS may take a minute to list it."""
@@ -104,8 +178,13 @@ class EncodingStore:
     def add(self, key: str, encoding: Encoding) -> None:
         if not self._unwritten:
             self._oldest_unwritten = time.monotonic()
-        for field, tensor in encoding.items():
-            self._unwritten[f"{key}.{field}"] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        copies = {
+            part: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for part, tensor in encoding.items()
+        }
+        self._checksums[key] = _checksum(key, copies)
+        for part, tensor in copies.items():
+            self._unwritten[f"{key}.{part}"] = tensor
             self._unwritten_bytes += tensor.nbytes
         is_full = self._unwritten_bytes >= _FILE_BYTES or len(self._unwritten) >= _FILE_TENSORS
         if is_full or time.monotonic() - self._oldest_unwritten >= _FILE_SECONDS:
@@ -113,13 +192,15 @@ class EncodingStore:
 
     def flush(self) -> None:
         if self._unwritten:
+            path = self.folder / f"{uuid.uuid4().hex}.safetensors"
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                with atomic_write(self.folder / f"{uuid.uuid4().hex}.safetensors") as scratch:
-                    save_file(self._unwritten, scratch)
+                with atomic_write(path) as scratch:
+                    save_file(self._unwritten, scratch, self._checksums)
             except (OSError, SafetensorError) as error:
                 raise ShardtrainError(f"cannot write to {self.folder}: {error}. See --precompute_dir.") from error
-        self._unwritten, self._unwritten_bytes = {}, 0
+            _mark_verified(path)
+        self._unwritten, self._checksums, self._unwritten_bytes = {}, {}, 0
 
     def _remove_abandoned(self) -> None:
         for path in self.folder.glob(".*"):

@@ -3,13 +3,13 @@
 import io
 import struct
 import warnings
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from shardtrain.data.samples import BadPicture, Picture
+from shardtrain.utils.lfs import IS_LFS_POINTER, POINTER_START
 
 # Above a 200-megapixel camera, which Pillow's own limit is not.
 MAX_PIXELS = 300_000_000
@@ -44,12 +44,14 @@ class Frame(NamedTuple):
 
 def decode(picture: Picture) -> Image.Image:
     """Decode a picture upright and opaque: in mode RGB, or in mode F from 0 to 1 if it has more than 8 bits of grey."""
-    return decode_source(picture.open())
+    return decode_source(picture.read())
 
 
-def decode_source(source: Path | bytes) -> Image.Image:
+def decode_source(source: bytes) -> Image.Image:
+    if source.startswith(POINTER_START.encode()):
+        raise BadPicture(IS_LFS_POINTER)
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
+        with Image.open(io.BytesIO(source), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if max(image.size) > MAX_ELONGATION * min(image.size):
@@ -62,7 +64,7 @@ def decode_source(source: Path | bytes) -> Image.Image:
         raise BadPicture(f"has more than the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
         raise BadPicture(f"is not an image of a supported format ({', '.join(_FORMATS)})") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error, ImageCms.PyCMSError) as error:
+    except Exception as error:  # Pillow's decoders raise errors of any class for damaged files.
         raise BadPicture(f"cannot be read ({error})") from error
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from shardtrain.data.fields import CAPTION, IMAGE, Fields, TextField, picture_fields, text_fields
 from shardtrain.data.samples import NOT_FOUND, Listing, Picture, PictureFile, Sample
 from shardtrain.data.scan import Scanned, scan
+from shardtrain.data.stamps import require_unchanged
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.heartbeat import note_progress
@@ -47,6 +48,8 @@ def checked(
     pictures, texts = picture_fields(fields), text_fields(fields)
     listed = [picture for sample in listing.samples for field in pictures if (picture := sample.values.get(field.name))]
     results = iter(scan(listed, source, pool))
+    with pool.together():
+        require_unchanged(listing.containers)
     items, problems = [], list(listing.problems)
 
     def check(role: str, picture: Picture | None, faults: list[str]) -> CheckedPicture | None:

@@ -9,9 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from shardtrain.data.fields import IMAGE
+from shardtrain.data.stamps import version
 from shardtrain.utils.errors import did_you_mean
+from shardtrain.utils.log import log
 
 NOT_FOUND = "not found"
+# A picture is read whole, so that the bytes that are hashed are those that are decoded.
+MAX_PICTURE_BYTES = 4 << 30
 
 _READABLE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 # With formats that cannot be read, so that a folder's photographs are reported and not passed over.
@@ -28,16 +32,25 @@ class BadPicture(Exception):
     """The message says what is wrong, to follow the picture's name."""
 
 
+def check_size(size: int) -> None:
+    if size > MAX_PICTURE_BYTES:
+        raise BadPicture(f"is larger than the limit of {MAX_PICTURE_BYTES >> 30} GiB")
+
+
 class Picture(Protocol):
     """This is an encoded image, wherever it is stored."""
 
     @property
     def name(self) -> str: ...
 
+    @property
+    def place(self) -> str:
+        """The folder, shard or row in which the user finds that name."""
+
     def stamp(self) -> str:
         """Return a text that changes when the content does, without reading the content."""
 
-    def open(self) -> Path | bytes: ...
+    def read(self) -> bytes: ...
 
 
 class PictureFile(NamedTuple):
@@ -46,12 +59,21 @@ class PictureFile(NamedTuple):
     roots: tuple[Path, ...]
     name: str
 
+    @property
+    def place(self) -> str:
+        return str(next((root for root in self.roots if os.path.lexists(root / self.name)), self.roots[0]))
+
     def stamp(self) -> str:
         path, status = self._find()
-        return f"{path if path.startswith('/') else Path(path).absolute()}|{status.st_size}|{status.st_mtime_ns}"
+        return f"{path if path.startswith('/') else Path(path).absolute()}|{version(status)}"
 
-    def open(self) -> Path:
-        return Path(self._find()[0])
+    def read(self) -> bytes:
+        path, status = self._find()
+        check_size(status.st_size)
+        try:
+            return Path(path).read_bytes()
+        except OSError as error:
+            raise BadPicture(f"cannot be read ({error.strerror})") from error
 
     def _find(self) -> tuple[str, os.stat_result]:
         # Plain strings, since pathlib would take most of the time of a restart.
@@ -109,9 +131,28 @@ class Sample(NamedTuple):
         return f"{self.origin}, row {self.row}" if self.row else self.origin
 
 
+class PassedOver(dict[str, tuple[int, str]]):
+    """For each kind of file that is not trained on, this has how many there are, and the name of the first."""
+
+    def add(self, kind: str, name: str, count: int = 1) -> None:
+        earlier, first = self.get(kind, (0, name))
+        self[kind] = (earlier + count, first)
+
+    def report(self, source: object) -> None:
+        if self:
+            lines = (f"\n  {kind}: {first_of(name, count)}" for kind, (count, name) in self.items())
+            log.info(f"Passed over in {source}:{''.join(lines)}")
+
+
+def first_of(name: str, count: int) -> str:
+    return f'"{name}"' + (f" and {count - 1:,} more" if count > 1 else "")
+
+
 @dataclass
 class Listing:
     """This holds a source's samples, and a message for each entry that could not be made into one."""
 
     samples: list[Sample] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    # The stamps of files that hold both captions and pictures, which are read at different times.
+    containers: dict[Path, str] = field(default_factory=dict)

@@ -53,9 +53,8 @@ def scan(pictures: Sequence[Picture], source: str, pool: RankPool) -> list[Scann
 
     def examine(picture: Picture) -> Scanned | str:
         try:
-            key, encoded = digest(picture.stamp()), picture.open()
-            size = decode_source(encoded).size
-            facts = Scanned(size, digest(encoded) if isinstance(encoded, bytes) else file_digest(encoded))
+            key, encoded = digest(picture.stamp()), picture.read()
+            facts = Scanned(decode_source(encoded).size, digest(encoded))
         except BadPicture as error:
             return str(error)
         memory.add(key, facts)
@@ -68,6 +67,21 @@ def scan(pictures: Sequence[Picture], source: str, pool: RankPool) -> list[Scann
     return [next(examined) if facts is None else facts for facts in known]
 
 
+def read_as_scanned(picture: Picture, facts: Scanned) -> bytes:
+    """Read a picture, and refuse any other bytes than those that the scan saw."""
+    if digest(encoded := picture.read()) == facts.content:
+        return encoded
+    # Some file systems keep no change time, and the next scan would then believe its memory again.
+    with suppress(OSError):
+        _refuted_folder().mkdir(parents=True, exist_ok=True)
+        (_refuted_folder() / f"{digest(picture.stamp())}-{facts.content}").touch()
+    raise BadPicture("has changed")
+
+
+def _refuted_folder() -> Path:
+    return cache_folder("scans") / "refuted"
+
+
 class _Memory:
     """This keeps lines of "stamp width height content". Each process appends to its own file, so none can clash."""
 
@@ -76,10 +90,14 @@ class _Memory:
         self._file: TextIO | None = None
         self._lock = threading.Lock()
         self._known: dict[str, str] = {}
+        refuted = {tuple(path.name.split("-")) for path in _refuted_folder().glob("*")}
         for path in folder.glob("*.txt"):
             with suppress(OSError, ValueError), path.open(encoding="ascii") as file:
                 # A line with no end was cut short by a kill.
-                self._known.update(line.partition(" ")[::2] for line in file if line.endswith("\n"))
+                lines = (line.partition(" ")[::2] for line in file if line.endswith("\n"))
+                self._known.update(
+                    (key, facts) for key, facts in lines if (key, facts[:-1].rpartition(" ")[2]) not in refuted
+                )
 
     def get(self, key: str) -> Scanned | None:
         try:

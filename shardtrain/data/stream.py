@@ -10,6 +10,7 @@ from shardtrain.data.fields import IMAGE, Field, Fields, picture_fields, text_fi
 from shardtrain.data.images import Frame, Size, centred
 from shardtrain.data.items import CheckedPicture, Item
 from shardtrain.data.order import Passes, SampleOrder
+from shardtrain.data.repeats import without_copies
 from shardtrain.utils.seeds import derive_seed, uniform
 
 
@@ -82,7 +83,7 @@ class SampleStream:
         config, names = self._config, field.encoder_inputs
         follows_frame = any(each.shares_crop and each.name in names for each in picture_fields(self._fields))
         for size, items in self._buckets:
-            for item in (*items, *self._class_items):
+            for item in (*without_copies(items), *self._class_items):
                 for flip in (False, True) if config.random_flip and follows_frame else (False,):
                     frame = centred(item.image.facts.size, size, flip)
                     if follows_frame and not config.center_crop and frame.resized != size:

@@ -17,7 +17,7 @@ from shardtrain.families.latents import VaeCodec
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.sd3 import JOINT_ATTENTION_LAYERS
 from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport
-from shardtrain.families.text_to_image import TextToImage
+from shardtrain.families.text_to_image import MOST_T5_TOKENS, TextLimit, TextToImage
 from shardtrain.utils.errors import ShardtrainError
 
 _PATCH = 2
@@ -87,12 +87,16 @@ class Flux(TextToImage):
     def size_multiple(self) -> int:
         return max(8, self.codec.scale * _PATCH)
 
+    def text_limit(self, encoder: str) -> TextLimit:
+        is_t5 = encoder == "text_encoder_2"
+        return TextLimit(self._t5_length, MOST_T5_TOKENS) if is_t5 else super().text_limit(encoder)
+
     def text_options(self) -> tuple[object, ...]:
         return (self._t5_length,)
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
         return {
-            "tokens": models["text_encoder_2"](self.token_ids("text_encoder_2", captions, device, self._t5_length))[0],
+            "tokens": models["text_encoder_2"](self.token_ids("text_encoder_2", captions, device))[0],
             "pooled": models["text_encoder"](self.token_ids("text_encoder", captions, device)).pooler_output,
         }
 

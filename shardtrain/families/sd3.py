@@ -18,7 +18,7 @@ from shardtrain.families.latents import VaeCodec
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.sdxl import encode_with_both_clips
 from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport
-from shardtrain.families.text_to_image import TextToImage
+from shardtrain.families.text_to_image import MOST_T5_TOKENS, TextLimit, TextToImage
 from shardtrain.utils.errors import ShardtrainError
 
 JOINT_ATTENTION_LAYERS = tuple(
@@ -96,6 +96,10 @@ class StableDiffusion3(TextToImage):
     def size_multiple(self) -> int:
         return max(8, self.codec.scale * self._transformer_config["patch_size"])
 
+    def text_limit(self, encoder: str) -> TextLimit:
+        is_t5 = encoder == "text_encoder_3"
+        return TextLimit(self._t5_length, MOST_T5_TOKENS) if is_t5 else super().text_limit(encoder)
+
     def text_options(self) -> tuple[object, ...]:
         return (self._t5_length, self._transformer_config["joint_attention_dim"])
 
@@ -103,7 +107,7 @@ class StableDiffusion3(TextToImage):
         clip, pooled = encode_with_both_clips(self, models, captions, device)
         length, width = self._t5_length, self._transformer_config["joint_attention_dim"]
         if "text_encoder_3" in self.encoders[CAPTIONS].models:
-            t5 = models["text_encoder_3"](self.token_ids("text_encoder_3", captions, device, length))[0].to(clip.dtype)
+            t5 = models["text_encoder_3"](self.token_ids("text_encoder_3", captions, device))[0].to(clip.dtype)
         else:
             t5 = clip.new_zeros(len(captions), length, width)
         return {

@@ -1,7 +1,7 @@
 """Families with a VAE and text encoders have this much in common."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -11,6 +11,15 @@ from shardtrain.distributed.device import send
 from shardtrain.families.encoders import Encoder, Models
 from shardtrain.families.family import CAPTIONS, Family
 from shardtrain.families.latents import VAE, VaeCodec
+
+# The pipelines of SD3 and Flux refuse a larger max_sequence_length.
+MOST_T5_TOKENS = 512
+
+
+class TextLimit(NamedTuple):
+    tokens: int
+    # What --max_sequence_length can raise it to.
+    at_most: int
 
 
 class TextToImage(Family):
@@ -52,9 +61,13 @@ class TextToImage(Family):
     def tokenizer_of(self, text_encoder: str) -> str:
         return text_encoder.replace("text_encoder", "tokenizer")
 
-    def token_ids(self, encoder: str, captions: list[str], device: torch.device, length: int | None = None) -> Any:
-        tokenizer = self.tokenizers[self.tokenizer_of(encoder)]
-        length = length or tokenizer.model_max_length
+    def text_limit(self, encoder: str) -> TextLimit:
+        """Return how many tokens of a caption the encoder reads. The rest are cut off."""
+        tokens = self.tokenizers[self.tokenizer_of(encoder)].model_max_length
+        return TextLimit(tokens, tokens)
+
+    def token_ids(self, encoder: str, captions: list[str], device: torch.device) -> Any:
+        tokenizer, length = self.tokenizers[self.tokenizer_of(encoder)], self.text_limit(encoder).tokens
         tokens = tokenizer(captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         return send(tokens.input_ids, device)
 

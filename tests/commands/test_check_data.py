@@ -56,3 +56,17 @@ def test_a_caption_file_that_is_not_read_is_pointed_out(tmp_path):
     write(tmp_path, {**pictures("{}.png", None), "metadata.json": "[]"})
     settings = {"train_data_dir": tmp_path, "method": "lora", "default_caption": "a", "sheet": tmp_path / "sheet.png"}
     assert "metadata.json is not read" in train(settings, ranks=1, command="check-data")
+
+
+def test_two_ranks_report_repeats_leftovers_and_long_captions_once(base, tmp_path):
+    files = {"3_cat/a.png": png(), "3_cat/a.txt": "a" * 60, "3_cat/a-masklabel.png": png()}
+    write(tmp_path / "data", files | {"1_dog/b.png": png(size=(32, 8)), "1_dog/b.txt": "b" * 70})
+    settings = {"train_data_dir": tmp_path / "data", "method": "lora", "folder_repeats": True}
+    settings |= {"pretrained_model_name_or_path": base("sd"), "aspect_ratio_buckets": True, "bucket_step": 8}
+    output = train({**settings, "sheet": tmp_path / "sheet.png"}, ranks=2, command="check-data")
+    for part in (
+        "2 of 2 samples are usable:\n  1 at 16x16\n  1 at 32x8\nWith repeats, an epoch has 4.",
+        '"3_cat/a-masklabel.png"',
+        '2 of 2 captions, at 48 tokens, by text_encoder. The longest has 72: that of "1_dog/b.png"',
+    ):
+        assert output.count(part) == 1

@@ -2,13 +2,17 @@
 
 import io
 import json
+import os
 import tarfile
 
 from PIL import Image
 
-from shardtrain.data.images import decode
+from shardtrain.data.batches import load_value
+from shardtrain.data.images import centred, decode
+from shardtrain.data.stream import Crop
 
 CAPTIONS = ["a red circle", "a café, at night", "NA", "007", 'the "big" one; null']
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 12345\n"
 EXPECTED = [(n, n, (caption,)) for n, caption in enumerate(CAPTIONS)]
 
 
@@ -16,6 +20,33 @@ def png(red=0, green=0, size=(16, 16)):
     file = io.BytesIO()
     Image.new("RGB", size, (red, green, 0)).save(file, "PNG")
     return file.getvalue()
+
+
+def bmp(red):
+    """Every colour makes a file of the same size."""
+    file = io.BytesIO()
+    Image.new("RGB", (16, 16), (red, 0, 0)).save(file, "BMP")
+    return file.getvalue()
+
+
+def rewrite(path, content):
+    """Change a file in place, and keep its size and its modification time."""
+    before = path.stat()
+    assert len(content) == before.st_size
+    # The change time may move only with the kernel's tick.
+    while path.stat().st_ctime_ns == before.st_ctime_ns:
+        with path.open("r+b") as file:
+            file.write(content)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def trained_on(dataset):
+    """For each sample the number of its image as a batch would load it, and its first caption."""
+    return [
+        (round(255 * load_value(Crop(item.image, centred(size, size)), "nearest")[0, 0, 0].item()), item["caption"][0])
+        for size, items in dataset.buckets.items()
+        for item in items
+    ]
 
 
 def write(folder, files):

@@ -1,7 +1,10 @@
+import logging
+
 import pytest
 
 from shardtrain.data.dataset import load_dataset
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
 from tests.support.fields import config_and_fields
 
 
@@ -26,3 +29,17 @@ def refusal(load):
         return str(caught.value)
 
     return message
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """`said()` is what the user has been told since the last call."""
+    monkeypatch.setattr(log, "propagate", True)
+    caplog.set_level(logging.INFO, log.name)
+
+    def text():
+        messages = "\n".join(caplog.messages)
+        caplog.clear()
+        return messages
+
+    return text

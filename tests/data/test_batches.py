@@ -131,11 +131,11 @@ def test_ranks_share_out_what_one_rank_would_see(load, pool, mixed, kept, layout
 def test_resuming_in_the_second_epoch_decodes_only_what_is_left(load, pool, data, monkeypatch):
     load(data)
     decoded, real = [], Image.open
-    monkeypatch.setattr(Image, "open", lambda path, **options: decoded.append(path) or real(path, **options))
+    monkeypatch.setattr(Image, "open", lambda file, **options: decoded.append(file.getvalue()) or real(file, **options))
     stream = stream_of(load(data), 2)
     assert len(list(alone(stream, range(10, 14), 2))) == 2
     left = [visit.values[name].picture for visit in stream.visits(range(10, 14)) for name in ("image", "conditioning")]
-    assert sorted(decoded) == sorted(picture.picture.open() for picture in left)
+    assert sorted(decoded) == sorted(picture.picture.read() for picture in left)
 
 
 def test_an_image_that_vanishes_during_the_run_is_named(load, pool, tmp_path):

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from PIL import Image
 
 from shardtrain.data.dataset import load_dataset
+from shardtrain.data.samples import PictureFile
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import join
@@ -26,8 +26,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def opened(monkeypatch):
-    paths, real = [], Image.open
-    monkeypatch.setattr(Image, "open", lambda path, **options: paths.append(path) or real(path, **options))
+    paths, real = [], PictureFile.read
+    monkeypatch.setattr(PictureFile, "read", lambda file: paths.append(file.name) or real(file))
     return paths
 
 
@@ -43,7 +43,7 @@ def test_a_restart_reads_only_what_changed(load, folder, opened):
     write(folder, {"edges/2.png": png(size=(64, 64))})
     os.utime(folder / "edges/2.png", ns=(status.st_atime_ns, status.st_mtime_ns))
     assert load(folder).fingerprint() != first
-    assert sorted(opened) == [folder / "edges/2.png", folder / "images/1.png"]
+    assert sorted(opened) == ["edges/2.png", "images/1.png"]
 
 
 def test_an_image_that_goes_bad_is_not_remembered_as_sound(load, refusal, folder):
@@ -78,8 +78,8 @@ def test_a_conditioning_image_may_be_a_resized_copy(load, refusal, folder):
 
 def loading(source_of_rank):
     def work():
-        world, paths, real = join(), [], Image.open
-        Image.open = lambda path, **options: paths.append(path) or real(path, **options)
+        world, paths, real = join(), [], PictureFile.read
+        PictureFile.read = lambda file: paths.append(file.name) or real(file)
         config, fields = config_and_fields(train_data_dir=source_of_rank(world.rank))
         try:
             dataset = load_dataset(

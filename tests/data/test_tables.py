@@ -2,8 +2,10 @@
 
 import datasets
 import pytest
+from pyarrow.parquet import write_table
 
-from tests.data.colours import CAPTIONS, EXPECTED, pictures, png, rows, seen, write
+from shardtrain.utils.errors import ShardtrainError
+from tests.data.colours import CAPTIONS, EXPECTED, POINTER, bmp, pictures, png, rewrite, rows, seen, trained_on, write
 from tests.support.runs import column, train
 
 
@@ -110,3 +112,51 @@ def test_two_ranks_with_loader_workers_train_from_parquet(job, tmp_path):
     output = train({**job, **source, "max_train_steps": 2, "dataloader_num_workers": 1}, env={"HF_HUB_OFFLINE": 1})
     assert "5 samples" in output
     assert column(job["output_dir"], "step") == [1, 2]
+
+
+def bitmaps(*reds):
+    return datasets.Dataset.from_dict({"image": list(map(bmp, reds)), "text": [f"red {red}" for red in reds]})
+
+
+def test_a_table_that_is_rewritten_during_the_run(load, tmp_path):
+    bitmaps(1, 2).save_to_disk(tmp_path, num_shards=2)
+    dataset, (_, last) = load(tmp_path, pairs=False), sorted(tmp_path.glob("*.arrow"))
+    rewrite(last, last.read_bytes().replace(bmp(2), bmp(3)))
+    with pytest.raises(ShardtrainError, match=r'row 2: image "image" has changed'):
+        trained_on(dataset)
+    dataset = load(tmp_path, pairs=False)
+    assert trained_on(dataset) == [(1, "red 1"), (3, "red 2")]
+    last.write_bytes(b"")
+    with pytest.raises(ShardtrainError, match=rf"row 2: .* rewritten \(.*{last.name}\)"):
+        trained_on(dataset)
+
+
+@pytest.mark.parametrize("source", ["data/train.parquet", "."])
+def test_parquet_that_changes_between_starts_is_converted_again(load, tmp_path, source):
+    path = tmp_path / "data/train.parquet"
+    plain = {"compression": "none", "write_statistics": False}
+    path.parent.mkdir()
+    write_table(bitmaps(1).data.table, path, **plain)
+    assert trained_on(load(dataset_name=tmp_path / source, pairs=False)) == [(1, "red 1")]
+    rewrite(path, path.read_bytes().replace(bmp(1), bmp(2)).replace(b"red 1", b"red 2"))
+    assert trained_on(load(dataset_name=tmp_path / source, pairs=False)) == [(2, "red 2")]
+
+
+def test_the_parquet_files_that_img2dataset_writes_images_into(load, tmp_path):
+    for shard in range(2):
+        bitmaps(shard).rename_column("image", "jpg").to_parquet(tmp_path / f"0000{shard}.parquet")
+        write(tmp_path, {f"0000{shard}_stats.json": '{"count": 1}'})
+    assert trained_on(load(tmp_path, pairs=False, image_column="jpg")) == [(0, "red 0"), (1, "red 1")]
+
+
+def test_lists_of_class_labels_and_unused_splits(load, said, tmp_path):
+    labels = datasets.List(datasets.ClassLabel(names=["cat", "dog"]))
+    table = embedded(text=[[1, 0]] * 5).cast_column("text", labels)
+    datasets.DatasetDict(train=table, extra=table).save_to_disk(tmp_path)
+    assert seen(load(tmp_path))[0][2] == ("dog", "cat")
+    assert 'splits other than "train": "extra"' in said()
+
+
+def test_a_pointer_in_place_of_a_table(refusal, tmp_path):
+    write(tmp_path, {"data/train-00000-of-00001.parquet": POINTER})
+    assert "00001.parquet is a Git LFS pointer" in refusal(tmp_path)

@@ -1,6 +1,7 @@
 """WebDataset shards."""
 
 import json
+import re
 import tarfile
 
 import pytest
@@ -71,3 +72,44 @@ def test_shards_train_like_a_folder_and_resume_inside_the_second_epoch(job, tmp_
     train({**settings, "resume_from_checkpoint": "latest", "dataloader_num_workers": 1})
     assert column(run, "loss") == column(job["output_dir"], "loss")
     assert_identical(stored(run / "checkpoint-3"), stored(job["output_dir"] / "checkpoint-3"))
+
+
+@pytest.mark.parametrize("key", ["img.v2.00{}", "a.b/photo.{}.final", "./1.{}"])
+def test_dots_in_keys(load, tmp_path, key):
+    files = {name.replace(f"s/{n}", key.format(n)): content for n in range(5) for name, content in sample(n).items()}
+    assert seen(load(write(tmp_path, {"0.tar": tar(files)}))) == EXPECTED
+    without_texts = {name: content for name, content in files.items() if name.endswith(".png")}
+    dataset = load(write(tmp_path, {"0.tar": tar(without_texts)}), pairs=False, default_caption="a")
+    assert seen(dataset) == [(n, None, ("a",)) for n in range(5)]
+
+
+def test_a_dotted_key_may_begin_with_another(load, tmp_path):
+    files = {"a.x.png": png(0), "a.x.txt": "x", "a.x.y.png": png(1), "a.x.y.txt": "y"}
+    assert seen(load(write(tmp_path, {"0.tar": tar(files)}), pairs=False)) == [(0, None, ("x",)), (1, None, ("y",))]
+
+
+def test_dots_that_may_mark_the_parts_of_one_sample_are_named(load, refusal, said, tmp_path):
+    write(tmp_path, {"0.tar": tar({"a.view1.png": png(1), "a.view2.png": png(2), "a.txt": "a"})})
+    assert 'A key ends at its first dot, so "a.view1.png"' in refusal(tmp_path, pairs=False)
+    assert seen(load(tmp_path, pairs=False, image_column="view2")) == [(2, None, ("a",))]
+    assert 'first dot: "0.tar/a.view1.png"' in said()
+
+
+@pytest.mark.parametrize("name", ["a.png.txt", "a.caption"])
+def test_captions_named_as_in_a_folder(load, tmp_path, name):
+    write(tmp_path, {"0.tar": tar({"a.png": png(1), name: "own"})})
+    assert seen(load(tmp_path, pairs=False, default_caption="other")) == [(1, None, ("own",))]
+
+
+def test_what_is_not_read_of_a_shard_is_said(load, said, tmp_path):
+    write(tmp_path, {"0.tar": tar(sample(0) | {"s/0-masklabel.png": png(9)}), "more/1.tar": tar(sample(1))})
+    with tarfile.open(tmp_path / "0.tar", "a") as archive:
+        link = tarfile.TarInfo("s/1.png")
+        link.type, link.linkname = tarfile.LNKTYPE, "s/0.png"
+        archive.addfile(link)
+    assert seen(load(tmp_path)) == EXPECTED[:1]
+    assert re.findall(r'"(.+)"', said()) == ["more/1.tar", "0.tar/s/1.png", "0.tar/s/0-masklabel.png"]
+
+
+def test_joined_tars_are_not_read_in_part(refusal, tmp_path):
+    assert "several tars joined together" in refusal(write(tmp_path, {"0.tar": tar(sample(0)) + tar(sample(1))}))

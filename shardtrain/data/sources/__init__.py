@@ -1,16 +1,25 @@
 """This package reads each kind of source, and tells which kind the user means."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from shardtrain.config.schema import DataSource, TrainConfig
 from shardtrain.data.fields import Fields, extra_pictures
-from shardtrain.data.samples import Listing
-from shardtrain.data.sources.folders import files_in, images_among, list_folder, with_pictures_from
+from shardtrain.data.samples import Listing, PassedOver
+from shardtrain.data.sources.folders import (
+    data_files,
+    entries_of,
+    images_among,
+    list_folder,
+    note_neighbours,
+    with_pictures_from,
+)
 from shardtrain.data.sources.metadata import METADATA_NAMES, list_metadata
 from shardtrain.data.sources.tables import is_table, list_table
 from shardtrain.data.sources.tars import TAR_SUFFIXES, list_tars
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
 
 
 def source_name(config: DataSource) -> str:
@@ -27,30 +36,37 @@ def source_name(config: DataSource) -> str:
 def list_samples(config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
     """List the samples of whatever source the settings name. Every rank must call this."""
     name = source_name(config)
-    path = Path(name)
+    path, passed_over = Path(name), PassedOver()
+    excluded = (config.output_dir, config.class_data_dir, *(field.folder for field in extra_pictures(fields)))
     # A local folder of images is read here even when it is given as a data set, as the stock scripts allow.
     with pool.together():
         if not config.dataset_name and not path.exists():
             raise ShardtrainError(f"the training data {path} does not exist")
         folder = path / "train" if (path / "train").is_dir() else path
         metadata = _metadata_file(path)
-        tars = [] if metadata else _tars(folder, config, fields)
-        is_folder = path.is_dir() and not (metadata or is_table(path, config))
+        tars = [] if metadata else _tars(folder, excluded, passed_over)
+        is_folder = path.is_dir() and not (metadata or tars or is_table(path, config))
+        if folder != path and (tars or is_folder or (metadata and metadata.parent == folder)):
+            note_neighbours(path, folder, excluded, passed_over)
     pool.require_same((metadata is None, len(tars), is_folder), name)
 
+    if (tars or is_folder) and config.train_data_dir not in (None, name):
+        log.warning(f"--train_data_dir has no effect, since {name} holds its own images")
+
     if tars:
-        listing = list_tars(tars, config, fields, pool)
+        listing = list_tars(tars, config, fields, pool, passed_over)
     elif is_folder:
-        return list_folder(folder, config, fields, pool)
+        listing = list_folder(folder, config, fields, pool, passed_over)
     else:
         with pool.together():
             if metadata:
                 listing = list_metadata(metadata, _roots(metadata, path, config), config, fields)
             else:
-                listing = list_table(name, config, fields)
+                listing = list_table(name, config, fields, passed_over)
+    passed_over.report(name)
     with pool.together():
         for field in extra_pictures(fields):
-            if field.folder:
+            if field.folder and not is_folder:
                 listing = with_pictures_from(Path(field.folder), field, listing)
     return listing
 
@@ -59,7 +75,7 @@ def _metadata_file(source: Path) -> Path | None:
     if source.is_file():
         return None if source.name.lower().endswith((".parquet", *TAR_SUFFIXES)) else source
     for folder in filter(Path.is_dir, (source, source / "train")):
-        found = sorted(path for path in folder.iterdir() if path.name.lower() in METADATA_NAMES)
+        found = [path for path in entries_of(folder) if path.name.lower() in METADATA_NAMES]
         if len(found) > 1:
             names = " and ".join(path.name for path in found)
             raise ShardtrainError(f"{folder} has {names}: choose one with --jsonl_for_train")
@@ -79,11 +95,10 @@ def _roots(metadata: Path, source: Path, config: TrainConfig) -> tuple[Path, ...
     return tuple(dict.fromkeys(Path(root) for root in roots if root))
 
 
-def _tars(source: Path, config: TrainConfig, fields: Fields) -> list[Path]:
-    entries = source.iterdir() if source.is_dir() else [source] if source.is_file() else []
-    tars = sorted(path for path in entries if path.name.lower().endswith(TAR_SUFFIXES) and path.name[0] != ".")
-    others = (config.output_dir, config.class_data_dir, *(field.folder for field in extra_pictures(fields)))
-    if tars and source.is_dir() and (images := images_among(files_in(source, others))):
+def _tars(source: Path, excluded: Iterable[str | None], passed_over: PassedOver) -> list[Path]:
+    entries = entries_of(source) if source.is_dir() else [source] if source.is_file() else []
+    tars = [path for path in entries if path.name.lower().endswith(TAR_SUFFIXES) and path.name[0] != "."]
+    if tars and source.is_dir() and (images := images_among(data_files(source, (*excluded, *tars), passed_over))):
         raise ShardtrainError(
             f"{source} has both archives ({tars[0].name}) and images ({images[0]}): "
             "move out what is not to be trained on"

@@ -4,6 +4,8 @@ import math
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.lfs import IS_LFS_POINTER, POINTER_START
 from shardtrain.utils.text import decode_lines, read_lines
 
 _ADVICE = "save it as UTF-8, or pass --metadata_encoding"
@@ -12,8 +14,12 @@ _ADVICE = "save it as UTF-8, or pass --metadata_encoding"
 def read_text(path: Path, config: TrainConfig, content: bytes | None = None) -> list[str]:
     """Read a text file's lines. If `content` is given, `path` only names it in messages."""
     if content is None:
-        return read_lines(path, config.metadata_encoding, advice=_ADVICE)
-    return decode_lines(content, path, config.metadata_encoding, advice=_ADVICE)
+        lines = read_lines(path, config.metadata_encoding, advice=_ADVICE)
+    else:
+        lines = decode_lines(content, path, config.metadata_encoding, advice=_ADVICE)
+    if lines and lines[0].startswith(POINTER_START):
+        raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
+    return lines
 
 
 def caption_of_lines(lines: list[str]) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
@@ -13,10 +14,13 @@ from shardtrain.data.fields import (
     Fields,
     PictureField,
     extra_pictures,
+    picture_fields,
     texts_to_read,
 )
-from shardtrain.data.samples import Listing, PictureFile, Sample, is_image_name
+from shardtrain.data.samples import Listing, PassedOver, PictureFile, Sample, is_image_name
 from shardtrain.data.sources.captions import caption_of_lines, read_text
+from shardtrain.data.sources.leftovers import HIDDEN, warn_of_doubtful, without_leftovers
+from shardtrain.data.sources.metadata import METADATA_NAMES
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
@@ -36,13 +40,20 @@ _RUN_PICTURES = {"validation", "logs", "samples.png"}
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
 
 
-def files_in(root: Path, excluded: Iterable[str | Path | None] = ()) -> list[str]:
-    """List relative paths in the same order on any system, without hidden files and what tools leave behind."""
+def data_files(root: Path, excluded: Iterable[str | Path | None], passed_over: PassedOver) -> list[str]:
+    """List a folder's files, without what other tools have left among them."""
+    return without_leftovers(_files_in(root, excluded, passed_over), passed_over)
+
+
+def _files_in(root: Path, excluded: Iterable[str | Path | None], passed_over: PassedOver) -> list[str]:
+    """List relative paths in the same order on any system, without hidden files and the pictures of runs."""
 
     def refuse(error: OSError) -> None:
         raise ShardtrainError(f"{error.filename}: {error.strerror}") from error
 
-    visited = {Path(path).resolve() for path in excluded if path} - {root.resolve()}
+    paths = [Path(path) for path in excluded if path]
+    visited = {path.resolve() for path in paths} - {root.resolve()}
+    excluded_files = {path.name for path in paths if path.parent == root}
     names = []
     for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
         if (real := Path(folder).resolve()) in visited:
@@ -50,12 +61,18 @@ def files_in(root: Path, excluded: Iterable[str | Path | None] = ()) -> list[str
             continue
         visited.add(real)
         note_progress()
+        relative = Path(folder).relative_to(root).as_posix()
+        prefix = "" if relative == "." else f"{relative}/"
+        for name in sorted((*subfolders, *filter(is_image_name, files))):
+            if not _is_data(name):
+                passed_over.add(HIDDEN, prefix + name)
         if _RUN_FILES.issubset(files):
+            for name in sorted(_RUN_PICTURES.intersection((*subfolders, *files))):
+                passed_over.add("what an earlier run wrote", prefix + name)
             for entries in (subfolders, files):
                 entries[:] = set(entries) - _RUN_FILES - _RUN_PICTURES
         subfolders[:] = sorted(filter(_is_data, subfolders))
-        relative = Path(folder).relative_to(root).as_posix()
-        names += [name if relative == "." else f"{relative}/{name}" for name in filter(_is_data, files)]
+        names += [prefix + name for name in filter(_is_data, files) if prefix + name not in excluded_files]
     return sorted(names, key=lambda name: unicodedata.normalize("NFC", name))
 
 
@@ -63,13 +80,34 @@ def images_among(names: Iterable[str]) -> list[str]:
     return list(filter(is_image_name, names))
 
 
-def list_folder(root: Path, config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
+def note_neighbours(folder: Path, chosen: Path, excluded: Iterable[str | Path | None], passed_over: PassedOver) -> None:
+    """Count the folders and images that are not read because `chosen`, which is in `folder`, is taken for the data."""
+    known = {Path(path).resolve() for path in (chosen, *excluded) if path}
+    for path in entries_of(folder):
+        if _is_data(path.name) and (is_image_name(path.name) or (path.is_dir() and path.resolve() not in known)):
+            passed_over.add(f"what is beside {chosen.name}/, which is taken for the data", path.name)
+
+
+def entries_of(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise ShardtrainError(f"{folder}: {error.strerror}") from error
+
+
+def list_folder(source: Path, config: TrainConfig, fields: Fields, pool: RankPool, passed_over: PassedOver) -> Listing:
     """List a folder of images with no metadata file. Every rank must call this."""
     with pool.together():
-        root, folders = _layout(root, fields)
+        root, folders = _layout(source, fields)
         # The run's own pictures, and class images, may lie inside the data folder.
-        files = files_in(root, (*folders.values(), config.output_dir, config.class_data_dir))
+        excluded = (*folders.values(), config.output_dir, config.class_data_dir)
+        files = data_files(root, excluded, passed_over)
+        if root != source:
+            note_neighbours(source, root, excluded, passed_over)
+    for name in folders.keys() - {field.name for field in fields}:
+        passed_over.add("conditioning images, which this run does not use", folders[name].name)
     images = images_among(files)
+    warn_of_doubtful(images, str(root))
     caption_files = _Names(name for name in files if name.lower().endswith(_CAPTION_SUFFIXES))
 
     def captions_of(image: str) -> tuple[str, ...] | str:
@@ -86,9 +124,10 @@ def list_folder(root: Path, config: TrainConfig, fields: Fields, pool: RankPool)
     pool.require_same(len(images), root)
     read = any(field.name == CAPTION for field in texts_to_read(fields))
     captions = pool.map(captions_of, images, "reading captions", threaded=False) if read else [()] * len(images)
-    tables = (name for name in files if "/" not in name and name.lower().endswith(_TABLE_SUFFIXES))
-    if read and not any(captions) and (table := next(tables, None)):
-        log.warning(f"{root / table} is not read. If it has the captions, save them as metadata.jsonl or metadata.csv.")
+    _warn_of_unread_tables(root, files, lacks_captions=read and not any(captions))
+    for field in (*picture_fields(fields), *texts_to_read(fields)):
+        if field.column.is_named:
+            log.warning(f"--{field.column.flag} has no effect, since {source} has no metadata file")
     listing, origin, roots = Listing(), str(root), (root,)
     for name, caption in zip(images, captions, strict=True):
         if isinstance(caption, str):
@@ -101,10 +140,21 @@ def list_folder(root: Path, config: TrainConfig, fields: Fields, pool: RankPool)
     return listing
 
 
+def _warn_of_unread_tables(root: Path, files: list[str], *, lacks_captions: bool) -> None:
+    if parquet := next((name for name in files if name.lower().endswith(".parquet")), None):
+        log.warning(f"{root / parquet} is not read, but the images are. If it is the data, pass it as --dataset_name.")
+    if not lacks_captions:
+        return
+    if nested := next((name for name in files if name.rpartition("/")[2].lower() in METADATA_NAMES), None):
+        log.warning(f"{root / nested} is not read from a subfolder. Pass that folder, or join such files in {root}.")
+    elif table := next((name for name in files if "/" not in name and name.lower().endswith(_TABLE_SUFFIXES)), None):
+        log.warning(f"{root / table} is not read. If it has the captions, save them as metadata.jsonl or metadata.csv.")
+
+
 def _layout(root: Path, fields: Fields) -> tuple[Path, dict[str, Path]]:
     """Return the folder of the images, and that of each other picture field."""
     subfolders = {
-        path.name.casefold(): path for path in root.iterdir() if not is_image_name(path.name) and path.is_dir()
+        path.name.casefold(): path for path in entries_of(root) if not is_image_name(path.name) and path.is_dir()
     }
     folders = {}
     for name in (_CONDITIONING, *(field.name for field in extra_pictures(fields))):
@@ -129,11 +179,11 @@ def with_pictures_from(folder: Path, field: PictureField, listing: Listing) -> L
     """Give each sample the picture in `folder` that has its image's name, whatever the extension."""
     if not folder.is_dir():
         raise ShardtrainError(f"--{field.folder_flag}: {folder} is not a folder")
-    candidates = _Names(images_among(files_in(folder)))
+    candidates = _Names(images_among(_files_in(folder, (), PassedOver())))
     names = [sample.image.name.replace("\\", "/") if sample.image else "" for sample in listing.samples]
     partners = {name: _partners(name, candidates) for name in names}
     claims = Counter(found[0] for found in partners.values() if len(found) == 1)
-    paired, roots = Listing(problems=listing.problems), (folder,)
+    paired, roots = replace(listing, samples=[]), (folder,)
     for sample, name in zip(listing.samples, names, strict=True):
         found = partners[name]
         if len(found) == 1 and claims[found[0]] == 1:

@@ -1,5 +1,9 @@
 """This module reads data sets of the `datasets` library: on the Hub, in Parquet files, or from `save_to_disk`."""
 
+import re
+from bisect import bisect_right
+from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,22 +12,44 @@ from shardtrain.data.fields import (
     Fields,
     PictureField,
 )
-from shardtrain.data.samples import Listing, Picture, PictureFile, Sample
+from shardtrain.data.samples import BadPicture, Listing, PassedOver, Picture, PictureFile, Sample
 from shardtrain.data.scan import digest
 from shardtrain.data.sources.captions import as_captions
 from shardtrain.data.sources.columns import find_columns
+from shardtrain.data.sources.folders import data_files, images_among
+from shardtrain.data.stamps import file_stamp, stamps_of
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import stamp
 from shardtrain.utils.heartbeat import grace_period, note_progress
+from shardtrain.utils.lfs import IS_LFS_POINTER, is_lfs_pointer
+
+_TABLE_NAME = re.compile(r"(^|[/._-])(train|data|metadata)[/._0-9-]")
 
 
 class _Column:
     """This is a column of encoded images, which stay in the memory-mapped table."""
 
-    def __init__(self, dataset: Any, name: str) -> None:
-        self.name = name
-        self.cells = dataset.select_columns([name]).with_format("arrow")
-        self.stamp = digest("|".join(stamp(Path(file["filename"])) for file in dataset.cache_files))
+    def __init__(self, dataset: Any, name: str, origin: str) -> None:
+        self.name, self.origin = name, origin
+        self._cells = dataset.select_columns([name]).with_format("arrow")
+        tables = [row[0] for row in getattr(dataset.data, "blocks", [[dataset.data]])]
+        self._ends = list(accumulate(map(len, tables)))
+        self._files = [(Path(table.path), Path(table.path).stat()) for table in tables]
+        self.stamp = digest("|".join(file_stamp(path) for path, _ in self._files))
+
+    def read(self, row: int) -> bytes:
+        path, then = self._files[bisect_right(self._ends, row)]
+        # Reading a mapped file that was cut short kills the process. One that was deleted or replaced stays readable.
+        with suppress(OSError):
+            now = path.stat()
+            if now.st_ino == then.st_ino and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+                raise BadPicture(f"is in a file that was rewritten ({path})")
+        try:
+            cells = self._cells[row][self.name]
+            cells.validate(full=True)
+            cell = cells[0].as_py()
+        except (ValueError, IndexError) as error:
+            raise BadPicture(f"cannot be read ({path}: {error})") from error
+        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
 class TableCell(NamedTuple):
@@ -34,18 +60,39 @@ class TableCell(NamedTuple):
     def name(self) -> str:
         return self.column.name
 
+    @property
+    def place(self) -> str:
+        return f"{self.column.origin}, row {self.row + 1}"
+
     def stamp(self) -> str:
         return f"{self.column.stamp}|{self.name}|{self.row}"
 
-    def open(self) -> bytes:
-        cell = self.column.cells[self.row][self.name][0].as_py()
-        return cell["bytes"] if isinstance(cell, dict) else cell
+    def read(self) -> bytes:
+        return self.column.read(self.row)
 
 
 def is_table(folder: Path, config: TrainConfig) -> bool:
+    if _is_saved(folder):
+        return True
     # A copy of a Hub repository may keep its files anywhere, but searching a folder of images takes long.
     places = ("**/",) if config.dataset_name else ("", "train/", "data/")
-    return _is_saved(folder) or any(next(folder.glob(f"{place}*.parquet"), None) for place in places)
+    tables = [path for place in places for path in _visible(folder, f"{place}*.parquet") if not _is_index(path)]
+    if not tables:
+        return False
+    # These are the signs by which `datasets` itself takes the tables, and not the more numerous images, for the data.
+    is_named = any(_TABLE_NAME.search(path.relative_to(folder).as_posix()) for path in tables)
+    if is_named or (folder / "README.md").is_file():
+        return True
+    return len(images_among(data_files(folder, (config.output_dir,), PassedOver()))) <= len(tables)
+
+
+def _is_index(table: Path) -> bool:
+    """img2dataset lists the addresses of the images in 00000/ in 00000.parquet."""
+    return table.stem.isdigit() and table.with_suffix("").is_dir()
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if "/." not in f"/{path.relative_to(folder).as_posix()}")
 
 
 def _is_saved(folder: Path) -> bool:
@@ -54,8 +101,9 @@ def _is_saved(folder: Path) -> bool:
     )
 
 
-def list_table(name: str, config: TrainConfig, fields: Fields) -> Listing:
-    dataset = _load(name, config)
+def list_table(name: str, config: TrainConfig, fields: Fields, passed_over: PassedOver) -> Listing:
+    dataset = _load(name, config, passed_over)
+    listing = Listing(containers=stamps_of(Path(file["filename"]) for file in dataset.cache_files))
     columns = find_columns(dataset.column_names, name, fields)
     path = Path(name)
     roots = (path.parent if path.is_file() else path, Path())
@@ -63,7 +111,6 @@ def list_table(name: str, config: TrainConfig, fields: Fields) -> Listing:
         roots = (Path(config.train_data_dir), Path())
     pictures = {f.name: _pictures(dataset, c, roots, name) for f, c in columns.items() if isinstance(f, PictureField)}
     texts = {field.name: _captions(dataset, column) for field, column in columns.items() if field.name not in pictures}
-    listing = Listing()
     for row in range(1, len(dataset) + 1):
         note_progress()
         try:
@@ -87,7 +134,7 @@ def _pictures(dataset: Any, column: str, roots: tuple[Path, ...], origin: str) -
         raise ShardtrainError(f'{origin}: the column "{column}" holds {values.type}, not images or their paths')
     embedded = parts["bytes"].is_valid().to_pylist() if "bytes" in parts else [False] * len(dataset)
     paths = parts["path"].to_pylist() if "path" in parts else [None] * len(dataset)
-    cells = _Column(dataset, column)
+    cells = _Column(dataset, column, origin)
     return [
         TableCell(cells, row) if is_embedded else PictureFile(roots, path) if path else None
         for row, (is_embedded, path) in enumerate(zip(embedded, paths, strict=True))
@@ -97,13 +144,20 @@ def _pictures(dataset: Any, column: str, roots: tuple[Path, ...], origin: str) -
 def _captions(dataset: Any, column: str) -> list[Any]:
     values = dataset.with_format("arrow")[:][column].to_pylist()
     # A class label is stored as a number, and means its name.
-    if names := getattr(dataset.features[column], "names", None):
-        return [None if value is None or value < 0 else names[value] for value in values]
-    return values
+    feature = dataset.features[column]
+    if not (names := getattr(getattr(feature, "feature", feature), "names", None)):
+        return values
+
+    def named(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(named, value))
+        return names[value] if value is not None and 0 <= value < len(names) else None
+
+    return list(map(named, values))
 
 
 @grace_period()
-def _load(name: str, config: TrainConfig) -> Any:
+def _load(name: str, config: TrainConfig, passed_over: PassedOver) -> Any:
     try:
         import datasets
     except ImportError as error:
@@ -111,7 +165,11 @@ def _load(name: str, config: TrainConfig) -> Any:
     datasets.disable_progress_bars()
     path = Path(name)
     # A table in memory has no files, by which its images are remembered.
-    options = {"cache_dir": config.cache_dir, "keep_in_memory": False}
+    options: dict[str, Any] = {"cache_dir": config.cache_dir, "keep_in_memory": False}
+    files = [path] if path.is_file() else _visible(path, "**/*.arrow" if _is_saved(path) else "**/*.parquet")
+    if files:
+        # `datasets` keeps a converted copy under its options, and would serve it for files that have changed since.
+        options["description"] = digest("|".join(map(file_stamp, files)))
     try:
         if _is_saved(path):
             loaded = datasets.load_from_disk(name, keep_in_memory=False)
@@ -121,10 +179,15 @@ def _load(name: str, config: TrainConfig) -> Any:
             raise FileNotFoundError("no such file or folder")
         else:
             loaded = datasets.load_dataset(name, config.dataset_config_name, **options)
-    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+    except Exception as error:  # Arrow, YAML and the Hub's client each have errors of their own.
+        if pointer := next(filter(is_lfs_pointer, files), None):
+            raise ShardtrainError(f"{pointer} {IS_LFS_POINTER}") from error
         raise ShardtrainError(f"the data set {name} cannot be loaded: {error.__cause__ or error}") from error
     if isinstance(loaded, datasets.Dataset):
         return loaded
     if "train" not in loaded:
         raise ShardtrainError(f'the data set {name} has no "train" split, only {", ".join(loaded)}')
+    for split in loaded:
+        if split != "train":
+            passed_over.add('splits other than "train"', split)
     return loaded["train"]

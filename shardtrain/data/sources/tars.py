@@ -1,10 +1,8 @@
 """WebDataset tar shards are indexed and read in place, so their order and resuming are those of any source."""
 
 import json
-import tarfile
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import (
@@ -12,107 +10,134 @@ from shardtrain.data.fields import (
     IMAGE,
     Fields,
     TextField,
+    image_column,
     picture_fields,
     texts_to_read,
 )
-from shardtrain.data.samples import BadPicture, Listing, Sample, is_image_name
-from shardtrain.data.scan import digest
+from shardtrain.data.samples import BadPicture, Listing, PassedOver, Sample, is_image_name
 from shardtrain.data.sources.captions import as_captions, caption_of_lines, read_text
 from shardtrain.data.sources.columns import matches, normalized
+from shardtrain.data.sources.leftovers import HIDDEN, leftover_kind
+from shardtrain.data.sources.tar_index import Rewritten, TarMember, members_and_links
+from shardtrain.data.stamps import stamps_of
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import atomic_write, cache_folder, stamp
 from shardtrain.utils.text import MAX_LINE_CHARACTERS
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
-class TarMember(NamedTuple):
-    tar: Path
-    name: str
-    offset: int
-    size: int
-
-    def stamp(self) -> str:
-        return f"{stamp(self.tar)}|{self.offset}"
-
-    def open(self) -> bytes:
-        try:
-            with self.tar.open("rb") as file:
-                file.seek(self.offset)
-                return file.read(self.size)
-        except OSError as error:
-            raise BadPicture(f"cannot be read ({self.tar}: {error.strerror})") from error
+# A sample's files, each with what follows the key in its name, in lower case.
+_Entries = list[tuple[str, TarMember]]
 
 
-def list_tars(paths: list[Path], config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
+def list_tars(
+    paths: list[Path], config: TrainConfig, fields: Fields, pool: RankPool, passed_over: PassedOver
+) -> Listing:
     """List the samples of tar shards. Every rank must call this."""
-    listing = Listing()
-    for part in pool.map(lambda path: _list_tar(path, config, fields), paths, "indexing shards", threaded=False):
+    with pool.together():
+        listing = Listing(containers=stamps_of(paths))
+    parts = pool.map(lambda path: _list_tar(path, config, fields), paths, "indexing shards", threaded=False)
+    for path, (part, others) in zip(paths, parts, strict=True):
         listing.samples += part.samples
         listing.problems += part.problems
+        for kind, (count, name) in others.items():
+            passed_over.add(kind, f"{path.name}/{name}", count)
     return listing
 
 
-def _list_tar(path: Path, config: TrainConfig, fields: Fields) -> Listing:
-    by_key: dict[str, list[tuple[str, TarMember]]] = {}
-    for member in _members(path):
-        folder, slash, name = member.name.rpartition("/")
-        # WebDataset's rule: a sample's files are alike up to the first dot of their names.
-        stem, _, suffix = name.partition(".")
-        if stem:
-            by_key.setdefault(folder + slash + stem, []).append((suffix.lower(), member))
-    listing = Listing()
-    for key, entries in by_key.items():
+def _list_tar(path: Path, config: TrainConfig, fields: Fields) -> tuple[Listing, PassedOver]:
+    listing, passed_over = Listing(), PassedOver()
+    members, links = members_and_links(path)
+    for name in links:
+        passed_over.add("links, which `tar --dereference --hard-dereference` would store as files", name)
+    for key, entries in _by_key(members, fields, passed_over).items():
         files, place = dict(entries), f"{path}, sample {key}"
-        pictures = {
-            normalized(suffix.rpartition(".")[0]): member for suffix, member in entries if is_image_name(member.name)
-        }
+        pictures = {_role(suffix): member for suffix, member in entries if is_image_name(member.name)}
         if not pictures and "txt" not in files:
             continue
         try:
             if len(files) < len(entries) or len(pictures) < sum(is_image_name(member.name) for _, member in entries):
                 raise ValueError(f"several samples have this name ({', '.join(member.name for _, member in entries)})")
             values: dict[str, Any] = {field.name: _texts(files, field, config) for field in texts_to_read(fields)}
-        except (ValueError, ShardtrainError) as error:
+        except Rewritten:
+            raise
+        except (ValueError, BadPicture, ShardtrainError) as error:
             listing.problems.append(f"{place}: {error}")
             continue
         values |= {field.name: pictures.get(normalized(field.column.header)) for field in picture_fields(fields)}
-        listing.samples.append(Sample(place, 0, {**values, IMAGE: values[IMAGE] or pictures.get("")}))
-    return listing
+        values[IMAGE] = values[IMAGE] or pictures.get("")
+        unused = [member.name for member in pictures.values() if member not in values.values()]
+        if unused and not values[IMAGE]:
+            listing.problems.append(
+                f'{place}: no image. A key ends at its first dot, so "{unused[0]}" is taken for another part of '
+                "this sample. Name that part with --image_column, or take the dots out of the keys."
+            )
+            continue
+        for name in unused:
+            passed_over.add("other pictures of a sample, whose key ends at the first dot", name)
+        listing.samples.append(Sample(place, 0, values))
+    return listing, passed_over
 
 
-def _members(path: Path) -> list[TarMember]:
-    """List a shard's files. The list is remembered, since walking a shard takes a seek for each of them."""
-    try:
-        index = cache_folder("shards") / f"{digest(stamp(path))}.json"
-        with suppress(OSError, ValueError):
-            return [TarMember(path, *entry) for entry in json.loads(index.read_bytes())]
-        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
-            entries = [(member.name, member.offset_data, member.size) for member in tar if member.isfile()]
-            # tarfile takes a cut between two files for the end.
-            file.seek(tar.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it is cut short or damaged")
-    except OSError as error:
-        raise ShardtrainError(f"{path}: {error.strerror}") from error
-    except tarfile.TarError as error:
-        raise ShardtrainError(
-            f"{path}: not a whole, uncompressed tar file ({error}). "
-            "Compressed shards cannot be read in any order: decompress them."
-        ) from error
-    with suppress(OSError):
-        index.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(index) as scratch:
-            scratch.write_text(json.dumps(entries), encoding="ascii")
-    return [TarMember(path, *entry) for entry in entries]
+def _by_key(members: list[TarMember], fields: Fields, passed_over: PassedOver) -> dict[str, _Entries]:
+    groups: dict[str, _Entries] = {}
+    for member in members:
+        folder, slash, name = member.name.rpartition("/")
+        # WebDataset's rule: a sample's files are alike up to the first dot of their names.
+        stem, _, suffix = name.partition(".")
+        if kind := leftover_kind(member.name):
+            passed_over.add(kind, member.name)
+        elif stem:
+            groups.setdefault(folder + slash + stem, []).append((suffix.lower(), member))
+        elif is_image_name(name):
+            passed_over.add(HIDDEN, member.name)
+    by_key: dict[str, _Entries] = {}
+    for key, entries in groups.items():
+        by_key |= _split_dotted(key, entries, fields)
+    return by_key
+
+
+def _split_dotted(key: str, entries: _Entries, fields: Fields) -> dict[str, _Entries]:
+    """Find samples like img.v2.001.jpg among files that have no image by WebDataset's rule."""
+    names = {member.name for _, member in entries}
+    pictures = [(_role(suffix), member.name) for suffix, member in entries if is_image_name(member.name)]
+    if any(role in ("", normalized(image_column(fields).header)) for role, _ in pictures):
+        return {key: entries}
+    roles = {normalized(field.column.header) for field in picture_fields(fields)}
+    has_shared_text = f"{key}.txt" in names or f"{key}.json" in names
+    stems = set()
+    for _, name in pictures:
+        stem = name.rpartition(".")[0]
+        shorter, _, last = stem.rpartition(".")
+        stems.add(shorter if normalized(last) in roles else stem)
+    keys: set[str] = set()
+
+    def key_of(name: str) -> str:
+        return next((name[:end] for end in range(len(name))[::-1] if name[end] == "." and name[:end] in keys), key)
+
+    for stem in sorted(stems):
+        # With neither a text nor a number of its own, a.left.png may be one view of the sample a.
+        is_numbered = any(map(str.isdigit, stem[len(key_of(stem)) :])) and not has_shared_text
+        if is_numbered or f"{stem}.txt" in names or f"{stem}.json" in names:
+            keys.add(stem)
+    split: dict[str, _Entries] = {}
+    for _, member in entries:
+        found = key_of(member.name)
+        split.setdefault(found, []).append((member.name[len(found) + 1 :].lower(), member))
+    return split
+
+
+def _role(suffix: str) -> str:
+    """Return what is between a picture's key and its extension."""
+    return normalized(suffix.rpartition(".")[0])
 
 
 def _texts(files: dict[str, TarMember], field: TextField, config: TrainConfig) -> tuple[str, ...]:
     def lines(member: TarMember) -> list[str]:
         if member.size > MAX_LINE_CHARACTERS:
             raise ValueError(f"{member.name} is longer than the limit of {MAX_LINE_CHARACTERS:,} bytes")
-        return read_text(member.tar / member.name, config, member.open())
+        return read_text(member.tar / member.name, config, member.read())
 
     # The JSON often keeps the caption that an image was scraped with, and the text file a better one.
     column, header = field.column, field.column.header.lower()
@@ -120,7 +145,11 @@ def _texts(files: dict[str, TarMember], field: TextField, config: TrainConfig) -
     if member := files.get(f"{header}.txt") or (files.get("txt") if takes_plain_file else None):
         return caption_of_lines(lines(member))
     if "json" not in files:
-        return ()
+        # These are the other names that a caption has in a folder, which may have been packed as it was.
+        others = (
+            name for name in files if name == "caption" or (name.endswith(".txt") and is_image_name(f".{name[:-4]}"))
+        )
+        return caption_of_lines(lines(files[name])) if takes_plain_file and (name := next(others, "")) else ()
     try:
         record = json.loads("".join(lines(files["json"])), parse_int=str, parse_float=str)
     except (json.JSONDecodeError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """This module measures the loss on samples that training never sees, always at the same noise and timesteps."""
 
 from contextlib import ExitStack
+from itertools import groupby
 
 import torch
 
@@ -23,19 +24,20 @@ def hold_out(dataset: Dataset, fields: Fields, count: int, seed: int) -> tuple[D
     """Return the data to train on, and the visits that measure the loss."""
     if not count:
         return dataset, []
-    if count >= len(dataset):
-        raise ShardtrainError(
-            f"--validation_samples {count} would leave none of the {len(dataset)} samples to train on"
-        )
-    chosen = set(shuffled(len(dataset), derive_seed(seed, "held out"))[:count].tolist())
+    if count >= (total := dataset.distinct_count()):
+        raise ShardtrainError(f"--validation_samples {count} would leave none of the {total} samples to train on")
+    chosen = set(shuffled(total, derive_seed(seed, "held out"))[:count].tolist())
     kept, visits = Dataset({}, dataset.skipped), []
-    for index, (size, item) in enumerate((size, item) for size, items in dataset.buckets.items() for item in items):
+    # A sample that is held out takes with it the copies that --folder_repeats made.
+    samples = ((size, list(copies)) for size, items in dataset.buckets.items() for _, copies in groupby(items, id))
+    for index, (size, copies) in enumerate(samples):
         if index in chosen:
+            item = copies[0]
             values = crops(item, fields, centred(item.image.facts.size, size))
             values |= {field.name: item[field.name][0] for field in text_fields(fields)}
             visits.append(Visit(values, derive_seed(seed, "held out", index), 1.0))
         else:
-            kept.buckets.setdefault(size, []).append(item)
+            kept.buckets.setdefault(size, []).extend(copies)
     return kept, visits
 
 

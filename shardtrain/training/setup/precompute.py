@@ -8,6 +8,7 @@ import torch
 
 from shardtrain.data.batches import batched, load_value
 from shardtrain.data.encodings import EncodingStore
+from shardtrain.data.stamps import require_unchanged
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
@@ -34,6 +35,8 @@ def fill_stores(
     for name, plan in plans.items():
         if plan.missing:
             with models.borrowing(plan.encoder.models), torch.no_grad():
+                with pool.together():
+                    require_unchanged(plan.weights)
                 _encode(name, plan, models.loaded, interpolation, pool, world, stop)
         with pool.together():
             plan.store.flush()

@@ -1,12 +1,14 @@
 """This stage decides which encoders run once for all of the data, without loading any."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.encodings import EncodingStore, encoding_key, weights_digest
+from shardtrain.data.encodings import EncodingStore, encoding_key, verify, weights_digest
 from shardtrain.data.scan import digest, file_digest
+from shardtrain.data.stamps import stamps_of
 from shardtrain.data.stream import RandomCrops, SampleStream
 from shardtrain.distributed.shared_folders import ranks_not_sharing
 from shardtrain.distributed.world import World
@@ -16,7 +18,7 @@ from shardtrain.planning.tracing import Tracer
 from shardtrain.sharding.shards import trains
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import cache_folder
-from shardtrain.utils.log import format_bytes, log
+from shardtrain.utils.log import format_bytes, log, progress_bar
 
 # Raise it when a change to decoding or encoding makes stored entries wrong.
 _ENCODING_VERSION = 2
@@ -34,6 +36,8 @@ class EncodingPlan(NamedTuple):
     # The same list on every rank.
     missing: list[str]
     missing_bytes: int
+    # The stamps of the encoder's weights, from before they were hashed to name the store.
+    weights: dict[Path, str]
 
 
 class _Declined(Exception):
@@ -86,15 +90,19 @@ class _Planner:
         except RandomCrops:
             raise _Declined("crops are random; --center_crop would fix them") from None
         reads_pictures = any(not isinstance(value, str) for value in next(iter(inputs.values())))
+        with self._world.channel.together():
+            locations = [self._method.family.base.components[model] for model in encoder.models]
+            weights = stamps_of(path for location in locations for path in location.weight_files().parts)
         store = self._store(encoder, self._config.image_interpolation_mode if reads_pictures else None)
+        self._drop_damaged(store, inputs)
         missing = on_main(lambda: [key for key in inputs if key not in store])
         if not missing:
-            return EncodingPlan(encoder, store, inputs, [], 0)
+            return EncodingPlan(encoder, store, inputs, [], 0, weights)
         if is_auto and self._visits * len(fields) < _AUTO_LEAST_USES * len(missing):
             raise _Declined("this run is too short to use them again")
         needed = len(missing) * on_main(lambda: self._tracer.encoding_bytes(fields[0]))
         self._reserve(needed, _AUTO_DISK_SHARE if is_auto else 1)
-        return EncodingPlan(encoder, store, inputs, missing, needed)
+        return EncodingPlan(encoder, store, inputs, missing, needed, weights)
 
     def _store(self, encoder: Encoder, interpolation: str | None) -> EncodingStore:
         channel = self._world.channel
@@ -110,6 +118,21 @@ class _Planner:
         arithmetic = (self._world.device.type, self._config.allow_tf32)
         identity = (_ENCODING_VERSION, self._method.family.name, contents, arithmetic, encoder.options, interpolation)
         return EncodingStore(self.root / digest(repr(identity)), encoder.collate)
+
+    def _drop_damaged(self, store: EncodingStore, keys: Iterable[str]) -> None:
+        """Share out the reading of the files that are not known to be sound. A plain restart has none."""
+        world = self._world
+        if not (files := world.channel.on_main(lambda: store.unverified_files(keys))):
+            return
+        mine, found = files[world.rank :: world.size], []
+        with world.channel.together(), progress_bar("verifying encodings", len(mine), "file", delay=2) as bar:
+            for path in mine:
+                found += [] if verify(path) else [path]
+                bar.update()
+        if damaged := {path for paths in world.channel.gather(found) for path in paths}:
+            store.forget(damaged)
+            names = first_few(sorted(path.name for path in damaged), 2)
+            log.warning(f"{store.folder} has damaged files, whose entries will be encoded again: {names}")
 
     def _content_of(self, component: str, has_weights: bool) -> list[str]:
         """Hash a component's files. Its path would not do: jobs copy models to scratch disks, and tools keep dates."""

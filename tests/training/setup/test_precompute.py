@@ -33,6 +33,7 @@ from shardtrain.training.setup import precompute
 from shardtrain.training.setup.precompute_plan import plan_encodings
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
+from tests.data.colours import rewrite
 from tests.support.inprocess import config_and_method
 from tests.support.models import noise_image, write_data
 from tests.support.pairs import pair_settings
@@ -53,7 +54,7 @@ def run(base, data, pool, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
     store = tmp_path / "store"
 
-    def precomputed(samples=1000, **settings):
+    def precomputed(samples=1000, once_planned=lambda: None, **settings):
         usual = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "precompute": "on"}
         config, method = config_and_method({**usual, "precompute_dir": store, **settings})
         world, fields, seed = join(), method.fields, config.seed or 0
@@ -66,6 +67,7 @@ def run(base, data, pool, tmp_path, caplog, monkeypatch):
         caplog.clear()
         with caplog.at_level(logging.INFO, log.name):
             plans = plan_encodings(job, config, stream, samples, world)
+        once_planned()
         models = ModelSet(method.family, job.blueprints, config, Layout("none", False), world, stop)
         stores = precompute.fill_stores(plans, models, config.image_interpolation_mode, pool, world, stop)
         added = tuple(now - then for now, then in zip(entries(store), before, strict=True))
@@ -158,7 +160,7 @@ def test_only_stale_entries_are_rebuilt(run, base, tmp_path):
 def test_a_damaged_file_is_rebuilt_and_a_dead_jobs_leavings_are_removed(run):
     result = run()
     folder = result.stores["images"].folder
-    (path,) = folder.iterdir()
+    (path,) = folder.glob("*.safetensors")
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(ShardtrainError, match=r"cannot be read.* it will be rebuilt"):
         result.collate(result.stream.visits(range(7)), 7)
@@ -172,6 +174,55 @@ def test_a_damaged_file_is_rebuilt_and_a_dead_jobs_leavings_are_removed(run):
     os.utime(old, (0, 0))
     assert run().added == (7, 0)
     assert (old.exists(), recent.exists()) == (False, True)
+
+
+def zero_the_end(path):
+    rewrite(path, path.read_bytes()[:-64] + bytes(64))
+
+
+def test_damaged_data_is_rebuilt_at_the_start_and_sound_files_are_not_read_again(run, base, data, monkeypatch):
+    folder = run().stores["images"].folder
+    (damaged,) = folder.glob("*.safetensors")
+    zero_the_end(damaged)
+    result = run()
+    assert f"will be encoded again: {damaged.name}" in result.said
+    assert "images yes (7 of 7" in result.said
+    assert_pairs_hold(result, base("sd"), data)
+
+    read, real = [], encodings._read
+    monkeypatch.setattr(encodings, "_read", lambda path, *rest: read.append(path) or real(path, *rest))
+    shutil.rmtree(folder / "verified")
+    assert [run().added, run().added] == [(0, 0)] * 2
+    assert read == list(folder.glob("*.safetensors"))
+
+
+def test_damage_that_leaves_no_trace_stops_the_run_and_the_next_start_rebuilds_it(run, monkeypatch):
+    monkeypatch.setattr(encodings, "version", lambda status: "")
+    result = run()
+    (path,) = result.stores["captions"].folder.glob("*.safetensors")
+    content = bytearray(path.read_bytes())
+    content[8 + int.from_bytes(content[:8], "little")] ^= 1
+    rewrite(path, content)
+    with pytest.raises(ShardtrainError, match=rf"{path.name}: cannot be read \(its data does not match"):
+        result.stores["captions"].batch([name.partition(".")[0] for name in load_file(path)])
+    assert "captions yes (8 of 8" in run().said
+
+
+def test_a_store_without_checksums_is_encoded_again(run):
+    (path,) = run().stores["images"].folder.glob("*.safetensors")
+    save_file({name: tensor * 0 for name, tensor in load_file(path).items()}, path)
+    assert run().added == (7, 0)
+
+
+def test_what_is_replaced_before_its_encoding_does_not_reach_the_store(run, base, tmp_path):
+    model, folder = shutil.copytree(base("sd"), tmp_path / "model"), write_data(tmp_path / "data")
+    settings = {"pretrained_model_name_or_path": model, "train_data_dir": folder}
+    with pytest.raises(ShardtrainError, match=r'"images/4.png" has changed'):
+        run(**settings, once_planned=lambda: noise_image(99).save(folder / "images/4.png"))
+    weights = model / "vae/diffusion_pytorch_model.safetensors"
+    with pytest.raises(ShardtrainError, match=f"{weights.name} changed while it was being read"):
+        run(**settings, once_planned=lambda: nudge_keeping_size_and_date(weights))
+    assert entries(tmp_path / "store")[0] == 0
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux"])
@@ -189,7 +240,7 @@ def test_two_files_within_the_estimate_and_no_encoder_left(run, base, data, tmp_
     assert result.models.loaded == {}
     assert [module() for module in modules] == [None] * len(result.method.family.encoder_models)
 
-    files = list((tmp_path / "store").glob("*/*"))
+    files = list((tmp_path / "store").glob("*/*.safetensors"))
     assert len(files) == 2
     written = sum(tensor.nbytes for path in files for tensor in load_file(path).values())
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=written - 1))

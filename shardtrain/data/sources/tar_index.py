@@ -1,0 +1,106 @@
+"""This module finds the files in a tar, and reads them in place."""
+
+import json
+import tarfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardtrain.data.samples import BadPicture, check_size
+from shardtrain.data.scan import digest
+from shardtrain.data.stamps import file_stamp
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import atomic_write, cache_folder
+from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.lfs import IS_LFS_POINTER, is_lfs_pointer
+
+_CHUNK_BYTES = 1 << 20
+
+
+class TarMember(NamedTuple):
+    tar: Path
+    name: str
+    offset: int
+    size: int
+    # The checksum of the block before the content, which shows whether the offset still leads to this file.
+    header: int
+
+    @property
+    def place(self) -> str:
+        return str(self.tar)
+
+    def stamp(self) -> str:
+        return f"{file_stamp(self.tar)}|{self.offset}|{self.header}"
+
+    def read(self) -> bytes:
+        check_size(self.size)
+        try:
+            with self.tar.open("rb") as file:
+                file.seek(self.offset - tarfile.BLOCKSIZE)
+                header, content = file.read(tarfile.BLOCKSIZE), file.read(self.size)
+        except OSError as error:
+            raise BadPicture(f"cannot be read ({error.strerror})") from error
+        if zlib.crc32(header) != self.header:
+            with suppress(OSError):
+                _index_path(self.tar).unlink()
+            raise Rewritten(
+                f'{self.tar} was rewritten, and "{self.name}" is not where it was. Start again to index it.'
+            )
+        return content
+
+
+class Rewritten(ShardtrainError):
+    """No offset in the tar can be trusted, so this is not the fault of one sample, which could be skipped."""
+
+
+def members_and_links(path: Path) -> tuple[list[TarMember], list[str]]:
+    """List a tar's files, and the names of its links. This is remembered, since it takes a seek for each."""
+    index = _index_path(path)
+    with suppress(OSError, ValueError, TypeError):
+        entries, links = json.loads(index.read_bytes())
+        return [TarMember(path, *entry) for entry in entries], links
+    entries, links = _walk(path)
+    with suppress(OSError):
+        index.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(index) as scratch:
+            scratch.write_text(json.dumps([entries, links]), encoding="ascii")
+    return [TarMember(path, *entry) for entry in entries], links
+
+
+def _index_path(path: Path) -> Path:
+    return cache_folder("shards") / f"{digest(file_stamp(path))}.json"
+
+
+def _walk(path: Path) -> tuple[list[Any], list[str]]:
+    if is_lfs_pointer(path):
+        raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
+    entries, links = [], []
+    try:
+        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+            for member in tar:
+                note_progress()
+                if member.isfile():
+                    file.seek(member.offset_data - tarfile.BLOCKSIZE)
+                    header = zlib.crc32(file.read(tarfile.BLOCKSIZE))
+                    entries.append((member.name, member.offset_data, member.size, header))
+                elif member.islnk() or member.issym():
+                    links.append(member.name)
+            # tarfile takes a cut between two files for the end, and so it does the first block of zeros.
+            file.seek(tar.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("it is cut short or damaged")
+            while rest := file.read(_CHUNK_BYTES):
+                if rest.strip(b"\0"):
+                    raise ShardtrainError(
+                        f"{path} goes on after its end mark, so it is damaged or is several tars joined together. "
+                        "Unpack it with `tar --ignore-zeros`, and pack it again."
+                    )
+    except OSError as error:
+        raise ShardtrainError(f"{path}: {error.strerror}") from error
+    except tarfile.TarError as error:
+        raise ShardtrainError(
+            f"{path}: not a whole, uncompressed tar file ({error}). "
+            "Compressed shards cannot be read in any order: decompress them."
+        ) from error
+    return entries, links

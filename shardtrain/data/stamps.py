@@ -1,0 +1,31 @@
+"""What is remembered of a file's content is kept under its stamp, which changes when the file does."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from shardtrain.utils.errors import ShardtrainError
+
+
+def version(status: os.stat_result) -> str:
+    """Tools keep a file's size and modification time, but none can keep its change time."""
+    return f"{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}"
+
+
+def file_stamp(path: Path) -> str:
+    try:
+        return f"{path.absolute()}|{version(path.stat())}"
+    except OSError as error:
+        raise ShardtrainError(f"{path}: {error.strerror}") from error
+
+
+def stamps_of(paths: Iterable[Path]) -> dict[Path, str]:
+    """Each rank needs its own, since nodes may have their own copies of the files."""
+    return {path: file_stamp(path) for path in paths}
+
+
+def require_unchanged(stamps: dict[Path, str]) -> None:
+    """Refuse files that were read in several steps, if the steps may have seen different contents."""
+    for path, stamp in stamps.items():
+        if file_stamp(path) != stamp:
+            raise ShardtrainError(f"{path} changed while it was being read. Start again when nothing writes to it.")
