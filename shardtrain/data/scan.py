@@ -16,8 +16,8 @@ from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.files import cache_folder
 from shardtrain.utils.heartbeat import note_progress
 
-# Raise it when a change to decoding changes which images are sound, or their sizes.
-_SCAN_VERSION = 2
+# Raise it when a change to decoding changes which images are sound, or their sizes, or when stamps change.
+_SCAN_VERSION = 3
 _CHUNK_BYTES = 4 << 20
 
 

@@ -39,12 +39,13 @@ def test_a_copy_of_a_hub_repository_gives_its_train_split(load, tmp_path):
     assert seen(load(dataset_name=tmp_path)) == seen(load(tmp_path)) == EXPECTED
 
 
-def test_a_configuration_of_a_repository(load, tmp_path):
+def test_a_configuration_of_a_repository(load, refusal, tmp_path):
     embedded(first=50).to_parquet(tmp_path / "large/train.parquet")
     embedded().to_parquet(tmp_path / "small/train.parquet")
     configs = "".join(f"- config_name: {name}\n  data_files: {name}/*.parquet\n" for name in ("large", "small"))
     write(tmp_path, {"README.md": f"---\nconfigs:\n{configs}---\n"})
     assert seen(load(dataset_name=tmp_path, dataset_config_name="small")) == EXPECTED
+    assert "['large', 'small']" in refusal(dataset_name=tmp_path)
 
 
 def test_save_to_disk(load, refusal, tmp_path):

@@ -168,8 +168,9 @@ def _load(name: str, config: TrainConfig, passed_over: PassedOver) -> Any:
     options: dict[str, Any] = {"cache_dir": config.cache_dir, "keep_in_memory": False}
     files = [path] if path.is_file() else _visible(path, "**/*.arrow" if _is_saved(path) else "**/*.parquet")
     if files:
-        # `datasets` keeps a converted copy under its options, and would serve it for files that have changed since.
-        options["description"] = digest("|".join(map(file_stamp, files)))
+        # `datasets` knows its converted copy by modification times, and would serve it for files that have changed.
+        cache = Path(config.cache_dir or datasets.config.HF_DATASETS_CACHE)
+        options["cache_dir"] = str(cache / f"shardtrain-{digest('|'.join(map(file_stamp, files)))}")
     try:
         if _is_saved(path):
             loaded = datasets.load_from_disk(name, keep_in_memory=False)
