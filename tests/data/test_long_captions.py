@@ -68,3 +68,12 @@ def test_a_learned_word_is_as_long_as_its_vectors(warning):
 
 def test_a_model_without_text_has_nothing_to_cut(warning):
     assert warning(["a" * 99], "unconditional") == []
+
+
+def test_a_restart_tokenizes_again_only_if_the_captions_or_the_limit_changed(warning, monkeypatch):
+    measured, real = [], long_captions._cuts
+    monkeypatch.setattr(long_captions, "_cuts", lambda family, texts: measured.extend(texts) or real(family, texts))
+    assert warning(["q" * 50], "flux", max_sequence_length=9) == warning(["q" * 50], "flux", max_sequence_length=9)
+    assert measured == ["q" * 50]
+    assert "at 10 tokens" in warning(["q" * 50], "flux", max_sequence_length=10)[1]
+    assert "longest has 53" in warning(["q" * 51], "flux", max_sequence_length=10)[0]

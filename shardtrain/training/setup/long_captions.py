@@ -1,9 +1,12 @@
 """Text encoders read a limited number of tokens. This stage says which captions and prompts lose their ends."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from shardtrain.config.method_settings import TextualInversionSettings
 from shardtrain.config.schema import TrainConfig
@@ -11,16 +14,22 @@ from shardtrain.data.dataset import Dataset
 from shardtrain.data.fields import TextField, text_fields
 from shardtrain.data.items import Item
 from shardtrain.data.repeats import without_copies
+from shardtrain.data.scan import digest, file_digest
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.families.family import CAPTIONS
 from shardtrain.families.text_to_image import TextToImage
 from shardtrain.methods.method import Method
 from shardtrain.methods.textual_inversion import TextualInversion
+from shardtrain.utils.files import atomic_write, cache_folder
+from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
 
 _ITEMS_AT_ONCE = 1024
 # A tokenizer adds at most this many tokens of its own: the marks of the start, of the first word and of the end.
 _ADDED_TOKENS = 3
+
+# A bucket, and the index in it at which the part begins.
+_Part = tuple[list[Item], int]
 
 
 class _Cut(NamedTuple):
@@ -45,7 +54,7 @@ def warn_of_long_captions(config: TrainConfig, method: Method, dataset: Dataset,
     for flag, prompts in _prompts(config, method, fields).items():
         places = [f'"{prompt[:40]}..."' for prompt in prompts]
         texts = [_with_learned_word(prompt, config, method) for prompt in prompts]
-        cuts = {name: [_Cut(count, size, places[at])] for name, count, size, at in _cuts(family, texts)}
+        cuts = {name: _Cut(count, size, places[at]) for name, count, size, at in _cuts(family, texts)}
         lines += _lines(family, f"prompts of {flag}", len(prompts), cuts)
     if lines:
         log.warning("the ends of long texts are cut off, so put what matters first:\n  " + "\n  ".join(lines))
@@ -72,27 +81,60 @@ def _with_learned_word(prompt: str, config: TrainConfig, method: Method) -> str:
 
 def _cuts_in_data(
     family: TextToImage, field: TextField, dataset: Dataset, pool: RankPool
-) -> tuple[int, dict[str, list[_Cut]]]:
-    """Return the number of texts, and what each encoder cuts of each part of them."""
-
-    def measure(part: tuple[list[Item], int]) -> tuple[int, dict[str, _Cut]]:
-        bucket, first = part
-        # Copies of the item before this part were counted with it.
-        items = list(without_copies(bucket[max(0, first - 1) : first + _ITEMS_AT_ONCE]))[bool(first) :]
-        texts = [text for item in items for text in item[field.name]]
-        owners = [item.image.picture for item in items for _ in item[field.name]]
-
-        def place(at: int) -> str:
-            if texts[at] == field.default:
-                return "--default_caption"
-            return f'that of "{owners[at].name}" in {owners[at].place}'
-
-        return len(texts), {name: _Cut(count, size, place(at)) for name, count, size, at in _cuts(family, texts)}
-
+) -> tuple[int, dict[str, _Cut]]:
+    """Return the number of the field's texts, and what each encoder cuts of them."""
     parts = [(items, first) for items in dataset.buckets.values() for first in range(0, len(items), _ITEMS_AT_ONCE)]
-    results = pool.map(measure, parts, "measuring captions", threaded=False)
-    cuts = {name: [found[name] for _, found in results if name in found] for name in family.encoders[CAPTIONS].models}
+
+    def texts_of(part: _Part) -> list[str]:
+        note_progress()
+        return [text for item in _items(part) for text in item[field.name]]
+
+    def measure(part: _Part) -> tuple[int, list[tuple[str, int, int, int]]]:
+        texts = texts_of(part)
+        return len(texts), list(_cuts(family, texts))
+
+    # Tokenizing a million captions takes minutes, which a restart need not spend again.
+    note = pool.on_main(lambda: _note_path(family, map(texts_of, parts)))
+    if (results := pool.on_main(lambda: _recall(note))) is None:
+        results = pool.map(measure, parts, "measuring captions", threaded=False)
+        pool.on_main(lambda: _remember(note, results))
+    cuts = {}
+    for encoder in family.encoders[CAPTIONS].models:
+        found = [
+            (part, *cut[1:]) for part, (_, own) in zip(parts, results, strict=True) for cut in own if cut[0] == encoder
+        ]
+        if found:
+            part, _, longest, at = max(found, key=lambda each: each[2])
+            picture, text = [(item.image.picture, text) for item in _items(part) for text in item[field.name]][at]
+            place = "--default_caption" if text == field.default else f'that of "{picture.name}" in {picture.place}'
+            cuts[encoder] = _Cut(sum(each[1] for each in found), longest, place)
     return sum(count for count, _ in results), cuts
+
+
+def _items(part: _Part) -> list[Item]:
+    """Copies of the item before this part belong to the part that has that item."""
+    bucket, first = part
+    return list(without_copies(bucket[max(0, first - 1) : first + _ITEMS_AT_ONCE]))[bool(first) :]
+
+
+def _note_path(family: TextToImage, parts: Iterable[list[str]]) -> Path:
+    limits = [(name, family.text_limit(name).tokens) for name in family.encoders[CAPTIONS].models]
+    files = [path for name in family.tokenizers for path in sorted(family.base.components[name].folder.iterdir())]
+    tokenizers = [file_digest(path) for path in files if path.suffix in (".json", ".txt", ".model")]
+    return cache_folder("captions") / digest(repr((limits, tokenizers, [digest(repr(texts)) for texts in parts])))
+
+
+def _recall(note: Path) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads(note.read_bytes())
+    return None
+
+
+def _remember(note: Path, results: Any) -> None:
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(note) as scratch:
+            scratch.write_text(json.dumps(results))
 
 
 def _cuts(family: TextToImage, texts: list[str]) -> Iterator[tuple[str, int, int, int]]:
@@ -109,15 +151,14 @@ def _cuts(family: TextToImage, texts: list[str]) -> Iterator[tuple[str, int, int
                 yield encoder, sum(uses[text] for text in sizes), sizes[longest], texts.index(longest)
 
 
-def _lines(family: TextToImage, subject: str, total: int, cuts: dict[str, list[_Cut]]) -> list[str]:
+def _lines(family: TextToImage, subject: str, total: int, cuts: dict[str, _Cut]) -> list[str]:
     """Describe the cuts. Encoders that cut alike, as two CLIPs do, share a line."""
     encoders: dict[tuple[str, str], list[str]] = {}
-    for encoder, parts in cuts.items():
-        if parts:
-            limit, worst = family.text_limit(encoder), max(parts, key=lambda part: part.longest)
-            what = f"{sum(part.texts for part in parts):,} of {total:,} {subject}, at {limit.tokens} tokens"
-            where = f"The longest has {worst.longest:,}: {worst.place}"
-            if limit.at_most > limit.tokens:
-                where += f". --max_sequence_length {min(worst.longest, limit.at_most)} would keep more."
-            encoders.setdefault((what, where), []).append(encoder)
+    for encoder, cut in cuts.items():
+        limit = family.text_limit(encoder)
+        what = f"{cut.texts:,} of {total:,} {subject}, at {limit.tokens} tokens"
+        where = f"The longest has {cut.longest:,}: {cut.place}"
+        if limit.at_most > limit.tokens:
+            where += f". --max_sequence_length {min(cut.longest, limit.at_most)} would keep more."
+        encoders.setdefault((what, where), []).append(encoder)
     return [f"{what}, by {' and '.join(names)}. {where}" for (what, where), names in encoders.items()]
