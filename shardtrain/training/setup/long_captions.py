@@ -98,17 +98,19 @@ def _cuts_in_data(
     if (results := pool.on_main(lambda: _recall(note))) is None:
         results = pool.map(measure, parts, "measuring captions", threaded=False)
         pool.on_main(lambda: _remember(note, results))
-    cuts = {}
-    for encoder in family.encoders[CAPTIONS].models:
-        found = [
-            (part, *cut[1:]) for part, (_, own) in zip(parts, results, strict=True) for cut in own if cut[0] == encoder
-        ]
-        if found:
-            part, _, longest, at = max(found, key=lambda each: each[2])
-            picture, text = [(item.image.picture, text) for item in _items(part) for text in item[field.name]][at]
-            place = "--default_caption" if text == field.default else f'that of "{picture.name}" in {picture.place}'
-            cuts[encoder] = _Cut(sum(each[1] for each in found), longest, place)
+    cuts: dict[str, _Cut] = {}
+    for part, (_, found) in zip(parts, results, strict=True):
+        for encoder, count, longest, at in found:
+            cut = cuts.get(encoder, _Cut(0, 0, ""))
+            if longest > cut.longest:
+                cut = cut._replace(longest=longest, place=_place(part, field, at))
+            cuts[encoder] = cut._replace(texts=cut.texts + count)
     return sum(count for count, _ in results), cuts
+
+
+def _place(part: _Part, field: TextField, index: int) -> str:
+    picture, text = [(item.image.picture, text) for item in _items(part) for text in item[field.name]][index]
+    return "--default_caption" if text == field.default else f'that of "{picture.name}" in {picture.place}'
 
 
 def _items(part: _Part) -> list[Item]:
@@ -154,7 +156,7 @@ def _cuts(family: TextToImage, texts: list[str]) -> Iterator[tuple[str, int, int
 def _lines(family: TextToImage, subject: str, total: int, cuts: dict[str, _Cut]) -> list[str]:
     """Describe the cuts. Encoders that cut alike, as two CLIPs do, share a line."""
     encoders: dict[tuple[str, str], list[str]] = {}
-    for encoder, cut in cuts.items():
+    for encoder, cut in sorted(cuts.items()):
         limit = family.text_limit(encoder)
         what = f"{cut.texts:,} of {total:,} {subject}, at {limit.tokens} tokens"
         where = f"The longest has {cut.longest:,}: {cut.place}"
