@@ -1,0 +1,166 @@
+"""Text encoders read a limited number of tokens. This stage says which captions and prompts lose their ends."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardtrain.config.method_settings import TextualInversionSettings
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.dataset import Dataset
+from shardtrain.data.fields import TextField, text_fields
+from shardtrain.data.items import Item
+from shardtrain.data.repeats import without_copies
+from shardtrain.data.scan import digest, file_digest
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.families.family import CAPTIONS
+from shardtrain.families.text_to_image import TextToImage
+from shardtrain.methods.method import Method
+from shardtrain.methods.textual_inversion import TextualInversion
+from shardtrain.utils.files import atomic_write, cache_folder
+from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.log import log
+
+_ITEMS_AT_ONCE = 1024
+# A tokenizer adds at most this many tokens of its own: the marks of the start, of the first word and of the end.
+_ADDED_TOKENS = 3
+
+# A bucket, and the index in it at which the part begins.
+_Part = tuple[list[Item], int]
+
+
+class _Cut(NamedTuple):
+    """This is what one encoder cuts of some texts."""
+
+    texts: int
+    # The tokens of the longest, and where that is.
+    longest: int
+    place: str
+
+
+def warn_of_long_captions(config: TrainConfig, method: Method, dataset: Dataset, pool: RankPool) -> None:
+    """Say how many captions and prompts each text encoder cuts, and where. Every rank must call this."""
+    family = method.family
+    if not isinstance(family, TextToImage):
+        return
+    fields = [field for field in text_fields(method.fields) if field.encoder == CAPTIONS]
+    lines = []
+    for field in fields:
+        if field.fixed is None:
+            lines += _lines(family, f"{field.label}s", *_cuts_in_data(family, field, dataset, pool))
+    for flag, prompts in _prompts(config, method, fields).items():
+        places = [f'"{prompt[:40]}..."' for prompt in prompts]
+        texts = [_with_learned_word(prompt, config, method) for prompt in prompts]
+        cuts = {name: _Cut(count, size, places[at]) for name, count, size, at in _cuts(family, texts)}
+        lines += _lines(family, f"prompts of {flag}", len(prompts), cuts)
+    if lines:
+        log.warning("the ends of long texts are cut off, so put what matters first:\n  " + "\n  ".join(lines))
+
+
+def _prompts(config: TrainConfig, method: Method, fields: list[TextField]) -> dict[str, list[str]]:
+    """Return the texts that do not come from the data, by the flag that makes them."""
+    fixed_by = "--num_vectors" if isinstance(method, TextualInversion) else "--instance_prompt"
+    return {
+        fixed_by: [text for field in fields for text in field.fixed or ()],
+        "--class_prompt": [config.class_prompt or ""] if config.with_prior_preservation else [],
+        "--validation_prompt": list(config.validation_prompt) if config.num_validation_images else [],
+    }
+
+
+def _with_learned_word(prompt: str, config: TrainConfig, method: Method) -> str:
+    """The tokenizer has yet to learn the new word, so a word of one token stands in for each of its vectors."""
+    if not isinstance(method, TextualInversion):
+        return prompt
+    settings = config.of(TextualInversionSettings)
+    word = re.escape(settings.placeholder_token or "")
+    return re.sub(rf"{word}( {word}_\d+)*", lambda _: f" {settings.initializer_token} " * settings.num_vectors, prompt)
+
+
+def _cuts_in_data(
+    family: TextToImage, field: TextField, dataset: Dataset, pool: RankPool
+) -> tuple[int, dict[str, _Cut]]:
+    """Return the number of the field's texts, and what each encoder cuts of them."""
+    parts = [(items, first) for items in dataset.buckets.values() for first in range(0, len(items), _ITEMS_AT_ONCE)]
+
+    def texts_of(part: _Part) -> list[str]:
+        note_progress()
+        return [text for item in _items(part) for text in item[field.name]]
+
+    def measure(part: _Part) -> tuple[int, list[tuple[str, int, int, int]]]:
+        texts = texts_of(part)
+        return len(texts), list(_cuts(family, texts))
+
+    # Tokenizing a million captions takes minutes, which a restart need not spend again.
+    note = pool.on_main(lambda: _note_path(family, map(texts_of, parts)))
+    if (results := pool.on_main(lambda: _recall(note))) is None:
+        results = pool.map(measure, parts, "measuring captions", threaded=False)
+        pool.on_main(lambda: _remember(note, results))
+    cuts: dict[str, _Cut] = {}
+    for part, (_, found) in zip(parts, results, strict=True):
+        for encoder, count, longest, at in found:
+            cut = cuts.get(encoder, _Cut(0, 0, ""))
+            if longest > cut.longest:
+                cut = cut._replace(longest=longest, place=_place(part, field, at))
+            cuts[encoder] = cut._replace(texts=cut.texts + count)
+    return sum(count for count, _ in results), cuts
+
+
+def _place(part: _Part, field: TextField, index: int) -> str:
+    picture, text = [(item.image.picture, text) for item in _items(part) for text in item[field.name]][index]
+    return "--default_caption" if text == field.default else f'that of "{picture.name}" in {picture.place}'
+
+
+def _items(part: _Part) -> list[Item]:
+    """Copies of the item before this part belong to the part that has that item."""
+    bucket, first = part
+    return list(without_copies(bucket[max(0, first - 1) : first + _ITEMS_AT_ONCE]))[bool(first) :]
+
+
+def _note_path(family: TextToImage, parts: Iterable[list[str]]) -> Path:
+    limits = [(name, family.text_limit(name).tokens) for name in family.encoders[CAPTIONS].models]
+    files = [path for name in family.tokenizers for path in sorted(family.base.components[name].folder.iterdir())]
+    tokenizers = [file_digest(path) for path in files if path.suffix in (".json", ".txt", ".model")]
+    return cache_folder("captions") / digest(repr((limits, tokenizers, [digest(repr(texts)) for texts in parts])))
+
+
+def _recall(note: Path) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads(note.read_bytes())
+    return None
+
+
+def _remember(note: Path, results: Any) -> None:
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(note) as scratch:
+            scratch.write_text(json.dumps(results))
+
+
+def _cuts(family: TextToImage, texts: list[str]) -> Iterator[tuple[str, int, int, int]]:
+    """Yield each encoder that cuts any of the texts, how many it cuts, and the tokens and index of the longest."""
+    uses = Counter(texts)
+    for encoder in family.encoders[CAPTIONS].models:
+        limit = family.text_limit(encoder).tokens
+        # An ASCII character is at most one token, but any other may be several.
+        if candidates := [text for text in uses if len(text) + _ADDED_TOKENS > limit or not text.isascii()]:
+            tokenizer = family.tokenizers[family.tokenizer_of(encoder)]
+            tokens = tokenizer(candidates, return_attention_mask=False, verbose=False).input_ids
+            if sizes := {text: len(ids) for text, ids in zip(candidates, tokens, strict=True) if len(ids) > limit}:
+                longest = max(sizes, key=sizes.__getitem__)
+                yield encoder, sum(uses[text] for text in sizes), sizes[longest], texts.index(longest)
+
+
+def _lines(family: TextToImage, subject: str, total: int, cuts: dict[str, _Cut]) -> list[str]:
+    """Describe the cuts. Encoders that cut alike, as two CLIPs do, share a line."""
+    encoders: dict[tuple[str, str], list[str]] = {}
+    for encoder, cut in sorted(cuts.items()):
+        limit = family.text_limit(encoder)
+        what = f"{cut.texts:,} of {total:,} {subject}, at {limit.tokens} tokens"
+        where = f"The longest has {cut.longest:,}: {cut.place}"
+        if limit.at_most > limit.tokens:
+            where += f". --max_sequence_length {min(cut.longest, limit.at_most)} would keep more."
+        encoders.setdefault((what, where), []).append(encoder)
+    return [f"{what}, by {' and '.join(names)}. {where}" for (what, where), names in encoders.items()]
