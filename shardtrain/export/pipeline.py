@@ -11,6 +11,7 @@ from shardtrain.export.writer import ExportOptions, write_export
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import write_json
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.model_location import ModelLocation
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".msgpack", ".onnx", ".onnx_data", ".pb", ".ckpt", ".h5"}
@@ -78,6 +79,7 @@ def _check_link(path: Path) -> None:
 
 def _check_weights(path: Path) -> None:
     """Refuse a file that would not load. Training never opens those of a safety checker, for one."""
+    refuse_lfs_pointer(path)
     try:
         if path.suffix == ".safetensors":
             safe_open(path, "numpy")

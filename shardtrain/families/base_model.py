@@ -13,6 +13,7 @@ from shardtrain.sharding.blueprint import Blueprint, empty_model
 from shardtrain.sharding.lazy_weights import pretrained_weights
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import read_json, stamp
+from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 
@@ -81,6 +82,8 @@ class BaseModel:
         try:
             return tokenizer_class.from_pretrained(folder)
         except Exception as error:  # The tokenizers library raises nothing more specific.
+            for path in folder.iterdir():
+                refuse_lfs_pointer(path)
             raise ShardtrainError(f"{self.components[name]}: the tokenizer cannot be loaded: {error}") from error
 
 

@@ -74,6 +74,7 @@ class StableDiffusion3(TextToImage):
     pipeline = "StableDiffusion3Pipeline"
     denoiser = "transformer"
     text_encoders = ("text_encoder", "text_encoder_2", "text_encoder_3")
+    optional_text_encoders = text_encoders[2:]
     trainable_text_encoders = text_encoders[:2]
     supports = (_ControlNet, _FineTuning, _Lora)
 

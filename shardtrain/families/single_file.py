@@ -9,6 +9,7 @@ from shardtrain.config.schema import ModelSource
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, cache_folder, read_json, stamp
 from shardtrain.utils.heartbeat import grace_period
+from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 
@@ -17,6 +18,7 @@ def converted_folder(path: Path, config: ModelSource) -> Path:
     """Return the folder in the user's cache, made now if this version of the file has none."""
     if path.suffix not in (".safetensors", ".ckpt"):
         raise ShardtrainError(f"{path}: a base model is a folder, a Hub id, or a .safetensors or .ckpt file")
+    refuse_lfs_pointer(path)
     key = xxhash.xxh3_64_hexdigest(f"{stamp(path.resolve())}|{config.single_file_config}".encode(errors="replace"))
     folder = cache_folder("converted") / key
     if not folder.is_dir():

@@ -25,12 +25,25 @@ class TextLimit(NamedTuple):
 class TextToImage(Family):
     honours = (
         *("pretrained_vae_model_name_or_path", "upcast_vae", "tokenizer_name", "single_file_config"),
-        *("caption_column", "default_caption", "proportion_empty_prompts", "validation_prompt"),
+        *(
+            "caption_column",
+            "default_caption",
+            "proportion_empty_prompts",
+            "validation_prompt",
+            "validation_guidance_scale",
+        ),
         *("train_text_encoder", "instance_prompt", "with_prior_preservation"),
     )
     # Each has a tokenizer, named like it.
     text_encoders: ClassVar[tuple[str, ...]]
+    # Those that some published models lack.
+    optional_text_encoders: ClassVar[tuple[str, ...]] = ()
     codec: VaeCodec
+
+    @classmethod
+    def required_components(cls) -> list[str]:
+        encoders = [name for name in cls.text_encoders if name not in cls.optional_text_encoders]
+        return [*super().required_components(), VAE, *encoders]
 
     @abstractmethod
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
@@ -46,7 +59,6 @@ class TextToImage(Family):
         return VaeCodec(vae_config, torch.float32 if overflows or self._config.upcast_vae else self.dtype)
 
     def make_encoders(self) -> dict[str, Encoder]:
-        # SD3 is also published without its T5.
         present = tuple(name for name in self.text_encoders if name in self.base.components)
         self.tokenizers = {name: self.base.tokenizer(name) for name in map(self.tokenizer_of, present)}
         options = (self.dtype, *self.text_options())

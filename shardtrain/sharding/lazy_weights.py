@@ -16,6 +16,7 @@ from torch import nn
 
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.tensorfile import read_header
@@ -95,6 +96,7 @@ def _spellings(name: str) -> Iterator[str]:
 
 def file_weights(path: Path) -> Weights:
     """Open a file of weights without reading any."""
+    refuse_lfs_pointer(path)
     if path.suffix != ".safetensors":
         return {name: LazyTensor.of(tensor) for name, tensor in load_pickled(path).items()}
     try:

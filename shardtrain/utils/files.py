@@ -11,6 +11,7 @@ from typing import Any
 
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.lfs import refuse_lfs_pointer
 
 _SCRATCH_PREFIX = ".incomplete-"
 
@@ -100,6 +101,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise ShardtrainError(f"{path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
+        refuse_lfs_pointer(path)
         raise ShardtrainError(f"{path}: not valid JSON ({error})") from error
     if not isinstance(content, dict):
         raise ShardtrainError(f"{path}: expected a JSON object")

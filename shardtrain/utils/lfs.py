@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from shardtrain.utils.errors import ShardtrainError
+
 POINTER_START = "version https://git-lfs.github.com/spec/"
 # It follows the file's name in a message.
 IS_LFS_POINTER = "is a Git LFS pointer, not the file itself: run `git lfs pull` in its repository"
@@ -14,3 +16,8 @@ def is_lfs_pointer(path: Path) -> bool:
             return file.read(len(POINTER_START)) == POINTER_START.encode()
     except OSError:
         return False
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if is_lfs_pointer(path):
+        raise ShardtrainError(f"{path} {IS_LFS_POINTER}")

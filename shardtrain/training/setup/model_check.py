@@ -13,21 +13,22 @@ from shardtrain import __version__
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.images import Size
 from shardtrain.data.scan import digest
+from shardtrain.families.family import CAPTIONS
+from shardtrain.families.text_to_image import TextToImage
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.planning.tracing import Tracer
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import cache_folder
-from shardtrain.utils.log import log
 
 
 def check_model(
     method: Method, blueprints: Blueprints, config: TrainConfig, buckets: list[Size], cases: list[Case]
 ) -> None:
     family = method.family
-    for name in family.encoder_models:
-        if tokenizer := family.tokenizers.get(name.replace("text_encoder", "tokenizer")):
-            _check_tokenizer(name, tokenizer, blueprints[name].model, family.base.root)
+    if isinstance(family, TextToImage):
+        for name in family.encoders[CAPTIONS].models:
+            _check_tokenizer(name, blueprints[name].model.config, family)
     if cases or config.with_prior_preservation:
         family.check_sampling(config.validation_inference_steps if cases else None)
     # A limit on the size shows at the widest or at the tallest.
@@ -36,19 +37,16 @@ def check_model(
         _check_pass(method, blueprints, config, size)
 
 
-def _check_tokenizer(name: str, tokenizer: Any, encoder: Any, root: object) -> None:
+def _check_tokenizer(name: str, encoder: Any, family: TextToImage) -> None:
     """A trace has no values, and so misses an index that is out of range."""
-    learned = sum(len(p) for key, p in encoder.named_parameters() if key.endswith("new_rows"))
-    if (tokens := len(tokenizer) - learned) > encoder.config.vocab_size:
-        log.warning(
-            f"{root}: the tokenizer of {name} has {tokens:,} tokens, and the model only {encoder.config.vocab_size:,}. "
-            "A caption with one of the last will fail."
-        )
-    positions = getattr(encoder.config, "max_position_embeddings", None)
-    if positions and tokenizer.model_max_length > positions:
+    place, tokenizer = f"{family.base.root}: the tokenizer of {name}", family.tokenizers[family.tokenizer_of(name)]
+    if tokenizer.vocab_size > encoder.vocab_size:
+        raise ShardtrainError(f"{place} has {tokenizer.vocab_size:,} tokens, and the model only {encoder.vocab_size:,}")
+    length, positions = family.text_limit(name).tokens, getattr(encoder, "max_position_embeddings", None)
+    if positions and length > positions:
         raise ShardtrainError(
-            f"{root}: the tokenizer of {name} pads to {tokenizer.model_max_length:.3g} tokens, and the model has "
-            f"{positions} positions. Set model_max_length in its tokenizer_config.json."
+            f"{place} pads to {length:.3g} tokens, and the model has {positions} positions. "
+            "Set model_max_length in its tokenizer_config.json."
         )
 
 

@@ -26,6 +26,7 @@ from shardtrain.training.evaluation.held_out import hold_out
 from shardtrain.training.output.folder import check_nothing_is_lost, check_paths
 from shardtrain.training.progress import Duration
 from shardtrain.training.reporting import trackers
+from shardtrain.training.setup.long_captions import warn_of_long_captions
 from shardtrain.training.setup.settings import family_of, foreign_settings, resolve_config
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.heartbeat import note_progress
@@ -117,6 +118,7 @@ def load_data(config: TrainConfig, method: Method, start: Start, pool: RankPool,
     log.info(f"Data: {dataset.summary()}" + (f", and {len(held_out):,} held out" if held_out else ""))
     if dataset.skipped:
         log.warning("skipping bad samples:\n  " + first_few(dataset.skipped, 5, "\n  "))
+    warn_of_long_captions(config, method, loaded, pool)
     fingerprint = dataset.fingerprint()
     if len(set(world.channel.gather(fingerprint))) > 1:
         raise ShardtrainError("the training data is not the same on all nodes")
