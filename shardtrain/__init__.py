@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardtrain.export.accelerate_hooks import register_state_hooks
     from shardtrain.export.pretrained import save_pretrained
-    from shardtrain.sharding.loading import load_sharded
+    from shardtrain.sharding.accumulation import no_sync
+    from shardtrain.sharding.library import load_sharded, shard
     from shardtrain.sharding.policies import block_policy, class_policy, size_policy
     from shardtrain.sharding.summon import full_state_dict, summon_full_params
-    from shardtrain.sharding.wrap import shard
     from shardtrain.utils.errors import ShardtrainError
 
 __version__ = "0.1.0"
@@ -20,6 +20,7 @@ __all__ = [
     "class_policy",
     "full_state_dict",
     "load_sharded",
+    "no_sync",
     "register_state_hooks",
     "save_pretrained",
     "shard",
@@ -33,10 +34,11 @@ _MODULES = {
     "block_policy": "sharding.policies",
     "class_policy": "sharding.policies",
     "full_state_dict": "sharding.summon",
-    "load_sharded": "sharding.loading",
+    "load_sharded": "sharding.library",
+    "no_sync": "sharding.accumulation",
     "register_state_hooks": "export.accelerate_hooks",
     "save_pretrained": "export.pretrained",
-    "shard": "sharding.wrap",
+    "shard": "sharding.library",
     "size_policy": "sharding.policies",
     "summon_full_params": "sharding.summon",
 }

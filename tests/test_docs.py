@@ -62,7 +62,7 @@ def test_the_commands_of_the_quick_start_and_of_planning_run(base, data, tmp_pat
 
 
 def test_the_custom_loop_runs_and_resumes(base, tmp_path):
-    (program,), arguments = blocks("library.md", "python"), ["loop.py", str(base("sd")), str(tmp_path)]
+    program, arguments = blocks("library.md", "python")[0], ["loop.py", str(base("sd")), str(tmp_path)]
 
     def work():
         sys.argv = arguments

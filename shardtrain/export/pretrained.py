@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from shardtrain.distributed.world import join
-from shardtrain.export.adapters import lora_export
-from shardtrain.export.model_files import is_diffusers_model, model_export
+from shardtrain.export.adapters import adapter_names, complete_lora_export, component_name
+from shardtrain.export.model_files import model_export
 from shardtrain.export.writer import (
     ExportOptions,
     exported_chunks,
@@ -26,7 +26,6 @@ from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_replace_entries
 from shardtrain.utils.tensorfile import Chunk, TensorSpec, append_chunks
 from shardtrain.utils.tensors import bytes_of, spec_of
-from shardtrain.utils.torch_internals import unwrapped
 
 
 def save_pretrained(
@@ -56,9 +55,11 @@ def save_pretrained(
         return world.channel.on_main(write)
 
     with stock_state(model) as state, ExitStack() as stack:
-        component = _component_name(model)
+        component = component_name(model)
         tensors = {f"{component}.{name}": tensor for name, tensor in state.items()}
-        exports = [model_export(model, "", state, f"{component}."), lora_export({component: model})]
+        added = adapter_names(model, state)
+        base = {name: tensor for name, tensor in state.items() if name not in added}
+        exports = [model_export(model, "", base, f"{component}."), complete_lora_export(model, component, added)]
         scratch = on_main(stack.enter_context, atomic_replace_entries(folder, is_model_weights))
         for export in filter(lambda export: export.keys, exports):
             files = lay_out_files(export, lambda name: spec_of(tensors[name]), options)
@@ -68,13 +69,6 @@ def save_pretrained(
                     whole = _WholeTensor(gathered(tensors[export.keys[key]]))
                     on_main(append_chunks, scratch / filename, exported_chunks(export, key, spec, whole, options))
         on_main(stack.close)
-
-
-def _component_name(model: nn.Module) -> str:
-    """Return what a pipeline calls such a model, which is how a LoRA file's keys begin."""
-    if not is_diffusers_model(model):
-        return "text_encoder"
-    return "unet" if "UNet" in type(unwrapped(model)).__name__ else "transformer"
 
 
 class _WholeTensor(NamedTuple):

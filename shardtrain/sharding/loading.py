@@ -1,69 +1,47 @@
 """This module fills a meta model, each rank reading only its own rows."""
 
-import os
-from collections.abc import Callable
-from typing import Any, TypeVar
+import re
+from collections.abc import Callable, Container
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardtrain.distributed.device import is_host
-from shardtrain.distributed.world import join
-from shardtrain.sharding.blueprint import Blueprint, pretrained_blueprint
+from shardtrain.sharding.blueprint import Blueprint
 from shardtrain.sharding.lazy_weights import LazyTensor
 from shardtrain.sharding.shards import laid_out_like, local, local_rows
-from shardtrain.sharding.wrap import shard
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.sharding.unwrapping import is_diffusers_model
 from shardtrain.utils.heartbeat import note_progress
-from shardtrain.utils.model_location import ModelLocation
-
-Model = TypeVar("Model", bound=nn.Module)
+from shardtrain.utils.torch_internals import fp32_patterns
 
 
-def load_sharded(
-    model_class: type[Model],
-    name_or_path: str | os.PathLike[str],
-    *,
-    subfolder: str = "",
-    revision: str | None = None,
-    variant: str | None = None,
-    cache_dir: str | None = None,
-    dtype: torch.dtype = torch.float32,
-    trainable: bool = True,
-    **shard_options: Any,
-) -> Model:
-    """Do what `shard(model_class.from_pretrained(...))` does, without any rank ever holding the whole model.
+def set_storage_dtypes(
+    model: nn.Module, *, frozen: torch.dtype, trainable: torch.dtype = torch.float32, fixed: Container[int] = ()
+) -> None:
+    """Cast as `from_pretrained` does: the state dict, but not the tables that a constructor computes.
 
-    Every rank calls this. The model is in eval mode, as `from_pretrained` leaves it.
+    Frozen tensors whose ids are in `fixed` keep their dtype.
     """
-    world = join()
-    location = ModelLocation(os.fspath(name_or_path), subfolder, revision, variant, cache_dir)
-    with world.channel.together():
-        blueprint = pretrained_blueprint(model_class, location)
-        if variant and not location.has_variant():
-            raise ShardtrainError(f'{location}: has no weights of the variant "{variant}"')
-    if not trainable:
-        blueprint.model.requires_grad_(False)
-    set_storage_dtypes(blueprint.model, frozen=dtype, trainable=dtype)
-    shard(blueprint.model, **shard_options)
-    with world.channel.together():
-        materialize(blueprint, world.device, cpu_offload=shard_options.get("cpu_offload", False))
-    return blueprint.model
-
-
-def set_storage_dtypes(model: nn.Module, *, frozen: torch.dtype, trainable: torch.dtype = torch.float32) -> None:
-    """Cast as `from_pretrained` does: the state dict, but not the tables that a constructor computes."""
     state = model.state_dict(keep_vars=True)
     trains_whole = all(parameter.requires_grad for parameter in model.parameters())
-    # Layers that overflow in fp16, such as T5's last feed-forward projection.
-    overflowing = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     for name, tensor in state.items():
+        if not tensor.is_floating_point() or (id(tensor) in fixed and not tensor.requires_grad):
+            continue
         dtype = trainable if tensor.requires_grad or trains_whole else frozen
-        if dtype == torch.float16 and overflowing.intersection(name.split(".")):
+        # An FSDP unit trains in one dtype, so what trains is exempt only from fp16, in which it would overflow.
+        if _stays_in_fp32(model, name, dtype) and (dtype == torch.float16 or not tensor.requires_grad):
             dtype = torch.float32
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(dtype)
+        tensor.data = tensor.data.to(dtype)
+
+
+def _stays_in_fp32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
+    """diffusers matches whole parts of a name, for any dtype. transformers searches it, and has a list for fp16."""
+    if is_diffusers_model(model):
+        return any(part in name.split(".") for part in fp32_patterns(model))
+    patterns = fp32_patterns(model, strict=True) if dtype in (torch.float16, torch.bfloat16) else []
+    patterns += fp32_patterns(model) if dtype == torch.float16 else []
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 
 def materialize(blueprint: Blueprint, device: torch.device, *, cpu_offload: bool = False) -> None:

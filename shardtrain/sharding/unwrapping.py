@@ -26,9 +26,9 @@ def stock_state(model: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
         )
     if FullyShardedDataParallel.fsdp_modules(model):
         with FullyShardedDataParallel.summon_full_params(model, writeback=False):
-            yield _state(model)
+            yield stock_tensors(model)
     else:
-        yield _state(model)
+        yield stock_tensors(model)
 
 
 def stock_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -39,7 +39,19 @@ def stock_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Mo
         yield from stock_modules(child, f"{name}.{child_name}".lstrip("."))
 
 
-def _state(model: nn.Module) -> dict[str, torch.Tensor]:
+def stock_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return `model.parameters()`, in that order, each under the first of its stock keys."""
+    names = {id(tensor): name for name, tensor in reversed(stock_tensors(model).items())}
+    return {names[id(parameter)]: parameter for parameter in model.parameters()}
+
+
+def is_diffusers_model(model: nn.Module) -> bool:
+    """Tell a diffusers model from one of transformers'."""
+    return hasattr(unwrapped(model), "to_json_string")
+
+
+def stock_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the tensors that the model holds at this moment, under their stock keys."""
     return {
         f"{prefix}.{name}".lstrip("."): tensor
         for prefix, module in stock_modules(model)

@@ -1,6 +1,6 @@
 """This module applies FSDP2 to a stock model."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -28,22 +28,11 @@ def shard(
     shard_frozen: bool = True,
     cpu_offload: bool = False,
 ) -> Model:
-    """Shard `model` in place, and return it. Every rank calls this, with the same weights.
+    """Apply FSDP2 to `model` in place, and return it. `library.shard` describes the arguments.
 
-    Build the optimizer afterwards: the parameters are replaced.
-
-    Args:
-        policy: chooses the FSDP units; `block_policy()` by default.
-        strategy: `full` frees a unit's gathered weights after its forward pass, `grad_op` keeps them for the
-            backward pass, `hybrid` is `full` within groups of ranks, and `none` keeps a copy on every rank.
-        shard_group_size: the ranks in a `hybrid` group; by default those of one node.
-        compute_dtype: the dtype of the forward and backward passes, which inputs must have too. Weights are
-            stored in the dtype that they have, and gradients are reduced in fp32.
-        shard_frozen: whether to shard the parameters that do not require a gradient.
-        cpu_offload: keep the shards and their gradients, and so the optimizer, in host memory.
+    The caller answers for the ranks holding the same model, and for leaving its parameters alone afterwards.
     """
-    if is_sharded(model):
-        raise ShardtrainError(f"this {stock_class(model).__name__} is already sharded")
+    require_unsharded(model)
     world = join()
     mesh = world.mesh(world.dims(strategy, shard_group_size).shard)
     # Inputs are left alone: FSDP would also cast timesteps and rotary tables, which need their precision.
@@ -51,7 +40,7 @@ def shard(
     whole = {p for p in model.parameters() if not p.requires_grad and (not shard_frozen or p.ndim == 0)}
     for parameter in whole:
         if not parameter.is_meta:
-            parameter.data = parameter.data.to(world.device, compute_dtype)
+            parameter.data = parameter.data.to(world.device, compute_dtype if parameter.is_floating_point() else None)
     offload = CPUOffloadPolicy(uses_pinned_memory(world.device)) if cpu_offload else OffloadPolicy()
     # A frozen model may never see the backward pass that would free its gathered weights.
     frees_after_forward = strategy in ("full", "hybrid") or not trains(model)
@@ -73,11 +62,19 @@ def is_sharded(model: nn.Module) -> bool:
     return any(isinstance(module, FSDPModule) for module in model.modules())
 
 
+def require_unsharded(model: nn.Module) -> None:
+    if is_sharded(model):
+        raise ShardtrainError(f"this {stock_class(model).__name__} is already sharded")
+
+
+def fsdp_units(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
 def reshard(model: nn.Module) -> None:
     """Free any gathered weights. A forward pass with no backward can leave them in place of the shards."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    for unit in fsdp_units(model):
+        unit.reshard()
 
 
 def describe(model: nn.Module) -> str:
@@ -88,7 +85,7 @@ def describe(model: nn.Module) -> str:
     if not is_sharded(model):
         return f"whole, {total} a rank"
     sizes: dict[str, list[int]] = {}
-    for unit, own in own_parameters(reversed([module for module in model.modules() if isinstance(module, FSDPModule)])):
+    for unit, own in own_parameters(reversed(fsdp_units(model))):
         sizes.setdefault(stock_class(unit).__name__, []).append(sum(p.nbytes for p in own if isinstance(p, DTensor)))
     kinds = ", ".join(f"{len(units)} {name}" for name, units in sorted(sizes.items()))
     count, largest = sum(map(len, sizes.values())), max(map(max, sizes.values()))

@@ -1,8 +1,8 @@
-"""Every use of a private API of torch, torchao or transformers is here. Start here when a release breaks something."""
+"""Every use of another library's private API is here. Start here when a release breaks something."""
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_any_only", "tree_leaves", "tree_map_only"]
@@ -35,6 +35,8 @@ _HOOK_TABLES = (
     "_load_state_dict_pre_hooks",
     "_state_dict_pre_hooks",
 )
+# The modules whose hooks serve only a sharded model.
+_HOOK_SOURCES = ("torch.distributed.fsdp", "shardtrain.sharding.guards", "shardtrain.export.accelerate_checks")
 
 
 def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
@@ -97,6 +99,79 @@ def keep_hidden_states_available(unit: nn.Module) -> None:
         from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
         _CAN_RECORD_REGISTRY[unit] = unit._can_record_outputs
+
+
+class ManagedParameter(NamedTuple):
+    """FSDP2 swaps one of these two tensors into `module`, under `name`."""
+
+    module: nn.Module
+    name: str
+    sharded: nn.Parameter
+    # None until the unit first runs.
+    gathered: nn.Parameter | None
+
+
+def managed_parameters(unit: nn.Module) -> list[ManagedParameter]:
+    """Return the parameters that an FSDP2 unit gathers itself."""
+    return [
+        ManagedParameter(
+            each._module_info.module,
+            each._module_info.param_name,
+            each.sharded_param,
+            getattr(each, "_unsharded_param", None),
+        )
+        for group in _parameter_groups(unit)
+        for each in group.fsdp_params
+    ]
+
+
+def holds_unreduced_gradients(unit: nn.Module) -> bool:
+    return any(
+        each.unsharded_accumulated_grad is not None
+        or (hasattr(each, "_unsharded_param") and each._unsharded_param.grad is not None)
+        for group in _parameter_groups(unit)
+        for each in group.fsdp_params
+    )
+
+
+def refresh_gradient_dtypes(unit: nn.Module) -> None:
+    """FSDP2 takes the dtypes of a unit's gradients from the parameters that train when it first runs."""
+    for group in _parameter_groups(unit):
+        group._init_mp_dtypes()
+
+
+def compute_dtype_of(unit: Any) -> torch.dtype | None:
+    return unit._get_fsdp_state()._mp_policy.param_dtype
+
+
+def _parameter_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    # Older releases of torch have at most one group for each unit.
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def plain_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Return the tensors that hold the data of a subclass, such as a quantised weight, or else `tensor` itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    return [plain for name in tensor.__tensor_flatten__()[0] for plain in plain_tensors(getattr(tensor, name))]
+
+
+def quantises_its_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Recognise torchao's low-bit optimizers before their first step has made any state."""
+    return hasattr(optimizer, "_subclass_zeros") and getattr(optimizer, "block_size", None) != float("inf")
+
+
+def prepared_by(accelerator: Any) -> tuple[list[nn.Module], list[torch.optim.Optimizer]]:
+    """Return the models and the optimizers that have been through `accelerator.prepare`."""
+    return accelerator._models, [wrapper.optimizer for wrapper in accelerator._optimizers]
+
+
+def fp32_patterns(model: nn.Module, *, strict: bool = False) -> list[str]:
+    """Return the names of the layers that a stock model asks to have in fp32."""
+    patterns = getattr(model, "_keep_in_fp32_modules_strict" if strict else "_keep_in_fp32_modules", None) or []
+    return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
@@ -164,4 +239,4 @@ def _state_without_wrappers(module: nn.Module) -> dict[str, Any]:
 
 def _is_fsdp_hook(hook: Any) -> bool:
     function = getattr(hook, "hook", hook)
-    return (getattr(function, "__module__", None) or "").startswith("torch.distributed.fsdp")
+    return (getattr(function, "__module__", None) or "").startswith(_HOOK_SOURCES)
