@@ -8,13 +8,17 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardtrain.sharding.wrap import fsdp_units, reshard
+from shardtrain.sharding.wrap import reshard
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.torch_internals import (
     ManagedParameter,
+    all_modules,
     holds_unreduced_gradients,
     managed_parameters,
     parameter_table,
@@ -37,7 +41,7 @@ def guard(model: nn.Module, originals: Iterable[nn.Parameter]) -> None:
     _trained[model] = set()
     model.register_forward_pre_hook(torch.compiler.disable(_before_forward), prepend=True)
     model.register_forward_hook(torch.compiler.disable(_after_forward))
-    _watch_optimizers()
+    _add_global_hooks()
 
 
 def require_synchronised(model: nn.Module) -> None:
@@ -76,13 +80,23 @@ def _after_forward(model: nn.Module, inputs: Any, output: Any) -> None:
 
 
 @cache
-def _watch_optimizers() -> None:
-    """The hook is for all optimizers, since nothing leads from a parameter to the optimizer that holds it."""
+def _add_global_hooks() -> None:
+    """Nothing leads from a model to the optimizers and wrappers that hold it, so these hooks see them all."""
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_module_module_registration_hook(_before_nesting)
+
+
+def _before_nesting(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel) and isinstance(child, FSDPModule) and child in _trained:
+        raise ShardtrainError(
+            f"this {_title(child)} is sharded, which already averages its gradients: "
+            "pass it neither to `accelerator.prepare` nor to DDP"
+        )
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    require_current_parameters(optimizer)
+    if _replaced:
+        require_current_parameters(optimizer)
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     for model in list(_trained):
         for unit, managed in _units(model).items():
@@ -116,7 +130,7 @@ def _require_managed(model: nn.Module, units: Units) -> None:
     if dist.get_world_size() > 1 and (
         loose := [
             parameter
-            for module in model.modules()
+            for module in all_modules(model)
             for parameter in parameter_table(module).values()
             if parameter is not None and parameter.requires_grad and id(parameter) not in known
         ]
@@ -139,7 +153,7 @@ def _require_one_dtype(model: nn.Module, training: list[nn.Parameter]) -> None:
 
 
 def _units(model: nn.Module) -> Units:
-    return {unit: managed_parameters(unit) for unit in fsdp_units(model)}
+    return {unit: managed_parameters(unit) for unit in all_modules(model) if isinstance(unit, FSDPModule)}
 
 
 def _names(model: nn.Module, parameters: list[nn.Parameter]) -> list[str]:

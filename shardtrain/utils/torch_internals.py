@@ -66,6 +66,15 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Return what `modules()` yields, several times sooner, but in another order and with shared ones repeated."""
+    modules = [model]
+    for module in modules:
+        if module._modules:
+            modules.extend([child for child in module._modules.values() if child is not None])
+    return modules
+
+
 def empty_pinned_cache() -> None:
     torch._C._host_emptyCache()
 

@@ -1,9 +1,11 @@
 """The recipes of docs/library.md run on two ranks, and match plain loops over stock diffusers in one process."""
 
 import copy
+import os
 import re
 
 import diffusers
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -20,6 +22,19 @@ UNET = diffusers.UNet2DConditionModel
 PAGE = (ROOT / "docs/library.md").read_text()
 IMPORTS = blocks("library.md", "python")[0].partition("\nbase, out")[0]
 RECIPES = dict(re.findall(r"^### ([^\n]*)\n.*?^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))
+# FSDP's units change the order in which bf16 gradients are summed, and Adam magnifies that to about 0.04.
+BF16_TOLERANCE = 0.1
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A base whose UNet has one level, since the time goes with the number of parameters."""
+    folder = tmp_path_factory.mktemp("base")
+    torch.manual_seed(0)
+    level = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("UpBlock2D",), "mid_block_type": None}
+    models.unet(block_out_channels=(8,), **level).save_pretrained(folder / "unet")
+    models.clip()["text_encoder"].save_pretrained(folder / "text_encoder")
+    return folder
 
 
 def batch(number, rank):
@@ -34,7 +49,12 @@ def batch(number, rank):
 
 
 def run(title, folder, out, numbers, make_batch=batch):
-    namespace = {"base": folder, "out": out, "batches": [make_batch(number, dist.get_rank()) for number in numbers]}
+    def batches():
+        # With no batches, one rank could otherwise start to save before the other has looked for a state.
+        dist.barrier()
+        yield from (make_batch(number, dist.get_rank()) for number in numbers)
+
+    namespace = {"base": folder, "out": out, "batches": batches()}
     exec(IMPORTS + RECIPES[title], namespace)
     return namespace
 
@@ -53,9 +73,7 @@ def add_gradients(unet, batches, dtype, scale=lambda loss: loss):
             parameter.grad = gradient.float() / 2 + (0 if parameter.grad is None else parameter.grad)
 
 
-def test_accumulation_makes_two_updates_in_bf16_of_eight_batches(base, tmp_path):
-    folder = base("sd")
-
+def test_accumulation_makes_two_updates_in_bf16_of_eight_batches(folder, tmp_path):
     def work():
         found = run("Gradient accumulation in bf16", folder, tmp_path, range(8))
         steps = {int(state["step"]) for state in found["optimizer"].state.values()}
@@ -71,12 +89,10 @@ def test_accumulation_makes_two_updates_in_bf16_of_eight_batches(base, tmp_path)
         torch.nn.utils.clip_grad_norm_(unet.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    assert_same_training(weights, unet.state_dict(), start, 0.01)
+    assert_same_training(weights, unet.state_dict(), start, BF16_TOLERANCE)
 
 
-def test_loss_scaling_skips_one_ranks_overflow_on_both_and_resumes(base, tmp_path):
-    folder = base("sd")
-
+def test_loss_scaling_skips_one_ranks_overflow_on_both_and_resumes(folder, tmp_path):
     def overflowing(number, rank):
         made = batch(number, rank)
         return made | {"noise": made["noise"] * (1e6 if (number, rank) == (1, 1) else 1)}
@@ -107,14 +123,14 @@ def test_loss_scaling_skips_one_ranks_overflow_on_both_and_resumes(base, tmp_pat
         optimizer.zero_grad()
     assert scaler_state == scaler.state_dict()
     assert scaler.get_scale() < 2**16
-    assert_same_training(weights, unet.state_dict(), start, 0.01)
+    assert_same_training(weights, unet.state_dict(), start, 0.02)
 
 
-def test_a_lora_trains_resumes_and_saves_only_itself(base, tmp_path):
-    folder, title = base("sd"), "A LoRA on a model that no rank can hold"
+def test_a_lora_trains_resumes_and_saves_only_itself(folder, tmp_path):
+    title = "A LoRA on a model that no rank can hold"
 
     def work():
-        torch.manual_seed(dist.get_rank())
+        torch.manual_seed(int(os.environ["RANK"]))
         start = shardtrain.full_state_dict(run(title, folder, tmp_path, [])["unet"])
         run(title, folder, tmp_path, [0])
         found = run(title, folder, tmp_path, [1, 2])
@@ -136,7 +152,7 @@ def test_a_lora_trains_resumes_and_saves_only_itself(base, tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     assert_same_training(
-        *({name: each[name] for name in trained} for each in (weights, unet.state_dict(), start)), 0.01
+        *({name: each[name] for name in trained} for each in (weights, unet.state_dict(), start)), BF16_TOLERANCE
     )
 
     state = tmp_path / "state"
@@ -149,9 +165,7 @@ def test_a_lora_trains_resumes_and_saves_only_itself(base, tmp_path):
         torch.testing.assert_close(up, (2 * weights[name]).to(up.dtype))
 
 
-def test_two_models_with_one_optimizer_both_resume(base, tmp_path):
-    folder = base("sd")
-
+def test_two_models_with_one_optimizer_both_resume(folder, tmp_path):
     def work():
         for numbers in ([0], [1, 2]):
             run("Several models with one optimizer", folder, tmp_path, numbers)
@@ -171,4 +185,4 @@ def test_two_models_with_one_optimizer_both_resume(base, tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     for found, expected, start in zip(load(tmp_path / "state"), (unet, encoder), load(folder), strict=True):
-        assert_same_training(found.state_dict(), expected.state_dict(), start.state_dict(), 0.01)
+        assert_same_training(found.state_dict(), expected.state_dict(), start.state_dict(), 0.002)

@@ -244,6 +244,8 @@ def test_what_could_not_be_restored_is_refused(tmp_path):
             with refusal("accelerate would give every rank"):
                 action(tmp_path)
         accelerator = Accelerator(cpu=True)
+        with refusal("neither to `accelerator.prepare` nor to DDP"):
+            accelerator.prepare(model)
         prepared = accelerator.prepare_model(model, evaluation_mode=True)
         with refusal("accelerate would save only"):
             shardtrain.register_state_hooks(accelerator, prepared, optimizer)
