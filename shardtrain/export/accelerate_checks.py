@@ -10,7 +10,7 @@ from shardtrain.export.optimizer_state import parameters_of
 from shardtrain.sharding.wrap import fsdp_units, is_sharded
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
-from shardtrain.utils.torch_internals import compute_dtype_of, prepared_by, unwrapped
+from shardtrain.utils.torch_internals import compute_dtype_of, leaves_gradients_scaled, prepared_by, unwrapped
 
 
 def require_unprepared(accelerator: Any, name: str, model: nn.Module, optimizer: Any) -> None:
@@ -30,14 +30,20 @@ def require_unprepared(accelerator: Any, name: str, model: nn.Module, optimizer:
         )
 
 
-def watch_accumulation(accelerator: Any, optimizer: Any) -> None:
-    """Refuse a step that a prepared optimizer would have skipped."""
+def watch_steps(accelerator: Any, optimizer: Any) -> None:
+    """Refuse a step that a prepared optimizer would have skipped, or would have unscaled the gradients for."""
 
-    def check(*arguments: Any) -> None:
+    def check(stepping: torch.optim.Optimizer, *arguments: Any) -> None:
         if not accelerator.sync_gradients:
             raise ShardtrainError(
                 "`optimizer.step()` was called in the middle of `accelerator.accumulate`, which holds back only "
                 "prepared optimizers: clip, step and zero the gradients only `if accelerator.sync_gradients`"
+            )
+        if accelerator.scaler is not None and leaves_gradients_scaled(accelerator.scaler, stepping):
+            raise ShardtrainError(
+                "`accelerator.backward` has scaled the loss for fp16, and accelerate unscales only for prepared "
+                "optimizers: call `unscale_`, `step` and `update` on `accelerator.scaler`, or use a GradScaler of "
+                "your own"
             )
 
     getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(check)

@@ -11,7 +11,7 @@ from torch import nn
 from shardtrain.checkpoint.restore import open_verified
 from shardtrain.checkpoint.saver import Saver
 from shardtrain.distributed.world import join
-from shardtrain.export.accelerate_checks import require_unprepared, watch_accumulation, watch_precision
+from shardtrain.export.accelerate_checks import require_unprepared, watch_precision, watch_steps
 from shardtrain.export.ema_state import match_averages
 from shardtrain.export.model_state import ModelState
 from shardtrain.export.optimizer_state import parameters_of, require_storable
@@ -70,7 +70,7 @@ class _Registry:
         claimed = {index for state in self._states if state.ema is ema for index in state.averaged.values()}
         averaged = match_averages(ema, model, optimizer, claimed, self._world) if ema else {}
         if not any(state.optimizer is optimizer for state in self._states):
-            watch_accumulation(self._accelerator, optimizer)
+            watch_steps(self._accelerator, optimizer)
             self._check_after_first_step(optimizer)
         watch_precision(self._accelerator, name, model)
         self._states.append(ModelState(name, model, optimizer, ema, averaged, scaler, self._world))

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -20,6 +21,7 @@ from shardtrain.utils.torch_internals import (
     ManagedParameter,
     all_modules,
     holds_unreduced_gradients,
+    in_backward_pass,
     managed_parameters,
     parameter_table,
     refresh_gradient_dtypes,
@@ -48,7 +50,9 @@ def require_synchronised(model: nn.Module) -> None:
     """Refuse parameters that have escaped FSDP, in any guarded part of `model`."""
     for module in model.modules():
         if module in _trained:
-            _require_managed(module, _units(module))
+            units = _units(module)
+            _require_in_place(module, units)
+            _require_managed(module, units)
 
 
 def require_current_parameters(optimizer: torch.optim.Optimizer) -> None:
@@ -64,7 +68,9 @@ def require_current_parameters(optimizer: torch.optim.Optimizer) -> None:
 
 def _before_forward(model: nn.Module, inputs: Any) -> None:
     units, trained = _units(model), _trained[model]
-    _require_managed(model, units)
+    _require_in_place(model, units)
+    if torch.is_grad_enabled():
+        _require_managed(model, units)
     for unit, managed in units.items():
         training = [each.sharded for each in managed if each.sharded.requires_grad]
         if not trained.issuperset(map(id, training)):
@@ -97,9 +103,15 @@ def _before_nesting(parent: nn.Module, name: str, child: nn.Module | None) -> No
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if _replaced:
         require_current_parameters(optimizer)
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if in_backward_pass():
+        return  # A loop that steps here has an optimizer for each parameter, too many to walk the models for.
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    held, has_plain = set(map(id, parameters)), not all(isinstance(parameter, DTensor) for parameter in parameters)
     for model in list(_trained):
-        for unit, managed in _units(model).items():
+        units = _units(model)
+        if has_plain and dist.is_initialized():
+            _require_managed(model, units, held)  # peft's wrapper calls `forward` without its hooks.
+        for unit, managed in units.items():
             if any(id(each.gathered) in held for each in managed):
                 raise ShardtrainError(
                     f"this {type(optimizer).__name__} holds gathered copies of {_title(model)}'s weights, so it would "
@@ -114,8 +126,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
                 unit.reshard()  # The next forward pass would otherwise reuse weights from before this step.
 
 
-def _require_managed(model: nn.Module, units: Units) -> None:
-    known = set()
+def _require_in_place(model: nn.Module, units: Units) -> None:
     for managed in units.values():
         for module, name, sharded, gathered in managed:
             current = parameter_table(module).get(name)
@@ -125,19 +136,24 @@ def _require_managed(model: nn.Module, units: Units) -> None:
                     f"{_title(model)}: {place}{name} was replaced or removed after sharding, and FSDP would go on "
                     "using the old one: change the model before `shard`"
                 )
-            known.add(id(current))
-    # A single rank has no other to drift away from.
-    if dist.get_world_size() > 1 and (
-        loose := [
-            parameter
-            for module in all_modules(model)
-            for parameter in parameter_table(module).values()
-            if parameter is not None and parameter.requires_grad and id(parameter) not in known
-        ]
-    ):
+
+
+def _require_managed(model: nn.Module, units: Units, among: set[int] | None = None) -> None:
+    """Refuse the parameters that train outside FSDP, or only those whose ids are in `among`."""
+    if dist.get_world_size() == 1:
+        return  # It has no other rank to drift away from.
+    known = {id(tensor) for managed in units.values() for each in managed for tensor in (each.sharded, each.gathered)}
+    loose = [
+        parameter
+        for module in all_modules(model)
+        for parameter in parameter_table(module).values()
+        if parameter is not None and parameter.requires_grad and id(parameter) not in known
+    ]
+    if loose := [parameter for parameter in loose if among is None or id(parameter) in among]:
         raise ShardtrainError(
             f"{_title(model)}: nothing synchronises {first_few(_names(model, loose), 3)}, so the ranks would drift "
-            "apart. Add or unfreeze what trains before `shard`, or pass a LoraConfig as `load_sharded`'s `adapter`."
+            "apart. Add or unfreeze what trains before `shard`, or pass a LoraConfig as `load_sharded`'s `adapter`. "
+            "If they are not to train, freeze them."
         )
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.amp.grad_scaler import OptState
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -175,6 +176,13 @@ def quantises_its_state(optimizer: torch.optim.Optimizer) -> bool:
 def prepared_by(accelerator: Any) -> tuple[list[nn.Module], list[torch.optim.Optimizer]]:
     """Return the models and the optimizers that have been through `accelerator.prepare`."""
     return accelerator._models, [wrapper.optimizer for wrapper in accelerator._optimizers]
+
+
+def leaves_gradients_scaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Say whether `scaler` has scaled a loss, and has no part in the step that `optimizer` is about to take."""
+    stage = scaler._per_optimizer_states.get(id(optimizer), {}).get("stage", OptState.READY)
+    # A fused optimizer is handed `found_inf`, and unscales by itself.
+    return scaler._scale is not None and stage is not OptState.UNSCALED and not hasattr(optimizer, "found_inf")
 
 
 def fp32_patterns(model: nn.Module, *, strict: bool = False) -> list[str]:

@@ -65,8 +65,10 @@ def test_changes_after_sharding_are_followed_or_refused():
         model.add_adapter(lora())
         with refusal("nothing synchronises .*lora_A"):
             output(model)
-        model.requires_grad_(False)
-        assert output(model).isfinite().all()
+        with refusal("nothing synchronises .*lora_A"):
+            torch.optim.SGD(trainable(model)).step()
+        with torch.no_grad():
+            torch.testing.assert_close(output(model), output(wan()))
 
         model = shardtrain.shard(wan())
         model.proj_out = nn.Linear(12, 16)

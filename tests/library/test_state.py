@@ -18,7 +18,7 @@ from shardtrain.checkpoint.saver import Saver
 from shardtrain.distributed.world import join
 from shardtrain.sharding.shards import LocalRows, gathered, local
 from shardtrain.utils.log import log
-from tests.library.loops import WAN, backward, lora, refusal, trainable, update, wan
+from tests.library.loops import WAN, backward, lora, output, refusal, trainable, update, wan
 from tests.support.ranks import Job, on_ranks
 from tests.support.runs import assert_identical
 
@@ -280,6 +280,14 @@ def test_accelerates_settings_are_not_dropped_in_silence():
         with accelerator.accumulate(model), refusal("only `if accelerator.sync_gradients`"):
             update(model, optimizer)
         backward(model)
+
+        # accelerate makes this scaler for fp16, but not on the CPU.
+        accelerator.scaler, accelerator.sync_gradients = torch.amp.GradScaler("cpu"), True
+        accelerator.backward(output(model).mean())
+        with refusal("has scaled the loss"):
+            optimizer.step()
+        accelerator.scaler.step(optimizer)
+        assert {int(state["step"]) for state in optimizer.state.values()} == {1}
 
     with Job(work, 2) as job:
         job.results()
