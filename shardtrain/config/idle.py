@@ -31,6 +31,8 @@ _OVERRULED_BY = {
     "controlnet_model_name_or_path": ("num_double_layers", "num_single_layers"),
     "lora_model_name_or_path": ("rank", "lora_alpha", "lora_dropout", "lora_layers", "use_dora"),
 }
+# Only a config that lists every setting has all of these, as the first release's run.yaml does. Nobody chose them.
+_SIGNS_OF_A_DUMP = {"ddpm_num_steps", "lr_power", "num_class_images"}
 
 
 def idle_settings(config: TrainConfig) -> dict[str, str]:
@@ -54,6 +56,8 @@ def idle_settings(config: TrainConfig) -> dict[str, str]:
 
 def idle_notes(config: TrainConfig) -> list[str]:
     """Return a note on the idle settings that the user gave. One that is off, zero or empty asks for nothing."""
+    if config.given >= _SIGNS_OF_A_DUMP:
+        return []
     values, by_reason = config.flat(), dict[str, list[str]]()
     for name, reason in idle_settings(config).items():
         if name in config.given and values[name]:

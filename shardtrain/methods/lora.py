@@ -1,10 +1,8 @@
 """This method trains low-rank adapters, through peft."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
@@ -22,8 +20,8 @@ from shardtrain.methods.method import (
     PipelineMaker,
 )
 from shardtrain.methods.starting_lora import ADAPTER, load_starting_lora
-from shardtrain.sharding.blueprint import Blueprint, InitRecorder
-from shardtrain.sharding.lazy_weights import LazyTensor
+from shardtrain.sharding.blueprint import InitRecorder
+from shardtrain.sharding.new_adapters import attach_adapter_weights
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
 _ALL_LINEAR = "all-linear"
@@ -54,7 +52,10 @@ class Lora(Method):
             for name in new:
                 self._add_adapters(name, blueprints[name].model)
         for name in self.trained_components():
-            _complete(blueprints[name], name, recorder, is_new=name in new)
+            model = blueprints[name].model
+            for key, parameter in model.named_parameters():
+                parameter.requires_grad_(".lora_" in key)
+            attach_adapter_weights(blueprints[name], recorder.weights(model, name), is_new=name in new)
 
     def _add_adapters(self, component: str, model: nn.Module) -> None:
         config, layers = self._config.of(LoraSettings), list(self.support.text_encoder_layers)
@@ -114,25 +115,3 @@ def _check_layers(endings: list[str], model: nn.Module) -> None:
                 f'--lora_layers: "{ending}" is not the name of linear or convolution layers in '
                 f"{type(model).__name__}{did_you_mean(ending, known - {ending})}"
             )
-
-
-def _complete(blueprint: Blueprint, component: str, recorder: InitRecorder, *, is_new: bool) -> None:
-    """Give the adapted model's blueprint the adapters' weights, and the base weights under their new names."""
-    model, base = blueprint.model, blueprint.weights
-    recorded = recorder.weights(model, component)
-    blueprint.weights = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        is_adapter = ".lora_" in name
-        if isinstance(tensor, nn.Parameter):
-            tensor.requires_grad_(is_adapter)
-        source = recorded.get(name) if is_adapter else base.get(name.replace(".base_layer.", "."))
-        layer, is_magnitude, _ = name.partition(".lora_magnitude_vector.")
-        if is_magnitude and is_new and base:
-            source = LazyTensor.computed(tensor.shape, partial(_output_norms, base[f"{layer}.weight"], tensor.shape))
-        if source:
-            blueprint.weights[name] = source
-
-
-def _output_norms(weight: LazyTensor, shape: torch.Size) -> torch.Tensor:
-    """DoRA's magnitudes start as the base layer's, so that a new adapter changes nothing."""
-    return weight.whole().float().flatten(1).norm(dim=1).view(shape)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardtrain.sharding.blueprint import Blueprint, InitRecorder
-from shardtrain.sharding.lazy_weights import LazyTensor
+from shardtrain.sharding.lazy_weights import LazyTensor, Weights
 from shardtrain.utils.errors import ShardtrainError
 
 # The fields of a `LoraConfig` that are known to need no base weights. peft adds new ones that do.
@@ -24,7 +24,7 @@ _WAY_OUT = "load the model with `from_pretrained`, add the adapter, and call `sh
 def add_lora(blueprint: Blueprint, config: Any, seed: int) -> None:
     """Adapt the blueprint's model. Each new weight depends only on `seed` and on its name."""
     _require_honoured(config)
-    model, base, recorder = blueprint.model, blueprint.weights, InitRecorder(seed)
+    model, recorder = blueprint.model, InitRecorder(seed)
     if not hasattr(model, "add_adapter"):
         raise ShardtrainError(f"{type(model).__name__} has no `add_adapter`, so {_WAY_OUT}")
     try:
@@ -33,19 +33,25 @@ def add_lora(blueprint: Blueprint, config: Any, seed: int) -> None:
     except ValueError as error:
         raise ShardtrainError(f"the adapter does not fit {type(model).__name__}: {error}") from error
     model.eval()
-    recorded = recorder.weights(model, "adapter")
+    attach_adapter_weights(blueprint, recorder.weights(model, "adapter"), is_new=True)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_meta and name not in blueprint.weights:
+            raise ShardtrainError(f"load_sharded cannot initialise {name}: {_WAY_OUT}")
+
+
+def attach_adapter_weights(blueprint: Blueprint, recorded: Weights, *, is_new: bool) -> None:
+    """Give an adapted model's blueprint the adapters' weights, and the base weights under their new names."""
+    model, base = blueprint.model, blueprint.weights
     blueprint.weights = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         source = recorded.get(name) if ".lora_" in name else base.get(name.replace(".base_layer.", "."))
         layer, is_magnitude, _ = name.partition(".lora_magnitude_vector.")
-        if is_magnitude:
+        if is_magnitude and is_new and base:
             is_linear = isinstance(model.get_submodule(layer).base_layer, torch.nn.Linear | torch.nn.Conv2d)
             norms = partial(_output_norms, base[f"{layer}.weight"], tensor.shape)
             source = LazyTensor.computed(tensor.shape, norms) if is_linear else None
         if source:
             blueprint.weights[name] = source
-        elif tensor.is_meta:
-            raise ShardtrainError(f"load_sharded cannot initialise {name}: {_WAY_OUT}")
 
 
 def _require_honoured(config: Any) -> None:
@@ -71,4 +77,5 @@ def _require_honoured(config: Any) -> None:
 
 
 def _output_norms(weight: LazyTensor, shape: torch.Size) -> torch.Tensor:
+    """DoRA's magnitudes start as the base layer's, so that a new adapter changes nothing."""
     return weight.whole().float().flatten(1).norm(dim=1).view(shape)

@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
 from torch.amp.grad_scaler import OptState
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
@@ -16,6 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_any_only", "tree_leaves", "tree_map_only"]
+
+# What fake tensors raise for an operation that real ones could do.
+UNTRACEABLE = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
 
 # torch 2.13 renamed these two, and deprecated the old names.
 all_gather_flat: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)

@@ -22,6 +22,7 @@ def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_pa
         "resolution": 16,
         "train_batch_size": 1,
         "max_train_steps": 1,
+        "lr_warmup_steps": 0,
         "dataloader_num_workers": 0,
         "num_validation_images": 0,
         "bucket_step": 8 if own.get("aspect_ratio_buckets") else None,

@@ -91,7 +91,7 @@ def test_fp16_step_validate_step_resume_step(base, data, tmp_path, family, metho
 
 
 def test_loss_scaling_follows_torchs_grad_scaler():
-    scaler, progress = torch.amp.GradScaler("cpu"), Progress(1, "")
+    scaler, progress = torch.amp.GradScaler("cpu"), Progress(1, "", {})
     progress.use_loss_scaling(True)
     weight = torch.nn.Parameter(torch.ones(()))
     optimizer = torch.optim.SGD([weight], lr=0)
@@ -165,11 +165,11 @@ def test_all_ranks_skip_an_update_that_is_not_finite_on_one_and_stop_if_it_repea
     assert "not finite in 10 updates in a row, up to step 13" in output
     assert [loss is None for loss in column(run, "loss")[:4]] == [False, True, False, True]
     assert_identical(stored(run / "checkpoint-2"), stored(run / "checkpoint-1"))
-    assert_identical(stored(run / "checkpoint-12"), stored(run / "checkpoint-3"))
+    assert_identical(stored(run / "set-aside/checkpoint-12"), stored(run / "set-aside/checkpoint-3"))
 
 
 def test_weights_that_are_not_finite_are_never_saved(job):
-    assert "is not finite" in refused({**job, "learning_rate": 1e39, "max_train_steps": 1})
+    assert "is not finite" in refused({**job, "learning_rate": 1e30, "adam_weight_decay": 1e30, "max_train_steps": 1})
     assert not list(job["output_dir"].glob("checkpoint-*"))
 
 

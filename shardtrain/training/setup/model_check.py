@@ -20,6 +20,7 @@ from shardtrain.planning.tracing import Tracer
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import cache_folder
+from shardtrain.utils.torch_internals import UNTRACEABLE
 
 
 def check_model(
@@ -64,6 +65,8 @@ def _check_pass(method: Method, blueprints: Blueprints, config: TrainConfig, siz
         return
     try:
         Tracer(method, blueprints, config).forward_pass(size)
+    except UNTRACEABLE:
+        return  # The model needs real values, which is no fault of its own.
     except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
         raise ShardtrainError(
             f"{method.family.base.root or config.model_config_name_or_path} cannot train at {size[0]}x{size[1]} with "

@@ -109,11 +109,11 @@ def test_a_fresh_run_replaces_an_earlier_one_only_when_told_to(resuming, run):
     overwriting = {**fresh, "overwrite_output_dir": True}
     own_weights = {"lora_model_name_or_path": run / "checkpoint-4/a.safetensors", "controlnet_model_name_or_path": None}
     assert "which this run may remove" in refused({**overwriting, **own_weights, "method": "lora"})
-    refused({**overwriting, "learning_rate": 1e39, "lr_scheduler": "constant"})
-    assert len(list(run.glob("set-aside/checkpoint-*"))) == 4, "a run that fails at once costs nothing"
-    (run / "set-aside/checkpoint-4").rename(run / "checkpoint-4")
+    refused({**overwriting, "learning_rate": 1e30, "adam_weight_decay": 1e30, "lr_scheduler": "constant"})
+    assert len(list(run.glob("set-aside/overwritten/checkpoint-*"))) == 4, "a run that fails at once costs nothing"
+    (run / "set-aside/overwritten/checkpoint-4").rename(run / "checkpoint-4")
     train(overwriting, ranks=1)
-    assert not (run / "set-aside/checkpoint-4").exists()
+    assert not (run / "set-aside").exists()
     assert "--overwrite_output_dir" in refused({**dict.fromkeys(COMMON), "config": run / "run.yaml"})
     assert [path.name for path in run.glob("checkpoint-*")] == ["checkpoint-1"]
     assert column(run, "step") == [1]
