@@ -5,8 +5,13 @@ import os
 import shutil
 
 import pytest
+import torch
 
+import shardtrain
+from shardtrain.distributed.world import join
+from tests.library.test_recipes import RECIPES, UNET, batch, run
 from tests.support.pairs import PAIRS, pair_settings, validation_settings
+from tests.support.ranks import on_ranks
 from tests.support.reference import train_controlnet
 from tests.support.runs import COMMON, assert_identical, assert_same_training, column, stored, stored_group, train
 
@@ -29,8 +34,8 @@ LAYOUTS = {
 
 def train_on_gpus(settings, ranks=2, **options):
     """Train with a global batch of four."""
-    batch = 4 // ranks // settings.get("gradient_accumulation_steps", 1)
-    output = train({**settings, "train_batch_size": batch}, ranks, on_gpus=HAS_GPU, **options)
+    size = 4 // ranks // settings.get("gradient_accumulation_steps", 1)
+    output = train({**settings, "train_batch_size": size}, ranks, on_gpus=HAS_GPU, **options)
     assert f"on {ranks} x {'cuda' if HAS_GPU else 'cpu'}" in output
 
 
@@ -78,3 +83,25 @@ def test_half_precision_validates_and_resumes_bit_identically(job, data, precisi
 def test_tf32_follows_fp32(job):
     train_on_gpus({**job, "allow_tf32": True}, env={"NVIDIA_TF32_OVERRIDE": 1})
     assert column(job["output_dir"], "loss") == pytest.approx(train_controlnet({**COMMON, **job}, 4)["loss"], rel=0.01)
+
+
+@pytest.mark.parametrize("title", RECIPES)
+def test_the_librarys_recipes_train_and_resume(base, tmp_path, title):
+    def on_device(number, rank):
+        return {name: tensor.to(join().device) for name, tensor in batch(number, rank).items()}
+
+    def work():
+        before = UNET.from_pretrained(folder, subfolder="unet").state_dict()
+        for numbers in (range(8), range(8, 16)):
+            unet = run(title, folder, tmp_path, numbers, on_device)["unet"]
+        after = shardtrain.full_state_dict(unet)
+        assert all(tensor.isfinite().all() for tensor in after.values())
+        start = {name: before.get(name, torch.zeros(())).to(tensor.dtype) for name, tensor in after.items()}
+        trained = [
+            name for name, parameter in unet.named_parameters() if parameter.requires_grad and "lora_A" not in name
+        ]
+        return sum((after[name] - start[name]).abs().sum().item() for name in trained)
+
+    folder = base("sd")
+    first, second = on_ranks(2, work, on_gpus=HAS_GPU)
+    assert first == second > 0

@@ -51,6 +51,8 @@ def moved_output_dir(config_file: Path, output_dir: str | None) -> dict[str, str
     # If the checkpoints name another folder than the file does, the user has edited it, and means what it says.
     manifests = filter(None, map(_own_manifest, reversed(checkpoints_in(run).values())))
     if not any(manifest.run_config.get("output_dir") == output_dir for manifest in manifests):
+        if checkpoints_in(run):
+            log.warning(f"{config_file} names {output_dir}. To continue the run in {run} instead, pass --output_dir.")
         return {}
     log.info(f"Continuing in {run}, where {RUN_CONFIG} is now, and not in {output_dir}.")
     return {"output_dir": str(run)}
@@ -59,7 +61,8 @@ def moved_output_dir(config_file: Path, output_dir: str | None) -> dict[str, str
 def rotate(run: Path, limit: int, proven_step: int) -> None:
     """Keep the newest `limit` checkpoints, and the newest up to `proven_step`. Milestones and links do not count."""
     found = checkpoints_in(run)
-    proven = max((step for step in found if step <= proven_step), default=None)
+    # If none is known to be sound, the oldest is the likeliest.
+    proven = max((step for step in found if step <= proven_step), default=min(found, default=None))
     rotating = [step for step, path in found.items() if _rotates(path)]
     for step in rotating[:-limit]:
         if step != proven:

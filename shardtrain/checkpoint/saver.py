@@ -80,12 +80,14 @@ class Saver:
         if blocking or self._staging is None:
             self._write(path, parts, manifest, afterwards)
             return
-        buffers = self._staging.result()
-        staged = {
-            name: replace(part, rows=buffers[name].copy_(part.values(), non_blocking=True), dequantize=None)
-            for name, part in parts.items()
-        }
-        devices.synchronize(self._world.device)
+        # Either every rank starts to write, or none does: one that went alone would wait for the others for good.
+        with self._world.channel.together():
+            buffers = self._staging.result()
+            staged = {
+                name: replace(part, rows=buffers[name].copy_(part.values(), non_blocking=True), dequantize=None)
+                for name, part in parts.items()
+            }
+            devices.synchronize(self._world.device)
         self._pending = in_background("checkpoint", lambda: self._write(path, staged, manifest, afterwards))
 
     def check(self) -> None:
@@ -134,7 +136,7 @@ class Saver:
         try:
             files = write_shards(scratch, parts, self._world.rank, self._channel)
             self._channel.on_main(lambda: self._commit(scratch, path, replace(manifest, files=files)))
-        except (ShardtrainError, OSError) as error:
+        except Exception as error:
             if self._world.is_main:
                 shutil.rmtree(scratch, ignore_errors=True)
             # A rank that left first would get rank 0 killed before it had freed the disk.

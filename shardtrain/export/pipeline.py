@@ -70,7 +70,7 @@ def _check_link(path: Path) -> None:
     """Refuse a link that would bring a file of the user's into a result, which may be published."""
     target, model = path.resolve(), path.parent.resolve().parent
     # The Hub's cache and git-annex keep every file of a model as a link to a store.
-    is_stored = target.parent.name == "blobs" or "annex" in target.parts
+    is_stored = "blobs" in target.parts[-3:-1] or "annex" in target.parts
     is_mirrored = target.parts[-2:] == path.parts[-2:]
     is_inside = target.is_relative_to(model) and (model / "model_index.json").exists()
     if path.is_symlink() and not (is_inside or is_stored or is_mirrored):

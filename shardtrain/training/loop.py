@@ -2,23 +2,26 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from shardtrain.data.batches import Batch
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
+from shardtrain.methods.method import Method
 from shardtrain.training.checkpointing.rescue import saving_first
 from shardtrain.training.checkpointing.schedule import Checkpoints
 from shardtrain.training.evaluation.validation import Validator
 from shardtrain.training.hooks import around_update
 from shardtrain.training.reporting.reporter import Reporter
 from shardtrain.training.state import TrainState
+from shardtrain.training.step import check_last_weights, train_step
 
 
 def run_loop(
     state: TrainState,
     updates: Iterator[list[Batch]],
-    step: Callable[[TrainState, list[Batch]], dict[str, float]],
+    method: Method,
+    max_grad_norm: float,
     checkpoints: Checkpoints,
     validator: Validator,
     reporter: Reporter,
@@ -37,10 +40,12 @@ def run_loop(
             waited = time.perf_counter() - started
             stop.raise_if_agreed()
             with around_update(state):
-                metrics = step(state, update)
+                metrics = train_step(state, update, method, max_grad_norm, world)
             seconds = time.perf_counter() - started
             try:
                 progress.check_health(checkpoints.total_steps)
+                if progress.step == checkpoints.total_steps:
+                    check_last_weights(state, update, method, world)
                 metrics |= validator.metrics(state)
             finally:
                 reporter.log(metrics, seconds, waited)

@@ -11,6 +11,7 @@ from shardtrain.utils.errors import ShardtrainError
 _INITIAL_SCALE = 2.0**16
 _GROWTH_INTERVAL = 2000
 _FAILURES_TOLERATED = 10
+DIVERGENCE_ADVICE = "Try a lower --learning_rate, or bf16 instead of fp16."
 
 
 class Diverged(ShardtrainError):
@@ -89,7 +90,7 @@ class Progress:
         if failures >= _FAILURES_TOLERATED or (is_over and failures):
             raise Diverged(
                 f"the loss or its gradients were not finite in {failures} update{'s' * (failures > 1)} in a row, up to "
-                f"step {self.step}. None of them was applied. Try a lower --learning_rate, or bf16 instead of fp16."
+                f"step {self.step}. None of them was applied. {DIVERGENCE_ADVICE}"
             )
         if is_over and self.skipped_steps == self.step:
             raise ShardtrainError(

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from shardtrain.config.parsing import Settings
@@ -37,7 +36,6 @@ from shardtrain.training.setup.precompute import fill_stores
 from shardtrain.training.setup.precompute_plan import plan_encodings
 from shardtrain.training.setup.preflight import check_same_job
 from shardtrain.training.setup.settings import make_method
-from shardtrain.training.step import train_step
 from shardtrain.utils.log import log, show_messages
 
 
@@ -122,9 +120,8 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
             batches = updates(
                 stream, collate, positions, layout.micro_batch, dims, world, config.dataloader_num_workers
             )
-            step = partial(train_step, method=method, max_grad_norm=config.max_grad_norm, world=world)
             with closing(batches):
-                run_loop(state, batches, step, checkpoints, validator, reporter, stop, world)
+                run_loop(state, batches, method, config.max_grad_norm, checkpoints, validator, reporter, stop, world)
 
             # 8. The result.
             last = checkpoints.finish()

@@ -10,6 +10,8 @@ from shardtrain.distributed.device import receive, send
 from shardtrain.distributed.world import World
 from shardtrain.methods.method import Method
 from shardtrain.methods.update import run_passes
+from shardtrain.sharding.wrap import reshard
+from shardtrain.training.progress import DIVERGENCE_ADVICE, Diverged
 from shardtrain.training.state import TrainState
 from shardtrain.utils.heartbeat import HEAD_START_SECONDS, grace_period
 from shardtrain.utils.log import log
@@ -42,6 +44,16 @@ def train_step(
         routine = f". That is routine in fp16, and the loss scale is now {scale / 2:g}" if scale > 1 else ""
         log.warning(f"update {progress.step} was skipped: its gradients are not finite{routine}")
     return metrics
+
+
+def check_last_weights(state: TrainState, batches: list[Batch], method: Method, world: World) -> None:
+    """Raise unless the weights give a finite loss. No update follows the last one to find that out."""
+    with state.parallel.computing(), torch.no_grad():
+        loss = method.loss(state.models.loaded, batches[0], world.device).value
+    for model in state.models.loaded.values():
+        reshard(model)
+    if world.channel.any(not math.isfinite(loss.item())):
+        raise Diverged(f"the loss is not finite after the last update, {state.progress.step}. {DIVERGENCE_ADVICE}")
 
 
 def _global_metrics_and_norm(

@@ -26,7 +26,7 @@ def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_pa
         "dataloader_num_workers": 0,
         "num_validation_images": 0,
         "bucket_step": 8 if own.get("aspect_ratio_buckets") else None,
-        "max_sequence_length": 8 if "max_sequence_length" in own else None,
+        "max_sequence_length": 16 if "max_sequence_length" in own else None,
     }
     words = {"placeholder_token": WORD, "initializer_token": "a"} if method == "textual_inversion" else {}
     unset = dict.fromkeys(COMMON)

@@ -1,6 +1,8 @@
 """accelerate's hooks, and the checkpoints of diffusers' own scripts."""
 
+import os
 import shutil
+import signal
 
 import diffusers
 import pytest
@@ -10,7 +12,7 @@ from diffusers.training_utils import EMAModel
 
 import shardtrain
 from tests.support import models
-from tests.support.faults import alter_losses
+from tests.support.faults import alter_losses, before_updates
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored_group, train
 
@@ -86,8 +88,9 @@ def resuming(stock_run, base, data, tmp_path):
 def test_a_stock_checkpoint_resumes_sharded_with_weights_adam_ema_and_step(stock_run, resuming, tmp_path):
     def skip_the_update(rank):
         alter_losses(lambda loss, batch: loss * torch.nan)
+        before_updates(lambda step: os.kill(os.getpid(), signal.SIGTERM))
 
-    train({**resuming, "checkpoints_total_limit": 1}, ranks=3, before=skip_the_update)
+    train({**resuming, "checkpoints_total_limit": 1, "max_train_steps": 5}, ranks=3, before=skip_the_update)
     _, unet, optimizer, ema = stock_run
     named = {f"unet.{name}": parameter for name, parameter in unet.named_parameters()}
     assert column(tmp_path, "step") == [4]

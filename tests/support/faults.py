@@ -6,8 +6,15 @@ from contextlib import nullcontext
 from functools import wraps
 from pathlib import Path
 
+import torch
+
 from shardtrain.methods.method import Loss, Method
 from shardtrain.training.hooks import add_update_hook
+
+
+def is_tracing():
+    """Start-up runs the models on fake tensors, or not if it remembers doing so. No fault may count on either."""
+    return torch._guards.active_fake_mode() is not None
 
 
 def before_calls(owner, name, action):
@@ -17,8 +24,9 @@ def before_calls(owner, name, action):
     @wraps(original)
     def wrapped(*arguments, **keywords):
         nonlocal count
-        count += 1
-        action(count, *arguments)
+        if not is_tracing():
+            count += 1
+            action(count, *arguments)
         return original(*arguments, **keywords)
 
     setattr(owner, name, wrapped)
@@ -32,7 +40,12 @@ def before_updates(action):
 def alter_losses(change):
     """Have every method's loss become `change(loss, batch)`."""
     loss = Method.loss
-    Method.loss = lambda method, models, batch, device: Loss(change(loss(method, models, batch, device).value, batch))
+
+    def altered(method, models, batch, device):
+        own = loss(method, models, batch, device)
+        return own if is_tracing() else Loss(change(own.value, batch))
+
+    Method.loss = altered
 
 
 def pause(gate):

@@ -30,10 +30,10 @@ def continued_progress(checkpoint: Checkpoint, fresh: Progress, settings: Settin
     log.info(f"Resuming from {checkpoint.path}, at step {stored.step}.{listed and f' Changed settings:{listed}'}")
 
     is_other_data = stored.data_fingerprint != fresh.data_fingerprint
-    # The first release recorded nothing of the base model's content.
+    # The first release recorded nothing of the base model's content, so another path counts as a move.
     known = stored.base_fingerprints
     replaced = [name for name, content in fresh.base_fingerprints.items() if known.get(name, content) != content]
-    moved = (set() if is_other_data else _DATA_PLACES) | (_MODEL_PLACES if known and not replaced else set())
+    moved = (set() if is_other_data else _DATA_PLACES) | (set() if replaced else _MODEL_PLACES)
     differences = {name: before[name] for name in changed if _affects_training(name) and name not in moved}
     differences |= {"the training data": "other content"} if is_other_data else {}
     differences |= {f"the base model's {name}": "other content" for name in replaced}

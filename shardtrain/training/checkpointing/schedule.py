@@ -84,8 +84,11 @@ class Checkpoints:
         )
         # With no training left to overlap, a staging copy would only take memory.
         blocking = blocking or step == self.total_steps
-        path, self._begun_step = checkpoint_path(self._run, step), step
-        self._saver.save(path, state.parts(), manifest, blocking=blocking, afterwards=partial(self._saved, step))
+        with self._world.channel.together():
+            parts = state.parts()
+        self._begun_step, self._proven_step = step, state.progress.proven_step
+        path = checkpoint_path(self._run, step)
+        self._saver.save(path, parts, manifest, blocking=blocking, afterwards=partial(self._saved, step))
         self._saved_at = time.monotonic()
 
     def save_now(self, state: TrainState) -> None:

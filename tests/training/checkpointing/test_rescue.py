@@ -9,7 +9,7 @@ import pytest
 import torch
 from diffusers import UNet2DConditionModel
 
-from shardtrain.checkpoint import storage
+from shardtrain.checkpoint import saver, storage
 from shardtrain.checkpoint.folder import checkpoints_in
 from shardtrain.families.family import Family
 from shardtrain.optim.optimizer import Optimizer
@@ -70,6 +70,13 @@ def test_a_rank_that_the_others_cannot_join_still_ends_the_job_with_its_cause(jo
     assert "error: RuntimeError: a fault in _generate" in refused(settings, 2, before=plant)
 
 
+@pytest.mark.parametrize(("owner", "name"), [(saver, "host_buffers"), (storage, "write_file")])
+def test_a_background_save_that_fails_on_one_rank_is_made_again(job, owner, name):
+    settings = {**job, "max_train_steps": 4, "checkpointing_steps": 2}
+    assert f"a fault in {name}" in refused(settings, 2, before=lambda rank: rank == 1 and fail_at(owner, name, 1))
+    assert steps_in(job["output_dir"]) == column(job["output_dir"], "step")[-1:]
+
+
 def test_a_closed_log_and_a_full_disk_under_the_records_end_nothing(job):
     run = job["output_dir"]
 
@@ -117,6 +124,8 @@ def test_a_run_that_ends_on_skipped_updates_reports_each_and_fails(base, data, t
     assert "latest starts afresh" in output
     assert "Finished" not in output
     assert not (tmp_path / "model_index.json").exists()
+    once = {"method": "full", "learning_rate": 1e12, "max_train_steps": 1, "output_dir": tmp_path / "once"}
+    assert "not finite after the last update" in refused({**settings, **once})
 
 
 def test_a_diverged_run_keeps_its_last_sound_checkpoint_and_goes_on_from_there(job, tmp_path):
@@ -127,6 +136,13 @@ def test_a_diverged_run_keeps_its_last_sound_checkpoint_and_goes_on_from_there(j
 
     run = job["output_dir"]
     settings = {**job, "max_train_steps": 15, "checkpointing_steps": 1, "checkpoints_total_limit": 1}
+
+    def diverge_and_stop(rank):
+        diverge(rank)
+        before_updates(lambda step: step == 12 and os.kill(os.getpid(), signal.SIGTERM))
+
+    train(settings, 1, before=diverge_and_stop)
+    settings["resume_from_checkpoint"] = "latest"
     # Update 3 gave a finite loss on the weights of step 2, and no update has on later ones.
     assert f"latest continues from {run / 'checkpoint-2'}" in refused(settings, before=diverge)
     assert steps_in(run) == [2]

@@ -130,3 +130,13 @@ def test_weights_that_change_under_a_run_are_not_read(base, tmp_path):
         weights["quant_conv.weight"].whole()
     with pytest.raises(ShardtrainError, match="moved or changed since this run began"):
         method.family.blueprint("vae")
+
+
+@pytest.mark.parametrize("store", ["models--a--b/blobs/0123", "blobs/01/0123"])
+def test_links_into_the_hubs_cache_are_copied(base, tmp_path, store):
+    folder, blob = shutil.copytree(base("sd"), tmp_path / "models--a--b/snapshots/1"), tmp_path / store
+    blob.parent.mkdir(parents=True)
+    link = folder / "tokenizer/tokenizer.json"
+    link.symlink_to(link.rename(blob))
+    _, method = config_and_method({"method": "full", "pretrained_model_name_or_path": folder})
+    assert files_to_copy(method.pipeline_recipe([]))["tokenizer/tokenizer.json"] == link
