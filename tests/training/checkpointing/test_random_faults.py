@@ -86,7 +86,7 @@ def test_no_update_that_could_have_been_saved_is_lost(job, data, hub, tmp_path, 
     common |= {"checkpointing_steps": SAVED_EVERY, "checkpoints_total_limit": 1, "checkpoint_format": "diffusers"}
     common |= {"report_to": "tensorboard", "push_to_hub": True, "hub_token": TOKEN}
     layouts = [{}, {"validation_mode": "sharded"}, {"sharding_strategy": "none", "shard_frozen": "off"}]
-    chance, struck, runs = random.Random(0), Counter(), 0
+    chance, struck, runs, unsavable = random.Random(0), Counter(), 0, 0
 
     while struck.total() < faults:
         layout, run = runs % len(layouts), tmp_path / f"run-{runs}"
@@ -120,10 +120,13 @@ def test_no_update_that_could_have_been_saved_is_lost(job, data, hub, tmp_path, 
                 assert codes == [0, 0], case
             elif kind != "kill" and not stays_full:
                 assert 0 not in codes, case
-                assert newest(run) >= len(metrics(run)), case
+                # In sharded validation, the other rank is stuck in a collective that the failed one never joins.
+                could_save = (place, settings.get("validation_mode")) != ("sampling", "sharded")
+                assert newest(run) >= len(metrics(run)) * could_save, case
+                unsavable += not could_save
 
         assert_identical(stored(run / f"checkpoint-{STEPS}"), stored(unbroken / f"checkpoint-{STEPS}"))
         assert_identical(load_file(run / RESULT), load_file(unbroken / RESULT))
         assert column(run, "loss") == column(unbroken, "loss")
         assert uploaded[RESULT] == (run / RESULT).read_bytes()
-    print(f"{dict(struck)} in {runs} runs of {STEPS} updates")
+    print(f"{dict(struck)} in {runs} runs of {STEPS} updates; {unsavable} left the ranks unable to save")
