@@ -17,7 +17,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/.installed*
-	grep -v '^torch==' constraints.txt > $(VENV)/constraints.txt
+	grep -Ev '^torch(vision)?==' constraints.txt > $(VENV)/constraints.txt
 	$(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt "$(TORCH)" --editable ".[dev]"
 	touch $@
 

@@ -1,9 +1,12 @@
 """This module finds settings that contradict each other, whatever the model."""
 
 import codecs
+import re
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.utils.errors import ShardtrainError
+
+_BUCKET = "[1-9][0-9]{0,4},[1-9][0-9]{0,4}"
 
 
 def selective_obstacle(config: TrainConfig) -> str | None:
@@ -32,7 +35,13 @@ def check_consistency(config: TrainConfig) -> None:
         raise ShardtrainError("--instance_data_dir needs --instance_prompt")
     if config.with_prior_preservation and not (config.class_data_dir and config.class_prompt):
         raise ShardtrainError("--with_prior_preservation needs --class_data_dir and --class_prompt")
-    if config.aspect_ratio_buckets and config.bucket_step > config.resolution:
+    if config.bucket_list and not re.fullmatch(rf"{_BUCKET}(;{_BUCKET})*;?", "".join(config.bucket_list.split())):
+        raise ShardtrainError(
+            f'the buckets "{config.bucket_list}" are not height,width pairs like "1024,1024;768,1360"'
+        )
+    if len(config.validation_size) > 2:
+        raise ShardtrainError("--validation_size takes a width and a height, or one side of a square")
+    if config.aspect_ratio_buckets and not config.bucket_list and config.bucket_step > config.resolution:
         raise ShardtrainError(f"--bucket_step {config.bucket_step} is larger than --resolution {config.resolution}")
     if config.lr_scheduler == "polynomial" and config.learning_rate <= 1e-7:
         raise ShardtrainError("the polynomial schedule ends at 1e-7, so --learning_rate must be above that")

@@ -20,6 +20,14 @@ class DiffusionSettings:
     snr_gamma: float | None = setting(None, "Min-SNR loss weighting; 5 is usual.", above=0)
     noise_offset: float = setting(0.0, "The scale of noise that is constant over each channel.", at_least=0)
     input_perturbation: float = setting(0.0, "The scale of noise added to the input but not to the target.", at_least=0)
+    offset_noise: bool = setting(False, "The same as --noise_offset 0.1.")
+    timestep_bias_strategy: Literal["none", "earlier", "later", "range"] = setting(
+        "none", "Which timesteps are drawn more, or less, often. The later ones are the noisier."
+    )
+    timestep_bias_multiplier: float = setting(1.0, "How many times as often those are drawn.", above=0)
+    timestep_bias_portion: float = setting(0.25, "The share of timesteps that is earlier or later.", above=0, at_most=1)
+    timestep_bias_begin: int = setting(0, "The first timestep of the range.", at_least=0)
+    timestep_bias_end: int = setting(1000, "The timestep after its last.", at_least=1)
 
 
 @settings_group("Objective")
@@ -36,6 +44,9 @@ class FlowMatchingSettings:
     flow_shift: float | None = setting(
         None, "Shifts timesteps toward noise; by default the scheduler's static shift.", above=0
     )
+    dynamic_shift: bool = setting(
+        False, "Shift timesteps by each image's number of tokens instead, as the pipeline does when it samples."
+    )
 
 
 @settings_group("Objective")
@@ -49,17 +60,29 @@ class SD3Settings:
 @settings_group("Objective")
 @dataclass(frozen=True)
 class FluxSettings:
-    """Only Flux has these."""
+    """The distilled Flux models have these."""
 
     guidance_scale: float = setting(3.5, "The guidance input of a distilled Flux model in training.")
 
 
 @settings_group("Model")
 @dataclass(frozen=True)
-class T5Settings:
-    """Families with a T5 encoder have these."""
+class TextLengthSettings:
+    """Families with a T5 or a language model for an encoder have these."""
 
-    max_sequence_length: int = setting(77, "How many tokens of a caption T5 reads.", at_least=1, at_most=512)
+    max_sequence_length: int = setting(
+        77, "How many tokens of a caption T5, or a language model, reads.", at_least=1, at_most=512
+    )
+
+
+@settings_group("Model")
+@dataclass(frozen=True)
+class HiddenLayerSettings:
+    """Flux.2 has these."""
+
+    text_encoder_out_layers: tuple[int, ...] = setting(
+        (), "The text encoder's layers whose outputs are the embeddings; by default the pipeline's.", at_least=0
+    )
 
 
 @settings_group("ControlNet")

@@ -21,15 +21,17 @@ _NEEDS_VALUE = {
     ("lr_scheduler", "polynomial"): ("lr_power",),
     ("weighting_scheme", "logit_normal"): ("logit_mean", "logit_std"),
     ("weighting_scheme", "mode"): ("mode_scale",),
+    ("timestep_bias_strategy", "range"): ("timestep_bias_begin", "timestep_bias_end"),
 }
 # Settings that the one that they are listed under overrules.
 _OVERRULED_BY = {
     "max_train_steps": ("num_train_epochs",),
+    "bucket_list": ("bucket_step",),
     "validation_epochs": ("validation_steps",),
     "instance_data_dir": ("caption_column",),
     "conditioning_data_dir": ("conditioning_image_column",),
     "controlnet_model_name_or_path": ("num_double_layers", "num_single_layers"),
-    "lora_model_name_or_path": ("rank", "lora_alpha", "lora_dropout", "lora_layers", "use_dora"),
+    "lora_model_name_or_path": ("rank", "lora_alpha", "lora_dropout", "lora_layers", "lora_blocks", "use_dora"),
 }
 # Only a config that lists every setting has all of these, as the first release's run.yaml does. Nobody chose them.
 _SIGNS_OF_A_DUMP = {"ddpm_num_steps", "lr_power", "num_class_images"}
@@ -50,7 +52,11 @@ def idle_settings(config: TrainConfig) -> dict[str, str]:
         idle |= {} if Path(base).is_file() else {"single_file_config": "unless the base model is a single file"}
         idle |= {"revision": "on a local base model"} if Path(base).exists() else {}
         if not (config.validation_prompt or config.with_prior_preservation):
-            idle["validation_guidance_scale"] = "without --validation_prompt"
+            sampling = ("validation_guidance_scale", "validation_negative_prompt", "validation_size")
+            idle |= dict.fromkeys(sampling, "without --validation_prompt")
+    if (bias := values.get("timestep_bias_strategy")) in ("none", "range"):
+        names = ("timestep_bias_portion", *(["timestep_bias_multiplier"] if bias == "none" else []))
+        idle |= dict.fromkeys(names, f"with --timestep_bias_strategy {bias}")
     return {name: reason for name, reason in idle.items() if name in values}
 
 

@@ -39,6 +39,9 @@ class LoraSettings:
         "The ends of the names of the denoiser's layers to adapt, or all-linear; by default its attention projections.",
         aliases=("lora_target_modules",),
     )
+    lora_blocks: str | None = setting(
+        None, "The numbers of the transformer's blocks to adapt, like 12,13; by default all."
+    )
     use_dora: bool = setting(False, "Train DoRA: a magnitude for each output as well.")
     lora_model_name_or_path: str | None = setting(
         None, "A LoRA to start from, also as peft saves it. It sets the layers, ranks and scales.", path=True

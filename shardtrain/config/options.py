@@ -75,6 +75,8 @@ class Option:
         if self.kind is str:
             return text
         if self.kind is bool:
+            if self.name == "aspect_ratio_buckets" and "," in text:
+                return text  # It is a list in diffusers' newer scripts, and becomes --bucket_list.
             if text.strip().lower() not in _TRUTH:
                 raise ValueError(f'"{text}" is neither true nor false')
             return _TRUTH[text.strip().lower()]

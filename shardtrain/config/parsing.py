@@ -27,6 +27,9 @@ _DISPLACES = {
     "global_batch_size": ("train_batch_size", "gradient_accumulation_steps"),
     "recompute": ("gradient_checkpointing",),
     "gradient_checkpointing": ("recompute",),
+    "aspect_ratio_buckets": ("bucket_list",),
+    "dynamic_shift": ("flow_shift",),
+    "flow_shift": ("dynamic_shift",),
 }
 # They are about one start, not about the run. Replayed from run.yaml, they would delete or rewind it.
 _NOT_RECORDED = ("overwrite_output_dir", "resume_from_checkpoint", "stop_file", "accelerate_config")
@@ -147,7 +150,7 @@ def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Set
         *leave_out,
         *_NOT_RECORDED,
         *(idle_settings(config).keys() - config.given),  # The record would make them look as if they had acted.
-        "gradient_checkpointing",  # It has become `recompute`.
+        *("gradient_checkpointing", "cache_latents", "offset_noise"),  # They have become other settings.
         *(name for name, option in OPTIONS.items() if option.field.metadata["secret"]),
     }
     if config.instance_prompt is not None:

@@ -85,7 +85,13 @@ class TrainConfig(DataSource, ModelSource):
         512, "The side of the square that images are resized and cropped to.", at_least=1, at_most=16384
     )
     aspect_ratio_buckets: bool = setting(
-        False, "Train each image in the shape, of at most resolution squared pixels, nearest its own."
+        False,
+        "Train each image in the shape, of at most resolution squared pixels, nearest its own.",
+        aliases=("use_aspect_ratio_buckets",),
+    )
+    bucket_list: str | None = setting(
+        None,
+        'The buckets to use, as height,width pairs like "1024,1024;768,1360". --aspect_ratio_buckets takes it too.',
     )
     bucket_step: int = setting(64, "The sides of buckets are multiples of this.", at_least=1)
     center_crop: bool = setting(True, "Crop the centre, not a random part.")
@@ -94,12 +100,13 @@ class TrainConfig(DataSource, ModelSource):
         "lanczos", "The filter for resizing."
     )
     proportion_empty_prompts: float = setting(
-        0.0, "The share of captions replaced by the empty one.", at_least=0, at_most=1
+        0.0, "The share of captions replaced by the empty one.", at_least=0, at_most=1, aliases=("caption_dropout",)
     )
     dataloader_num_workers: int = setting(0, "Processes that prepare batches, for each rank.", at_least=0, at_most=256)
     precompute: Literal["auto", "on", "off"] = setting(
         "auto", "Encode images and captions once, instead of at every step."
     )
+    cache_latents: bool = setting(False, "The same as --precompute on --center_crop, unless those are given.")
     precompute_dir: str | None = setting(None, "Where encodings are kept; by default in the user's cache.", path=True)
 
     train_text_encoder: bool = setting(
@@ -242,6 +249,10 @@ class TrainConfig(DataSource, ModelSource):
     validation_guidance_scale: float | None = setting(
         None, "The guidance of validation and class images; by default the pipeline's, and 3.5 for Flux.", at_least=0
     )
+    validation_negative_prompt: str | None = setting(None, "What validation and class images are guided away from.")
+    validation_size: tuple[int, ...] = setting(
+        (), "The width and height of validation images; by default as in training.", at_least=1, at_most=16384
+    )
     validation_mode: Literal["auto", "summon", "sharded"] = setting(
         "auto", "Gather whole models on each rank, or run the sharded ones in lockstep."
     )
@@ -280,6 +291,12 @@ class TrainConfig(DataSource, ModelSource):
             for each in fields(part)
             if each.metadata
         }
+
+    @property
+    def bucket_sizes(self) -> tuple[tuple[int, int], ...]:
+        """Return the widths and heights of --bucket_list."""
+        pairs = [pair.split(",") for pair in (self.bucket_list or "").split(";") if pair.strip()]
+        return tuple((int(width), int(height)) for height, width in pairs)
 
     @property
     def stop_path(self) -> Path:

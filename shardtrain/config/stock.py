@@ -13,6 +13,8 @@ class StockFlag(NamedTuple):
 
 _OFF = ("false",)
 _PRODIGY = StockFlag("only Prodigy uses it, and the optimizer is AdamW")
+_DEEPFLOYD = StockFlag("it is for DeepFloyd IF's upscalers, which are not among the families", ())
+_FOURTH_ENCODER = StockFlag("no family has a fourth text encoder")
 _CROP = StockFlag("SDXL is told each image's true crop", ("0",))
 
 STOCK_FLAGS = {
@@ -27,6 +29,28 @@ STOCK_FLAGS = {
     "save_model_epochs": StockFlag("`shardtrain gather` makes a model of any checkpoint; see --checkpointing_steps"),
     "save_steps": StockFlag("`shardtrain gather` takes the embeddings from any checkpoint; see --checkpointing_steps"),
     "dream_detail_preservation": StockFlag("only --dream_training uses it"),
+    "debug_loss": StockFlag("metrics.jsonl has the loss of every update"),
+    "pre_compute_text_embeddings": StockFlag("--precompute does so whenever it pays"),
+    "skip_save_text_encoder": StockFlag("the result is always a whole pipeline"),
+    "upcast_before_saving": StockFlag("the result is in fp32, unless --save_weight_dtype says otherwise"),
+    "offload": StockFlag("--precompute takes the encoders off the device"),
+    "fsdp_text_encoder": StockFlag("--shard_frozen shards the text encoder when it has to"),
+    "remote_text_encoder": StockFlag("the text encoder is sharded and precomputed here instead"),
+    "validation_scheduler": StockFlag("validation uses the base model's scheduler"),
+    "skip_final_inference": StockFlag("there is none without --validation_prompt"),
+    "vae_encode_mode": StockFlag("latents are sampled, except where the stock pipeline takes their mode"),
+    "final_validation_prompt": StockFlag("give --validation_prompt, and a large --validation_steps", ()),
+    "tokenizer_max_length": StockFlag(
+        "captions are padded as the stock pipeline pads them; see --max_sequence_length", ()
+    ),
+    "text_encoder_use_attention_mask": StockFlag("text is encoded as the stock pipeline encodes it", _OFF),
+    "validation_images": _DEEPFLOYD,
+    "class_labels_conditioning": _DEEPFLOYD,
+    "pretrained_tokenizer_4_name_or_path": _FOURTH_ENCODER,
+    "pretrained_text_encoder_4_name_or_path": _FOURTH_ENCODER,
+    "bnb_quantization_config_path": StockFlag("bitsandbytes' weights cannot be sharded; see --shard_frozen", ()),
+    "do_fp8_training": StockFlag("the passes run in fp32, bf16 or fp16", _OFF),
+    "cond_image_column": StockFlag("editing models, which take a reference image, are not among the families", ()),
     "prodigy_beta3": _PRODIGY,
     "prodigy_decouple": _PRODIGY,
     "prodigy_use_bias_correction": _PRODIGY,

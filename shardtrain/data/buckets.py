@@ -20,7 +20,7 @@ def _shapes(resolution: int, step: int) -> list[Size]:
 
 
 @cache
-def nearest_bucket(original: Size, resolution: int, step: int) -> Size:
-    """Return the closest of the shapes with sides that `step` divides and at most `resolution` squared pixels."""
+def nearest_bucket(original: Size, resolution: int, step: int, listed: tuple[Size, ...] = ()) -> Size:
+    """Return the closest in shape: of `listed`, or else of at most `resolution` squared pixels in steps of `step`."""
     ratio = original[0] / original[1]
-    return min(_shapes(resolution, step), key=lambda shape: abs(math.log(shape[0] / shape[1] / ratio)))
+    return min(listed or _shapes(resolution, step), key=lambda shape: abs(math.log(shape[0] / shape[1] / ratio)))

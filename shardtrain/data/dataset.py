@@ -86,8 +86,9 @@ def bucketed(items: list[Item], config: TrainConfig) -> dict[Size, list[Item]]:
     if not config.aspect_ratio_buckets:
         return {(config.resolution, config.resolution): items}
     buckets: dict[Size, list[Item]] = {}
+    listed = config.bucket_sizes
     for item in items:
-        size = nearest_bucket(item.image.facts.size, config.resolution, config.bucket_step)
+        size = nearest_bucket(item.image.facts.size, config.resolution, config.bucket_step, listed)
         buckets.setdefault(size, []).append(item)
     return dict(sorted(buckets.items()))
 

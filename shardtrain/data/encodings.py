@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -18,7 +19,8 @@ from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, cache_folder, stamp
 from shardtrain.utils.heartbeat import note_progress
 
-Encoding = dict[str, torch.Tensor]
+# Each part is a tensor. In a batch whose samples differ in length, it is a list of them.
+Encoding = dict[str, Any]
 
 # A file is written when it is this large, or this old, which is the most that a kill can lose.
 _FILE_BYTES = 256 << 20
@@ -40,6 +42,11 @@ def encoding_key(inputs: Sequence[Crop | str]) -> str:
 def stacked(encodings: list[Encoding]) -> Encoding:
     """Collate encodings that are all of one shape."""
     return {part: torch.stack([encoding[part] for encoding in encodings]) for part in encodings[0]}
+
+
+def listed(encodings: list[Encoding]) -> Encoding:
+    """Collate encodings of different lengths, without padding them."""
+    return {part: [encoding[part] for encoding in encodings] for part in encodings[0]}
 
 
 def weights_digest(path: Path) -> str:

@@ -61,6 +61,8 @@ class BaseModel:
 
     def blueprint_at(self, model_class: Any, location: ModelLocation) -> Blueprint:
         config = location.config()
+        if config.get("quantization_config"):
+            raise ShardtrainError(f"{location}: its weights are quantised. Train on the model that it was made from.")
         try:
             model = empty_model(model_class, config)
         except Exception as error:
@@ -81,6 +83,9 @@ class BaseModel:
             raise ShardtrainError(f"{self.components[name]}: no tokenizer files")
         try:
             return tokenizer_class.from_pretrained(folder)
+        except ImportError as error:
+            needs = "torchvision: pip install torchvision" if "torchvision" in str(error).lower() else f"more: {error}"
+            raise ShardtrainError(f"{self.components[name]}: its {self.index[name][1]} needs {needs}") from error
         except Exception as error:  # The tokenizers library raises nothing more specific.
             for path in folder.iterdir():
                 refuse_lfs_pointer(path)

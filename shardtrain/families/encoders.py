@@ -10,6 +10,7 @@ from shardtrain.data.batches import Batch
 from shardtrain.data.encodings import Encoding, stacked
 from shardtrain.data.fields import Fields
 from shardtrain.distributed.device import send
+from shardtrain.utils.torch_internals import tree_map_only
 
 Models = Mapping[str, Any]
 
@@ -38,7 +39,7 @@ def encode_batch(
     encodings = {}
     for field in fields:
         if field.name in batch.encoded:
-            encodings[field.name] = {part: send(value, device) for part, value in batch.encoded[field.name].items()}
+            encodings[field.name] = _sent(batch.encoded[field.name], device)
         elif field.encoder:
             inputs = [batch.raw[name] for name in field.encoder_inputs]
             encodings[field.name] = encoders[field.encoder].run(models, device, inputs)
@@ -48,4 +49,4 @@ def encode_batch(
 
 
 def _sent(value: Any, device: torch.device) -> Any:
-    return send(value, device) if isinstance(value, torch.Tensor) else value
+    return tree_map_only(torch.Tensor, lambda tensor: send(tensor, device), value)

@@ -28,6 +28,8 @@ from shardtrain.utils.errors import ShardtrainError
 
 # The names of the usual two encoders, as messages and fields use them.
 IMAGES, CAPTIONS = "images", "captions"
+# Every encoder cuts this, so it takes the most memory that a caption can.
+_LONG_TEXT = "a " * 512
 
 
 class Inputs(NamedTuple):
@@ -51,6 +53,7 @@ class Family(Component, ABC):
     # Where all of diffusers' scripts for this family differ from the methods' defaults.
     defaults: ClassVar[Mapping[str, Any]] = {}
     sample_suffix: ClassVar[str] = ".png"
+    guidance_argument: ClassVar[str] = "guidance_scale"
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         self._config, self._seed, self.base = config, seed, base
@@ -107,7 +110,8 @@ class Family(Component, ABC):
         """Make a batch that takes as much memory as any real one, with nothing precomputed. The planner traces it."""
         width, height = sides or (self._config.resolution, self._config.resolution)
         raw = {
-            f.name: torch.empty(size, 3, height, width) if isinstance(f, PictureField) else ["a"] * size for f in fields
+            f.name: torch.empty(size, 3, height, width) if isinstance(f, PictureField) else [_LONG_TEXT] * size
+            for f in fields
         }
         return Batch(raw, {}, torch.empty(size, 6), list(range(size)), torch.empty(size))
 
@@ -143,10 +147,12 @@ class Family(Component, ABC):
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         """Return the arguments of a pipeline call that makes one sample."""
-        scale = self._config.validation_guidance_scale
-        return {"prompt": prompt, "width": width, "height": height} | (
-            {} if scale is None else {"guidance_scale": scale}
-        )
+        config = self._config
+        chosen = {
+            self.guidance_argument: config.validation_guidance_scale,
+            "negative_prompt": config.validation_negative_prompt,
+        }
+        return {"prompt": prompt, "width": width, "height": height} | {k: v for k, v in chosen.items() if v is not None}
 
     def sampling(self, pipeline: Any, denoisers: Iterable[str]) -> AbstractContextManager[object]:
         """Fit a pipeline of the run's own models for `write_sample`, for a block."""

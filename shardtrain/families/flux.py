@@ -5,22 +5,25 @@ from typing import Any
 
 import torch
 from diffusers import FluxControlNetModel
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from shardtrain.config.family_settings import FlowMatchingSettings, FluxControlNetSettings, FluxSettings, T5Settings
+from shardtrain.config.family_settings import (
+    FlowMatchingSettings,
+    FluxControlNetSettings,
+    FluxSettings,
+    TextLengthSettings,
+)
 from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import CAPTION
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
 from shardtrain.families.family import IMAGES, Inputs
-from shardtrain.families.latents import VaeCodec
+from shardtrain.families.latents import PATCH, VaeCodec, packed, unpacked
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.sd3 import JOINT_ATTENTION_LAYERS
 from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport
-from shardtrain.families.text_to_image import MOST_T5_TOKENS, TextLimit, TextToImage
+from shardtrain.families.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
 from shardtrain.utils.errors import ShardtrainError
 
-_PATCH = 2
 _SAMPLING_GUIDANCE = 3.5
 
 
@@ -46,7 +49,7 @@ class _ControlNet(ControlNetSupport):
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
         latents = self.family.codec.latents(conditioning, draws, "control latent").to(self.family.dtype)
-        double, single = controlnet(controlnet_cond=_packed(latents), **self.family.arguments(controlnet, inputs))
+        double, single = controlnet(controlnet_cond=packed(latents), **self.family.arguments(controlnet, inputs))
         return {"controlnet_block_samples": double, "controlnet_single_block_samples": single}
 
 
@@ -67,7 +70,8 @@ class _Lora(LoraSupport):
 
 class Flux(TextToImage):
     name = "flux"
-    settings_groups = (FlowMatchingSettings, T5Settings, FluxSettings)
+    honours = (*TEXT_SETTINGS, "train_text_encoder")
+    settings_groups = (FlowMatchingSettings, TextLengthSettings, FluxSettings)
     pipeline = "FluxPipeline"
     denoiser = "transformer"
     text_encoders = ("text_encoder", "text_encoder_2")
@@ -82,15 +86,15 @@ class Flux(TextToImage):
 
     @property
     def _t5_length(self) -> int:
-        return self._config.of(T5Settings).max_sequence_length
+        return self._config.of(TextLengthSettings).max_sequence_length
 
     @property
     def size_multiple(self) -> int:
-        return max(8, self.codec.scale * _PATCH)
+        return max(8, self.codec.scale * PATCH)
 
     def text_limit(self, encoder: str) -> TextLimit:
         is_t5 = encoder == "text_encoder_2"
-        return TextLimit(self._t5_length, MOST_T5_TOKENS) if is_t5 else super().text_limit(encoder)
+        return TextLimit(self._t5_length, MOST_TOKENS) if is_t5 else super().text_limit(encoder)
 
     def text_options(self) -> tuple[object, ...]:
         return (self._t5_length,)
@@ -104,12 +108,10 @@ class Flux(TextToImage):
     def arguments(self, model: Any, inputs: Inputs) -> dict[str, Any]:
         """Return the arguments that the transformer and a ControlNet both take."""
         (count, _, height, width), device, text = inputs.noisy.shape, inputs.noisy.device, inputs.encodings[CAPTION]
-        axes = [
-            torch.arange(size, dtype=torch.float32, device=device) for size in (1, height // _PATCH, width // _PATCH)
-        ]
+        axes = [torch.arange(size, dtype=torch.float32, device=device) for size in (1, height // PATCH, width // PATCH)]
         guidance = torch.full((count,), self._config.of(FluxSettings).guidance_scale, device=device)
         return {
-            "hidden_states": _packed(inputs.noisy),
+            "hidden_states": packed(inputs.noisy),
             "timestep": inputs.timesteps / 1000,
             "guidance": guidance if model.config.guidance_embeds else None,
             "encoder_hidden_states": text["tokens"],
@@ -120,16 +122,10 @@ class Flux(TextToImage):
         }
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
-        transformer, (count, _, height, width) = models["transformer"], inputs.noisy.shape
-        tokens = transformer(**self.arguments(transformer, inputs), **extra)[0]
-        return pixel_shuffle(tokens.transpose(1, 2).reshape(count, -1, height // _PATCH, width // _PATCH), _PATCH)
+        transformer = models["transformer"]
+        return unpacked(transformer(**self.arguments(transformer, inputs), **extra)[0], inputs.noisy)
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         # FluxControlNetPipeline's own default is 7, which is too strong for the distilled models.
         usual = {"guidance_scale": _SAMPLING_GUIDANCE, "max_sequence_length": self._t5_length}
         return usual | super().call_arguments(prompt, width, height)
-
-
-def _packed(latents: torch.Tensor) -> torch.Tensor:
-    """Make one token of each patch."""
-    return pixel_unshuffle(latents, _PATCH).flatten(2).transpose(1, 2).contiguous()

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from shardtrain.data.encodings import Encoding
 from shardtrain.distributed.device import send
@@ -12,6 +13,19 @@ from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Encoder, Models
 
 VAE = "vae"
+# The side of the square of latent positions that most transformers take as one token.
+PATCH = 2
+
+
+def packed(latents: torch.Tensor, patch: int = PATCH) -> torch.Tensor:
+    """Make one token of each patch."""
+    return pixel_unshuffle(latents, patch).flatten(2).transpose(1, 2).contiguous()
+
+
+def unpacked(tokens: torch.Tensor, like: torch.Tensor, patch: int = PATCH) -> torch.Tensor:
+    """Invert `packed`, for latents of the size of `like`."""
+    count, _, height, width = like.shape
+    return pixel_shuffle(tokens.transpose(1, 2).reshape(count, -1, height // patch, width // patch), patch)
 
 
 class LatentCodec(ABC):
@@ -57,6 +71,8 @@ class VaeCodec(LatentCodec):
     # Whether the family's pipeline heeds the VAE's `shift_factor`, and its `latents_mean` and `latents_std`.
     shifts: bool = False
     standardizes: bool = False
+    # The scaling factor of a VAE whose config has none.
+    usual_scaling: ClassVar[float] = 0.18215
 
     @property
     def stages(self) -> int:
@@ -79,15 +95,18 @@ class VaeCodec(LatentCodec):
         return {"mean": distribution.mean, "std": distribution.std}
 
     def latents(self, encoding: Encoding, draws: Draws, purpose: str = "latent") -> torch.Tensor:
-        config, mean = self.vae_config, encoding["mean"].float()
-        latents = mean + encoding["std"].float() * draws.normal(purpose, mean.shape[1:])
+        mean = encoding["mean"].float()
+        return self.normalized(mean + encoding["std"].float() * draws.normal(purpose, mean.shape[1:]))
+
+    def normalized(self, latents: torch.Tensor) -> torch.Tensor:
+        config = self.vae_config
         if self.shifts:
             latents = latents - (config.get("shift_factor") or 0)
         statistics = [config.get(key) for key in ("latents_mean", "latents_std")]
         if self.standardizes and None not in statistics:
             offset, spread = (send(torch.tensor(values).view(1, -1, 1, 1), latents.device) for values in statistics)
             latents = (latents - offset) / spread
-        return latents * config.get("scaling_factor", 0.18215)
+        return latents * config.get("scaling_factor", self.usual_scaling)
 
     def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
         return models[VAE].decode(encoding["mean"][:1]).sample

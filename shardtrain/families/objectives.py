@@ -1,5 +1,8 @@
 """An objective says how clean latents are noised, and what the denoiser should predict."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -43,11 +46,11 @@ class Diffusion:
         self._predicts_velocity = prediction == "v_prediction"
         self._signal_variance: torch.Tensor = scheduler.alphas_cumprod
         self._settings = settings
+        self._odds = _timestep_odds(settings, len(self._signal_variance))
 
     def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
         settings, shape = self._settings, clean.shape[1:]
-        count = len(self._signal_variance)
-        timesteps = draws.each("timestep", lambda generator: torch.randint(count, (), generator=generator))
+        timesteps = draws.each("timestep", self._draw_timestep)
         variance = self._signal_variance[timesteps]
         signal, sigma = (_per_sample(send(v.sqrt(), draws.device), clean) for v in (variance, 1 - variance))
         noise = draws.normal("noise", shape)
@@ -62,6 +65,11 @@ class Diffusion:
             signal * clean + sigma * added, send(timesteps, draws.device), target, send(weights, draws.device)
         )
 
+    def _draw_timestep(self, generator: torch.Generator) -> torch.Tensor:
+        if self._odds is None:
+            return torch.randint(len(self._signal_variance), (), generator=generator)
+        return torch.multinomial(self._odds, 1, generator=generator)[0]
+
     def _loss_weights(self, snr: torch.Tensor) -> torch.Tensor:
         gamma = self._settings.snr_gamma
         if gamma is None:
@@ -70,12 +78,48 @@ class Diffusion:
         return snr.clamp(max=gamma) / (snr + 1) if self._predicts_velocity else (gamma / snr).clamp(max=1)
 
 
+def _timestep_odds(settings: DiffusionSettings, count: int) -> torch.Tensor | None:
+    """Return how often each timestep is drawn, unless all are drawn alike."""
+    strategy, begin, end = settings.timestep_bias_strategy, settings.timestep_bias_begin, settings.timestep_bias_end
+    if strategy == "none":
+        return None
+    if strategy == "range" and not begin < end <= count:
+        raise ShardtrainError(
+            f"--timestep_bias_begin {begin} and --timestep_bias_end {end} are no range in 0 to {count}"
+        )
+    portion, odds = int(settings.timestep_bias_portion * count), torch.ones(count)
+    biased = {"earlier": slice(portion), "later": slice(count - portion, count), "range": slice(begin, end)}
+    odds[biased[strategy]] = settings.timestep_bias_multiplier
+    return odds
+
+
+def shift_by_length(scheduler_config: dict[str, Any], tokens: int) -> float:
+    """Return the `mu` that most pipelines hand their scheduler for an image of this many tokens."""
+    (short, low), (long, high) = (
+        (scheduler_config.get(f"{end}_image_seq_len", length), scheduler_config.get(f"{end}_shift", shift))
+        for end, length, shift in (("base", 256, 0.5), ("max", 4096, 1.15))
+    )
+    return low + (high - low) * (tokens - short) / (long - short)
+
+
 class FlowMatching:
-    """This is rectified flow, which predicts the velocity along the straight line from the latent to noise."""
+    """This is rectified flow, which predicts the velocity along the straight line from the latent to noise.
+
+    A token is a square of `patch` latent positions, and `mu` is the pipeline's function of their number.
+    """
 
     def __init__(
-        self, scheduler_config: dict[str, Any], settings: FlowMatchingSettings, *, loss_on_latent: bool = False
+        self,
+        scheduler_config: dict[str, Any],
+        settings: FlowMatchingSettings,
+        *,
+        loss_on_latent: bool = False,
+        patch: int = 2,
+        mu: Callable[[int], float] | None = None,
     ) -> None:
+        if settings.dynamic_shift and settings.flow_shift:
+            raise ShardtrainError("--dynamic_shift and --flow_shift each set the shift: give only one")
+        self._patch, self._mu = patch, mu or partial(shift_by_length, scheduler_config)
         self.scheduler_config = scheduler_config
         self._steps = scheduler_config.get("num_train_timesteps", 1000)
         # A scheduler that shifts by image size does so only when it samples.
@@ -99,7 +143,8 @@ class FlowMatching:
         )
         # One of the scheduler's training timesteps, which run from pure noise down to 1 / steps.
         level = 1 - (position * self._steps).floor().clamp(0, self._steps - 1) / self._steps
-        sigma = self._shift * level / (1 + (self._shift - 1) * level)
+        shift = self._shift_for(clean) if settings.dynamic_shift else self._shift
+        sigma = shift * level / (1 + (shift - 1) * level)
         weights = compute_loss_weighting_for_sd3(settings.weighting_scheme, sigma)
         if self._loss_on_latent:
             weights = weights * sigma**2  # An error in the velocity moves the predicted latent sigma times as far.
@@ -107,6 +152,10 @@ class FlowMatching:
         velocity = draws.normal("noise", clean.shape[1:]) - clean
         noisy = clean + _per_sample(sigma, clean) * velocity
         return Noised(noisy, sigma * self._steps, velocity, send(weights, draws.device))
+
+    def _shift_for(self, latents: torch.Tensor) -> float:
+        mu = self._mu(math.prod(latents.shape[2:]) // self._patch**2)
+        return mu if self.scheduler_config.get("time_shift_type") == "linear" else math.exp(mu)
 
 
 def _per_sample(values: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:

@@ -21,12 +21,17 @@ def casting_inputs(pipeline: Any, denoisers: Iterable[str], dtype: torch.dtype) 
 
     Here the VAE may be fp32, and a sharded model reports the dtype that it is stored in, not its compute dtype.
     """
-    wanted = [(getattr(pipeline, name), dtype) for name in denoisers]
-    if vae := getattr(pipeline, VAE, None):
-        wanted += [(module, vae.dtype) for module in (vae.encoder, vae.post_quant_conv or vae.decoder)]
     with ExitStack() as stack:
-        for module, own_dtype in wanted if dtype != torch.float32 else ():
-            stack.enter_context(module.register_forward_pre_hook(partial(_cast, own_dtype), with_kwargs=True))
+        if dtype != torch.float32:
+            for name in denoisers:
+                hook = getattr(pipeline, name).register_forward_pre_hook(partial(_cast, dtype), with_kwargs=True)
+                stack.enter_context(hook)
+            # Keywords are left alone here, since a video VAE hands its parts caches that they change in place.
+            vae: Any = getattr(pipeline, VAE, None)
+            for part in (vae.encoder, vae.post_quant_conv or vae.decoder) if vae else ():
+                stack.enter_context(
+                    part.register_forward_pre_hook(lambda _, given: (given[0].to(vae.dtype), *given[1:]))
+                )
         yield
 
 
@@ -48,9 +53,11 @@ def loading_code(
         options += f", config={config.single_file_config!r}"
     if vae := config.pretrained_vae_model_name_or_path:
         subfolder = base.components[VAE].subfolder
-        options += f", vae=AutoencoderKL.from_pretrained({vae!r}{f', subfolder={subfolder!r}' if subfolder else ''})"
+        options += (
+            f", vae={base.index[VAE][1]}.from_pretrained({vae!r}{f', subfolder={subfolder!r}' if subfolder else ''})"
+        )
     lines = [
-        f"from diffusers import {'AutoencoderKL, ' if vae else ''}{pipeline}",
+        f"from diffusers import {f'{base.index[VAE][1]}, ' if vae else ''}{pipeline}",
         f"pipeline = {pipeline}.{loader}({source!r}{options}{arguments})",
     ]
     # Neither --prediction_type nor a single file's marks reach the scheduler that diffusers loads.

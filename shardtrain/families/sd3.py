@@ -8,7 +8,7 @@ import torch
 from diffusers import SD3ControlNetModel
 from torch.nn.functional import pad
 
-from shardtrain.config.family_settings import FlowMatchingSettings, SD3Settings, T5Settings
+from shardtrain.config.family_settings import FlowMatchingSettings, SD3Settings, TextLengthSettings
 from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import CAPTION
 from shardtrain.families.draws import Draws
@@ -18,7 +18,7 @@ from shardtrain.families.latents import VaeCodec
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.sdxl import encode_with_both_clips
 from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport
-from shardtrain.families.text_to_image import MOST_T5_TOKENS, TextLimit, TextToImage
+from shardtrain.families.text_to_image import MOST_TOKENS, TextLimit, TextToImage
 from shardtrain.utils.errors import ShardtrainError
 
 JOINT_ATTENTION_LAYERS = tuple(
@@ -69,7 +69,7 @@ class _Lora(LoraSupport):
 
 class StableDiffusion3(TextToImage):
     name = "sd3"
-    settings_groups = (FlowMatchingSettings, T5Settings, SD3Settings)
+    settings_groups = (FlowMatchingSettings, TextLengthSettings, SD3Settings)
     defaults = {"image_interpolation_mode": "bilinear"}
     pipeline = "StableDiffusion3Pipeline"
     denoiser = "transformer"
@@ -91,7 +91,7 @@ class StableDiffusion3(TextToImage):
 
     @property
     def _t5_length(self) -> int:
-        return self._config.of(T5Settings).max_sequence_length
+        return self._config.of(TextLengthSettings).max_sequence_length
 
     @property
     def size_multiple(self) -> int:
@@ -99,7 +99,7 @@ class StableDiffusion3(TextToImage):
 
     def text_limit(self, encoder: str) -> TextLimit:
         is_t5 = encoder == "text_encoder_3"
-        return TextLimit(self._t5_length, MOST_T5_TOKENS) if is_t5 else super().text_limit(encoder)
+        return TextLimit(self._t5_length, MOST_TOKENS) if is_t5 else super().text_limit(encoder)
 
     def text_options(self) -> tuple[object, ...]:
         return (self._t5_length, self._transformer_config["joint_attention_dim"])

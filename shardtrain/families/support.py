@@ -5,6 +5,7 @@ Families and methods meet only here: neither imports the other.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardtrain.config.registry import Component
@@ -59,6 +60,19 @@ class ControlNetSupport(Support, ABC):
     # The pipeline's argument for the conditioning image, and the encoder that it goes through, if any.
     pipeline_argument: ClassVar[str] = "image"
     encoder: ClassVar[str | None] = None
+    # What else the pipeline is called with, for the ControlNet to act as it did in training.
+    call_arguments: ClassVar[Mapping[str, Any]] = {}
+    # The denoiser's attributes that the stock ControlNet runs as its own. They are neither trained nor saved.
+    borrowed: ClassVar[tuple[str, ...]] = ()
+
+    def source_of(self, name: str) -> str:
+        """Return the name of the denoiser's weight that a new ControlNet's starts from, if the shapes agree."""
+        return name
+
+    def borrow(self, controlnet: Any, denoiser: Any) -> None:
+        """Give the ControlNet frozen copies. A module that two models shared could not be sharded with either."""
+        for name in self.borrowed:
+            setattr(controlnet, name, deepcopy(getattr(denoiser, name)))
 
     @abstractmethod
     def new(self, denoiser: Any) -> Any:

@@ -56,15 +56,21 @@ class ControlNet(Method):
     def prepare(self, blueprints: Blueprints) -> None:
         denoiser = blueprints[self.family.denoiser]
         source = self._config.of(ControlNetSettings).controlnet_model_name_or_path
-        blueprints[self._component] = self._pretrained(source, denoiser) if source else self._from_denoiser(denoiser)
+        blueprint = self._pretrained(source, denoiser) if source else self._from_denoiser(denoiser)
+        self.support.borrow(blueprint.model, denoiser.model)
+        blueprint.weights |= {name: lazy for name, lazy in denoiser.weights.items() if self._is_borrowed(name)}
+        blueprints[self._component] = blueprint
+
+    def _is_borrowed(self, name: str) -> bool:
+        return name.partition(".")[0] in self.support.borrowed
 
     def _from_denoiser(self, denoiser: Blueprint) -> Blueprint:
         with InitRecorder(self._seed).building() as recorder:
             model = self.support.new(denoiser.model)
         copied = {
-            name: denoiser.weights[name]
+            name: source
             for name, tensor in model.state_dict().items()
-            if name in denoiser.weights and denoiser.weights[name].shape == tensor.shape
+            if (source := denoiser.weights.get(self.support.source_of(name))) and source.shape == tensor.shape
         }
         return Blueprint(model, recorder.weights(model, self._component) | copied)
 
@@ -87,10 +93,21 @@ class ControlNet(Method):
 
     def exports(self, blueprints: Blueprints) -> list[Export]:
         name, model = self._component, blueprints[self._component].model
-        return [model_export(model, name, model.state_dict(keep_vars=True), f"{name}.")]
+        own = {key: tensor for key, tensor in model.state_dict(keep_vars=True).items() if not self._is_borrowed(key)}
+        return [model_export(model, name, own, f"{name}.")]
 
     def make_pipeline(self, models: Models, tokenizers: Mapping[str, Any]) -> Any:
-        return self.family.make_pipeline(models, tokenizers, self.support.pipeline)
+        controlnet = models[self._component]
+        copies = {name: getattr(controlnet, name) for name in self.support.borrowed}
+        pipeline = self.family.make_pipeline(models, tokenizers, self.support.pipeline)
+        # The pipeline's constructor has put the denoiser's own modules in their place.
+        for name, copy in copies.items():
+            if copy is not None:
+                setattr(controlnet, name, copy)
+        return pipeline
+
+    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
+        return {**super().call_arguments(prompt, width, height), **self.support.call_arguments}
 
     def pipeline_recipe(self, exports: list[Export]) -> PipelineRecipe:
         recipe = super().pipeline_recipe(exports)

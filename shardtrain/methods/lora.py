@@ -1,5 +1,6 @@
 """This method trains low-rank adapters, through peft."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from shardtrain.sharding.new_adapters import attach_adapter_weights
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
 _ALL_LINEAR = "all-linear"
-_SHAPE_SETTINGS = ("rank", "lora_alpha", "lora_dropout", "lora_layers", "use_dora")
+_SHAPE_SETTINGS = ("rank", "lora_alpha", "lora_dropout", "lora_layers", "lora_blocks", "use_dora")
 
 
 class Lora(Method):
@@ -64,7 +65,9 @@ class Lora(Method):
             _check_layers([ending for ending in chosen if ending != _ALL_LINEAR], model)
             if _ALL_LINEAR in chosen:
                 chosen += [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-            layers = chosen or list(self.support.denoiser_layers)
+            layers = _layers_named(chosen or list(self.support.denoiser_layers), model)
+            if config.lora_blocks:
+                layers = _in_blocks(layers, config.lora_blocks)
         adapter = LoraConfig(
             r=config.rank,
             lora_alpha=config.lora_alpha or config.rank,
@@ -101,11 +104,29 @@ class Lora(Method):
         ]
 
 
+def _layers_named(endings: list[str], model: nn.Module) -> list[str]:
+    """Return the full names. One ending can mean a layer in some blocks, and a list of layers in others."""
+    suffixes = tuple(f".{ending}" for ending in endings)
+    adaptable = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d))
+    return [name for name in adaptable if f".{name}".endswith(suffixes)]
+
+
+def _in_blocks(layers: list[str], blocks: str) -> list[str]:
+    """Keep the layers in the given blocks of a transformer's main stack."""
+    numbers = {
+        name: match[1] for name in layers if (match := re.match(r"(?:transformer_blocks|layers)\.(\d+)\.", name))
+    }
+    wanted = {part.strip() for part in blocks.split(",")}
+    if missing := sorted(wanted - set(numbers.values())):
+        known = f"choose from 0 to {max(map(int, numbers.values()))}" if numbers else "it is for transformers"
+        raise ShardtrainError(f'--lora_blocks: the denoiser has no block "{missing[0]}" with such layers: {known}')
+    return [name for name, number in numbers.items() if number in wanted]
+
+
 def _check_layers(endings: list[str], model: nn.Module) -> None:
     """peft passes over a name that matches nothing, as long as another matches."""
     for ending in endings:
-        found = [module for name, module in model.named_modules() if f".{name}".endswith(f".{ending}")]
-        if not found or not all(isinstance(module, nn.Linear | nn.Conv2d) for module in found):
+        if not _layers_named([ending], model):
             known = {
                 name.rpartition(".")[2]
                 for name, module in model.named_modules()

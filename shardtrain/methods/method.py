@@ -123,6 +123,9 @@ class Method(Component, ABC):
     def make_pipeline(self, models: Models, tokenizers: Mapping[str, Any]) -> Any:
         return self.family.make_pipeline(models, tokenizers)
 
+    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
+        return self.family.call_arguments(prompt, width, height)
+
     def pipeline_recipe(self, exports: list[Export]) -> PipelineRecipe:
         return self.family.pipeline_recipe(export.folder for export in exports)
 

@@ -82,7 +82,7 @@ class Tracer:
         encoders, example = self._family.encoders, self._family.example_batch
         with self._faked(encoders[field.encoder or ""].models) as models, torch.no_grad():
             encoding = encode_batch(encoders, (field,), models, example(self._method.fields, 1), _CPU)[field.name]
-        return sum(tensor.nbytes for tensor in encoding.values())
+        return sum(tensor.nbytes for tensor in tree_leaves(encoding))
 
     @contextmanager
     def _faked(self, names: Collection[str], recompute: str = "off") -> Iterator[dict[str, Any]]:

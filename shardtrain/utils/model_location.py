@@ -10,8 +10,9 @@ from shardtrain.utils.files import read_json
 from shardtrain.utils.heartbeat import grace_period
 from shardtrain.utils.log import log
 
-# Configs and tokenizers. Weights are fetched by name, since repositories hold them in several forms.
-_SMALL_FILES = ["*.json", "*.txt", "*.model"]
+# Configs, tokenizers and chat templates. Weights are fetched by name, since repositories hold them in several forms.
+SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")
+_SMALL_FILES = [f"*{suffix}" for suffix in SMALL_SUFFIXES]
 _WEIGHT_STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
 # The files that show a folder to be a component, by a word in its name. Models have a config.json.
 _MARKS = {

@@ -1,7 +1,7 @@
 """Every use of another library's private API is here. Start here when a release breaks something."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -265,3 +265,17 @@ def _state_without_wrappers(module: nn.Module) -> dict[str, Any]:
 def _is_fsdp_hook(hook: Any) -> bool:
     function = getattr(hook, "hook", hook)
     return (getattr(function, "__module__", None) or "").startswith(_HOOK_SOURCES)
+
+
+def current_names(model: Any, stored: Iterable[str], state: dict[str, torch.Tensor]) -> list[str]:
+    """Rename the keys of a file as transformers does when it loads one. Its classes have moved their layers since."""
+    if not hasattr(model, "base_model_prefix"):
+        return list(stored)
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    return [
+        key if key in state else rename_source_key(key, renamings, [], model.base_model_prefix, state)[0]
+        for key in stored
+    ]

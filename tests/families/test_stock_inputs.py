@@ -1,7 +1,5 @@
 """Training calls the models as the stock pipelines do."""
 
-import inspect
-
 import diffusers
 import pytest
 import torch
@@ -12,39 +10,13 @@ from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import encode_batch
 from shardtrain.families.family import Inputs
 from tests.support import models as tiny
+from tests.support.calls import assert_same_argument, record_calls, without_spread
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.pairs import pair_settings
 from tests.support.reference import draw
 
 TEXT_FAMILIES = ["sd", "sdxl", "sd3", "flux"]
 HEIGHT, WIDTH = 16, 24
-
-
-def record_calls(models, names):
-    calls = {}
-
-    def record(name, module, arguments, keywords, output):
-        bound = inspect.signature(module.forward).bind(*arguments, **keywords)
-        bound.apply_defaults()
-        calls.setdefault(name, (dict(bound.arguments), output))
-
-    for name in names:
-        models[name].register_forward_hook(lambda *call, name=name: record(name, *call), with_kwargs=True)
-    return calls
-
-
-def assert_same_argument(name, ours, stock):
-    if isinstance(stock, dict):
-        assert ours.keys() == stock.keys()
-        ours, stock = list(ours.values()), [stock[key] for key in ours]
-    if isinstance(stock, list | tuple):
-        for pair in zip(ours, stock, strict=True):
-            assert_same_argument(name, *pair)
-    elif isinstance(stock, torch.Tensor):
-        assert ours.shape == stock.shape or stock.ndim == 0, name
-        torch.testing.assert_close(ours.float(), stock.float().expand_as(ours), atol=1e-5, rtol=1e-4, msg=name)
-    else:
-        assert ours == stock, name
 
 
 @pytest.mark.parametrize("family_name", TEXT_FAMILIES)
@@ -54,7 +26,7 @@ def test_denoiser_and_controlnet_get_what_the_stock_pipeline_gives_them(family_n
     tiny.perturbed(models["controlnet"]).eval()
     # With no spread, the pipeline's latent sample and ours are both the mean.
     encode = models["vae"].encode
-    models["vae"].encode = lambda pixels: _without_spread(encode(pixels))
+    models["vae"].encode = lambda pixels: without_spread(encode(pixels))
     batch = random_batch(["a cat"], size=(HEIGHT, WIDTH))
     calls = record_calls(models, ("controlnet", family.denoiser))
 
@@ -85,11 +57,6 @@ def test_denoiser_and_controlnet_get_what_the_stock_pipeline_gives_them(family_n
     if family_name == "flux":
         expected = pipeline._unpack_latents(expected, HEIGHT, WIDTH, 2)
     torch.testing.assert_close(prediction, expected, atol=1e-5, rtol=1e-4)
-
-
-def _without_spread(output):
-    output.latent_dist.std = torch.zeros_like(output.latent_dist.std)
-    return output
 
 
 @pytest.mark.parametrize("family_name", TEXT_FAMILIES)

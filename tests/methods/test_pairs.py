@@ -14,8 +14,10 @@ from safetensors.torch import load_file
 
 from shardtrain.cli import main
 from shardtrain.utils.seeds import derive_seed
-from tests.support.pairs import PAIRS, WORD, pair_settings, validation_settings
+from tests.support.pairs import PAIRS, WORD, pair_settings, text_settings, validation_settings
 from tests.support.runs import COMMON, assert_identical, assert_same_training, column, stored, stored_group, train
+
+STOCK_ARGUMENTS = {"flux": {"guidance_scale": 3.5}, "qwen_image": {"negative_prompt": " "}}
 
 
 @pytest.fixture(scope="module", params=PAIRS, ids="-".join)
@@ -92,12 +94,10 @@ def _generate(pipeline, pair, **arguments):
         # The base model lacks the new word, so it gets what the word started as.
         known = WORD in pipeline.tokenizer.get_vocab()
         arguments |= {"prompt": prompt if known else prompt.replace(WORD, "a a"), "width": 16, "height": 16}
-    if pair.family in ("sd3", "flux"):
-        arguments["max_sequence_length"] = 8
-    if pair.family == "flux":
-        arguments["guidance_scale"] = 3.5
+    arguments = text_settings(pair.family) | STOCK_ARGUMENTS.get(pair.family, {}) | arguments
     if pair.method == "controlnet":
-        name = "control_image" if pair.family in ("sd3", "flux") else "image"
+        name = "image" if pair.family in ("sd", "sdxl") else "control_image"
+        arguments.setdefault("controlnet_conditioning_scale", 1.0)
         arguments[name] = Image.open(pair.validation["validation_image"])
     seed = derive_seed(COMMON["seed"], "validation", 0, 0)
     torch.manual_seed(seed)

@@ -10,18 +10,10 @@ import transformers
 from PIL import Image
 
 from shardtrain.demo.miniature import clip_config, letter_tokenizer
+from tests.support import language_models
+from tests.support.vaes import shifted_vae, vae
 
 WIDTH = 16
-
-
-def vae(**options):
-    return diffusers.AutoencoderKL(
-        block_out_channels=(8, 8),
-        down_block_types=("DownEncoderBlock2D",) * 2,
-        up_block_types=("UpDecoderBlock2D",) * 2,
-        norm_num_groups=4,
-        **options,
-    )
 
 
 def unet(**options):
@@ -107,10 +99,6 @@ def sdxl():
     )
 
 
-def _shifted_vae():
-    return vae(scaling_factor=1.5, shift_factor=0.3, use_quant_conv=False, use_post_quant_conv=False)
-
-
 def sd3():
     transformer = diffusers.SD3Transformer2DModel(
         sample_size=8,
@@ -129,7 +117,7 @@ def sd3():
     return diffusers.StableDiffusion3Pipeline(
         transformer=transformer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
-        vae=_shifted_vae(),
+        vae=shifted_vae(),
         **clip(projection=True),
         **clip(projection=True, suffix="_2"),
         **t5("_3", 3 * WIDTH),
@@ -151,7 +139,7 @@ def flux():
     return diffusers.FluxPipeline(
         transformer=transformer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
-        vae=_shifted_vae(),
+        vae=shifted_vae(),
         **clip(),
         **t5("_2", WIDTH),
     )
@@ -175,6 +163,10 @@ PIPELINES = {
     "sdxl": sdxl,
     "sd3": sd3,
     "flux": flux,
+    "flux2": language_models.flux2,
+    "flux2_klein": language_models.flux2_klein,
+    "qwen_image": language_models.qwen_image,
+    "z_image": language_models.z_image,
     "unconditional": unconditional,
 }
 

@@ -20,6 +20,6 @@ from shardtrain.families.registry import FAMILIES  # noqa: E402
 for family in FAMILIES:
     for name in [family.pipeline, *(support.pipeline for support in family.supports if hasattr(support, "pipeline"))]:
         getattr(diffusers, name)
-_ = transformers.T5EncoderModel, transformers.CLIPTextModel
+_ = transformers.T5EncoderModel, transformers.CLIPTextModel, transformers.Qwen3Model
 # Otherwise a rank's first garbage collection copies every page of what it has inherited.
 gc.freeze()

@@ -32,7 +32,7 @@ def flags(settings):
     arguments = []
     for name, value in {**COMMON, **settings}.items():
         if value is not None:
-            arguments += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+            arguments += [f"--{name}", *map(str, value if isinstance(value, list | tuple) else [value])]
     return arguments
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.buckets import nearest_bucket
 from shardtrain.data.fields import Fields, picture_fields, text_fields
-from shardtrain.data.images import centred, decode, framed, to_image
+from shardtrain.data.images import Size, centred, decode, framed, to_image
 from shardtrain.data.samples import NOT_FOUND, BadPicture, PictureFile
 from shardtrain.utils.errors import ShardtrainError
 
@@ -17,6 +17,7 @@ class Case(NamedTuple):
     prompt: str
     # By the names of the pipeline's arguments.
     pictures: dict[str, Image.Image]
+    size: Size
 
 
 def validation_cases(config: TrainConfig, fields: Fields) -> list[Case]:
@@ -35,10 +36,21 @@ def validation_cases(config: TrainConfig, fields: Fields) -> list[Case]:
                 )
             pictures[field.pipeline_argument] = [_load(path, f"--{field.validation_flag}", config) for path in paths]
             count = max(count, len(paths))
-    return [
-        Case(prompts[index % len(prompts)], {name: images[index % len(images)] for name, images in pictures.items()})
-        for index in range(count)
-    ]
+    cases = []
+    for index in range(count):
+        own = {name: images[index % len(images)] for name, images in pictures.items()}
+        size = next((picture.size for picture in own.values()), None) or _size(config, (1, 1))
+        cases.append(Case(prompts[index % len(prompts)], own, size))
+    return cases
+
+
+def _size(config: TrainConfig, shape: Size) -> Size:
+    """Return the size that the user has asked for, or that at which a picture of this shape would be trained."""
+    if sides := config.validation_size:
+        return sides[0], sides[-1]
+    if config.aspect_ratio_buckets and shape != (1, 1):
+        return nearest_bucket(shape, config.resolution, config.bucket_step, config.bucket_sizes)
+    return config.resolution, config.resolution
 
 
 def _load(path: str, flag: str, config: TrainConfig) -> Image.Image:
@@ -47,7 +59,5 @@ def _load(path: str, flag: str, config: TrainConfig) -> Image.Image:
         image = decode(picture)
     except BadPicture as error:
         raise ShardtrainError(f'{flag} "{path}" {error}{picture.hint() if str(error) == NOT_FOUND else ""}') from error
-    size = (config.resolution, config.resolution)
-    if config.aspect_ratio_buckets:
-        size = nearest_bucket(image.size, config.resolution, config.bucket_step)
+    size = _size(config, image.size)
     return to_image(framed(image, centred(image.size, size), config.image_interpolation_mode))

@@ -94,7 +94,7 @@ class Sampler:
         stop.raise_if_agreed()
 
     def _generate(self, pipeline: Any, request: Request) -> None:
-        arguments = {**self._family.call_arguments(request.prompt, *request.size), **request.pictures}
+        arguments = {**self._method.call_arguments(request.prompt, *request.size), **request.pictures}
         if request.steps:
             arguments["num_inference_steps"] = request.steps
         arguments["generator"] = torch.Generator().manual_seed(request.seed)

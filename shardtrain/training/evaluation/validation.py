@@ -121,12 +121,12 @@ class Validator:
             Request(
                 prompt,
                 pictures,
-                next((picture.size for picture in pictures.values()), (config.resolution, config.resolution)),
+                size,
                 derive_seed(self._seed, "validation", case, index),
                 folder / f"prompt-{case}-image-{index}{self._method.family.sample_suffix}",
                 config.validation_inference_steps,
             )
-            for case, (prompt, pictures) in enumerate(self._cases)
+            for case, (prompt, pictures, size) in enumerate(self._cases)
             for index in range(config.num_validation_images)
         ]
 
@@ -136,7 +136,7 @@ class Validator:
             count = self._config.num_validation_images
             rows = [
                 (prompt or f"step {step}", [*pictures.values(), *islice(made, count)])
-                for prompt, pictures in self._cases
+                for prompt, pictures, _ in self._cases
             ]
             sheet, path = contact_sheet(rows), self._folder(step) / SHEET
             try:

@@ -21,7 +21,8 @@ def usage(config: TrainConfig, method: Method, result: str) -> str:
     """Return Python that loads the result and makes an image with it."""
     lines = method.usage(result)
     prompt = next(iter(config.validation_prompt), method.example_prompt() or "a photo")
-    arguments = method.family.call_arguments(prompt, config.resolution, config.resolution)
+    sides = config.validation_size or (config.resolution,)
+    arguments = method.call_arguments(prompt, sides[0], sides[-1])
     if config.validation_inference_steps:
         arguments["num_inference_steps"] = config.validation_inference_steps
     written = [f"{name}={value!r}" for name, value in arguments.items()]

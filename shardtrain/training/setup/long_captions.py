@@ -23,6 +23,7 @@ from shardtrain.methods.textual_inversion import TextualInversion
 from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
+from shardtrain.utils.model_location import SMALL_SUFFIXES
 
 _ITEMS_AT_ONCE = 1024
 # A tokenizer adds at most this many tokens of its own: the marks of the start, of the first word and of the end.
@@ -122,7 +123,7 @@ def _items(part: _Part) -> list[Item]:
 def _note_path(family: TextToImage, parts: Iterable[list[str]]) -> Path:
     limits = [(name, family.text_limit(name).tokens) for name in family.encoders[CAPTIONS].models]
     files = [path for name in family.tokenizers for path in sorted(family.base.components[name].folder.iterdir())]
-    tokenizers = [file_digest(path) for path in files if path.suffix in (".json", ".txt", ".model")]
+    tokenizers = [file_digest(path) for path in files if path.suffix in SMALL_SUFFIXES]
     return cache_folder("captions") / digest(repr((limits, tokenizers, [digest(repr(texts)) for texts in parts])))
 
 
@@ -146,7 +147,7 @@ def _cuts(family: TextToImage, texts: list[str]) -> Iterator[tuple[str, int, int
         limit = family.text_limit(encoder).tokens
         # An ASCII character is at most one token, but any other may be several.
         if candidates := [text for text in uses if len(text) + _ADDED_TOKENS > limit or not text.isascii()]:
-            tokenizer = family.tokenizers[family.tokenizer_of(encoder)]
+            tokenizer = family.plain_tokenizer(encoder)
             tokens = tokenizer(candidates, return_attention_mask=False, verbose=False).input_ids
             if sizes := {text: len(ids) for text, ids in zip(candidates, tokens, strict=True) if len(ids) > limit}:
                 longest = max(sizes, key=sizes.__getitem__)

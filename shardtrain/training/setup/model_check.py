@@ -29,18 +29,18 @@ def check_model(
     family = method.family
     if isinstance(family, TextToImage):
         for name in family.encoders[CAPTIONS].models:
-            _check_tokenizer(name, blueprints[name].model.config, family)
+            _check_tokenizer(name, blueprints[name].model.config.get_text_config(), family)
     if cases or config.with_prior_preservation:
         family.check_sampling(config.validation_inference_steps if cases else None)
     # A limit on the size shows at the widest or at the tallest.
-    sizes = [*buckets, *(picture.size for case in cases for picture in case.pictures.values())]
+    sizes = [*buckets, *(case.size for case in cases)]
     for size in sorted({max(sizes), max(sizes, key=lambda size: size[::-1])}):
         _check_pass(method, blueprints, config, size)
 
 
 def _check_tokenizer(name: str, encoder: Any, family: TextToImage) -> None:
     """A trace has no values, and so misses an index that is out of range."""
-    place, tokenizer = f"{family.base.root}: the tokenizer of {name}", family.tokenizers[family.tokenizer_of(name)]
+    place, tokenizer = f"{family.base.root}: the tokenizer of {name}", family.plain_tokenizer(name)
     if tokenizer.vocab_size > encoder.vocab_size:
         raise ShardtrainError(f"{place} has {tokenizer.vocab_size:,} tokens, and the model only {encoder.vocab_size:,}")
     length, positions = family.text_limit(name).tokens, getattr(encoder, "max_position_embeddings", None)
@@ -57,7 +57,7 @@ def _check_pass(method: Method, blueprints: Blueprints, config: TrainConfig, siz
     shapes = (
         (__version__, diffusers.__version__, transformers.__version__, method.family.name, method.name, size),
         [encoder.options for encoder in method.family.encoders.values()],
-        [tokenizer.model_max_length for tokenizer in method.family.tokenizers.values()],
+        [getattr(tokenizer, "model_max_length", None) for tokenizer in method.family.tokenizers.values()],
         [(_config_of(model), [tensor.shape for tensor in model.parameters()]) for model in models.values()],
     )
     passed = cache_folder("traces") / digest(repr(shapes))

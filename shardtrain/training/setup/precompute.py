@@ -16,6 +16,7 @@ from shardtrain.sharding.wrap import is_sharded
 from shardtrain.training.models import ModelSet
 from shardtrain.training.setup.precompute_plan import EncodingPlan
 from shardtrain.utils.log import progress_bar
+from shardtrain.utils.torch_internals import tree_map_only
 
 # Batches are always filled up, since kernels round differently at other sizes, and a restart should give the same bits.
 _SAMPLES_AT_ONCE = 8
@@ -72,7 +73,7 @@ def _encode(
                 break
             samples = list(islice(loaded, len(keys))) or [load(plan.missing[0])]
             inputs = [batched(values) for values in zip(*samples, *samples[-1:] * (size - len(samples)), strict=True)]
-            encoded = {part: value.cpu() for part, value in plan.encoder.run(models, world.device, inputs).items()}
+            encoded = tree_map_only(torch.Tensor, lambda t: t.cpu(), plan.encoder.run(models, world.device, inputs))
             for row, key in enumerate(keys):
                 plan.store.add(key, plan.encoder.split(encoded, row))
             bar.update(len(keys))

@@ -19,6 +19,7 @@ from shardtrain.sharding.shards import trains
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import cache_folder
 from shardtrain.utils.log import format_bytes, log, progress_bar
+from shardtrain.utils.model_location import SMALL_SUFFIXES
 
 # Raise it when a change to decoding or encoding makes stored entries wrong.
 _ENCODING_VERSION = 2
@@ -137,7 +138,7 @@ class _Planner:
     def _content_of(self, component: str, has_weights: bool) -> list[str]:
         """Hash a component's files. Its path would not do: jobs copy models to scratch disks, and tools keep dates."""
         location = self._method.family.base.components[component]
-        small = sorted(path for path in location.folder.iterdir() if path.suffix in (".json", ".txt", ".model"))
+        small = sorted(path for path in location.folder.iterdir() if path.suffix in SMALL_SUFFIXES)
         return [*map(weights_digest, location.weight_files().parts if has_weights else []), *map(file_digest, small)]
 
     def _reserve(self, needed: int, share: float) -> None:

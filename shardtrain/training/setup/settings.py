@@ -59,10 +59,18 @@ def resolve_config(given: Settings, family: type[Family] | None) -> TrainConfig:
 
 
 def _in_plain_terms(given: Settings) -> Settings:
-    """Spell out what --gradient_checkpointing and --global_batch_size mean for other settings."""
+    """Spell out the settings that are short for others."""
     settings = {name: value for name, value in given.items() if value is not None or name not in _BATCH_SETTINGS}
     if "gradient_checkpointing" in given:
         settings.setdefault("recompute", "full" if given["gradient_checkpointing"] else "off")
+    if given.get("cache_latents"):
+        settings = {"precompute": "on", "center_crop": True} | settings
+    if given.get("offset_noise"):
+        settings.setdefault("noise_offset", 0.1)
+    if isinstance(given.get("aspect_ratio_buckets"), str):
+        settings["bucket_list"] = settings.pop("aspect_ratio_buckets")
+    if settings.get("bucket_list"):
+        settings["aspect_ratio_buckets"] = True
     return dict.fromkeys(_BATCH_SETTINGS) | settings if given.get("global_batch_size") else settings
 
 
@@ -92,8 +100,13 @@ def foreign_settings(family: type[Family] | None, method: str, optimizer: str) -
 
 def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:
     family = family_of(base)(config, base, seed)
-    for name in ("resolution", "bucket_step") if config.aspect_ratio_buckets else ("resolution",):
-        if (side := getattr(config, name)) % family.size_multiple:
+    sides = {"resolution": [config.resolution], "validation_size": [*config.validation_size]}
+    if config.bucket_sizes:
+        sides["bucket_list"] = [side for size in config.bucket_sizes for side in size]
+    elif config.aspect_ratio_buckets:
+        sides["bucket_step"] = [config.bucket_step]
+    for name, side in ((name, side) for name, given in sides.items() for side in given):
+        if side % family.size_multiple:
             raise ShardtrainError(f"--{name} {side} must be a multiple of {family.size_multiple} for this model")
     if config.cpu_offload and config.validation_mode == "sharded" and not family.encoders:
         # With every weight on the host, the stock pipeline would take that for its device.

@@ -1,0 +1,136 @@
+"""These are the families of Flux.2 and of Flux.2 klein, which differ in their text encoders and their guidance."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu, format_input
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from shardtrain.config.family_settings import FlowMatchingSettings, FluxSettings, HiddenLayerSettings
+from shardtrain.data.encodings import Encoding
+from shardtrain.data.fields import CAPTION
+from shardtrain.families.encoders import Models
+from shardtrain.families.family import Inputs
+from shardtrain.families.language_model import ATTENTION_LAYERS, DreamBoothFineTuning, LanguageModelFamily
+from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed, unpacked
+from shardtrain.families.objectives import FlowMatching, Objective
+from shardtrain.families.support import DREAMBOOTH_DEFAULTS, LoraSupport
+from shardtrain.families.text_to_image import TEXT_SETTINGS
+from shardtrain.utils.errors import ShardtrainError
+
+# The pipeline's shift depends on its number of steps too, and this is its default.
+_SAMPLING_STEPS = 50
+
+
+class _BatchNormCodec(VaeCodec):
+    """This VAE keeps its latents' statistics among its weights, for patches of 2x2.
+
+    They are applied at once, so that stored encodings can be used after the VAE has left the device.
+    """
+
+    usual_scaling = 1.0
+
+    @property
+    def scale(self) -> int:
+        return super().scale * PATCH
+
+    def encode(self, models: Models, device: torch.device, pixels: torch.Tensor) -> Encoding:
+        norm, raw = models[VAE].bn, super().encode(models, device, pixels)
+        mean, std = (pixel_unshuffle(raw[part].float(), PATCH) for part in ("mean", "std"))
+        offset, spread = (
+            norm.running_mean.float()[:, None, None],
+            (norm.running_var.float() + norm.eps).sqrt()[:, None, None],
+        )
+        return {"mean": ((mean - offset) / spread).to(self.dtype), "std": (std / spread).to(self.dtype)}
+
+    def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
+        return models[VAE].decode(pixel_shuffle(encoding["mean"][:1], PATCH)).sample
+
+
+class _Lora(LoraSupport):
+    defaults = DREAMBOOTH_DEFAULTS
+    # The single-stream blocks have their attention's and their MLP's projections in one layer.
+    denoiser_layers = (*ATTENTION_LAYERS, "to_qkv_mlp_proj", "to_out")
+
+
+class Flux2Klein(LanguageModelFamily):
+    name = "flux2_klein"
+    pipeline = "Flux2KleinPipeline"
+    settings_groups: ClassVar[tuple[type, ...]] = (*LanguageModelFamily.settings_groups, HiddenLayerSettings)
+    honours = TEXT_SETTINGS
+    supports = (DreamBoothFineTuning, _Lora)
+    codec_class = _BatchNormCodec
+    usual_layers: ClassVar[tuple[int, ...]] = (9, 18, 27)
+
+    def make_objective(self) -> Objective:
+        mu = partial(compute_empirical_mu, num_steps=_SAMPLING_STEPS)
+        return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings), patch=1, mu=mu)
+
+    @property
+    def size_multiple(self) -> int:
+        return max(8, self.codec.scale)
+
+    @property
+    def _layers(self) -> tuple[int, ...]:
+        return self._config.of(HiddenLayerSettings).text_encoder_out_layers or self.usual_layers
+
+    def text_options(self) -> tuple[object, ...]:
+        return (*super().text_options(), self._layers)
+
+    def in_template(self, caption: str) -> str:
+        return self.in_chat([{"role": "user", "content": caption}], add_generation_prompt=True, enable_thinking=False)
+
+    def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
+        states = self.padded_states(models, captions, device)
+        if max(self._layers) >= len(states):
+            raise ShardtrainError(f"--text_encoder_out_layers {max(self._layers)}: the encoder has {len(states) - 1}")
+        return {"tokens": torch.cat([states[layer] for layer in self._layers], dim=-1)}
+
+    def guidance(self, count: int, device: torch.device) -> torch.Tensor | None:
+        return None
+
+    def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
+        (count, _, height, width), device = inputs.noisy.shape, inputs.noisy.device
+        text = inputs.encodings[CAPTION]["tokens"]
+
+        def positions(*sizes: int) -> torch.Tensor:
+            """Number the points of a grid over time, height, width and the caption."""
+            return torch.cartesian_prod(*(torch.arange(size, device=device) for size in sizes)).expand(count, -1, -1)
+
+        tokens = models["transformer"](
+            hidden_states=packed(inputs.noisy, 1),
+            timestep=inputs.timesteps / 1000,
+            guidance=self.guidance(count, device),
+            encoder_hidden_states=text,
+            img_ids=positions(1, height, width, 1),
+            txt_ids=positions(1, 1, 1, text.shape[1]),
+            return_dict=False,
+            **extra,
+        )[0]
+        return unpacked(tokens, inputs.noisy, 1)
+
+    def pipeline_options(self) -> dict[str, Any]:
+        return {"is_distilled": True} if self.base.index.get("is_distilled") else {}
+
+    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
+        layers = {} if self._layers == self.usual_layers else {"text_encoder_out_layers": self._layers}
+        return super().call_arguments(prompt, width, height) | layers
+
+
+class Flux2(Flux2Klein):
+    name = "flux2"
+    pipeline = "Flux2Pipeline"
+    settings_groups = (*Flux2Klein.settings_groups, FluxSettings)
+    usual_layers = (10, 20, 30)
+
+    def in_template(self, caption: str) -> str:
+        return self.in_chat(format_input([caption])[0], add_generation_prompt=False)
+
+    def tokenize(self, texts: list[str], **options: Any) -> Any:
+        # As the processor does: a template that begins with the first token does not get it twice.
+        first = self.plain_tokenizer("text_encoder").bos_token
+        return super().tokenize(texts, add_special_tokens=not (first and texts[0].startswith(first)), **options)
+
+    def guidance(self, count: int, device: torch.device) -> torch.Tensor:
+        return torch.full((count,), self._config.of(FluxSettings).guidance_scale, device=device)

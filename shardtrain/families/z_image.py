@@ -1,0 +1,101 @@
+"""This is the family of Z-Image."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+from diffusers import ZImageControlNetModel
+from torch.nn.functional import pad
+
+from shardtrain.data.encodings import Encoding, listed
+from shardtrain.data.fields import CAPTION
+from shardtrain.families.draws import Draws
+from shardtrain.families.encoders import Models
+from shardtrain.families.family import IMAGES, Inputs
+from shardtrain.families.language_model import ATTENTION_LAYERS, DreamBoothFineTuning, LanguageModelFamily
+from shardtrain.families.latents import VaeCodec
+from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, LoraSupport
+from shardtrain.utils.errors import ShardtrainError
+
+# The published ControlNets have a block for every fifth of the transformer's.
+_CONTROL_EVERY = 5
+_SIZES = (
+    "all_patch_size",
+    "all_f_patch_size",
+    "dim",
+    "n_refiner_layers",
+    "n_heads",
+    "n_kv_heads",
+    "norm_eps",
+    "qk_norm",
+)
+
+
+class _ControlNet(ControlNetSupport):
+    model_class = ZImageControlNetModel
+    pipeline = "ZImageControlNetPipeline"
+    pipeline_argument = "control_image"
+    encoder = IMAGES
+    borrowed = (
+        *("t_scale", "t_embedder", "all_x_embedder", "cap_embedder", "rope_embedder"),
+        *("noise_refiner", "context_refiner", "x_pad_token", "cap_pad_token"),
+    )
+    # It is trained at full strength, and the pipeline's default is 0.75.
+    call_arguments = {"controlnet_conditioning_scale": 1.0}
+
+    def new(self, denoiser: Any) -> Any:
+        config = denoiser.config
+        places, sizes = list(range(0, config.n_layers, _CONTROL_EVERY)), {key: config[key] for key in _SIZES}
+        return ZImageControlNetModel(control_layers_places=places, control_in_dim=config.in_channels, **sizes)
+
+    def source_of(self, name: str) -> str:
+        name = re.sub(r"^control_layers\.(\d+)", lambda match: f"layers.{int(match[1]) * _CONTROL_EVERY}", name)
+        return name.removeprefix("control_")
+
+    def check(self, controlnet: Any, denoiser: Any) -> None:
+        if (width := controlnet.config.dim) != denoiser.config.dim:
+            raise ShardtrainError(f"it is {width} wide, and the transformer is {denoiser.config.dim}")
+        if (last := max(controlnet.config.control_layers_places)) >= denoiser.config.n_layers:
+            raise ShardtrainError(f"it controls block {last}, and the transformer has {denoiser.config.n_layers}")
+
+    def borrow(self, controlnet: Any, denoiser: Any) -> None:
+        super().borrow(controlnet, denoiser)
+        controlnet.gradient_checkpointing = False  # Its forward pass reads this, and its constructor does not set it.
+
+    def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
+        latents = self.family.codec.normalized(conditioning["mean"].float()).to(self.family.dtype)
+        # A ControlNet that can also inpaint gets zeros for the mask and the masked image.
+        spare = controlnet.config.control_in_dim - latents.shape[1]
+        control = pad(latents, (0, 0, 0, 0, 0, spare))[:, :, None]
+        return {"controlnet_block_samples": controlnet(*_arguments(inputs), control)}
+
+
+class _Lora(LoraSupport):
+    defaults = DREAMBOOTH_DEFAULTS
+    denoiser_layers = ATTENTION_LAYERS
+
+
+class ZImage(LanguageModelFamily):
+    name = "z_image"
+    pipeline = "ZImagePipeline"
+    supports = (_ControlNet, DreamBoothFineTuning, _Lora)
+    collate_text = staticmethod(listed)
+
+    def make_codec(self) -> VaeCodec:
+        return replace(super().make_codec(), shifts=True)
+
+    def in_template(self, caption: str) -> str:
+        return self.in_chat([{"role": "user", "content": caption}], add_generation_prompt=True, enable_thinking=True)
+
+    def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
+        return {"tokens": self.unpadded_states(models, captions, device, layer=-2)}
+
+    def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
+        # Its time runs from noise to the image, so its velocity points the other way.
+        return -torch.stack(models["transformer"](*_arguments(inputs), return_dict=False, **extra)[0])[:, :, 0]
+
+
+def _arguments(inputs: Inputs) -> tuple[Any, ...]:
+    """Return the arguments that the transformer and a ControlNet both begin with."""
+    return list(inputs.noisy[:, :, None]), 1 - inputs.timesteps / 1000, inputs.encodings[CAPTION]["tokens"]
