@@ -9,7 +9,7 @@ SLOW := $(BIN)/pytest -m slow -s
 # Named after what was asked for, so that a change of TORCH installs again.
 INSTALLED := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d ' ' -f 1)
 
-.PHONY: install lock demo test check lint docs test-kills test-compile test-real test-package test-slurm test-docker \
+.PHONY: install lock demo test check lint docs test-kills test-pairs test-compile test-real test-package test-slurm test-docker \
 	test-gpu test-large bench bench-checkpoints bench-data bench-plans gpu-report
 
 install: $(INSTALLED)
@@ -50,6 +50,9 @@ docs: install
 # The slow checks. docs/contributing.md says what each one needs.
 test-kills: install
 	$(SLOW) tests/training/checkpointing/test_random_faults.py
+
+test-pairs: install
+	$(PYTEST) -m slow tests/methods/test_pairs.py tests/test_emulated_gpu.py
 
 test-compile: install
 	$(SLOW) tests/training/test_memory_options.py

@@ -7,11 +7,14 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 from shardtrain.demo.miniature import clip_config, letter_tokenizer
 from shardtrain.sharding.blueprint import empty_model
 
 Component = tuple[str, dict[str, Any]]
+# The pipeline's class, its scheduler's, and its models.
+Architecture = tuple[str, str, dict[str, Component]]
 
 
 def _clip(width: int, layers: int, heads: int, *, projection: bool = False) -> Component:
@@ -86,8 +89,35 @@ _SD35_LARGE = {
     "qk_norm": "rms_norm",
 }
 
-# The pipeline's class, its scheduler's, and its models.
-ARCHITECTURES: dict[str, tuple[str, str, dict[str, Component]]] = {
+_QWEN3_4B = {
+    **{"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "vocab_size": 151936},
+    **{"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True},
+}
+_QWEN_VL_7B = {
+    "text_config": {
+        **{"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064},
+        **{"num_attention_heads": 28, "num_key_value_heads": 4},
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+    },
+    "vision_config": {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584},
+}
+_KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
+
+
+def _with_language_model(pipeline: str, transformer: Component, vae: Component, encoder: Component) -> Architecture:
+    return (
+        pipeline,
+        "FlowMatchEulerDiscreteScheduler",
+        {"transformer": transformer, "vae": vae, "text_encoder": encoder},
+    )
+
+
+def _chat_tokenizer() -> Any:
+    vocabulary = {letter: index for index, letter in enumerate(sorted(ByteLevel.alphabet()))}
+    return transformers.Qwen2Tokenizer(vocabulary, [], chat_template="{{ messages[-1].content }}!")
+
+
+ARCHITECTURES: dict[str, Architecture] = {
     "half": ("StableDiffusionPipeline", "DDIMScheduler", _sd(2)),
     "sd15": ("StableDiffusionPipeline", "DDIMScheduler", _sd(1)),
     "narrow-sd15": ("StableDiffusionPipeline", "DDIMScheduler", _NARROW_SD),
@@ -123,6 +153,28 @@ ARCHITECTURES: dict[str, tuple[str, str, dict[str, Component]]] = {
             "text_encoder_2": _T5_XXL,
         },
     ),
+    # What is not given is the stock class's default, which is that of the published model.
+    "qwen-image": _with_language_model(
+        "QwenImagePipeline",
+        ("QwenImageTransformer2DModel", {}),
+        ("AutoencoderKLQwenImage", {}),
+        ("Qwen2_5_VLForConditionalGeneration", _QWEN_VL_7B),
+    ),
+    "z-image": _with_language_model(
+        "ZImagePipeline", ("ZImageTransformer2DModel", {}), _WIDE_VAE, ("Qwen3Model", _QWEN3_4B)
+    ),
+    "flux2": _with_language_model(
+        "Flux2Pipeline",
+        ("Flux2Transformer2DModel", {}),
+        ("AutoencoderKLFlux2", {}),
+        ("Mistral3ForConditionalGeneration", {"tie_word_embeddings": False}),
+    ),
+    "flux2-klein": _with_language_model(
+        "Flux2KleinPipeline",
+        ("Flux2Transformer2DModel", {**_KLEIN_4B, "guidance_embeds": False}),
+        ("AutoencoderKLFlux2", {}),
+        ("Qwen3ForCausalLM", _QWEN3_4B),
+    ),
 }
 
 
@@ -151,8 +203,9 @@ def write_pipeline(name: str, folder: Path, *, weights: bool) -> Path:
             (model.config.save_pretrained if is_text else model.save_config)(folder / component)
         if is_text:
             tokenizer = component.replace("text_encoder", "tokenizer")
-            letter_tokenizer(77).save_pretrained(folder / tokenizer)
-            index[tokenizer] = ["transformers", "CLIPTokenizer"]
+            stand_in = letter_tokenizer(77) if class_name.startswith(("CLIP", "T5")) else _chat_tokenizer()
+            stand_in.save_pretrained(folder / tokenizer)
+            index[tokenizer] = ["transformers", type(stand_in).__name__]
     if pipeline == "StableDiffusionPipeline":
         index |= {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
     (folder / "model_index.json").write_text(json.dumps(index))

@@ -7,6 +7,7 @@ from benchmarks.processes import GIB, work_folder
 from shardtrain.commands.libraries import quiet_libraries
 
 MODELS = {"sd15": ("SD 1.5", 512), "sdxl": ("SDXL", 1024), "sd35": ("SD3.5 Large", 1024), "flux": ("Flux.1", 1024)}
+LARGE_MODELS = {"flux2-klein": "Flux.2 klein 4B", "z-image": "Z-Image", "qwen-image": "Qwen-Image", "flux2": "Flux.2"}
 _SETTINGS = {"mixed_precision": "bf16", "train_batch_size": 1, "gradient_checkpointing": True, "center_crop": True}
 
 
@@ -37,6 +38,24 @@ def main() -> None:
                 print(f"| {title} | {ranks} | {best.layout.strategy} | {columns} |", flush=True)
             else:
                 print(f"| {title} | {ranks} | does not fit | | | | |", flush=True)
+
+    print("\n| Model | Method | Devices | Layout | Weights | Peak | Sent an update |\n|---|---|--:|---|--:|--:|--:|")
+    for name, title in LARGE_MODELS.items():
+        for method in ("lora", "full") if "flux2" in name else ("lora", "controlnet", "full"):
+            job, config = planned_job(
+                {**base(name), **_SETTINGS, "method": method, "resolution": 1024}, Cluster(1, 1, 80 * GIB)
+            )
+            for ranks in (1, 2, 4, 8, 16, 32):
+                cluster = Cluster(ranks, min(ranks, 8), 80 * GIB)
+                if best := next(
+                    (p for p in predictions(Estimator(job, config, cluster), config) if p.fits(cluster)), None
+                ):
+                    columns = " | ".join(
+                        f"{size / GIB:.1f}" for size in (best.held.weights, best.peak, best.sent_bytes or 0)
+                    )
+                    layout = best.layout.strategy + ", frozen sharded" * best.layout.shard_frozen
+                    print(f"| {title} | {method} | {ranks} | {layout} | {columns} |", flush=True)
+                    break
 
     inversion = {"method": "textual_inversion", "placeholder_token": "<toy>", "initializer_token": "a"}
     cluster = Cluster(1, 1, 80 * GIB)

@@ -14,7 +14,7 @@ from shardtrain.training import step
 from shardtrain.training.hooks import add_update_hook
 from tests.support import emulated_gpu
 from tests.support.faults import alter_losses
-from tests.support.pairs import PAIRS, pair_settings, validation_settings
+from tests.support.pairs import pair_settings, validation_settings, with_slow
 from tests.support.ranks import Job
 from tests.support.reference import train_controlnet
 from tests.support.runs import (
@@ -31,13 +31,23 @@ from tests.support.runs import (
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 
 
+# Stock code waits in these, which we cannot change: a language model that is not precomputed looks at its mask, and
+# Qwen-Image sends its rotary tables once.
+STOCK_WAITS = ("masking_utils.py:", "transformer_qwenimage.py:_get_device_freqs")
+# Z-Image's ControlNet assigns through a mask, in both of its passes.
+MASKED_ASSIGNMENT = ("controlnet_z_image.py:forward", "_run_pass")
+
+
 @contextmanager
 def one_wait(state):
     emulated_gpu.waits.clear()
     yield
+    waits = [wait for wait in emulated_gpu.waits if not wait.startswith(STOCK_WAITS)]
+    if MASKED_ASSIGNMENT[0] in waits:
+        waits = [wait for wait in waits if not wait.endswith(MASKED_ASSIGNMENT)]
     # In its first pass, FSDP pads and moves shards.
     if state.progress.step > 1:
-        assert emulated_gpu.waits == ["device.py:receive"], f"the update waited in {emulated_gpu.waits}"
+        assert waits == ["device.py:receive"], f"the update waited in {waits}"
 
 
 def emulate(rank):
@@ -45,9 +55,16 @@ def emulate(rank):
     add_update_hook(one_wait)
 
 
-@pytest.mark.parametrize(("family", "method"), PAIRS)
-def test_every_family_and_method(base, data, tmp_path, family, method):
+# The other pairs still have every family and every method among them.
+SLOW = ("sd-controlnet", "sd-lora", "sd-textual_inversion", "sdxl-controlnet", "sdxl-full", "sdxl-lora", "sd3-full")
+SLOW += ("sd3-lora", "flux-controlnet", "flux-full", "qwen_image-full", "qwen_image-lora", "z_image-full")
+SLOW += ("z_image-lora", "flux2-full", "flux2_klein-lora")
+
+
+@pytest.mark.parametrize("pair", with_slow(*SLOW))
+def test_every_family_and_method(base, data, tmp_path, pair):
     """Sharded with live encoders, then resumed whole with precomputed encodings, a micro-batch at a time."""
+    family, method = pair
     settings = {
         **pair_settings(family, method, base, data),
         "output_dir": tmp_path,

@@ -150,7 +150,8 @@ def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Set
         *leave_out,
         *_NOT_RECORDED,
         *(idle_settings(config).keys() - config.given),  # The record would make them look as if they had acted.
-        *("gradient_checkpointing", "cache_latents", "offset_noise"),  # They have become other settings.
+        # These have become other settings.
+        *("gradient_checkpointing", "cache_latents", "offset_noise", "use_aspect_ratio_buckets"),
         *(name for name, option in OPTIONS.items() if option.field.metadata["secret"]),
     }
     if config.instance_prompt is not None:

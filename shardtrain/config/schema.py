@@ -87,8 +87,8 @@ class TrainConfig(DataSource, ModelSource):
     aspect_ratio_buckets: bool = setting(
         False,
         "Train each image in the shape, of at most resolution squared pixels, nearest its own.",
-        aliases=("use_aspect_ratio_buckets",),
     )
+    use_aspect_ratio_buckets: bool = setting(False, "The same as --aspect_ratio_buckets.")
     bucket_list: str | None = setting(
         None,
         'The buckets to use, as height,width pairs like "1024,1024;768,1360". --aspect_ratio_buckets takes it too.',

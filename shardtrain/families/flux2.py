@@ -57,7 +57,7 @@ class _Lora(LoraSupport):
 class Flux2Klein(LanguageModelFamily):
     name = "flux2_klein"
     pipeline = "Flux2KleinPipeline"
-    settings_groups: ClassVar[tuple[type, ...]] = (*LanguageModelFamily.settings_groups, HiddenLayerSettings)
+    settings_groups = (*LanguageModelFamily.settings_groups, HiddenLayerSettings)
     honours = TEXT_SETTINGS
     supports = (DreamBoothFineTuning, _Lora)
     codec_class = _BatchNormCodec
@@ -87,12 +87,9 @@ class Flux2Klein(LanguageModelFamily):
             raise ShardtrainError(f"--text_encoder_out_layers {max(self._layers)}: the encoder has {len(states) - 1}")
         return {"tokens": torch.cat([states[layer] for layer in self._layers], dim=-1)}
 
-    def guidance(self, count: int, device: torch.device) -> torch.Tensor | None:
-        return None
-
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         (count, _, height, width), device = inputs.noisy.shape, inputs.noisy.device
-        text = inputs.encodings[CAPTION]["tokens"]
+        text, guidance = inputs.encodings[CAPTION]["tokens"], self._config.of(FluxSettings).guidance_scale
 
         def positions(*sizes: int) -> torch.Tensor:
             """Number the points of a grid over time, height, width and the caption."""
@@ -101,7 +98,7 @@ class Flux2Klein(LanguageModelFamily):
         tokens = models["transformer"](
             hidden_states=packed(inputs.noisy, 1),
             timestep=inputs.timesteps / 1000,
-            guidance=self.guidance(count, device),
+            guidance=torch.full((count,), guidance, device=device) if self.takes_guidance else None,
             encoder_hidden_states=text,
             img_ids=positions(1, height, width, 1),
             txt_ids=positions(1, 1, 1, text.shape[1]),
@@ -121,7 +118,7 @@ class Flux2Klein(LanguageModelFamily):
 class Flux2(Flux2Klein):
     name = "flux2"
     pipeline = "Flux2Pipeline"
-    settings_groups = (*Flux2Klein.settings_groups, FluxSettings)
+    takes_guidance = True
     usual_layers = (10, 20, 30)
 
     def in_template(self, caption: str) -> str:
@@ -131,6 +128,3 @@ class Flux2(Flux2Klein):
         # As the processor does: a template that begins with the first token does not get it twice.
         first = self.plain_tokenizer("text_encoder").bos_token
         return super().tokenize(texts, add_special_tokens=not (first and texts[0].startswith(first)), **options)
-
-    def guidance(self, count: int, device: torch.device) -> torch.Tensor:
-        return torch.full((count,), self._config.of(FluxSettings).guidance_scale, device=device)

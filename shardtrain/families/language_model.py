@@ -6,14 +6,18 @@ from typing import Any, ClassVar
 
 import torch
 
-from shardtrain.config.family_settings import FlowMatchingSettings, TextLengthSettings
+from shardtrain.config.family_settings import FlowMatchingSettings, FluxSettings, TextLengthSettings
+from shardtrain.config.options import is_changed
+from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import send
+from shardtrain.families.base_model import BaseModel
 from shardtrain.families.encoders import Models
 from shardtrain.families.latents import PATCH
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.support import DREAMBOOTH_DEFAULTS, FineTuningSupport
 from shardtrain.families.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
 
 ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
 
@@ -23,11 +27,20 @@ class DreamBoothFineTuning(FineTuningSupport):
 
 
 class LanguageModelFamily(TextToImage):
-    settings_groups: ClassVar[tuple[type, ...]] = (FlowMatchingSettings, TextLengthSettings)
+    settings_groups: ClassVar[tuple[type, ...]] = (FlowMatchingSettings, TextLengthSettings, FluxSettings)
     honours: ClassVar[tuple[str, ...]] = (*TEXT_SETTINGS, "validation_negative_prompt")
     defaults = {"max_sequence_length": MOST_TOKENS, "weighting_scheme": "none", "image_interpolation_mode": "bilinear"}
     denoiser = "transformer"
     text_encoders = ("text_encoder",)
+    takes_guidance: ClassVar[bool] = False
+
+    def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
+        super().__init__(config, base, seed)
+        # diffusers' commands pass it to every one of these families, so it is not refused.
+        if not self.takes_guidance and is_changed(config.of(FluxSettings), "guidance_scale"):
+            log.warning(
+                f"--guidance_scale has no effect, since {self.name} takes none. See --validation_guidance_scale."
+            )
 
     @abstractmethod
     def in_template(self, caption: str) -> str:

@@ -45,6 +45,34 @@ SCRIPTS = {
         prodigy_use_bias_correction=True prodigy_safeguard_warmup=True prior_generation_precision lora_dropout=0.0
         use_dora
     """,
+    "train_text_to_image_sdxl.py": """
+        timestep_bias_strategy=none timestep_bias_multiplier=1.0 timestep_bias_begin=0 timestep_bias_end=1000
+        timestep_bias_portion=0.25
+    """,
+    "train_text_to_image_lora_sdxl.py": """
+        debug_loss
+    """,
+    "train_dreambooth.py": """
+        offset_noise pre_compute_text_embeddings tokenizer_max_length text_encoder_use_attention_mask
+        skip_save_text_encoder validation_images class_labels_conditioning
+        validation_scheduler=DPMSolverMultistepScheduler
+    """,
+    "train_dreambooth_lora_sd3.py": """
+        lora_blocks cache_latents upcast_before_saving
+    """,
+    "train_dreambooth_lora_flux_kontext.py": """
+        vae_encode_mode=mode cond_image_column use_aspect_ratio_buckets
+    """,
+    "train_dreambooth_lora_qwen_image.py": """
+        pretrained_tokenizer_4_name_or_path pretrained_text_encoder_4_name_or_path bnb_quantization_config_path
+        skip_final_inference final_validation_prompt caption_dropout=0.0 offload
+    """,
+    "train_dreambooth_lora_z_image.py": """
+        do_fp8_training fsdp_text_encoder
+    """,
+    "train_dreambooth_lora_flux2.py": """
+        text_encoder_out_layers remote_text_encoder
+    """,
     "train_unconditional.py": """
         model_config_name_or_path overwrite_output_dir eval_batch_size=16 num_epochs=100 save_images_epochs=10
         save_model_epochs=10 ema_inv_gamma=1.0 ema_power=0.75 ema_max_decay=0.9999 hub_private_repo logger=tensorboard

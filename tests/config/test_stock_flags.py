@@ -11,7 +11,7 @@ from shardtrain.training.setup.settings import resolve_config
 from shardtrain.utils.log import show_messages
 from tests.config.stock_flags import SCRIPTS
 from tests.config.test_parsing import settings_of
-from tests.support.pairs import validation_settings
+from tests.support.pairs import WITH_LANGUAGE_MODELS, validation_settings
 from tests.support.ranks import free_port
 from tests.support.runs import flags, train
 
@@ -61,6 +61,7 @@ def test_all_52_flags_of_train_controlnet_work_and_keep_their_defaults():
         ("sd3", "full", (512, 4, 1e-4, False, 77, "logit_normal")),
         ("flux", "full", (512, 4, 1e-4, False, 77, "none")),
         ("flux", "lora", (512, 4, 1e-4, False, 512, "none")),
+        *((family, "lora", (512, 4, 1e-4, False, 512, "none")) for family in WITH_LANGUAGE_MODELS),
         ("sd", "textual_inversion", (512, 16, 1e-4, False)),
         ("unconditional", "full", (64, 16, 1e-4, False)),
     ],

@@ -14,22 +14,22 @@ from safetensors.torch import load_file
 
 from shardtrain.cli import main
 from shardtrain.utils.seeds import derive_seed
-from tests.support.pairs import PAIRS, WORD, pair_settings, text_settings, validation_settings
+from tests.support.pairs import WITH_LANGUAGE_MODELS, WORD, pair_settings, text_settings, validation_settings, with_slow
 from tests.support.runs import COMMON, assert_identical, assert_same_training, column, stored, stored_group, train
 
 STOCK_ARGUMENTS = {"flux": {"guidance_scale": 3.5}, "qwen_image": {"negative_prompt": " "}}
 
 
-@pytest.fixture(scope="module", params=PAIRS, ids="-".join)
+@pytest.fixture(scope="module", params=with_slow("qwen_image-full", "z_image-lora", "flux2-full", "flux2_klein-lora"))
 def pair(request, base, data, tmp_path_factory):
-    """An unbroken run on two ranks, with an EMA, checkpointed activations and validation."""
+    """An unbroken run on two ranks, or three, with an EMA, checkpointed activations and validation."""
     family, method = request.param
     run = tmp_path_factory.mktemp("pair")
     settings = {**pair_settings(family, method, base, data), "use_ema": True, "checkpointing_steps": 1}
-    validation = validation_settings(family, method, data)
-    output = train({**settings, **validation, "output_dir": run, "gradient_checkpointing": True})
+    validation, ranks = validation_settings(family, method, data), 3 if family in WITH_LANGUAGE_MODELS else 2
+    output = train({**settings, **validation, "output_dir": run, "gradient_checkpointing": True}, ranks)
     return SimpleNamespace(
-        family=family, method=method, run=run, settings=settings, validation=validation, output=output
+        family=family, method=method, run=run, settings=settings, validation=validation, output=output, ranks=ranks
     )
 
 
@@ -37,9 +37,14 @@ def pixels(path):
     return np.asarray(Image.open(path), dtype=int)
 
 
-def test_one_rank_equals_two(pair, tmp_path):
+def test_one_rank_equals_several(pair, tmp_path):
     """Also with nothing sharded, nothing recomputed, and precomputed encodings wherever they can be used."""
-    alone = {"train_batch_size": 4, "sharding_strategy": "none", "shard_frozen": "off", "num_validation_images": 0}
+    alone = {
+        "train_batch_size": 2 * pair.ranks,
+        "sharding_strategy": "none",
+        "shard_frozen": "off",
+        "num_validation_images": 0,
+    }
     precompute = "off" if pair.family == "unconditional" else "on"
     train(
         {
@@ -62,7 +67,7 @@ def test_one_rank_equals_two(pair, tmp_path):
 def test_resuming_is_bit_identical_and_sharded_validation_makes_the_same_images(pair, tmp_path):
     shutil.copytree(pair.run / "checkpoint-1", tmp_path / "checkpoint-1")
     resumed = {"resume_from_checkpoint": "latest", "recompute": "selective", "validation_mode": "sharded"}
-    train({**pair.settings, **pair.validation, **resumed, "output_dir": tmp_path})
+    train({**pair.settings, **pair.validation, **resumed, "output_dir": tmp_path}, pair.ranks)
     assert_identical(stored(tmp_path / "checkpoint-3"), stored(pair.run / "checkpoint-3"))
     for step in (2, 3):
         image = f"validation/step-{step}/prompt-0-image-0.png"
@@ -73,7 +78,7 @@ def test_the_printed_snippet_loads_the_trained_model_in_stock_diffusers(pair, ba
     # A run of one more step validates, at step 3, the live model that the finished run exported.
     shutil.copytree(pair.run / "checkpoint-2", tmp_path / "checkpoint-2")
     longer = {"resume_from_checkpoint": "latest", "max_train_steps": 4, "validation_steps": 3}
-    train({**pair.settings, **pair.validation, **longer, "output_dir": tmp_path})
+    train({**pair.settings, **pair.validation, **longer, "output_dir": tmp_path}, ranks=1)
     live = pixels(tmp_path / "validation/step-3/prompt-0-image-0.png")
 
     namespace = {}
@@ -92,7 +97,7 @@ def _generate(pipeline, pair, **arguments):
     if pair.family != "unconditional":
         prompt = pair.validation["validation_prompt"]
         # The base model lacks the new word, so it gets what the word started as.
-        known = WORD in pipeline.tokenizer.get_vocab()
+        known = pair.method != "textual_inversion" or WORD in pipeline.tokenizer.get_vocab()
         arguments |= {"prompt": prompt if known else prompt.replace(WORD, "a a"), "width": 16, "height": 16}
     arguments = text_settings(pair.family) | STOCK_ARGUMENTS.get(pair.family, {}) | arguments
     if pair.method == "controlnet":

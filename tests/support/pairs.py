@@ -1,5 +1,7 @@
 """Every family with every method that it has, and the settings that exercise each."""
 
+import pytest
+
 PAIRS = [
     *((family, method) for family in ("sd", "sdxl") for method in ("controlnet", "full", "lora", "textual_inversion")),
     *(
@@ -45,3 +47,10 @@ def validation_settings(family, method, data):
     if method == "controlnet":
         settings["validation_image"] = data / "edges/0.png"
     return settings
+
+
+def with_slow(*slow):
+    """All pairs as parameters, of which those named like "sd-lora" are left to `make test-pairs`."""
+    names = {"-".join(pair): pair for pair in PAIRS}
+    assert set(slow) <= names.keys()
+    return [pytest.param(pair, id=name, marks=[pytest.mark.slow] * (name in slow)) for name, pair in names.items()]

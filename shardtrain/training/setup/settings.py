@@ -69,7 +69,7 @@ def _in_plain_terms(given: Settings) -> Settings:
         settings.setdefault("noise_offset", 0.1)
     if isinstance(given.get("aspect_ratio_buckets"), str):
         settings["bucket_list"] = settings.pop("aspect_ratio_buckets")
-    if settings.get("bucket_list"):
+    if settings.get("bucket_list") or given.get("use_aspect_ratio_buckets"):
         settings["aspect_ratio_buckets"] = True
     return dict.fromkeys(_BATCH_SETTINGS) | settings if given.get("global_batch_size") else settings
 

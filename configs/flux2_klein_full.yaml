@@ -1,0 +1,24 @@
+# Full fine-tuning of Flux.2 klein. Add --train_data_dir.
+pretrained_model_name_or_path: black-forest-labs/FLUX.2-klein-base-4B
+method: full
+output_dir: flux2-klein-full
+
+resolution: 1024
+aspect_ratio_buckets: true
+center_crop: true  # Fixed crops let latents be precomputed.
+proportion_empty_prompts: 0.1  # Keeps classifier-free guidance working.
+dataloader_num_workers: 4
+
+dynamic_shift: true
+train_batch_size: 1
+gradient_accumulation_steps: 4
+learning_rate: 1e-5
+lr_scheduler: constant_with_warmup
+lr_warmup_steps: 500
+max_train_steps: 10000
+
+mixed_precision: bf16
+checkpointing_steps: 500
+checkpoints_total_limit: 3
+validation_steps: 500
+seed: 0
