@@ -32,8 +32,8 @@ WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 
 
 # Stock code waits in these, which we cannot change: a language model that is not precomputed looks at its mask, and
-# Qwen-Image sends its rotary tables once.
-STOCK_WAITS = ("masking_utils.py:", "transformer_qwenimage.py:_get_device_freqs")
+# Qwen-Image and Z-Image send their rotary tables once.
+STOCK_WAITS = ("masking_utils.py:", "transformer_qwenimage.py:_get_device_freqs", "transformer_z_image.py:")
 # Z-Image's ControlNet assigns through a mask, in both of its passes.
 MASKED_ASSIGNMENT = ("controlnet_z_image.py:forward", "_run_pass")
 

@@ -12,10 +12,9 @@ from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import CAPTION
 from shardtrain.families.encoders import Models
 from shardtrain.families.family import Inputs
-from shardtrain.families.language_model import ATTENTION_LAYERS, DreamBoothFineTuning, LanguageModelFamily
+from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
 from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed, unpacked
 from shardtrain.families.objectives import FlowMatching, Objective
-from shardtrain.families.support import DREAMBOOTH_DEFAULTS, LoraSupport
 from shardtrain.families.text_to_image import TEXT_SETTINGS
 from shardtrain.utils.errors import ShardtrainError
 
@@ -48,10 +47,9 @@ class _BatchNormCodec(VaeCodec):
         return models[VAE].decode(pixel_shuffle(encoding["mean"][:1], PATCH)).sample
 
 
-class _Lora(LoraSupport):
-    defaults = DREAMBOOTH_DEFAULTS
+class _Lora(AttentionLora):
     # The single-stream blocks have their attention's and their MLP's projections in one layer.
-    denoiser_layers = (*ATTENTION_LAYERS, "to_qkv_mlp_proj", "to_out")
+    denoiser_layers = (*AttentionLora.denoiser_layers, "to_qkv_mlp_proj", "to_out")
 
 
 class Flux2Klein(LanguageModelFamily):

@@ -14,12 +14,15 @@ from shardtrain.families.base_model import BaseModel
 from shardtrain.families.encoders import Models
 from shardtrain.families.latents import PATCH
 from shardtrain.families.objectives import FlowMatching, Objective
-from shardtrain.families.support import DREAMBOOTH_DEFAULTS, FineTuningSupport
+from shardtrain.families.support import DREAMBOOTH_DEFAULTS, FineTuningSupport, LoraSupport
 from shardtrain.families.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
-ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
+
+class AttentionLora(LoraSupport):
+    defaults = DREAMBOOTH_DEFAULTS
+    denoiser_layers: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
 
 
 class DreamBoothFineTuning(FineTuningSupport):

@@ -14,9 +14,9 @@ from shardtrain.distributed.device import send
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
 from shardtrain.families.family import IMAGES, Inputs
-from shardtrain.families.language_model import ATTENTION_LAYERS, DreamBoothFineTuning, LanguageModelFamily
+from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
 from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed, unpacked
-from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, LoraSupport
+from shardtrain.families.support import ControlNetSupport
 from shardtrain.utils.errors import ShardtrainError
 
 # As in diffusers' `QwenImageControlNetModel.from_transformer`.
@@ -61,15 +61,10 @@ class _ControlNet(ControlNetSupport):
         return {"controlnet_block_samples": controlnet(controlnet_cond=packed(latents), **_arguments(inputs))}
 
 
-class _Lora(LoraSupport):
-    defaults = DREAMBOOTH_DEFAULTS
-    denoiser_layers = ATTENTION_LAYERS
-
-
 class QwenImage(LanguageModelFamily):
     name = "qwen_image"
     pipeline = "QwenImagePipeline"
-    supports = (_ControlNet, DreamBoothFineTuning, _Lora)
+    supports = (_ControlNet, DreamBoothFineTuning, AttentionLora)
     codec_class = _OneFrameCodec
     collate_text = staticmethod(listed)
     guidance_argument = "true_cfg_scale"

@@ -13,9 +13,9 @@ from shardtrain.data.fields import CAPTION
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
 from shardtrain.families.family import IMAGES, Inputs
-from shardtrain.families.language_model import ATTENTION_LAYERS, DreamBoothFineTuning, LanguageModelFamily
+from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
 from shardtrain.families.latents import VaeCodec
-from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, LoraSupport
+from shardtrain.families.support import ControlNetSupport
 from shardtrain.utils.errors import ShardtrainError
 
 # The published ControlNets have a block for every fifth of the transformer's.
@@ -71,15 +71,10 @@ class _ControlNet(ControlNetSupport):
         return {"controlnet_block_samples": controlnet(*_arguments(inputs), control)}
 
 
-class _Lora(LoraSupport):
-    defaults = DREAMBOOTH_DEFAULTS
-    denoiser_layers = ATTENTION_LAYERS
-
-
 class ZImage(LanguageModelFamily):
     name = "z_image"
     pipeline = "ZImagePipeline"
-    supports = (_ControlNet, DreamBoothFineTuning, _Lora)
+    supports = (_ControlNet, DreamBoothFineTuning, AttentionLora)
     collate_text = staticmethod(listed)
 
     def make_codec(self) -> VaeCodec:

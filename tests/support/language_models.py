@@ -108,6 +108,10 @@ def _flux2_parts(*, guidance):
         axes_dims_rope=(2, 2, 2, 2),
         guidance_embeds=guidance,
     )
+    # As initialised, its gates are nearly shut, and a LoRA of the attention would hardly show in an image.
+    for name, parameter in transformer.named_parameters():
+        if "modulation" in name:
+            parameter.data *= 8
     return {"vae": vae, "transformer": transformer, "scheduler": _scheduler(shift=3.0, use_dynamic_shifting=True)}
 
 
