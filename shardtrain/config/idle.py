@@ -8,7 +8,7 @@ from shardtrain.config.schema import TrainConfig
 _NEEDS = {
     "dataset_name": ("dataset_config_name",),
     "push_to_hub": ("hub_model_id", "hub_private_repo", "hub_token"),
-    "aspect_ratio_buckets": ("bucket_step",),
+    "aspect_ratio_buckets": ("bucket_step", "bucket_list"),
     "train_text_encoder": ("text_encoder_lr", "adam_weight_decay_text_encoder"),
     "with_prior_preservation": ("class_data_dir", "class_prompt", "num_class_images", "prior_loss_weight"),
     "ema_warmup": ("ema_inv_gamma", "ema_power"),

@@ -27,7 +27,6 @@ _DISPLACES = {
     "global_batch_size": ("train_batch_size", "gradient_accumulation_steps"),
     "recompute": ("gradient_checkpointing",),
     "gradient_checkpointing": ("recompute",),
-    "aspect_ratio_buckets": ("bucket_list",),
     "dynamic_shift": ("flow_shift",),
     "flow_shift": ("dynamic_shift",),
 }
@@ -94,7 +93,9 @@ def given_settings(arguments: argparse.Namespace) -> Settings:
 
 
 def overridden(weaker: Settings, stronger: Settings) -> Settings:
-    displaced = {name for given, names in _DISPLACES.items() if stronger.get(given) is not None for name in names}
+    # A switch that is off asks for nothing, except for this one, which then means `--recompute off`.
+    asked = [name for name, value in stronger.items() if value or name == "gradient_checkpointing"]
+    displaced = {name for given in asked for name in _DISPLACES.get(given, ())}
     return {name: value for name, value in weaker.items() if name not in displaced} | stronger
 
 

@@ -6,7 +6,7 @@ import yaml
 from PIL import Image
 
 from shardtrain import ShardtrainError
-from shardtrain.config.parsing import recorded_settings
+from shardtrain.config.parsing import overridden, recorded_settings
 from shardtrain.export.adapters import lora_layers
 from shardtrain.families.draws import Draws
 from shardtrain.families.registry import FAMILIES
@@ -24,6 +24,11 @@ def test_flags_that_are_short_for_others_are_recorded_as_those():
     expected = {"precompute": "on", "center_crop": True, "noise_offset": 0.1, "proportion_empty_prompts": 0.2}
     assert {name: recorded[name] for name in expected} == expected
     assert not recorded.keys() & {"cache_latents", "offset_noise"}
+
+
+def test_a_flag_displaces_the_configs_other_way_to_shift_only_if_it_is_on():
+    assert overridden({"flow_shift": 3.0}, {"dynamic_shift": True}) == {"dynamic_shift": True}
+    assert overridden({"flow_shift": 3.0}, {"dynamic_shift": False})["flow_shift"] == 3.0
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,8 @@ class Checkpoints:
     def _rotate(self, saved_step: int) -> None:
         proven_step = self._proven_step
         try:
-            if not self._resumed:
+            # A checkpoint from within a failing streak does not replace the run that is being overwritten.
+            if not self._resumed and proven_step >= saved_step - 1:
                 remove_overwritten(self._run)
             if limit := self._config.checkpoints_total_limit:
                 rotate(self._run, limit, proven_step)

@@ -70,7 +70,7 @@ def _in_plain_terms(given: Settings) -> Settings:
     if isinstance(given.get("aspect_ratio_buckets"), str):
         settings["bucket_list"] = settings.pop("aspect_ratio_buckets")
     if settings.get("bucket_list") or given.get("use_aspect_ratio_buckets"):
-        settings["aspect_ratio_buckets"] = True
+        settings.setdefault("aspect_ratio_buckets", True)
     return dict.fromkeys(_BATCH_SETTINGS) | settings if given.get("global_batch_size") else settings
 
 
@@ -101,7 +101,7 @@ def foreign_settings(family: type[Family] | None, method: str, optimizer: str) -
 def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:
     family = family_of(base)(config, base, seed)
     sides = {"resolution": [config.resolution], "validation_size": [*config.validation_size]}
-    if config.bucket_sizes:
+    if config.aspect_ratio_buckets and config.bucket_list:
         sides["bucket_list"] = [side for size in config.bucket_sizes for side in size]
     elif config.aspect_ratio_buckets:
         sides["bucket_step"] = [config.bucket_step]

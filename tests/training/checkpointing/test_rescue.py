@@ -117,13 +117,15 @@ def test_waiting_for_another_ranks_slow_save_is_no_stall(job):
     assert steps_in(job["output_dir"]) == [1, 2]
 
 
-def test_a_run_that_ends_on_skipped_updates_reports_each_and_fails(base, data, tmp_path):
-    settings = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "output_dir": tmp_path}
+def test_a_run_that_ends_on_skipped_updates_reports_each_and_fails(base, data, run, tmp_path):
+    settings = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "output_dir": run}
+    settings["overwrite_output_dir"] = True
     output = refused({**settings, "method": "full", "learning_rate": 1e12, "max_train_steps": 8})
     assert [f"update {step} was skipped" in output for step in range(1, 9)] == [False] + [True] * 7
     assert "latest starts afresh" in output
     assert "Finished" not in output
-    assert not (tmp_path / "model_index.json").exists()
+    assert not (run / "model_index.json").exists()
+    assert steps_in(run / "set-aside/overwritten") == [1, 2, 3, 4]
     once = {"method": "full", "learning_rate": 1e12, "max_train_steps": 1, "output_dir": tmp_path / "once"}
     assert "not finite after the last update" in refused({**settings, **once})
 
