@@ -111,6 +111,9 @@ def test_no_update_that_could_have_been_saved_is_lost(job, data, hub, tmp_path, 
                     if running.processes[rank].is_alive():
                         running.processes[rank].kill()
                         fired.touch()
+                        # As a launcher would. A rank that has yet to meet the other would wait for it to start.
+                        running.processes[1 - rank].join(5)
+                        running.kill()
                 codes, case = running.wait(), f"{kind} in {place}, call {call} of rank {rank}:\n{running.output}"
             struck[kind] += fired.exists()
             assert newest(run) >= saved_before, case
