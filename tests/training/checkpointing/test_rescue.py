@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
+from huggingface_hub import HfApi
 
 from shardtrain.checkpoint import saver, storage
 from shardtrain.checkpoint.folder import checkpoints_in
@@ -16,6 +17,7 @@ from shardtrain.optim.optimizer import Optimizer
 from shardtrain.training.checkpointing import rescue
 from shardtrain.training.evaluation import sampling
 from tests.support.faults import alter_losses, before_calls, before_updates, fail_at
+from tests.support.hub import TOKEN
 from tests.support.pairs import validation_settings
 from tests.support.runs import assert_identical, column, refused, start, stored, train
 
@@ -106,14 +108,20 @@ def test_a_closed_log_and_a_full_disk_under_the_records_end_nothing(job):
     assert "Finished" in output
 
 
-def test_waiting_for_another_ranks_slow_save_is_no_stall(job):
+def test_a_slow_upload_and_another_ranks_slow_save_are_no_stalls(job, hub):
     def slowly(count, *arguments):
         for _ in range(28 if count == 1 else 0):
             time.sleep(0.25)
             storage.sync(job["output_dir"])
 
+    def slow_down(rank):
+        hub[0](rank)
+        before_calls(HfApi, "create_commit", lambda *call: time.sleep(7))
+        if rank == 1:
+            before_calls(storage, "write_file", slowly)
+
     settings = {**job, "max_train_steps": 2, "checkpointing_steps": 1, "timeout_seconds": 5}
-    train(settings, before=lambda rank: rank == 1 and before_calls(storage, "write_file", slowly))
+    assert "Uploaded" in train({**settings, "push_to_hub": True, "hub_token": TOKEN}, before=slow_down)
     assert steps_in(job["output_dir"]) == [1, 2]
 
 
