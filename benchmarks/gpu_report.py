@@ -19,7 +19,7 @@ from benchmarks.training import PRESETS, VARIANTS, measure
 
 _SECONDS = 470
 # The tests run side by side, and beside the drawing of weights. What measures time runs alone.
-_CHECK_SECONDS = 150
+_CHECK_SECONDS = 240
 _GOAL = 1.8
 
 

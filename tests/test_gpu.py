@@ -65,6 +65,16 @@ def test_a_cpu_run_continues_on_gpus_as_it_would_have(base, data, tmp_path, fami
     assert_same_training(found, expected, start, 1e-2)
 
 
+@pytest.mark.parametrize("family", sorted({family for family, _ in PAIRS}))
+def test_bf16_gradients_are_those_of_the_cpu(base, data, tmp_path, family):
+    """Other attention kernels run here than in fp32, or under --deterministic."""
+    settings = {**pair_settings(family, "full", base, data), **WHOLE, "num_validation_images": 0}
+    settings |= {"mixed_precision": "bf16", "learning_rate": 1e-5}
+    train({**settings, "output_dir": tmp_path / "cpu", "train_batch_size": 4}, ranks=1)
+    train_on_gpus({**settings, "output_dir": tmp_path / "gpu"}, ranks=1)
+    assert column(tmp_path / "gpu", "grad_norm") == pytest.approx(column(tmp_path / "cpu", "grad_norm"), rel=0.1)
+
+
 @pytest.mark.parametrize("layout", [{}, WHOLE], ids=["sharded", "whole"])
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_half_precision_validates_and_resumes_bit_identically(job, data, precision, layout):

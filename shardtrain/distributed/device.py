@@ -53,9 +53,19 @@ def device_of(backend: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def avoid_cudnn_attention() -> None:
+    """Leave attention to torch's other kernels, in this whole process.
+
+    cuDNN's, the default on an H100, gives wrong gradients once it has seen one shape with two layouts of the incoming
+    gradient. Flux's two kinds of block do that, and the values are not always NaN. docs/limits.md has the evidence.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def configure(device: torch.device, *, dtype: torch.dtype, deterministic: bool, allow_tf32: bool) -> None:
     if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
         raise ShardtrainError(f"{torch.cuda.get_device_name()} has no bf16: pass --mixed_precision fp16")
+    avoid_cudnn_attention()
     if deterministic:
         # cuBLAS reads this when it starts, and is not repeatable without it.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

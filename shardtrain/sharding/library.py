@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
+from shardtrain.distributed.device import avoid_cudnn_attention
 from shardtrain.distributed.world import join
 from shardtrain.sharding import wrap
 from shardtrain.sharding.agreement import adopt_rank0_values, require_same_model
@@ -69,6 +70,7 @@ def shard(
         if not parameter.is_contiguous():
             parameter.data = parameter.data.contiguous()  # FSDP refuses other layouts, such as channels last.
     adopt_rank0_values([*originals, *model.buffers()], world)
+    avoid_cudnn_attention()
     wrap.shard(model, policy=policy, **options)
     guard(model, originals)
     return model

@@ -11,11 +11,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import shardtrain
 from shardtrain.training import progress
 from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.progress import Progress
-from tests.support.faults import alter_losses
+from tests.support.faults import alter_losses, before_updates
 from tests.support.pairs import pair_settings, validation_settings
+from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
 
 
@@ -183,3 +185,19 @@ def test_an_ema_at_decay_0_9999_moves_under_bf16(job):
     live = stored_group(job["output_dir"] / "checkpoint-3")
     expected = {name: (0.9999 * before[name].double() + 0.0001 * live[name].double()).float() for name in before}
     assert_same_training(after, expected, before, 0.01)
+
+
+def test_neither_a_run_nor_the_library_leaves_attention_to_cudnn(job):
+    def uses_cudnn():
+        return torch._C._get_cudnn_sdp_enabled()
+
+    def in_the_library():
+        before = uses_cudnn()
+        shardtrain.shard(torch.nn.Linear(2, 2))
+        return before, uses_cudnn()
+
+    output = train(
+        {**job, "max_train_steps": 1}, 1, before=lambda rank: before_updates(lambda step: print("cuDNN", uses_cudnn()))
+    )
+    assert "cuDNN False" in output
+    assert on_ranks(1, in_the_library) == [(True, False)]
