@@ -44,11 +44,11 @@ def run_loop(
             seconds = time.perf_counter() - started
             try:
                 progress.check_health(checkpoints.total_steps)
-                if progress.step == checkpoints.total_steps:
-                    check_last_weights(state, update, method, world)
                 metrics |= validator.metrics(state)
             finally:
                 reporter.log(metrics, seconds, waited)
+            if progress.step == checkpoints.total_steps:
+                check_last_weights(state, update, method, world)
             if not is_prepared and math.isfinite(metrics["grad_norm"]):
                 checkpoints.prepare(state)
                 is_prepared = True
