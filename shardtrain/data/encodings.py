@@ -16,7 +16,7 @@ from shardtrain.data.scan import digest, file_digest
 from shardtrain.data.stamps import version
 from shardtrain.data.stream import Crop
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import atomic_write, cache_folder, stamp
+from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.heartbeat import note_progress
 
 # Each part is a tensor. In a batch whose samples differ in length, it is a list of them.
@@ -51,7 +51,7 @@ def listed(encodings: list[Encoding]) -> Encoding:
 
 def weights_digest(path: Path) -> str:
     """Hash a large file. The hash is remembered until the file's change time moves, which no tool can keep."""
-    note = cache_folder("weights") / digest(f"{stamp(path.resolve())}|{path.stat().st_ctime_ns}")
+    note = cache_folder("weights") / digest(f"{path.resolve()}|{version(path.stat())}")
     with suppress(OSError):
         return note.read_text()
     content = file_digest(path)

@@ -44,8 +44,7 @@ class _ControlNet(ControlNetSupport):
     def check(self, controlnet: Any, denoiser: Any) -> None:
         if controlnet.union or controlnet.input_hint_block is not None:
             raise ShardtrainError("union ControlNets, and those that take pixels instead of latents, are not supported")
-        if controlnet.inner_dim != denoiser.inner_dim:
-            raise ShardtrainError(f"it is {controlnet.inner_dim} wide, and the transformer is {denoiser.inner_dim}")
+        self.check_width(controlnet.inner_dim, denoiser.inner_dim)
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
         latents = self.family.codec.latents(conditioning, draws, "control latent").to(self.family.dtype)

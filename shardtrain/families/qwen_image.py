@@ -53,8 +53,7 @@ class _ControlNet(ControlNetSupport):
     def check(self, controlnet: Any, denoiser: Any) -> None:
         if controlnet.config.extra_condition_channels:
             raise ShardtrainError("inpainting ControlNets are not supported")
-        if controlnet.inner_dim != denoiser.inner_dim:
-            raise ShardtrainError(f"it is {controlnet.inner_dim} wide, and the transformer is {denoiser.inner_dim}")
+        self.check_width(controlnet.inner_dim, denoiser.inner_dim)
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
         latents = self.family.codec.latents(conditioning, draws, "control latent").to(self.family.dtype)

@@ -45,8 +45,7 @@ class _ControlNet(ControlNetSupport):
         config = controlnet.config
         if not config.use_pos_embed or config.joint_attention_dim is None or config.extra_conditioning_channels:
             raise ShardtrainError("inpainting ControlNets, and those with no text or position input, are not supported")
-        if controlnet.inner_dim != denoiser.inner_dim:
-            raise ShardtrainError(f"it is {controlnet.inner_dim} wide, and the transformer is {denoiser.inner_dim}")
+        self.check_width(controlnet.inner_dim, denoiser.inner_dim)
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
         arguments, codec = _arguments(inputs), self.family.codec

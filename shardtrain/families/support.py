@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.families.draws import Draws
+from shardtrain.utils.errors import ShardtrainError
 
 if TYPE_CHECKING:
     from shardtrain.data.encodings import Encoding
@@ -73,6 +74,11 @@ class ControlNetSupport(Support, ABC):
         """Give the ControlNet frozen copies. A module that two models shared could not be sharded with either."""
         for name in self.borrowed:
             setattr(controlnet, name, deepcopy(getattr(denoiser, name)))
+
+    @staticmethod
+    def check_width(width: int, transformer_width: int) -> None:
+        if width != transformer_width:
+            raise ShardtrainError(f"it is {width} wide, and the transformer is {transformer_width}")
 
     @abstractmethod
     def new(self, denoiser: Any) -> Any:

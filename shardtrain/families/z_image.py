@@ -54,8 +54,7 @@ class _ControlNet(ControlNetSupport):
         return name.removeprefix("control_")
 
     def check(self, controlnet: Any, denoiser: Any) -> None:
-        if (width := controlnet.config.dim) != denoiser.config.dim:
-            raise ShardtrainError(f"it is {width} wide, and the transformer is {denoiser.config.dim}")
+        self.check_width(controlnet.config.dim, denoiser.config.dim)
         if (last := max(controlnet.config.control_layers_places)) >= denoiser.config.n_layers:
             raise ShardtrainError(f"it controls block {last}, and the transformer has {denoiser.config.n_layers}")
 
