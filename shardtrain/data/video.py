@@ -189,16 +189,18 @@ def _is_whole_matroska(source: bytes) -> bool:
         return at + 9 - int.from_bytes(source[at : at + 1], "big").bit_length()
 
     at, end = 0, len(source)
-    while at < end <= len(source):
+    while at < end:
         middle = after_number(at)
         body = after_number(middle)
         kind, unknown = source[at:middle], (1 << 7 * (body - middle)) - 1
         size = int.from_bytes(source[middle:body], "big") & unknown
+        if body + (0 if size == unknown else size) > len(source):
+            return False
         if kind == _SEGMENT and size != unknown:
             end = body + size
         # A live recording states no size for these two, so it is their contents that are followed.
         at = body if kind in (_SEGMENT, _CLUSTER) else body + size
-    return at == end
+    return at == end and _CLUSTER in source
 
 
 @contextmanager
@@ -296,7 +298,7 @@ def _geometry(stream: "VideoStream", frame: "VideoFrame") -> tuple[tuple[int, in
 def _converted(frame: "VideoFrame", pixels: str, **colours: str) -> "VideoFrame":
     from av.video.reformatter import Interpolation as Flags
 
-    # The default flags give darker colours, which also depend on the processor.
+    # The default flags round coarsely, in a way that depends on the processor.
     flags = Flags.BICUBIC | Flags.ACCURATE_RND | Flags.BITEXACT | Flags.FULL_CHR_H_INT
     return frame.reformat(format=pixels, interpolation=flags, threads=1, **colours)  # type: ignore[arg-type]
 
