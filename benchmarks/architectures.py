@@ -1,6 +1,8 @@
 """The architectures of public models, as configs alone or with random weights."""
 
 import json
+import string
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,24 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from benchmarks.wan_architectures import WAN
 from shardtrain.demo.miniature import clip_config, letter_tokenizer
 from shardtrain.sharding.blueprint import empty_model
 
 Component = tuple[str, dict[str, Any]]
-# The pipeline's class, its scheduler's, and its models.
-Architecture = tuple[str, str, dict[str, Component]]
+_ABSENT = [None, None]
+_FLOW = "FlowMatchEulerDiscreteScheduler"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What a config does not give is the stock class's default, which is that of the published model."""
+
+    pipeline: str
+    scheduler: Component
+    models: dict[str, Component]
+    # Further entries of model_index.json.
+    index: dict[str, Any] = field(default_factory=dict)
 
 
 def _clip(width: int, layers: int, heads: int, *, projection: bool = False) -> Component:
@@ -103,28 +117,55 @@ _QWEN_VL_7B = {
 }
 _KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 
+_DDIM = ("DDIMScheduler", {"beta_schedule": "scaled_linear", "clip_sample": False, "steps_offset": 1})
+_NO_SAFETY_CHECKER = {"safety_checker": _ABSENT, "feature_extractor": _ABSENT, "requires_safety_checker": False}
+_FLUX = {
+    "transformer": ("FluxTransformer2DModel", {"guidance_embeds": True}),
+    "vae": _WIDE_VAE,
+    "text_encoder": _clip(768, 12, 12),
+    "text_encoder_2": _T5_XXL,
+}
+_QWEN_SHIFT = {"use_dynamic_shifting": True, "max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
+# The text encoder's name for the id of each token.
+_VISION_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+
 
 def _with_language_model(pipeline: str, transformer: Component, vae: Component, encoder: Component) -> Architecture:
-    return (
-        pipeline,
-        "FlowMatchEulerDiscreteScheduler",
-        {"transformer": transformer, "vae": vae, "text_encoder": encoder},
-    )
+    return Architecture(pipeline, (_FLOW, {}), {"transformer": transformer, "vae": vae, "text_encoder": encoder})
 
 
-def _chat_tokenizer() -> Any:
+def _chat_tokenizer(*, vision: bool = False) -> Any:
     vocabulary = {letter: index for index, letter in enumerate(sorted(ByteLevel.alphabet()))}
-    return transformers.Qwen2Tokenizer(vocabulary, [], chat_template="{{ messages[-1].content }}!")
+    tokenizer = transformers.Qwen2Tokenizer(vocabulary, [], chat_template="{{ messages[-1].content }}!")
+    if vision:
+        tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", *_VISION_TOKENS.values()], special_tokens=True)
+    return tokenizer
+
+
+def _qwen_editor(pipeline: str, **transformer: Any) -> Architecture:
+    tokenizer = _chat_tokenizer(vision=True)
+    ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in _VISION_TOKENS.items()}
+    models = {
+        "transformer": ("QwenImageTransformer2DModel", transformer),
+        "vae": ("AutoencoderKLQwenImage", {}),
+        "text_encoder": ("Qwen2_5_VLForConditionalGeneration", {**_QWEN_VL_7B, **ids}),
+    }
+    return Architecture(pipeline, (_FLOW, _QWEN_SHIFT), models, {"processor": ["transformers", "Qwen2VLProcessor"]})
 
 
 ARCHITECTURES: dict[str, Architecture] = {
-    "half": ("StableDiffusionPipeline", "DDIMScheduler", _sd(2)),
-    "sd15": ("StableDiffusionPipeline", "DDIMScheduler", _sd(1)),
-    "narrow-sd15": ("StableDiffusionPipeline", "DDIMScheduler", _NARROW_SD),
-    "narrow-sdxl": ("StableDiffusionXLPipeline", "DDIMScheduler", _NARROW_SDXL),
-    "sdxl": (
+    "half": Architecture("StableDiffusionPipeline", _DDIM, _sd(2), _NO_SAFETY_CHECKER),
+    "sd15": Architecture("StableDiffusionPipeline", _DDIM, _sd(1), _NO_SAFETY_CHECKER),
+    "narrow-sd15": Architecture("StableDiffusionPipeline", _DDIM, _NARROW_SD, _NO_SAFETY_CHECKER),
+    "narrow-sdxl": Architecture("StableDiffusionXLPipeline", _DDIM, _NARROW_SDXL),
+    "sdxl": Architecture(
         "StableDiffusionXLPipeline",
-        "DDIMScheduler",
+        _DDIM,
         {
             "unet": ("UNet2DConditionModel", _SDXL_UNET),
             "vae": _vae(),
@@ -132,9 +173,9 @@ ARCHITECTURES: dict[str, Architecture] = {
             "text_encoder_2": _clip(1280, 32, 20, projection=True),
         },
     ),
-    "sd35": (
+    "sd35": Architecture(
         "StableDiffusion3Pipeline",
-        "FlowMatchEulerDiscreteScheduler",
+        (_FLOW, {}),
         {
             "transformer": ("SD3Transformer2DModel", _SD35_LARGE),
             "vae": _WIDE_VAE,
@@ -143,23 +184,17 @@ ARCHITECTURES: dict[str, Architecture] = {
             "text_encoder_3": _T5_XXL,
         },
     ),
-    "flux": (
-        "FluxPipeline",
-        "FlowMatchEulerDiscreteScheduler",
-        {
-            "transformer": ("FluxTransformer2DModel", {"guidance_embeds": True}),
-            "vae": _WIDE_VAE,
-            "text_encoder": _clip(768, 12, 12),
-            "text_encoder_2": _T5_XXL,
-        },
-    ),
-    # What is not given is the stock class's default, which is that of the published model.
+    "flux": Architecture("FluxPipeline", (_FLOW, {}), _FLUX),
+    "kontext": Architecture("FluxKontextPipeline", (_FLOW, {"use_dynamic_shifting": True, "shift": 3.0}), _FLUX),
     "qwen-image": _with_language_model(
         "QwenImagePipeline",
         ("QwenImageTransformer2DModel", {}),
         ("AutoencoderKLQwenImage", {}),
         ("Qwen2_5_VLForConditionalGeneration", _QWEN_VL_7B),
     ),
+    "qwen-image-edit": _qwen_editor("QwenImageEditPipeline"),
+    # This is 2511. 2509 differs only in having no zero_cond_t.
+    "qwen-image-edit-plus": _qwen_editor("QwenImageEditPlusPipeline", zero_cond_t=True),
     "z-image": _with_language_model(
         "ZImagePipeline", ("ZImageTransformer2DModel", {}), _WIDE_VAE, ("Qwen3Model", _QWEN3_4B)
     ),
@@ -175,7 +210,37 @@ ARCHITECTURES: dict[str, Architecture] = {
         ("AutoencoderKLFlux2", {}),
         ("Qwen3ForCausalLM", _QWEN3_4B),
     ),
+    **{name: Architecture(**fields) for name, fields in WAN.items()},
 }
+
+
+def _write_model(folder: Path, library: str, class_name: str, config: dict[str, Any], *, weights: bool) -> None:
+    is_encoder = library == "transformers"
+    model_class = getattr(transformers if is_encoder else diffusers, class_name)
+    if weights:
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            model = model_class(model_class.config_class.from_dict(config)) if is_encoder else model_class(**config)
+        (model.bfloat16() if torch.cuda.is_available() else model).save_pretrained(folder)
+    else:
+        model = empty_model(model_class, config)
+        (model.config.save_pretrained if is_encoder else model.save_config)(folder)
+
+
+def _tokenizer(encoder: str, *, vision: bool) -> tuple[str, Any]:
+    """Return the class to name in model_index.json, and a stand-in for the encoder's tokenizer."""
+    if encoder == "UMT5EncoderModel":
+        pieces = ["<pad>", "</s>", "<unk>", "\u2581", *string.ascii_letters, *string.digits, *string.punctuation]
+        return "T5TokenizerFast", transformers.T5Tokenizer([(piece, -1.0) for piece in pieces], extra_ids=0)
+    stand_in = letter_tokenizer(77) if encoder.startswith(("CLIP", "T5")) else _chat_tokenizer(vision=vision)
+    return type(stand_in).__name__, stand_in
+
+
+def _write_qwen_processor(folder: Path) -> None:
+    size = {"shortest_edge": 56 * 56, "longest_edge": 3584 * 3584}  # Despite their names, these are areas.
+    # Each part has its own file, as published. The processor itself would merge two into processor_config.json.
+    transformers.Qwen2VLImageProcessor(size=size).save_pretrained(folder)
+    transformers.Qwen2VLVideoProcessor(size=size).save_pretrained(folder)
+    _chat_tokenizer(vision=True).save_pretrained(folder)
 
 
 def write_pipeline(name: str, folder: Path, *, weights: bool) -> Path:
@@ -185,28 +250,24 @@ def write_pipeline(name: str, folder: Path, *, weights: bool) -> Path:
     """
     if (folder / "model_index.json").exists():
         return folder
-    pipeline, scheduler, components = ARCHITECTURES[name]
-    index: dict[str, Any] = {"_class_name": pipeline, "scheduler": ["diffusers", scheduler]}
-    options = {"beta_schedule": "scaled_linear", "clip_sample": False, "steps_offset": 1} if "DDIM" in scheduler else {}
+    architecture = ARCHITECTURES[name]
+    scheduler, options = architecture.scheduler
+    index = {"_class_name": architecture.pipeline, "scheduler": ["diffusers", scheduler], **architecture.index}
     getattr(diffusers, scheduler)(**options).save_pretrained(folder / "scheduler")
     torch.manual_seed(0)
-    for component, (class_name, config) in components.items():
-        is_text = component.startswith("text_encoder")
-        model_class = getattr(transformers if is_text else diffusers, class_name)
-        index[component] = ["transformers" if is_text else "diffusers", class_name]
-        if weights:
-            with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-                model = model_class(model_class.config_class.from_dict(config)) if is_text else model_class(**config)
-            (model.bfloat16() if torch.cuda.is_available() else model).save_pretrained(folder / component)
-        else:
-            model = empty_model(model_class, config)
-            (model.config.save_pretrained if is_text else model.save_config)(folder / component)
-        if is_text:
+    for component, (class_name, config) in architecture.models.items():
+        library = "transformers" if "encoder" in component else "diffusers"
+        index[component] = [library, class_name]
+        _write_model(folder / component, library, class_name, config, weights=weights)
+        if component.startswith("text_encoder"):
             tokenizer = component.replace("text_encoder", "tokenizer")
-            stand_in = letter_tokenizer(77) if class_name.startswith(("CLIP", "T5")) else _chat_tokenizer()
+            tokenizer_class, stand_in = _tokenizer(class_name, vision="processor" in index)
             stand_in.save_pretrained(folder / tokenizer)
-            index[tokenizer] = ["transformers", type(stand_in).__name__]
-    if pipeline == "StableDiffusionPipeline":
-        index |= {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
+            index[tokenizer] = ["transformers", tokenizer_class]
+    if "processor" in index:
+        _write_qwen_processor(folder / "processor")
+    if "image_encoder" in architecture.models:
+        squeezing = transformers.CLIPImageProcessor(size={"height": 224, "width": 224}, do_center_crop=False)
+        squeezing.save_pretrained(folder / "image_processor")
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder

@@ -1,17 +1,59 @@
-"""What `shardtrain plan` predicts for public models on 80 GiB devices: python -m benchmarks.plans"""
+"""What `shardtrain plan` predicts for public models on 80 GiB devices: python -m benchmarks.plans [MODEL ...]"""
 
+import argparse
 import time
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from benchmarks.architectures import write_pipeline
 from benchmarks.processes import GIB, work_folder
 from shardtrain.commands.libraries import quiet_libraries
 
+_IMAGES = {"resolution": 1024}
+_480P = {"num_frames": (81,), "bucket_list": "480,832", "resolution": 640}
+_720P = {"num_frames": (121,), "bucket_list": "704,1280", "resolution": 960}
+_WITH_CONTROLNET = ("lora", "controlnet", "full")
+
+
+class LargeModel(NamedTuple):
+    title: str
+    settings: Mapping[str, object] = _IMAGES
+    methods: tuple[str, ...] = ("lora", "full")
+
+
 MODELS = {"sd15": ("SD 1.5", 512), "sdxl": ("SDXL", 1024), "sd35": ("SD3.5 Large", 1024), "flux": ("Flux.1", 1024)}
-LARGE_MODELS = {"flux2-klein": "Flux.2 klein 4B", "z-image": "Z-Image", "qwen-image": "Qwen-Image", "flux2": "Flux.2"}
+LARGE_MODELS = {
+    "flux2-klein": LargeModel("Flux.2 klein 4B"),
+    "z-image": LargeModel("Z-Image", methods=_WITH_CONTROLNET),
+    "qwen-image": LargeModel("Qwen-Image", methods=_WITH_CONTROLNET),
+    "flux2": LargeModel("Flux.2"),
+    "kontext": LargeModel("Flux.1 Kontext"),
+    "qwen-image-edit": LargeModel("Qwen-Image-Edit"),
+    "qwen-image-edit-plus": LargeModel("Qwen-Image-Edit-2511"),
+    "wan-1.3b": LargeModel("Wan 2.1 T2V 1.3B", _480P),
+    "wan-14b": LargeModel("Wan 2.1 T2V 14B", _480P),
+    "wan-i2v-14b": LargeModel("Wan 2.1 I2V 14B", _480P),
+    "wan2.2-a14b": LargeModel("Wan 2.2 T2V A14B", {**_480P, "expert": "high"}),
+    "wan2.2-i2v-a14b": LargeModel("Wan 2.2 I2V A14B", {**_480P, "expert": "high"}),
+    "wan2.2-5b": LargeModel("Wan 2.2 TI2V 5B", _720P),
+}
 _SETTINGS = {"mixed_precision": "bf16", "train_batch_size": 1, "gradient_checkpointing": True, "center_crop": True}
 
 
+def _chosen_models() -> list[str]:
+    known = [*MODELS, *LARGE_MODELS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"Compute only these rows: {', '.join(known)}.")
+    chosen: list[str] = parser.parse_args().models
+    if unknown := [name for name in chosen if name not in known]:
+        parser.error(f"no such model: {', '.join(unknown)}; choose from {', '.join(known)}")
+    return chosen
+
+
 def main() -> None:
+    chosen = _chosen_models()
+    small = {name: model for name, model in MODELS.items() if name in chosen or not chosen}
+    large = {name: model for name, model in LARGE_MODELS.items() if name in chosen or not chosen}
     quiet_libraries()
     from shardtrain.commands.plan import planned_job, report
     from shardtrain.planning.auto import predictions
@@ -27,8 +69,11 @@ def main() -> None:
         job, config = planned_job(settings, cluster)
         return next((each for each in predictions(Estimator(job, config, cluster), config) if each.fits(cluster)), None)
 
-    print("| Model | Devices | Layout | Weights | Optimizer | Peak | Sent an update |\n|---|--:|---|--:|--:|--:|--:|")
-    for name, (title, resolution) in MODELS.items():
+    if small:
+        print(
+            "| Model | Devices | Layout | Weights | Optimizer | Peak | Sent an update |\n|---|--:|---|--:|--:|--:|--:|"
+        )
+    for name, (title, resolution) in small.items():
         for ranks in (1, 8, 64, 512):
             cluster = Cluster(ranks, min(ranks, 8), 80 * GIB)
             best = fastest({**base(name), **_SETTINGS, "method": "full", "resolution": resolution}, cluster)
@@ -39,12 +84,12 @@ def main() -> None:
             else:
                 print(f"| {title} | {ranks} | does not fit | | | | |", flush=True)
 
-    print("\n| Model | Method | Devices | Layout | Weights | Peak | Sent an update |\n|---|---|--:|---|--:|--:|--:|")
-    for name, title in LARGE_MODELS.items():
-        for method in ("lora", "full") if "flux2" in name else ("lora", "controlnet", "full"):
-            job, config = planned_job(
-                {**base(name), **_SETTINGS, "method": method, "resolution": 1024}, Cluster(1, 1, 80 * GIB)
-            )
+    if large:
+        print("\n| Model | Method | Devices | Layout | Weights | Peak | Sent an update |")
+        print("|---|---|--:|---|--:|--:|--:|")
+    for name, (title, own, methods) in large.items():
+        for method in methods:
+            job, config = planned_job({**base(name), **_SETTINGS, **own, "method": method}, Cluster(1, 1, 80 * GIB))
             for ranks in (1, 2, 4, 8, 16, 32):
                 cluster = Cluster(ranks, min(ranks, 8), 80 * GIB)
                 if best := next(
@@ -56,6 +101,10 @@ def main() -> None:
                     layout = best.layout.strategy + ", frozen sharded" * best.layout.shard_frozen
                     print(f"| {title} | {method} | {ranks} | {layout} | {columns} |", flush=True)
                     break
+            else:
+                print(f"| {title} | {method} | 32 | does not fit | | | |", flush=True)
+    if chosen:
+        return
 
     inversion = {"method": "textual_inversion", "placeholder_token": "<toy>", "initializer_token": "a"}
     cluster = Cluster(1, 1, 80 * GIB)
