@@ -21,7 +21,7 @@ The defaults are those for an SD ControlNet; [the others](#defaults-by-family-an
 
 def _shown(value: object) -> str:
     if isinstance(value, tuple):
-        value = " ".join(value)
+        value = " ".join(map(str, value))
     return "" if value in (None, "") else f"`{str(value).lower() if isinstance(value, bool) else value}`"
 
 

@@ -14,7 +14,7 @@ from shardtrain.training import step
 from shardtrain.training.hooks import add_update_hook
 from tests.support import emulated_gpu
 from tests.support.faults import alter_losses
-from tests.support.pairs import pair_settings, validation_settings, with_slow
+from tests.support.pairs import pair_settings, validation_settings, with_quick
 from tests.support.ranks import Job
 from tests.support.reference import train_controlnet
 from tests.support.runs import (
@@ -55,13 +55,11 @@ def emulate(rank):
     add_update_hook(one_wait)
 
 
-# The other pairs still have every family and every method among them.
-SLOW = ("sd-controlnet", "sd-lora", "sd-textual_inversion", "sdxl-controlnet", "sdxl-full", "sdxl-lora", "sd3-full")
-SLOW += ("sd3-lora", "flux-controlnet", "flux-full", "qwen_image-full", "qwen_image-lora", "z_image-full")
-SLOW += ("z_image-lora", "flux2-full", "flux2_klein-lora")
+QUICK = ("sd-full", "sdxl-textual_inversion", "sd3-controlnet", "flux_kontext-lora", "qwen_image-controlnet")
+QUICK += ("z_image-controlnet", "flux2-lora", "qwen_image_edit_plus-lora", "wan_i2v-full", "unconditional-full")
 
 
-@pytest.mark.parametrize("pair", with_slow(*SLOW))
+@pytest.mark.parametrize("pair", with_quick(*QUICK))
 def test_every_family_and_method(base, data, tmp_path, pair):
     """Sharded with live encoders, then resumed whole with precomputed encodings, a micro-batch at a time."""
     family, method = pair

@@ -1,19 +1,32 @@
 """`shardtrain check-data` runs the checks that training starts with, on their own."""
 
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from PIL import Image
 
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import ModelSource, TrainConfig, group_from
 from shardtrain.data.batches import load_value
+from shardtrain.data.crops import crops_among
 from shardtrain.data.dataset import Dataset, load_dataset
-from shardtrain.data.fields import Fields, caption_field, image_field, picture_fields, text_fields
+from shardtrain.data.fields import (
+    MOST_REFERENCES,
+    Fields,
+    asks_for_references,
+    caption_field,
+    image_field,
+    picture_fields,
+    reference_field,
+    text_fields,
+    video_field,
+)
 from shardtrain.data.images import to_image
 from shardtrain.data.items import BadSamples
 from shardtrain.data.repeats import without_copies
 from shardtrain.data.sheet import contact_sheet
 from shardtrain.data.stream import SampleStream
+from shardtrain.data.video import require_pyav
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import join
@@ -27,6 +40,7 @@ from shardtrain.utils.log import log, show_messages
 
 _SAMPLES_SHOWN = 16
 _IMAGES_ACROSS = 4
+_USUAL_FPS = 16
 
 
 def check_data(given: Settings, sheet: Path) -> None:
@@ -59,17 +73,21 @@ def _resolve(given: Settings) -> tuple[TrainConfig, Fields, Method | None]:
         method = make_method(config, base, seed=0)
         return config, method.fields, method
     config = resolve_config(given, None)
-    fields = METHODS[config.method].data_fields((image_field(config), caption_field(config)), config, None)
-    return config, fields, None
+    fields: Fields = (video_field(config, _USUAL_FPS) if config.num_frames else image_field(config),)
+    if config.num_frames:
+        require_pyav()
+    if asks_for_references(config):
+        fields += (reference_field(config, MOST_REFERENCES),)
+    return config, METHODS[config.method].data_fields((*fields, caption_field(config)), config, None), None
 
 
 def _report(dataset: Dataset, fields: Fields, config: TrainConfig, sheet: Path) -> None:
     usable = dataset.distinct_count()
     print(f"{usable:,} of {usable + len(dataset.skipped):,} samples are usable:")
-    for (width, height), with_copies in dataset.buckets.items():
-        items = list(without_copies(with_copies))
+    for bucket, with_copies in dataset.buckets.items():
+        items, (width, height) = list(without_copies(with_copies)), bucket.size
         small = sum(item.image.facts.size[0] < width or item.image.facts.size[1] < height for item in items)
-        print(f"  {len(items):,} at {width}x{height}" + (f", {small:,} of them enlarged" if small else ""))
+        print(f"  {len(items):,} at {bucket}" + (f", {small:,} of them enlarged" if small else ""))
     if usable < len(dataset):
         print(f"With repeats, an epoch has {len(dataset):,}.")
     if dataset.skipped and config.skip_bad_samples:
@@ -85,10 +103,12 @@ def _report(dataset: Dataset, fields: Fields, config: TrainConfig, sheet: Path) 
 def _sample_sheet(dataset: Dataset, fields: Fields, config: TrainConfig) -> Image.Image:
     stream, rows = SampleStream(dataset, [], fields, config, config.seed or 0, global_batch=1), []
     for visit in stream.visits(range(min(_SAMPLES_SHOWN, len(dataset)))):
-        pixels = [
-            load_value(visit.values[field.name], config.image_interpolation_mode) for field in picture_fields(fields)
-        ]
+        pixels: list[Any] = []
+        for crop in crops_among(visit.values[field.name] for field in picture_fields(fields)):
+            loaded = load_value(crop, config.image_interpolation_mode)
+            frames = loaded.unbind(1) if crop.window else [loaded]
+            pixels += frames[:: max(1, (len(frames) - 1) // (_IMAGES_ACROSS - 1))]
         name = PureWindowsPath(visit.image.picture.picture.name).name
         texts = " | ".join(visit.values[field.name] for field in text_fields(fields))
         rows.append((f"{name}: {texts}", [to_image(values.numpy()) for values in pixels]))
-    return contact_sheet(rows, columns=max(1, _IMAGES_ACROSS // len(rows[0][1])))
+    return contact_sheet(rows, columns=max(1, _IMAGES_ACROSS // max(len(images) for _, images in rows)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from shardtrain.config.batch_size import batch_splits
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import ModelSource, TrainConfig, group_from
+from shardtrain.data.buckets import usual_bucket
 from shardtrain.data.fields import picture_fields
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.families.base_model import find_base_model
@@ -33,7 +34,8 @@ def planned_job(given: Settings, cluster: Cluster) -> tuple[Job, TrainConfig]:
     method = make_method(config, base, seed=0)
     blueprints, splits = method.make_blueprints(), batch_splits(config, ParallelDims(cluster.ranks).data)
     precomputed = _likely_precomputed(method, blueprints, config)
-    return Job(method, blueprints, OPTIMIZERS[config.optimizer], splits, precomputed), config
+    bucket = usual_bucket(method.fields, config)
+    return Job(method, blueprints, OPTIMIZERS[config.optimizer], splits, bucket, precomputed), config
 
 
 def _likely_precomputed(method: Method, blueprints: Blueprints, config: TrainConfig) -> frozenset[str]:
@@ -53,7 +55,7 @@ def report(given: Settings, cluster: Cluster) -> Iterator[str]:
     job, config = planned_job(given, cluster)
     estimator = Estimator(job, config, cluster)
     yield (
-        f"{job.method.family.name} {config.method}, {config.resolution} px, "
+        f"{job.method.family.name} {config.method}, {job.bucket}, "
         f"{job.splits[0].global_batch(ParallelDims(cluster.ranks).data)} samples an update, "
         f"on {cluster.ranks} x {cluster.device_bytes / 2**30:.1f} GiB ({cluster.ranks_on_node} a node). Predicted:\n"
     )

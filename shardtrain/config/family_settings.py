@@ -100,3 +100,14 @@ class KohyaSettings:
     """Families that kohya's key names cover have these."""
 
     output_kohya_format: bool = setting(False, "Also write the LoRA with kohya's key names.")
+
+
+@settings_group("Model")
+@dataclass(frozen=True)
+class WanSettings:
+    """Wan has these."""
+
+    expert: Literal["high", "low"] | None = setting(
+        None, "Which of Wan 2.2's two transformers to train: that for high noise, or that for low."
+    )
+    image_to_video: bool = setting(False, "Train Wan 2.2's TI2V model to continue a first frame.")

@@ -30,6 +30,7 @@ _OVERRULED_BY = {
     "validation_epochs": ("validation_steps",),
     "instance_data_dir": ("caption_column",),
     "conditioning_data_dir": ("conditioning_image_column",),
+    "reference_data_dir": ("reference_image_column",),
     "controlnet_model_name_or_path": ("num_double_layers", "num_single_layers"),
     "lora_model_name_or_path": ("rank", "lora_alpha", "lora_dropout", "lora_layers", "lora_blocks", "use_dora"),
 }

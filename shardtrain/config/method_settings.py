@@ -21,9 +21,6 @@ class ControlNetSettings:
     conditioning_data_dir: str | None = setting(
         None, "A folder of conditioning images named like the images.", path=True
     )
-    validation_image: tuple[str, ...] = setting(
-        (), "The conditioning images for validation: one for each prompt, or one for all.", path=True
-    )
 
 
 @settings_group("LoRA")

@@ -33,7 +33,12 @@ _DISPLACES = {
 # They are about one start, not about the run. Replayed from run.yaml, they would delete or rewind it.
 _NOT_RECORDED = ("overwrite_output_dir", "resume_from_checkpoint", "stop_file", "accelerate_config")
 # Whoever gives one of these twice expects both to be trained on.
-_SOURCES = {*(each.name for each in fields(DataSource)), "class_data_dir", "conditioning_data_dir"}
+_SOURCES = {
+    *(each.name for each in fields(DataSource)),
+    "class_data_dir",
+    "conditioning_data_dir",
+    "reference_data_dir",
+}
 
 
 class _StoreOnce(argparse.Action):

@@ -68,7 +68,19 @@ class TrainConfig(DataSource, ModelSource):
     )
 
     dataset_config_name: str | None = setting(None, "The configuration of --dataset_name.", section="Data")
-    image_column: str = setting("image", "The column with the images. `file_name` is found too.")
+    image_column: str = setting(
+        "image", "The column with the images or videos. `file_name` is found too.", aliases=("video_column",)
+    )
+    reference_image_column: str = setting(
+        "reference_image", "The column with each sample's reference image, or a list.", aliases=("cond_image_column",)
+    )
+    reference_data_dir: str | None = setting(None, "A folder of reference images named like the images.", path=True)
+    num_frames: tuple[int, ...] = setting(
+        (), "The lengths of clips. Each video is trained at the longest that it fills.", at_least=1, at_most=1025
+    )
+    fps: float | None = setting(
+        None, "The frame rate that videos are resampled to; by default the model's.", at_least=1, at_most=240
+    )
     caption_column: str = setting("text", "The column with a caption, or a list to choose from.")
     default_caption: str | None = setting(None, "The caption of samples that have none. May be empty.")
     metadata_encoding: str | None = setting(
@@ -228,6 +240,12 @@ class TrainConfig(DataSource, ModelSource):
         section="Validation",
         aliases=("validation_prompts",),
     )
+    validation_image: tuple[str, ...] = setting(
+        (),
+        "The conditioning image, reference or first frame for validation: one for each prompt, or one for all. "
+        "Commas join several references.",
+        path=True,
+    )
     num_validation_images: int = setting(
         4, "Images for each prompt.", at_least=0, aliases=("eval_batch_size",), at_most=10**4
     )
@@ -296,7 +314,7 @@ class TrainConfig(DataSource, ModelSource):
     def bucket_sizes(self) -> tuple[tuple[int, int], ...]:
         """Return the widths and heights of --bucket_list."""
         pairs = [pair.split(",") for pair in (self.bucket_list or "").split(";") if pair.strip()]
-        return tuple((int(width), int(height)) for height, width in pairs)
+        return tuple((int(width), int(height)) for height, width in pairs) if self.aspect_ratio_buckets else ()
 
     @property
     def stop_path(self) -> Path:

@@ -50,7 +50,6 @@ STOCK_FLAGS = {
     "pretrained_text_encoder_4_name_or_path": _FOURTH_ENCODER,
     "bnb_quantization_config_path": StockFlag("bitsandbytes' weights cannot be sharded; see --shard_frozen", ()),
     "do_fp8_training": StockFlag("the passes run in fp32, bf16 or fp16", _OFF),
-    "cond_image_column": StockFlag("editing models, which take a reference image, are not among the families", ()),
     "prodigy_beta3": _PRODIGY,
     "prodigy_decouple": _PRODIGY,
     "prodigy_use_bias_correction": _PRODIGY,

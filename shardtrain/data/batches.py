@@ -5,15 +5,18 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from shardtrain.data.crops import Crop
 from shardtrain.data.encodings import Encoding, EncodingStore, encoding_key
 from shardtrain.data.fields import Fields
 from shardtrain.data.images import decode_source, framed
 from shardtrain.data.samples import BadPicture
 from shardtrain.data.scan import read_as_scanned
-from shardtrain.data.stream import Crop, SampleStream, Visit
+from shardtrain.data.stream import SampleStream, Visit
+from shardtrain.data.video import read_frames
 from shardtrain.distributed.device import use_in_this_thread, uses_pinned_memory
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.distributed.stop import ignore_stop_signals
@@ -23,7 +26,8 @@ from shardtrain.utils.threads import one_ahead
 
 
 class Batch(NamedTuple):
-    # By field: pixels from 0 to 1, or a list of texts. A field is here unless precomputing has made it needless.
+    # By field: pixels from 0 to 1, a list of such for references, or a list of texts. A field is here unless
+    # precomputing has made it needless.
     raw: dict[str, Any]
     # By field: what its encoder would return, if that was precomputed.
     encoded: dict[str, Encoding]
@@ -34,23 +38,29 @@ class Batch(NamedTuple):
     loss_weights: torch.Tensor
 
 
-def load_value(value: Crop | str, interpolation: str) -> Any:
-    """Decode a crop into pixels from 0 to 1. A text stays as it is."""
+def load_value(value: Crop | list[Crop] | str, interpolation: str) -> Any:
+    """Decode each crop into pixels from 0 to 1. A text stays as it is."""
     if isinstance(value, str):
         return value
-    picture, facts = value.picture
+    if isinstance(value, list):
+        return [load_value(crop, interpolation) for crop in value]
+    (picture, facts), frame, window = value
     try:
-        image = decode_source(read_as_scanned(picture, facts))
+        source = read_as_scanned(picture, facts)
+        images = read_frames(source, *window) if window and facts.seconds else [decode_source(source)]
+        frames = [framed(image, frame, interpolation) for image in images]
     except BadPicture as error:
         raise ShardtrainError(
-            f'{picture.place}: image "{picture.name}" {error}, though it was sound at the start. '
-            "Put it back, or start again to check the data as it is now."
+            f'{picture.place}: {"video" if facts.seconds else "image"} "{picture.name}" {error}, though it was sound '
+            "at the start. Put it back, or start again to check the data as it is now."
         ) from error
-    return torch.from_numpy(framed(image, value.frame, interpolation))
+    return torch.from_numpy(np.stack(frames, axis=1) if window else frames[0])
 
 
 def batched(loaded: Sequence[Any]) -> Any:
-    """Stack pixels, and list texts."""
+    """Stack pixels, and list texts. Each sample's first references are stacked together, then the second, and so on."""
+    if isinstance(loaded[0], list):
+        return [batched(alike) for alike in zip(*loaded, strict=True)]
     return list(loaded) if isinstance(loaded[0], str) else torch.stack(list(loaded))
 
 
@@ -66,14 +76,15 @@ class Collator:
         raw, encoded = {}, {}
         for each in self.fields:
             if (store := self.stores.get(each.encoder or "")) is not None:
-                keys = [encoding_key([visit.values[name] for name in each.encoder_inputs]) for visit in visits]
-                encoded[each.name] = store.batch(keys)
+                inputs = (each.apart([visit.values[name] for name in each.encoder_inputs]) for visit in visits)
+                calls = zip(*inputs, strict=True)
+                encoded[each.name] = each.joined([store.batch(list(map(encoding_key, call))) for call in calls])
                 continue
             for name in each.encoder_inputs:
                 if name not in raw:
                     raw[name] = batched([load_value(visit.values[name], self.interpolation) for visit in visits])
         images = [visit.image for visit in visits]
-        geometry = [[*image.facts.size[::-1], *frame.corner[::-1], *frame.size[::-1]] for image, frame in images]
+        geometry = [[*image.facts.size[::-1], *frame.corner[::-1], *frame.size[::-1]] for image, frame, _ in images]
         return Batch(
             raw,
             encoded,

@@ -1,11 +1,59 @@
-"""This module chooses each image's aspect-ratio bucket."""
+"""This module chooses each sample's bucket. All samples of an update come from one, so their tensors are alike."""
 
 import math
 from functools import cache
+from typing import NamedTuple
 
-from shardtrain.data.images import Size
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.fields import Fields, references_among, video_among
+from shardtrain.data.images import Size, have_one_shape
+from shardtrain.data.items import Item
+from shardtrain.data.video import frames_in
 
 _MOST_ELONGATED = 4
+
+
+class Bucket(NamedTuple):
+    size: Size
+    frames: int = 1
+    references: tuple[Size, ...] = ()
+
+    @property
+    def pixels(self) -> int:
+        return self.frames * math.prod(self.size) + sum(map(math.prod, self.references))
+
+    def __str__(self) -> str:
+        size, *references = (f"{width}x{height}" for width, height in (self.size, *self.references))
+        length = f" and {self.frames} frames" if self.frames > 1 else ""
+        return size + length + (f" from {' + '.join(references)}" if references else "")
+
+
+def bucket_of(item: Item, fields: Fields, config: TrainConfig) -> Bucket:
+    facts, frames, references = item.image.facts, 1, []
+    size = training_size(facts.size, config)
+    if facts.seconds and (video := video_among(fields)):
+        frames = max(length for length in video.lengths if length <= frames_in(facts.seconds, video.fps))
+    if field := references_among(fields):
+        shapes = [reference.facts.size for reference in item[field.name]]
+        references = [size if have_one_shape(facts.size, shape) else own_size(shape, config) for shape in shapes]
+    return Bucket(size, frames, tuple(references))
+
+
+def usual_bucket(fields: Fields, config: TrainConfig) -> Bucket:
+    """Guess the largest bucket without the data."""
+    size = max(config.bucket_sizes, key=math.prod, default=(config.resolution, config.resolution))
+    video = video_among(fields)
+    return Bucket(size, max(video.lengths) if video else 1, (size,) if references_among(fields) else ())
+
+
+def training_size(original: Size, config: TrainConfig) -> Size:
+    return own_size(original, config) if config.aspect_ratio_buckets else (config.resolution, config.resolution)
+
+
+def own_size(original: Size, config: TrainConfig) -> Size:
+    """Return the size that keeps a picture's shape best, whether or not the images have buckets."""
+    step = config.bucket_step if config.aspect_ratio_buckets else min(TrainConfig.bucket_step, config.resolution)
+    return nearest_bucket(original, config.resolution, step, config.bucket_sizes)
 
 
 @cache

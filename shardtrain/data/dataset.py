@@ -6,10 +6,9 @@ from pathlib import Path
 import xxhash
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.buckets import nearest_bucket
+from shardtrain.data.buckets import Bucket, bucket_of
 from shardtrain.data.fields import IMAGE, Fields, TextField
-from shardtrain.data.images import Size
-from shardtrain.data.items import CheckedPicture, Item, checked
+from shardtrain.data.items import CheckedPicture, Item, checked, each_of
 from shardtrain.data.order import shuffled
 from shardtrain.data.repeats import (
     MAX_REPEATS,
@@ -24,20 +23,25 @@ from shardtrain.data.sources import list_samples, source_name
 from shardtrain.data.sources.folders import data_files, images_among
 from shardtrain.data.sources.leftovers import warn_of_doubtful
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.log import log
 from shardtrain.utils.seeds import derive_seed
+
+_BUCKETS_SHOWN = 40
 
 
 @dataclass
 class Dataset:
     # An item is here as many times as it counts in an epoch.
-    buckets: dict[Size, list[Item]]
+    buckets: dict[Bucket, list[Item]]
     # What was left out under --skip_bad_samples.
     skipped: list[str]
 
     def __len__(self) -> int:
         return sum(map(len, self.buckets.values()))
+
+    def largest_bucket(self) -> Bucket:
+        return max(self.buckets, key=lambda bucket: bucket.pixels)
 
     def distinct_count(self) -> int:
         """Count the samples without the copies that --folder_repeats makes."""
@@ -46,17 +50,19 @@ class Dataset:
     def fingerprint(self) -> str:
         """Return a hash that changes with any image, caption or bucket, but not when the files move."""
         state = xxhash.xxh3_128()
-        for size, items in self.buckets.items():
+        for bucket, items in self.buckets.items():
+            size = bucket.size if bucket == Bucket(bucket.size) else tuple(bucket)
             for item in items:
-                image, *others = (value.facts.content for value in item.values() if isinstance(value, CheckedPicture))
-                texts = [value for value in item.values() if not isinstance(value, CheckedPicture)]
+                values = [each for value in item.values() for each in each_of(value)]
+                image, *others = (value.facts.content for value in values if isinstance(value, CheckedPicture))
+                texts = [value for value in values if not isinstance(value, CheckedPicture)]
                 # Checkpoints record this, so the first release's placeholders for absent fields stay.
                 facts = (size, image, *others) if others else (size, image, None)
                 state.update(ascii((*facts, *(texts or [()]))).encode())
         return state.hexdigest()
 
     def summary(self) -> str:
-        shapes = ", ".join(f"{len(items):,} at {width}x{height}" for (width, height), items in self.buckets.items())
+        shapes = first_few([f"{len(items):,} at {bucket}" for bucket, items in self.buckets.items()], _BUCKETS_SHOWN)
         distinct = self.distinct_count()
         repeats = f", {len(self):,} with repeats" if distinct < len(self) else ""
         return f"{distinct:,} samples{repeats} ({shapes})" + (
@@ -79,17 +85,13 @@ def load_dataset(config: TrainConfig, fields: Fields, seed: int, pool: RankPool,
     items, problems = checked(listing, source, fields, pool, skip_bad=skip_bad)
     if not items:
         raise ShardtrainError(f"{source}: no images found")
-    return Dataset(bucketed(with_copies(items) if config.folder_repeats else items, config), problems)
+    return Dataset(bucketed(with_copies(items) if config.folder_repeats else items, fields, config), problems)
 
 
-def bucketed(items: list[Item], config: TrainConfig) -> dict[Size, list[Item]]:
-    if not config.aspect_ratio_buckets:
-        return {(config.resolution, config.resolution): items}
-    buckets: dict[Size, list[Item]] = {}
-    listed = config.bucket_sizes
+def bucketed(items: list[Item], fields: Fields, config: TrainConfig) -> dict[Bucket, list[Item]]:
+    buckets: dict[Bucket, list[Item]] = {}
     for item in items:
-        size = nearest_bucket(item.image.facts.size, config.resolution, config.bucket_step, listed)
-        buckets.setdefault(size, []).append(item)
+        buckets.setdefault(bucket_of(item, fields, config), []).append(item)
     return dict(sorted(buckets.items()))
 
 

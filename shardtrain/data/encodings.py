@@ -12,9 +12,9 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from shardtrain.data.crops import Crop
 from shardtrain.data.scan import digest, file_digest
 from shardtrain.data.stamps import version
-from shardtrain.data.stream import Crop
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.heartbeat import note_progress
@@ -32,11 +32,15 @@ _LISTING_SECONDS = 90.0
 _ABANDONED_SECONDS = 3600.0
 
 
-def encoding_key(inputs: Sequence[Crop | str]) -> str:
+def encoding_key(inputs: Sequence[Crop | list[Crop] | str]) -> str:
     """Hash all that an encoder reads of one sample."""
-    return digest(
-        ascii([value if isinstance(value, str) else (value.picture.facts.content, *value.frame) for value in inputs])
-    )
+
+    def facts(value: Crop | list[Crop] | str) -> object:
+        if isinstance(value, Crop):
+            return (value.picture.facts.content, *value.frame, *(value.window or ()))
+        return value if isinstance(value, str) else list(map(facts, value))
+
+    return digest(ascii(list(map(facts, inputs))))
 
 
 def stacked(encodings: list[Encoding]) -> Encoding:

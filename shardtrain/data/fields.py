@@ -1,7 +1,8 @@
 """A sample is a set of named fields, which the run's family and method list. Everything below is keyed by them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardtrain.config.options import is_changed
 from shardtrain.config.schema import TrainConfig
@@ -10,6 +11,10 @@ from shardtrain.config.schema import TrainConfig
 IMAGE = "image"
 # The text that a folder's .txt files supply.
 CAPTION = "caption"
+# The pictures that an editing model is shown.
+REFERENCE = "reference"
+# As many as Flux.2's authors allow.
+MOST_REFERENCES = 10
 
 
 class Column(NamedTuple):
@@ -42,6 +47,14 @@ class Field:
     def encoder_inputs(self) -> tuple[str, ...]:
         return (self.name, *self.encoder_also_reads)
 
+    def apart(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
+        """Return the inputs of each call of the encoder, given the values of `encoder_inputs`."""
+        return [tuple(inputs)]
+
+    def joined(self, encodings: list[dict[str, Any]]) -> dict[str, Any]:
+        """Make the field's encoding of the results of those calls."""
+        return encodings[0]
+
 
 @dataclass(frozen=True, kw_only=True)
 class PictureField(Field):
@@ -54,6 +67,33 @@ class PictureField(Field):
     pipeline_argument: str | None = None
     validation_paths: tuple[str, ...] = ()
     validation_flag: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceField(PictureField):
+    """Its value is a list of pictures, and each part of its encoding is a list too.
+
+    A picture of the image's shape shares its crop, so that the two stay aligned. Any other keeps a shape of its own.
+    """
+
+    most: int
+
+    def apart(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
+        return [(picture, *inputs[1:]) for picture in inputs[0]]
+
+    def joined(self, encodings: list[dict[str, Any]]) -> dict[str, Any]:
+        return {part: [encoding[part] for encoding in encodings] for part in encodings[0]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoField(PictureField):
+    """This stands in the image's place. Its pixels have a time axis after their channels."""
+
+    # A clip has one of these numbers of frames.
+    lengths: tuple[int, ...]
+    fps: float
+    # Whether an image counts as a clip of one frame.
+    takes_images: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +111,32 @@ Fields = tuple[Field, ...]
 def image_field(config: TrainConfig, encoder: str | None = None) -> PictureField:
     column = Column.of(config, "image_column", "file_name", "filename")
     return PictureField(name=IMAGE, label="image", column=column, encoder=encoder)
+
+
+def video_field(config: TrainConfig, usual_fps: float, encoder: str | None = None) -> VideoField:
+    column = Column.of(config, "image_column", "video", "video_file_name", "file_name", "filename")
+    lengths, fps = config.num_frames, config.fps or usual_fps
+    return VideoField(name=IMAGE, label="video", column=column, encoder=encoder, lengths=lengths, fps=fps)
+
+
+def reference_field(config: TrainConfig, most: int, encoder: str | None = None) -> ReferenceField:
+    return ReferenceField(
+        name=REFERENCE,
+        label="reference image",
+        column=Column.of(config, "reference_image_column", "reference_images", "reference_file_names", "reference"),
+        encoder=encoder,
+        folder=config.reference_data_dir,
+        folder_flag="reference_data_dir",
+        pipeline_argument="image",
+        validation_paths=config.validation_image,
+        validation_flag="validation_image",
+        most=most,
+    )
+
+
+def asks_for_references(config: TrainConfig) -> bool:
+    """Say whether the user has told where reference images are, which a family that can do without them needs."""
+    return bool(config.reference_data_dir) or "reference_image_column" in config.given
 
 
 def caption_field(config: TrainConfig, encoder: str | None = None) -> TextField:
@@ -92,6 +158,14 @@ def picture_fields(fields: Fields) -> list[PictureField]:
 def extra_pictures(fields: Fields) -> list[PictureField]:
     """List the picture fields that come with the image."""
     return [field for field in picture_fields(fields) if field.name != IMAGE]
+
+
+def video_among(fields: Fields) -> VideoField | None:
+    return next((field for field in fields if isinstance(field, VideoField)), None)
+
+
+def references_among(fields: Fields) -> ReferenceField | None:
+    return next((field for field in fields if isinstance(field, ReferenceField)), None)
 
 
 def text_fields(fields: Fields) -> list[TextField]:

@@ -17,6 +17,8 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # Above panoramas and comic strips. Resizing a one-pixel line to cover a square would take many GiB.
 MAX_ELONGATION = 100
+# A picture that goes with an image may be a resized copy, whose sides were rounded to a multiple of 64 or so.
+_ASPECT_TOLERANCE = 0.07
 # Not all that Pillow knows: some of its other formats run outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
 # Not `ImageOps.exif_transpose`, which writes the other tags again, and fails on those that cameras get wrong.
@@ -90,6 +92,10 @@ def _plain(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def have_one_shape(first: Size, second: Size) -> bool:
+    return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= _ASPECT_TOLERANCE
 
 
 def covering(original: Size, size: Size) -> Size:

@@ -2,16 +2,27 @@
 
 from typing import Any, NamedTuple
 
-from shardtrain.data.fields import CAPTION, IMAGE, Fields, TextField, picture_fields, text_fields
+from shardtrain.data.fields import (
+    CAPTION,
+    IMAGE,
+    Fields,
+    PictureField,
+    ReferenceField,
+    TextField,
+    VideoField,
+    picture_fields,
+    text_fields,
+    video_among,
+)
+from shardtrain.data.images import have_one_shape
 from shardtrain.data.samples import NOT_FOUND, Listing, Picture, PictureFile, Sample
 from shardtrain.data.scan import Scanned, scan
 from shardtrain.data.stamps import require_unchanged
+from shardtrain.data.video import frames_in
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.heartbeat import note_progress
 
-# A conditioning image may be a resized copy, whose sides were rounded to a multiple of 64 or so.
-_ASPECT_TOLERANCE = 0.07
 _PROBLEMS_SHOWN = 20
 
 
@@ -21,13 +32,18 @@ class CheckedPicture(NamedTuple):
 
 
 class Item(dict[str, Any]):
-    """This is a sample that is known to be usable. Each field has a checked picture, or the texts to choose from."""
+    """This is a usable sample. Each field has a checked picture, a list of them, or a tuple of texts to choose from."""
 
     __slots__ = ()
 
     @property
     def image(self) -> CheckedPicture:
         return self[IMAGE]
+
+
+def each_of(value: Any) -> list[Any]:
+    """Return the pictures of a field's value, of which references may be several and a faulty sample has none."""
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 class BadSamples(ShardtrainError):
@@ -46,32 +62,36 @@ def checked(
 ) -> tuple[list[Item], list[str]]:
     """Return the usable samples, and what was skipped. Every rank must call this."""
     pictures, texts = picture_fields(fields), text_fields(fields)
-    listed = [picture for sample in listing.samples for field in pictures if (picture := sample.values.get(field.name))]
-    results = iter(scan(listed, source, pool))
+    listed = [
+        each for sample in listing.samples for field in pictures for each in each_of(sample.values.get(field.name))
+    ]
+    results = iter(scan(listed, source, pool, videos=bool(video_among(fields))))
     with pool.together():
         require_unchanged(listing.containers)
     items, problems = [], list(listing.problems)
 
-    def check(role: str, picture: Picture | None, faults: list[str]) -> CheckedPicture | None:
-        if picture is None:
-            faults.append(f"no {role}")
-        elif isinstance(facts := next(results), Scanned):
-            return CheckedPicture(picture, facts)
-        else:
+    def check(field: PictureField, value: Any, faults: list[str]) -> Any:
+        sound = []
+        for picture in each_of(value):
+            if isinstance(facts := next(results), Scanned):
+                sound.append(CheckedPicture(picture, facts))
+                continue
             wants_hint = facts == NOT_FOUND and len(problems) < _PROBLEMS_SHOWN
             hint = picture.hint() if wants_hint and isinstance(picture, PictureFile) else ""
-            faults.append(f'{role} "{picture.name}" {facts}{hint}')
-        return None
+            faults.append(f'{field.label} "{picture.name}" {facts}{hint}')
+        if not value:
+            faults.append(f"no {field.label}")
+        return sound if isinstance(field, ReferenceField) else next(iter(sound), None)
 
     for sample in listing.samples:
         note_progress()
         faults: list[str] = []
-        item = Item({field.name: check(field.label, sample.values.get(field.name), faults) for field in pictures})
+        item = Item({field.name: check(field, sample.values.get(field.name), faults) for field in pictures})
         for text in texts:
             item[text.name] = text.fixed or sample.values.get(text.name) or _default(text, sample, faults)
         for field in pictures:
-            if field.shares_crop and item.image and item[field.name]:
-                faults += _mismatch(item.image, item[field.name], field.label)
+            if item.image and item[field.name] and (fault := _misfit(field, item[field.name], item.image)):
+                faults.append(fault)
         if faults:
             problems.append(f"{sample.place}: {'; '.join(faults)}")
         else:
@@ -89,11 +109,29 @@ def _default(field: TextField, sample: Sample, faults: list[str]) -> tuple[str, 
     return ()
 
 
-def _mismatch(image: CheckedPicture, other: CheckedPicture, label: str) -> list[str]:
-    (width, height), (other_width, other_height) = image.facts.size, other.facts.size
-    if abs(width * other_height / (height * other_width) - 1) <= _ASPECT_TOLERANCE:
-        return []
-    return [
-        f'image "{image.picture.name}" is {width}x{height}, but {label} '
-        f'"{other.picture.name}" is {other_width}x{other_height}, another shape'
-    ]
+def _misfit(field: PictureField, value: Any, image: CheckedPicture) -> str | None:
+    """Say why pictures that are sound in themselves cannot be trained on, if they cannot."""
+    if isinstance(field, VideoField):
+        return _too_short(field, image)
+    if isinstance(field, ReferenceField):
+        excess = f'image "{image.picture.name}" has {len(value)} {field.label}s, and the model takes {field.most}'
+        return excess if len(value) > field.most else None
+    if not field.shares_crop or have_one_shape(image.facts.size, value.facts.size):
+        return None
+    (width, height), (other_width, other_height) = image.facts.size, value.facts.size
+    return (
+        f'image "{image.picture.name}" is {width}x{height}, but {field.label} '
+        f'"{value.picture.name}" is {other_width}x{other_height}, another shape'
+    )
+
+
+def _too_short(field: VideoField, video: CheckedPicture) -> str | None:
+    name, seconds = video.picture.name, video.facts.seconds
+    if not seconds:
+        return None if field.takes_images else f'"{name}" is an image, so there is nothing to follow its first frame'
+    if (frames := frames_in(seconds, field.fps)) >= min(field.lengths):
+        return None
+    return (
+        f'video "{name}" is too short: its {seconds:.2f} s are {frames} frames at {field.fps:g} fps, '
+        f"and the shortest of --num_frames is {min(field.lengths)}"
+    )

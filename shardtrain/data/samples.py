@@ -3,12 +3,12 @@
 import os
 import stat
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from shardtrain.data.fields import IMAGE
+from shardtrain.data.fields import IMAGE, Fields, video_among
 from shardtrain.data.stamps import version
 from shardtrain.utils.errors import did_you_mean
 from shardtrain.utils.log import log
@@ -20,12 +20,25 @@ MAX_PICTURE_BYTES = 4 << 30
 _READABLE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 # With formats that cannot be read, so that a folder's photographs are reported and not passed over.
 _IMAGE_SUFFIXES = (*_READABLE_SUFFIXES, ".heic", ".heif", ".jxl")
+_VIDEO_SUFFIXES = (".m4v", ".mkv", ".mov", ".mp4", ".webm")
 # Past this, looking for a similar name costs more than the hint is worth.
 _MAX_NAMES_TO_COMPARE = 2000
 
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def is_media_name(name: str) -> bool:
+    return name.lower().endswith((*_IMAGE_SUFFIXES, *_VIDEO_SUFFIXES))
+
+
+NameTest = Callable[[str], bool]
+
+
+def name_test(fields: Fields) -> NameTest:
+    """Return what tells, by its name, whether a file is one that a run with these fields learns from."""
+    return is_media_name if video_among(fields) else is_image_name
 
 
 class BadPicture(Exception):
@@ -38,7 +51,7 @@ def check_size(size: int) -> None:
 
 
 class Picture(Protocol):
-    """This is an encoded image, wherever it is stored."""
+    """This is an encoded image or video, wherever it is stored."""
 
     @property
     def name(self) -> str: ...
@@ -105,13 +118,13 @@ class PictureFile(NamedTuple):
         except (OSError, ValueError):
             return ""
         start = (wanted.rpartition(".")[0] or wanted).casefold() + "."
-        if same_stem := [name for name in names if name.casefold().startswith(start) and is_image_name(name)]:
+        if same_stem := [name for name in names if name.casefold().startswith(start) and is_media_name(name)]:
             return f' (did you mean "{folder}{slash}{min(same_stem)}"?)'
         # Among numbered files every name is close to every other, and a neighbour is no help.
         digits = [*filter(str.isdigit, wanted)]
         if len(names) > _MAX_NAMES_TO_COMPARE:
             return ""
-        alike = [name for name in names if is_image_name(name) and [*filter(str.isdigit, name)] == digits]
+        alike = [name for name in names if is_media_name(name) and [*filter(str.isdigit, name)] == digits]
         return did_you_mean(wanted, alike).replace('"', f'"{folder}{slash}', 1)
 
 
@@ -119,7 +132,7 @@ class Sample(NamedTuple):
     # Where the user can find it: a file, and a row in it unless that is 0.
     origin: str
     row: int
-    # By field: a picture or None, or the texts to choose from.
+    # By field: a picture, a list of references or None, or the texts to choose from.
     values: dict[str, Any]
 
     @property

@@ -10,6 +10,7 @@ from typing import NamedTuple, TextIO
 
 import xxhash
 
+from shardtrain.data import video
 from shardtrain.data.images import Size, decode_source
 from shardtrain.data.samples import BadPicture, Picture
 from shardtrain.distributed.parallel_map import RankPool
@@ -25,6 +26,8 @@ class Scanned(NamedTuple):
     # As shown, after any EXIF rotation.
     size: Size
     content: str
+    # A video's length. An image has none.
+    seconds: float = 0.0
 
 
 def digest(data: str | bytes) -> str:
@@ -41,9 +44,11 @@ def file_digest(path: Path) -> str:
     return state.hexdigest()
 
 
-def scan(pictures: Sequence[Picture], source: str, pool: RankPool) -> list[Scanned | str]:
+def scan(pictures: Sequence[Picture], source: str, pool: RankPool, *, videos: bool = False) -> list[Scanned | str]:
     """Return each picture's facts, or what is wrong with it. Every rank must call this."""
-    memory = _Memory(cache_folder("scans") / digest(f"{_SCAN_VERSION}|{Path(source).absolute()}"))
+    # An animated GIF is a video to one run, and an image to another.
+    place = f"{_SCAN_VERSION}|{Path(source).absolute()}{'|videos' * videos}"
+    memory = _Memory(cache_folder("scans") / digest(place))
 
     def recall(picture: Picture) -> Scanned | str | None:
         try:
@@ -54,7 +59,10 @@ def scan(pictures: Sequence[Picture], source: str, pool: RankPool) -> list[Scann
     def examine(picture: Picture) -> Scanned | str:
         try:
             key, encoded = digest(picture.stamp()), picture.read()
-            facts = Scanned(decode_source(encoded).size, digest(encoded))
+            size, seconds = (
+                video.examine(encoded) if videos and video.is_video(encoded) else (decode_source(encoded).size, 0.0)
+            )
+            facts = Scanned(size, digest(encoded), seconds)
         except BadPicture as error:
             return str(error)
         memory.add(key, facts)
@@ -83,7 +91,7 @@ def _refuted_folder() -> Path:
 
 
 class _Memory:
-    """This keeps lines of "stamp width height content". Each process appends to its own file, so none can clash."""
+    """This keeps lines of "stamp width height [seconds] content". Each process appends to a file of its own."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / f"{uuid.uuid4().hex}.txt"
@@ -101,8 +109,8 @@ class _Memory:
 
     def get(self, key: str) -> Scanned | None:
         try:
-            width, height, content = self._known[key].split()
-            return Scanned((int(width), int(height)), content)
+            width, height, *seconds, content = self._known[key].split()
+            return Scanned((int(width), int(height)), content, sum(map(float, seconds), 0.0))
         except (KeyError, ValueError):
             return None
 
@@ -112,7 +120,8 @@ class _Memory:
             if self._file is None:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = self._path.open("a", encoding="ascii")
-            self._file.write(f"{key} {facts.size[0]} {facts.size[1]} {facts.content}\n")
+            seconds = f" {facts.seconds!r}" if facts.seconds else ""
+            self._file.write(f"{key} {facts.size[0]} {facts.size[1]}{seconds} {facts.content}\n")
 
     def close(self) -> None:
         if self._file is not None:

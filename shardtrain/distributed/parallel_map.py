@@ -1,5 +1,6 @@
 """This module shares a list of jobs out among the ranks, and among threads within each."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -35,8 +36,8 @@ class RankPool:
         if any(other != summary for other in self._world.channel.gather(summary)):
             raise ShardtrainError(f"{source} does not have the same samples on all nodes")
 
-    def ahead(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
-        """Yield this rank's results, in order, with threads working a little ahead of the caller."""
+    def ahead(self, work: Callable[[Job], Result], jobs: Sequence[Job], most: float = math.inf) -> Iterator[Result]:
+        """Yield this rank's results, in order, with threads working ahead of the caller by at `most` so many."""
         if self._threads == 1:
             yield from map(work, jobs)
             return
@@ -45,7 +46,7 @@ class RankPool:
         try:
             for job in jobs:
                 begun.append(pool.submit(work, job))
-                if len(begun) > _JOBS_AHEAD * self._threads:
+                if len(begun) > min(most, _JOBS_AHEAD * self._threads):
                     yield begun.popleft().result()
             while begun:
                 yield begun.popleft().result()

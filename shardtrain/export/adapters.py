@@ -26,11 +26,13 @@ def lora_export(models: Mapping[str, nn.Module], kohya_prefixes: Mapping[str, st
     """
     export = Export("", KOHYA_FILENAME if kohya_prefixes else LORA_FILENAME, {})
     for component, model in models.items():
+        # A pipeline's second transformer takes keys that are named for its first.
+        prefix = component_name(model) if is_diffusers_model(model) else component
         for name, layer in lora_layers(model).items():
             if len(layer.lora_A) > 1 or layer.merged:
                 raise ShardtrainError(f"{name} has several adapters, or a merged one: leave one, unmerged, to save it")
             (adapter,), stored = layer.lora_A, f"{component}.{name}"
-            key, down, up = f"{component}.{published_name(model, name)}", "lora_A", "lora_B"
+            key, down, up = f"{prefix}.{published_name(model, name)}", "lora_A", "lora_B"
             if kohya_prefixes:
                 if layer.use_dora[adapter]:
                     raise ShardtrainError("--output_kohya_format cannot hold DoRA: tools disagree on its magnitudes")

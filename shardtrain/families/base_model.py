@@ -1,5 +1,6 @@
 """This module finds the pipeline that training starts from: its index, and where each component is."""
 
+import inspect
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,13 @@ class BaseModel:
             raise ShardtrainError(f"{self.root}: {name} is a {library}.{class_name}, which is not a stock class")
         return found
 
+    def config_of(self, name: str) -> dict[str, Any]:
+        """Return a diffusers model's config, with its class's defaults for what the file leaves out."""
+        declared = inspect.signature(self.component_class(name).__init__).parameters.values()
+        return {each.name: each.default for each in declared if each.default is not each.empty} | self.components[
+            name
+        ].config()
+
     def blueprint(self, name: str) -> Blueprint:
         """Return a component as a frozen model on the meta device."""
         self.check_unchanged()
@@ -78,8 +86,10 @@ class BaseModel:
                 raise ShardtrainError(f"{path}, of the base model, has been moved or changed since this run began")
 
     def tokenizer(self, name: str) -> Any:
+        """Load a component that has no weights: a tokenizer, or a processor."""
         tokenizer_class, folder = self.component_class(name), self.components[name].folder
-        if not any((folder / file).is_file() for file in ("tokenizer.json", "vocab.json", "spiece.model")):
+        vocabularies = ("tokenizer.json", "vocab.json", "spiece.model")
+        if name != "image_processor" and not any((folder / file).is_file() for file in vocabularies):
             raise ShardtrainError(f"{self.components[name]}: no tokenizer files")
         try:
             return tokenizer_class.from_pretrained(folder)
@@ -124,7 +134,7 @@ def open_base_model(
     ):
         if replacement:
             components[name] = ModelLocation(replacement, cache_dir=source.cache_dir).pinned().component(name)
-    absent = _absent_options(components)
+    absent = _absent_options(components, with_weights)
     if absent:
         log.warning(f"{name_or_path} lacks files of {' or '.join(absent)}, so pipelines are made without")
         index |= {name: [None, None] for name in absent}
@@ -139,9 +149,9 @@ def open_base_model(
     return BaseModel(index, scheduler, root, components, with_weights, absent)
 
 
-def _absent_options(components: dict[str, ModelLocation]) -> tuple[str, ...]:
+def _absent_options(components: dict[str, ModelLocation], with_weights: bool) -> tuple[str, ...]:
     def is_whole(name: str, location: ModelLocation) -> bool:
-        needs_weights = location.is_local and name != "feature_extractor"
+        needs_weights = with_weights and location.is_local and name != "feature_extractor"
         has_weights = any(path.suffix in (".safetensors", ".bin") for path in location.folder.iterdir())
         return location.holds(name) and (has_weights or not needs_weights)
 

@@ -1,6 +1,6 @@
 """An encoder turns a field of the data into what the denoiser takes, either at each step or once beforehand."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,9 +27,11 @@ class Encoder:
     # These two take a batch of encodings apart for storing, and put stored ones together.
     split: Callable[[Encoding, int], Encoding] = lambda batch, row: {part: value[row] for part, value in batch.items()}
     collate: Callable[[list[Encoding]], Encoding] = stacked
+    # Whether it gets its pixels on the host, for a stock image processor to read.
+    reads_on_host: bool = False
 
-    def run(self, models: Models, device: torch.device, inputs: list[Any]) -> Encoding:
-        return self.encode(models, device, *(_sent(value, device) for value in inputs))
+    def run(self, models: Models, device: torch.device, inputs: Sequence[Any]) -> Encoding:
+        return self.encode(models, device, *(inputs if self.reads_on_host else _sent(inputs, device)))
 
 
 def encode_batch(
@@ -41,8 +43,8 @@ def encode_batch(
         if field.name in batch.encoded:
             encodings[field.name] = _sent(batch.encoded[field.name], device)
         elif field.encoder:
-            inputs = [batch.raw[name] for name in field.encoder_inputs]
-            encodings[field.name] = encoders[field.encoder].run(models, device, inputs)
+            calls = field.apart([batch.raw[name] for name in field.encoder_inputs])
+            encodings[field.name] = field.joined([encoders[field.encoder].run(models, device, each) for each in calls])
         else:
             encodings[field.name] = {"raw": _sent(batch.raw[field.name], device)}
     return encodings

@@ -14,8 +14,9 @@ from shardtrain.checkpoint.manifest import PipelineRecipe
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
+from shardtrain.data.buckets import Bucket
 from shardtrain.data.encodings import Encoding
-from shardtrain.data.fields import Fields, PictureField, image_field
+from shardtrain.data.fields import Field, Fields, PictureField, ReferenceField, VideoField, image_field
 from shardtrain.distributed.device import DTYPES
 from shardtrain.families.base_model import BaseModel
 from shardtrain.families.encoders import Encoder, Models
@@ -44,15 +45,19 @@ class Inputs(NamedTuple):
 
 
 class Family(Component, ABC):
-    pipeline: ClassVar[str]
+    pipeline: str
     # Other values of `_class_name` in model_index.json that have the same components.
     related_pipelines: ClassVar[tuple[str, ...]] = ()
-    denoiser: ClassVar[str] = "unet"
+    denoiser: str = "unet"
+    # Frozen denoisers that only the pipeline runs. They are loaded for making samples, and leave afterwards.
+    sampling_models: tuple[str, ...] = ()
     trainable_text_encoders: ClassVar[tuple[str, ...]] = ()
     supports: ClassVar[tuple[type[Support], ...]]
     # Where all of diffusers' scripts for this family differ from the methods' defaults.
     defaults: ClassVar[Mapping[str, Any]] = {}
     sample_suffix: ClassVar[str] = ".png"
+    # How a user takes the sample from a call of the pipeline.
+    sample_code: ClassVar[str] = "image = {}.images[0]"
     guidance_argument: ClassVar[str] = "guidance_scale"
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
@@ -87,12 +92,25 @@ class Family(Component, ABC):
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         """Call the denoiser as the stock pipeline would, with any `extra` arguments that the method has for it."""
 
+    def squared_errors(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """Return the error at each position that the pipeline uses the prediction for."""
+        return (prediction - target).square()
+
     def make_encoders(self) -> dict[str, Encoder]:
         return {IMAGES: encoder} if (encoder := self.codec.encoder()) else {}
 
     def fields(self) -> Fields:
         """List what the family needs of each sample, whatever the method."""
         return (image_field(self._config, IMAGES if IMAGES in self.encoders else None),)
+
+    @property
+    def model_names(self) -> list[str]:
+        return [self.denoiser, *self.sampling_models, *self.encoder_models]
+
+    @property
+    def task(self) -> str:
+        """Return the Hub's name for what the model does."""
+        return "unconditional-image-generation"
 
     @property
     def size_multiple(self) -> int:
@@ -106,13 +124,17 @@ class Family(Component, ABC):
         """Return the dtype of a component's frozen weights."""
         return self.dtype
 
-    def example_batch(self, fields: Fields, size: int, sides: tuple[int, int] | None = None) -> Batch:
+    def example_batch(self, fields: Fields, size: int, bucket: Bucket) -> Batch:
         """Make a batch that takes as much memory as any real one, with nothing precomputed. The planner traces it."""
-        width, height = sides or (self._config.resolution, self._config.resolution)
-        raw = {
-            f.name: torch.empty(size, 3, height, width) if isinstance(f, PictureField) else [_LONG_TEXT] * size
-            for f in fields
-        }
+
+        def example(field: Field) -> Any:
+            if isinstance(field, ReferenceField):
+                return [torch.empty(size, 3, *sides[::-1]) for sides in bucket.references]
+            if isinstance(field, VideoField):
+                return torch.empty(size, 3, bucket.frames, *bucket.size[::-1])
+            return torch.empty(size, 3, *bucket.size[::-1]) if isinstance(field, PictureField) else [_LONG_TEXT] * size
+
+        raw = {field.name: example(field) for field in fields}
         return Batch(raw, {}, torch.empty(size, 6), list(range(size)), torch.empty(size))
 
     def make_scheduler(self) -> Any:
@@ -156,14 +178,14 @@ class Family(Component, ABC):
 
     def sampling(self, pipeline: Any, denoisers: Iterable[str]) -> AbstractContextManager[object]:
         """Fit a pipeline of the run's own models for `write_sample`, for a block."""
-        return casting_inputs(pipeline, denoisers, self.dtype)
+        return casting_inputs(pipeline, [*denoisers, *self.sampling_models], self.dtype)
 
     def write_sample(self, pipeline: Any, arguments: dict[str, Any], path: Path) -> None:
         pipeline(**arguments).images[0].save(path, "PNG")
 
-    def preview(self, path: Path) -> Image.Image:
-        """Return a picture of a written sample, for the contact sheet."""
-        return Image.open(path).convert("RGB")
+    def previews(self, path: Path) -> list[Image.Image]:
+        """Return pictures of a written sample, for the contact sheet."""
+        return [Image.open(path).convert("RGB")]
 
     def pipeline_recipe(self, trained_folders: Iterable[str]) -> PipelineRecipe:
         """Describe the base pipeline around the folders that training makes."""

@@ -1,7 +1,7 @@
 """This is the family of Flux.1."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers import FluxControlNetModel
@@ -17,10 +17,10 @@ from shardtrain.data.fields import CAPTION
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
 from shardtrain.families.family import IMAGES, Inputs
-from shardtrain.families.latents import PATCH, VaeCodec, packed, unpacked
+from shardtrain.families.latents import PATCH, VaeCodec, packed, packed_together, unpacked
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.sd3 import JOINT_ATTENTION_LAYERS
-from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport
+from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport, Support
 from shardtrain.families.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
 from shardtrain.utils.errors import ShardtrainError
 
@@ -69,13 +69,13 @@ class _Lora(LoraSupport):
 
 class Flux(TextToImage):
     name = "flux"
-    honours = (*TEXT_SETTINGS, "train_text_encoder")
+    honours: ClassVar[tuple[str, ...]] = (*TEXT_SETTINGS, "train_text_encoder")
     settings_groups = (FlowMatchingSettings, TextLengthSettings, FluxSettings)
     pipeline = "FluxPipeline"
     denoiser = "transformer"
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = text_encoders[:1]
-    supports = (_ControlNet, _FineTuning, _Lora)
+    supports: ClassVar[tuple[type[Support], ...]] = (_ControlNet, _FineTuning, _Lora)
 
     def make_objective(self) -> Objective:
         return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings))
@@ -106,16 +106,20 @@ class Flux(TextToImage):
 
     def arguments(self, model: Any, inputs: Inputs) -> dict[str, Any]:
         """Return the arguments that the transformer and a ControlNet both take."""
-        (count, _, height, width), device, text = inputs.noisy.shape, inputs.noisy.device, inputs.encodings[CAPTION]
-        axes = [torch.arange(size, dtype=torch.float32, device=device) for size in (1, height // PATCH, width // PATCH)]
-        guidance = torch.full((count,), self._config.of(FluxSettings).guidance_scale, device=device)
+        images, device, text = self.with_references(inputs), inputs.noisy.device, inputs.encodings[CAPTION]
+
+        def positions(number: int, image: torch.Tensor) -> torch.Tensor:
+            spans = [(number, number + 1), *((0, side // PATCH) for side in image.shape[2:])]
+            return torch.cartesian_prod(*(torch.arange(*span, dtype=torch.float32, device=device) for span in spans))
+
+        guidance = torch.full((len(inputs.noisy),), self._config.of(FluxSettings).guidance_scale, device=device)
         return {
-            "hidden_states": packed(inputs.noisy),
+            "hidden_states": packed_together(images),
             "timestep": inputs.timesteps / 1000,
             "guidance": guidance if model.config.guidance_embeds else None,
             "encoder_hidden_states": text["tokens"],
             "pooled_projections": text["pooled"],
-            "img_ids": torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).view(-1, 3),
+            "img_ids": torch.cat([positions(number, image) for number, image in enumerate(images)]),
             "txt_ids": torch.zeros(text["tokens"].shape[1], 3, device=device),
             "return_dict": False,
         }

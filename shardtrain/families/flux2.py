@@ -9,17 +9,19 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from shardtrain.config.family_settings import FlowMatchingSettings, FluxSettings, HiddenLayerSettings
 from shardtrain.data.encodings import Encoding
-from shardtrain.data.fields import CAPTION
+from shardtrain.data.fields import CAPTION, MOST_REFERENCES
 from shardtrain.families.encoders import Models
 from shardtrain.families.family import Inputs
 from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
-from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed, unpacked
+from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed_together, unpacked
 from shardtrain.families.objectives import FlowMatching, Objective
-from shardtrain.families.text_to_image import TEXT_SETTINGS
+from shardtrain.families.text_to_image import REFERENCE_SETTINGS, TEXT_SETTINGS
 from shardtrain.utils.errors import ShardtrainError
 
 # The pipeline's shift depends on its number of steps too, and this is its default.
 _SAMPLING_STEPS = 50
+# References lie this far apart on the axis of time.
+_REFERENCE_INTERVAL = 10
 
 
 class _BatchNormCodec(VaeCodec):
@@ -27,8 +29,6 @@ class _BatchNormCodec(VaeCodec):
 
     They are applied at once, so that stored encodings can be used after the VAE has left the device.
     """
-
-    usual_scaling = 1.0
 
     @property
     def scale(self) -> int:
@@ -56,7 +56,8 @@ class Flux2Klein(LanguageModelFamily):
     name = "flux2_klein"
     pipeline = "Flux2KleinPipeline"
     settings_groups = (*LanguageModelFamily.settings_groups, HiddenLayerSettings)
-    honours = TEXT_SETTINGS
+    honours = (*TEXT_SETTINGS, *REFERENCE_SETTINGS)
+    most_references = MOST_REFERENCES
     supports = (DreamBoothFineTuning, _Lora)
     codec_class = _BatchNormCodec
     usual_layers: ClassVar[tuple[int, ...]] = (9, 18, 27)
@@ -86,20 +87,22 @@ class Flux2Klein(LanguageModelFamily):
         return {"tokens": torch.cat([states[layer] for layer in self._layers], dim=-1)}
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
-        (count, _, height, width), device = inputs.noisy.shape, inputs.noisy.device
+        images, count, device = self.with_references(inputs), len(inputs.noisy), inputs.noisy.device
         text, guidance = inputs.encodings[CAPTION]["tokens"], self._config.of(FluxSettings).guidance_scale
 
-        def positions(*sizes: int) -> torch.Tensor:
+        def positions(time: int, *sizes: int) -> torch.Tensor:
             """Number the points of a grid over time, height, width and the caption."""
-            return torch.cartesian_prod(*(torch.arange(size, device=device) for size in sizes)).expand(count, -1, -1)
+            axes = [torch.full((1,), time, device=device), *(torch.arange(size, device=device) for size in sizes)]
+            return torch.cartesian_prod(*axes).expand(count, -1, -1)
 
+        grids = [positions(_REFERENCE_INTERVAL * number, *image.shape[2:], 1) for number, image in enumerate(images)]
         tokens = models["transformer"](
-            hidden_states=packed(inputs.noisy, 1),
+            hidden_states=packed_together(images, 1),
             timestep=inputs.timesteps / 1000,
             guidance=torch.full((count,), guidance, device=device) if self.takes_guidance else None,
             encoder_hidden_states=text,
-            img_ids=positions(1, height, width, 1),
-            txt_ids=positions(1, 1, 1, text.shape[1]),
+            img_ids=torch.cat(grids, dim=1),
+            txt_ids=positions(0, 1, 1, text.shape[1]),
             return_dict=False,
             **extra,
         )[0]

@@ -92,7 +92,7 @@ class LanguageModelFamily(TextToImage):
     def padded_states(self, models: Models, captions: list[str], device: torch.device) -> tuple[torch.Tensor, ...]:
         """Return every layer's hidden states, with those of the padding."""
         tokens = self._padded_tokens(captions)
-        return _hidden_states(models, device, input_ids=tokens.input_ids, attention_mask=tokens.attention_mask)
+        return hidden_states(models, device, input_ids=tokens.input_ids, attention_mask=tokens.attention_mask)
 
     def unpadded_states(
         self, models: Models, captions: list[str], device: torch.device, layer: int
@@ -100,7 +100,7 @@ class LanguageModelFamily(TextToImage):
         """Return one layer's hidden states for each caption's own tokens."""
         tokens = self._padded_tokens(captions, padding_side="right")
         # The encoder is causal, so padding that follows a caption needs no mask.
-        states = _hidden_states(models, device, input_ids=tokens.input_ids)[layer]
+        states = hidden_states(models, device, input_ids=tokens.input_ids)[layer]
         return [row[self.dropped_tokens : sum(mask)] for row, mask in zip(states, tokens.attention_mask, strict=True)]
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
@@ -112,8 +112,11 @@ class LanguageModelFamily(TextToImage):
         return self.tokenize(texts, padding="max_length", max_length=length, truncation=True, **options)
 
 
-def _hidden_states(models: Models, device: torch.device, **inputs: list[list[int]]) -> tuple[torch.Tensor, ...]:
-    encoder, tensors = models["text_encoder"], {name: send(torch.tensor(rows), device) for name, rows in inputs.items()}
+def hidden_states(models: Models, device: torch.device, **inputs: Any) -> tuple[torch.Tensor, ...]:
+    encoder, tensors = (
+        models["text_encoder"],
+        {name: send(torch.as_tensor(rows), device) for name, rows in inputs.items()},
+    )
     # The logits of every token would be several times as large as all of the hidden states.
     options = {"logits_to_keep": 1} if hasattr(encoder, "lm_head") else {}
     return encoder(**tensors, **options, output_hidden_states=True, use_cache=False).hidden_states

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
@@ -22,10 +22,15 @@ def packed(latents: torch.Tensor, patch: int = PATCH) -> torch.Tensor:
     return pixel_unshuffle(latents, patch).flatten(2).transpose(1, 2).contiguous()
 
 
+def packed_together(images: list[torch.Tensor], patch: int = PATCH) -> torch.Tensor:
+    """Make one sequence of several images' tokens."""
+    return torch.cat([packed(image, patch) for image in images], dim=1) if images[1:] else packed(images[0], patch)
+
+
 def unpacked(tokens: torch.Tensor, like: torch.Tensor, patch: int = PATCH) -> torch.Tensor:
-    """Invert `packed`, for latents of the size of `like`."""
-    count, _, height, width = like.shape
-    return pixel_shuffle(tokens.transpose(1, 2).reshape(count, -1, height // patch, width // patch), patch)
+    """Invert `packed`, for latents of the size of `like`. The tokens of any references that follow are dropped."""
+    rows, columns = (side // patch for side in like.shape[2:])
+    return pixel_shuffle(tokens[:, : rows * columns].transpose(1, 2).unflatten(2, (rows, columns)), patch)
 
 
 class LatentCodec(ABC):
@@ -71,8 +76,6 @@ class VaeCodec(LatentCodec):
     # Whether the family's pipeline heeds the VAE's `shift_factor`, and its `latents_mean` and `latents_std`.
     shifts: bool = False
     standardizes: bool = False
-    # The scaling factor of a VAE whose config has none.
-    usual_scaling: ClassVar[float] = 0.18215
 
     @property
     def stages(self) -> int:
@@ -104,9 +107,10 @@ class VaeCodec(LatentCodec):
             latents = latents - (config.get("shift_factor") or 0)
         statistics = [config.get(key) for key in ("latents_mean", "latents_std")]
         if self.standardizes and None not in statistics:
-            offset, spread = (send(torch.tensor(values).view(1, -1, 1, 1), latents.device) for values in statistics)
+            shape = (-1, *[1] * (latents.ndim - 2))
+            offset, spread = (send(torch.tensor(values).view(shape), latents.device) for values in statistics)
             latents = (latents - offset) / spread
-        return latents * config.get("scaling_factor", self.usual_scaling)
+        return latents * config.get("scaling_factor", 1.0)
 
     def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
         return models[VAE].decode(encoding["mean"][:1]).sample

@@ -105,7 +105,8 @@ def shift_by_length(scheduler_config: dict[str, Any], tokens: int) -> float:
 class FlowMatching:
     """This is rectified flow, which predicts the velocity along the straight line from the latent to noise.
 
-    A token is a square of `patch` latent positions, and `mu` is the pipeline's function of their number.
+    A token is a square of `patch` latent positions, and `mu` is the pipeline's function of their number. Only noise
+    levels within `sigma_range` are trained, which includes its lower end.
     """
 
     def __init__(
@@ -116,6 +117,7 @@ class FlowMatching:
         loss_on_latent: bool = False,
         patch: int = 2,
         mu: Callable[[int], float] | None = None,
+        sigma_range: tuple[float, float] = (0, math.inf),
     ) -> None:
         if settings.dynamic_shift and settings.flow_shift:
             raise ShardtrainError("--dynamic_shift and --flow_shift each set the shift: give only one")
@@ -123,8 +125,15 @@ class FlowMatching:
         self.scheduler_config = scheduler_config
         self._steps = scheduler_config.get("num_train_timesteps", 1000)
         # A scheduler that shifts by image size does so only when it samples.
-        static = 1.0 if scheduler_config.get("use_dynamic_shifting") else scheduler_config.get("shift", 1.0)
-        self._shift = settings.flow_shift or static
+        static = scheduler_config.get("flow_shift" if scheduler_config.get("use_flow_sigmas") else "shift", 1.0)
+        self._shift = settings.flow_shift or (1.0 if scheduler_config.get("use_dynamic_shifting") else static)
+        low, high = sigma_range
+        # The numbers of the scheduler's training timesteps, which run from pure noise down to 1 / steps.
+        self._trained = [n for n in range(self._steps) if low <= _shifted(1 - n / self._steps, self._shift) < high]
+        if not self._trained:
+            raise ShardtrainError(
+                f"with a shift of {self._shift:g}, no timestep has a noise level from {low} to {high}"
+            )
         self._loss_on_latent = loss_on_latent
         self._settings = settings
 
@@ -141,10 +150,9 @@ class FlowMatching:
                 generator=generator,
             )[0],
         )
-        # One of the scheduler's training timesteps, which run from pure noise down to 1 / steps.
-        level = 1 - (position * self._steps).floor().clamp(0, self._steps - 1) / self._steps
-        shift = self._shift_for(clean) if settings.dynamic_shift else self._shift
-        sigma = shift * level / (1 + (shift - 1) * level)
+        count = len(self._trained)
+        level = 1 - (self._trained[0] + (position * count).floor().clamp(0, count - 1)) / self._steps
+        sigma = _shifted(level, self._shift_for(clean) if settings.dynamic_shift else self._shift)
         weights = compute_loss_weighting_for_sd3(settings.weighting_scheme, sigma)
         if self._loss_on_latent:
             weights = weights * sigma**2  # An error in the velocity moves the predicted latent sigma times as far.
@@ -156,6 +164,10 @@ class FlowMatching:
     def _shift_for(self, latents: torch.Tensor) -> float:
         mu = self._mu(math.prod(latents.shape[2:]) // self._patch**2)
         return mu if self.scheduler_config.get("time_shift_type") == "linear" else math.exp(mu)
+
+
+def _shifted(level: Any, shift: float) -> Any:
+    return shift * level / (1 + (shift - 1) * level)
 
 
 def _per_sample(values: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers import QwenImageControlNetModel, QwenImagePipeline
@@ -15,8 +15,8 @@ from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
 from shardtrain.families.family import IMAGES, Inputs
 from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
-from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed, unpacked
-from shardtrain.families.support import ControlNetSupport
+from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed, packed_together, unpacked
+from shardtrain.families.support import ControlNetSupport, Support
 from shardtrain.utils.errors import ShardtrainError
 
 # As in diffusers' `QwenImageControlNetModel.from_transformer`.
@@ -25,8 +25,6 @@ _CONTROLNET_LAYERS = 5
 
 class _OneFrameCodec(VaeCodec):
     """This drives a video VAE with clips of one frame."""
-
-    usual_scaling = 1.0
 
     @property
     def stages(self) -> int:
@@ -57,13 +55,14 @@ class _ControlNet(ControlNetSupport):
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
         latents = self.family.codec.latents(conditioning, draws, "control latent").to(self.family.dtype)
-        return {"controlnet_block_samples": controlnet(controlnet_cond=packed(latents), **_arguments(inputs))}
+        residuals = controlnet(controlnet_cond=packed(latents), **self.family.arguments(inputs))
+        return {"controlnet_block_samples": residuals}
 
 
 class QwenImage(LanguageModelFamily):
     name = "qwen_image"
     pipeline = "QwenImagePipeline"
-    supports = (_ControlNet, DreamBoothFineTuning, AttentionLora)
+    supports: ClassVar[tuple[type[Support], ...]] = (_ControlNet, DreamBoothFineTuning, AttentionLora)
     codec_class = _OneFrameCodec
     collate_text = staticmethod(listed)
     guidance_argument = "true_cfg_scale"
@@ -87,24 +86,23 @@ class QwenImage(LanguageModelFamily):
         return {"tokens": self.unpadded_states(models, captions, device, layer=-1)}
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
-        return unpacked(models["transformer"](**_arguments(inputs), **extra)[0], inputs.noisy)
+        return unpacked(models["transformer"](**self.arguments(inputs), **extra)[0], inputs.noisy)
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         # With no negative prompt at all, the pipeline would not guide.
         return {"negative_prompt": " "} | super().call_arguments(prompt, width, height)
 
-
-def _arguments(inputs: Inputs) -> dict[str, Any]:
-    """Return the arguments that the transformer and a ControlNet both take."""
-    (count, _, height, width), texts = inputs.noisy.shape, inputs.encodings[CAPTION]["tokens"]
-    lengths, mask = [len(text) for text in texts], None
-    if len(set(lengths)) > 1:  # Attention is faster with no mask.
-        mask = send(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None], inputs.noisy.device)
-    return {
-        "hidden_states": packed(inputs.noisy),
-        "timestep": inputs.timesteps / 1000,
-        "encoder_hidden_states": pad_sequence(texts, batch_first=True),
-        "encoder_hidden_states_mask": mask,
-        "img_shapes": [[(1, height // PATCH, width // PATCH)]] * count,
-        "return_dict": False,
-    }
+    def arguments(self, inputs: Inputs) -> dict[str, Any]:
+        """Return the arguments that the transformer and a ControlNet both take."""
+        images, texts = self.with_references(inputs), inputs.encodings[CAPTION]["tokens"]
+        lengths, mask = [len(text) for text in texts], None
+        if len(set(lengths)) > 1:  # Attention is faster with no mask.
+            mask = send(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None], inputs.noisy.device)
+        return {
+            "hidden_states": packed_together(images),
+            "timestep": inputs.timesteps / 1000,
+            "encoder_hidden_states": pad_sequence(texts, batch_first=True),
+            "encoder_hidden_states_mask": mask,
+            "img_shapes": [[(1, image.shape[2] // PATCH, image.shape[3] // PATCH) for image in images]] * len(texts),
+            "return_dict": False,
+        }

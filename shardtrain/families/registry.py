@@ -4,11 +4,14 @@ from shardtrain.config.registry import Registry
 from shardtrain.families.family import Family
 from shardtrain.families.flux import Flux
 from shardtrain.families.flux2 import Flux2, Flux2Klein
+from shardtrain.families.flux_kontext import FluxKontext
 from shardtrain.families.qwen_image import QwenImage
+from shardtrain.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from shardtrain.families.sd import StableDiffusion
 from shardtrain.families.sd3 import StableDiffusion3
 from shardtrain.families.sdxl import StableDiffusionXL
 from shardtrain.families.unconditional import Unconditional
+from shardtrain.families.wan import Wan, WanImageToVideo
 from shardtrain.families.z_image import ZImage
 
 FAMILIES: Registry[type[Family]] = Registry(
@@ -17,9 +20,14 @@ FAMILIES: Registry[type[Family]] = Registry(
     StableDiffusionXL,
     StableDiffusion3,
     Flux,
+    FluxKontext,
     Flux2,
     Flux2Klein,
     QwenImage,
+    QwenImageEdit,
+    QwenImageEditPlus,
     ZImage,
+    Wan,
+    WanImageToVideo,
     Unconditional,
 )

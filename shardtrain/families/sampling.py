@@ -36,10 +36,11 @@ def casting_inputs(pipeline: Any, denoisers: Iterable[str], dtype: torch.dtype) 
 
 
 def _cast(dtype: torch.dtype, module: nn.Module, arguments: Any, keywords: Any) -> Any:
-    # Timesteps have fewer dimensions, and keep their precision.
-    return tree_map_only(
+    # Timesteps keep their precision. They have fewer dimensions, unless there is one for each token.
+    cast, cast_keywords = tree_map_only(
         torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() and t.ndim > 1 else t, (arguments, keywords)
     )
+    return cast, cast_keywords | {name: value for name, value in keywords.items() if name == "timestep"}
 
 
 def loading_code(

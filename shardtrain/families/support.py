@@ -38,6 +38,10 @@ class LoraSupport(Support):
     denoiser_layers: ClassVar[tuple[str, ...]]
     text_encoder_layers: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj", "out_proj")
 
+    def loader_arguments(self) -> dict[str, Any]:
+        """Return what `load_lora_weights` needs besides the file."""
+        return {}
+
     def kohya_prefixes(self) -> Mapping[str, str] | None:
         """Return kohya's prefix for each component, if a file with its key names is wanted."""
         return None

@@ -6,11 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from shardtrain.data.encodings import Encoding, stacked
-from shardtrain.data.fields import Fields, caption_field
+from shardtrain.data.fields import REFERENCE, Fields, asks_for_references, caption_field, reference_field
 from shardtrain.distributed.device import send
 from shardtrain.families.encoders import Encoder, Models
-from shardtrain.families.family import CAPTIONS, Family
+from shardtrain.families.family import CAPTIONS, IMAGES, Family, Inputs
 from shardtrain.families.latents import VAE, VaeCodec
+from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.torch_internals import tree_map_only
 
 # Most pipelines refuse a larger max_sequence_length.
@@ -21,6 +22,8 @@ TEXT_SETTINGS = (
     *("caption_column", "default_caption", "proportion_empty_prompts", "instance_prompt", "with_prior_preservation"),
     *("validation_prompt", "validation_guidance_scale", "validation_size"),
 )
+# Every family that takes reference images honours these.
+REFERENCE_SETTINGS = ("reference_image_column", "reference_data_dir")
 
 
 class TextLimit(NamedTuple):
@@ -39,6 +42,9 @@ class TextToImage(Family):
     collate_text = staticmethod(stacked)
     codec_class: ClassVar[type[VaeCodec]] = VaeCodec
     codec: VaeCodec
+    # How many reference images a sample may have, and whether a run may do without.
+    most_references: ClassVar[int] = 0
+    needs_references: ClassVar[bool] = False
 
     @classmethod
     def required_components(cls) -> list[str]:
@@ -54,7 +60,7 @@ class TextToImage(Family):
         return ()
 
     def make_codec(self) -> VaeCodec:
-        vae_config = self.base.components[VAE].config()
+        vae_config = self.base.config_of(VAE)
         overflows = self.dtype == torch.float16 and vae_config.get("force_upcast", True)
         return self.codec_class(vae_config, torch.float32 if overflows or self._config.upcast_vae else self.dtype)
 
@@ -66,7 +72,24 @@ class TextToImage(Family):
         return {**super().make_encoders(), CAPTIONS: text}
 
     def fields(self) -> Fields:
-        return (*super().fields(), caption_field(self._config, CAPTIONS))
+        config = self._config
+        if self._edits and config.with_prior_preservation:
+            raise ShardtrainError("--with_prior_preservation does not work with references: class images have none")
+        references = [reference_field(config, self.most_references, IMAGES)] if self._edits else []
+        return (*super().fields(), *references, caption_field(config, CAPTIONS))
+
+    @property
+    def _edits(self) -> bool:
+        return self.needs_references or bool(self.most_references and asks_for_references(self._config))
+
+    @property
+    def task(self) -> str:
+        return "image-to-image" if self._edits else "text-to-image"
+
+    def with_references(self, inputs: Inputs) -> list[torch.Tensor]:
+        """Return the noisy latents, and then those of each reference, of which the pipelines take the mode."""
+        means = inputs.encodings[REFERENCE]["mean"] if self._edits else []
+        return [inputs.noisy, *(self.codec.normalized(mean.float()).to(self.dtype) for mean in means)]
 
     def storage_dtype(self, name: str) -> torch.dtype:
         return self.codec.dtype if name == VAE else self.dtype

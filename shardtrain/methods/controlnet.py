@@ -48,7 +48,7 @@ class ControlNet(Method):
             folder=settings.conditioning_data_dir,
             folder_flag="conditioning_data_dir",
             pipeline_argument=support.pipeline_argument,
-            validation_paths=settings.validation_image,
+            validation_paths=config.validation_image,
             validation_flag="validation_image",
         )
         return (*fields, conditioning)

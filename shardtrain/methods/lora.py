@@ -83,7 +83,7 @@ class Lora(Method):
             if is_changed(self._config.of(LoraSettings), name):
                 raise ShardtrainError(f"--{name} cannot be set: the LoRA in --lora_model_name_or_path decides it")
         models = {name: blueprint.model for name, blueprint in blueprints.items()}
-        load_starting_lora(source, self._config.cache_dir, self.family, models, recorder)
+        load_starting_lora(source, self._config.cache_dir, self.support, models, recorder)
         if untrained := {name for name, model in models.items() if lora_layers(model)} - set(self.trained_components()):
             raise ShardtrainError(f"{source} also adapts {', '.join(sorted(untrained))}: pass --train_text_encoder")
 
@@ -94,13 +94,14 @@ class Lora(Method):
 
     def load_result(self, folder: Path, make_pipeline: PipelineMaker) -> Any:
         pipeline = make_pipeline({})
-        pipeline.load_lora_weights(str(folder), weight_name=LORA_FILENAME)
+        pipeline.load_lora_weights(str(folder), weight_name=LORA_FILENAME, **self.support.loader_arguments())
         return pipeline
 
     def usage(self, result: str) -> list[str]:
+        others = "".join(f", {name}={value!r}" for name, value in self.support.loader_arguments().items())
         return [
             *self.family.loading_code(),
-            f"pipeline.load_lora_weights({result!r}, weight_name={LORA_FILENAME!r})",
+            f"pipeline.load_lora_weights({result!r}, weight_name={LORA_FILENAME!r}{others})",
         ]
 
 
@@ -114,7 +115,7 @@ def _layers_named(endings: list[str], model: nn.Module) -> list[str]:
 def _in_blocks(layers: list[str], blocks: str) -> list[str]:
     """Keep the layers in the given blocks of a transformer's main stack."""
     numbers = {
-        name: match[1] for name in layers if (match := re.match(r"(?:transformer_blocks|layers)\.(\d+)\.", name))
+        name: match[1] for name in layers if (match := re.match(r"(?:transformer_blocks|blocks|layers)\.(\d+)\.", name))
     }
     wanted = {part.strip() for part in blocks.split(",")}
     if missing := sorted(wanted - set(numbers.values())):

@@ -83,7 +83,7 @@ class Method(Component, ABC):
     def make_blueprints(self) -> Blueprints:
         """Build every model of the run on the meta device. This checks the weight files, but reads no weights."""
         family, base = self.family, self.family.base
-        blueprints = {name: family.blueprint(name) for name in (family.denoiser, *family.encoder_models)}
+        blueprints = {name: family.blueprint(name) for name in family.model_names}
         if base.root and base.root.variant and base.with_weights and not base.components[family.denoiser].has_variant():
             raise ShardtrainError(
                 f'{base.root}: its {family.denoiser} has no weights of the variant "{base.root.variant}"'
@@ -103,7 +103,7 @@ class Method(Component, ABC):
                 f"{family.base.root}: its {family.denoiser} predicts a shape of {list(prediction.shape[1:])} for "
                 f"latents of {list(noised.target.shape[1:])}, so there is no loss to take"
             )
-        errors = (prediction - noised.target).square().flatten(1).mean(dim=1)
+        errors = family.squared_errors(prediction, noised.target).flatten(1).mean(dim=1)
         return Loss((errors * noised.loss_weights * send(batch.loss_weights, device)).sum())
 
     def predict(self, models: Models, inputs: Inputs, draws: Draws) -> torch.Tensor:

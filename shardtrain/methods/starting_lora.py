@@ -14,7 +14,7 @@ from torch import nn
 
 from shardtrain.checkpoint.manifest import checksum
 from shardtrain.export.adapters import LORA_FILENAME, lora_export, lora_layers
-from shardtrain.families.family import Family
+from shardtrain.families.support import LoraSupport
 from shardtrain.sharding.blueprint import InitRecorder
 from shardtrain.sharding.lazy_weights import file_weights
 from shardtrain.sharding.loading import assign
@@ -33,10 +33,10 @@ Tensors = dict[str, torch.Tensor]
 
 
 def load_starting_lora(
-    source: str, cache_dir: str | None, family: Family, models: dict[str, Any], recorder: InitRecorder
+    source: str, cache_dir: str | None, support: LoraSupport, models: dict[str, Any], recorder: InitRecorder
 ) -> None:
     """Add the adapters to `models`, and leave their values with `recorder`."""
-    path = _weights_file(source, cache_dir)
+    family, path = support.family, _weights_file(source, cache_dir)
     stored = {name: lazy.whole() for name, lazy in file_weights(path).items()}
     encoders = [models[name] for name in family.trainable_text_encoders]
     try:
@@ -45,7 +45,8 @@ def load_starting_lora(
             if path.name == _PEFT_WEIGHTS and path.with_name(_PEFT_CONFIG).is_file():
                 converted = _load_as_peft_saves(path, stored, models[family.denoiser])
             else:
-                converted = _load_with_stock_loader(path, family.make_pipeline(models, family.tokenizers))
+                pipeline = family.make_pipeline(models, family.tokenizers)
+                converted = _load_with_stock_loader(path, pipeline, support.loader_arguments())
     except (OSError, ValueError, RuntimeError, LookupError, TypeError) as error:
         raise ShardtrainError(f"{source} cannot be loaded as a LoRA for this model: {str(error)[:400]}") from error
     adapted = {name: model for name, model in models.items() if lora_layers(model)}
@@ -84,11 +85,11 @@ def _weights_file(source: str, cache_dir: str | None) -> Path:
     return path
 
 
-def _load_with_stock_loader(path: Path, pipeline: Any) -> Tensors:
+def _load_with_stock_loader(path: Path, pipeline: Any, arguments: dict[str, Any]) -> Tensors:
     """The stock loader knows every format in use. Return the file's tensors as it has converted them."""
     where = {"weight_name": path.name, "use_safetensors": True}
     converted = pipeline.lora_state_dict(str(path.parent), **where)
-    pipeline.load_lora_weights(str(path.parent), adapter_name=ADAPTER, low_cpu_mem_usage=False, **where)
+    pipeline.load_lora_weights(str(path.parent), adapter_name=ADAPTER, low_cpu_mem_usage=False, **where, **arguments)
     return converted[0] if isinstance(converted, tuple) else converted
 
 

@@ -26,7 +26,7 @@ def choose_layout(estimator: Estimator, config: TrainConfig, earlier: Layout | N
     if options == [with_validation_mode(first, "summon")]:
         return first, "as the flags say"
     is_negligible = held.resident + held.summoned < _NEGLIGIBLE_SHARE * cluster.device_bytes
-    if is_negligible and first.micro_batch * config.resolution**2 * _MOST_BYTES_A_PIXEL < cluster.budget:
+    if is_negligible and first.micro_batch * estimator.bucket.pixels * _MOST_BYTES_A_PIXEL < cluster.budget:
         return with_validation_mode(first, "summon"), "the models are small"
     for prediction in predictions(estimator, config):
         if fits := prediction.fits(cluster):

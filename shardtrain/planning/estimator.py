@@ -37,14 +37,14 @@ class Estimator:
     """This adds exact sums for weights and state to a traced pass, and replays a layout's collectives on it."""
 
     def __init__(self, job: Job, config: TrainConfig, cluster: Cluster) -> None:
-        self.splits, self.cluster = job.splits, cluster
+        self.splits, self.bucket, self.cluster = job.splits, job.bucket, cluster
         self._job, self._config, self._family = job, config, job.method.family
         self._units = Units(self._family, job.models, config)
         self._micro_batches = [split.micro_batch for split in job.splits]
         makes_samples = config.num_validation_images and (config.validation_prompt or not self._family.tokenizers)
         # Whether the run ever brings all of its models together outside an update.
         self._validates = bool(makes_samples or config.with_prior_preservation or config.validation_samples)
-        tracer = Tracer(job.method, job.blueprints, config)
+        tracer = Tracer(job.method, job.blueprints, config, job.bucket)
         # Tracing a large model takes seconds, so each is done at most once.
         self._trace = cache(partial(tracer.training_pass, self._units.names, job.precomputed_encoders))
         self._sampling_bytes = cache(tracer.sampling_bytes)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from shardtrain.config.batch_size import BatchSplit
+from shardtrain.data.buckets import Bucket
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.optim.optimizer import Optimizer
@@ -38,6 +39,8 @@ class Job:
     optimizer: type[Optimizer]
     # The ways in which an update may be divided, largest micro-batch first.
     splits: list[BatchSplit]
+    # The one that takes the most memory.
+    bucket: Bucket
     # The names of the encoders whose results are stored, and whose models therefore leave the device.
     precomputed_encoders: frozenset[str] = frozenset()
 
@@ -47,4 +50,8 @@ class Job:
 
     @cached_property
     def unloaded_models(self) -> set[str]:
-        return {name for key in self.precomputed_encoders for name in self.method.family.encoders[key].models}
+        """Return the models that are on the device only for validation."""
+        family = self.method.family
+        return {name for key in self.precomputed_encoders for name in family.encoders[key].models} | {
+            *family.sampling_models
+        }

@@ -39,6 +39,6 @@ def placement_of(name: str, model: nn.Module, family: Family, config: TrainConfi
         frozen_dtype=family.storage_dtype(name),
         # Gradients flow through the denoiser even when it is frozen.
         recompute=layout.recompute if is_trained or name == family.denoiser else "off",
-        compile=config.compile and name not in family.encoder_models,
+        compile=config.compile and name not in (*family.encoder_models, *family.sampling_models),
         shard_options=shard_options if is_wrapped and uses_fsdp(config, layout) else {},
     )

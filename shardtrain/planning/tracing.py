@@ -11,6 +11,7 @@ from torch import nn
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
+from shardtrain.data.buckets import Bucket
 from shardtrain.data.fields import IMAGE, Field
 from shardtrain.families.encoders import encode_batch
 from shardtrain.methods.method import Blueprints, Method
@@ -50,8 +51,9 @@ class Trace:
 class Tracer:
     """This traces copies of the blueprints, and leaves those as they are."""
 
-    def __init__(self, method: Method, blueprints: Blueprints, config: TrainConfig) -> None:
+    def __init__(self, method: Method, blueprints: Blueprints, config: TrainConfig, bucket: Bucket) -> None:
         self._method, self._family, self._blueprints, self._config = method, method.family, blueprints, config
+        self._example = partial(method.family.example_batch, method.fields, bucket=bucket)
 
     def training_pass(self, units: list[UnitName], precomputed: Collection[str], recompute: str, size: int) -> Trace:
         with self._faked(self._blueprints, recompute) as models:
@@ -61,9 +63,9 @@ class Tracer:
                 run_passes(self._method, models, [batch], recorder, _CPU)
         return Trace(recorder.stretches, meter.model_flops)
 
-    def forward_pass(self, size: tuple[int, int]) -> None:
-        """Compute the loss on one sample of this width and height, only to see whether it raises."""
-        batch = self._family.example_batch(self._method.fields, 1, size)
+    def forward_pass(self) -> None:
+        """Compute the loss on one sample, only to see whether it raises."""
+        batch = self._example(1)
         with self._faked(self._blueprints) as models, torch.no_grad():
             self._method.loss(models, batch, _CPU)
 
@@ -79,9 +81,9 @@ class Tracer:
 
     def encoding_bytes(self, field: Field) -> int:
         """Measure what the field's encoder makes of one sample."""
-        encoders, example = self._family.encoders, self._family.example_batch
+        encoders = self._family.encoders
         with self._faked(encoders[field.encoder or ""].models) as models, torch.no_grad():
-            encoding = encode_batch(encoders, (field,), models, example(self._method.fields, 1), _CPU)[field.name]
+            encoding = encode_batch(encoders, (field,), models, self._example(1), _CPU)[field.name]
         return sum(tensor.nbytes for tensor in tree_leaves(encoding))
 
     @contextmanager
@@ -100,8 +102,7 @@ class Tracer:
             yield models
 
     def _batch(self, models: dict[str, Any], size: int, precomputed: Collection[str]) -> Batch:
-        fields = self._method.fields
-        batch, stored = self._family.example_batch(fields, size), tuple(f for f in fields if f.encoder in precomputed)
+        batch, stored = self._example(size), tuple(f for f in self._method.fields if f.encoder in precomputed)
         with torch.no_grad():
             return batch._replace(encoded=encode_batch(self._family.encoders, stored, models, batch, _CPU))
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.tensorfile import read_header
 from shardtrain.utils.tensors import bytes_of
-from shardtrain.utils.torch_internals import current_names
+from shardtrain.utils.torch_internals import current_names, expected_surplus
 
 # The attention layers of early diffusers files, among them SD 1.x's VAE.
 _OLD_ATTENTION = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", ".to_out.0.": ".proj_attn."}
@@ -82,7 +83,8 @@ def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
             f"{location}: the weights do not fit the {type(model).__name__} of its config: {first_few(problems)}"
         )
     known = {spelling for name in state for spelling in _spellings(name)}
-    if unused := [key for key in stored if key not in known and not key.endswith(("position_ids", "lm_head.weight"))]:
+    harmless = re.compile("|".join([r"position_ids$", r"lm_head\.weight$", *expected_surplus(model)]))
+    if unused := [key for key in stored if key not in known and not harmless.search(key)]:
         log.warning(f"{location}: the {type(model).__name__} of its config has no use for {first_few(unused, 3)}")
     return {name: found[id(tensor)] for name, tensor in state.items() if id(tensor) in found}
 

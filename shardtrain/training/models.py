@@ -82,15 +82,14 @@ class ModelSet:
 
     @contextmanager
     def borrowing(self, names: Iterable[str]) -> Iterator[None]:
-        """Have these loaded for a block. Frozen encoders that were not there before leave afterwards."""
+        """Have these loaded for a block. Encoders and sampling models that were not there before leave again."""
         borrowed = [name for name in names if name not in self.loaded]
         self.load(borrowed)
         try:
             yield
         finally:
-            if leaving := [
-                name for name in borrowed if name in self._family.encoder_models and name not in self.trained
-            ]:
+            visitors = {*self._family.encoder_models, *self._family.sampling_models} - set(self.trained)
+            if leaving := [name for name in borrowed if name in visitors]:
                 self.unload(leaving)
 
     def data_parallel(self) -> DataParallel:

@@ -72,7 +72,7 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
     total_steps = data.duration.total_steps
     blueprints, exports = startup.make_skeletons(config, method, world)
     on_main(lambda: check_model(method, blueprints, config, [*data.dataset.buckets], cases))
-    job = Job(method, blueprints, OPTIMIZERS[config.optimizer], start.splits)
+    job = Job(method, blueprints, OPTIMIZERS[config.optimizer], start.splits, data.dataset.largest_bucket())
     fresh = Progress(start.global_batch, data.fingerprint, base_fingerprints(method.family, pool))
     with world.channel.together():
         stored, progress = continue_from(start.resumed, fresh, settings, total_steps, blueprints, exports)
@@ -127,4 +127,4 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
             last = checkpoints.finish()
             files = on_main(lambda: folder.write_result(config, method, last))
             sheet = validator.run_on_result(state)
-    on_main(lambda: publish(config, method, progress, start.seed, files, sheet, repository))
+    on_main(lambda: publish(config, method, progress, start.seed, files, cases, sheet, repository))

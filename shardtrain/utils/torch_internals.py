@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -100,6 +101,11 @@ def after_each_compilation(action: Callable[[], None]) -> None:
 def new_8bit_moment(optimizer: Any, parameter: torch.Tensor, *, signed: bool) -> torch.Tensor:
     with torch.no_grad():
         return optimizer._new_buffer(parameter, signed)
+
+
+def is_tracing() -> bool:
+    """Say whether tensors are fake, and so have no values to look at."""
+    return active_fake_mode() is not None
 
 
 def in_backward_pass() -> bool:
@@ -197,6 +203,11 @@ def fp32_patterns(model: nn.Module, *, strict: bool = False) -> list[str]:
     """Return the names of the layers that a stock model asks to have in fp32."""
     patterns = getattr(model, "_keep_in_fp32_modules_strict" if strict else "_keep_in_fp32_modules", None) or []
     return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def expected_surplus(model: nn.Module) -> list[str]:
+    """Return the patterns of the keys that a stock class knows published files to have, and has no use for."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or [])
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.pairs import PAIRS, WITH_LANGUAGE_MODELS, WORD, text_settings
+from tests.support.pairs import EDITING, PAIRS, VIDEO, WITH_LANGUAGE_MODELS, WORD, data_settings, text_settings
 from tests.support.runs import COMMON, column, train
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -28,11 +28,16 @@ def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_pa
         "bucket_step": 8 if own.get("aspect_ratio_buckets") else None,
         "max_sequence_length": 16 if "max_sequence_length" in own else None,
     }
-    if family in WITH_LANGUAGE_MODELS:
-        tiny |= text_settings(family) | {"max_sequence_length": 32}
+    if family.startswith(WITH_LANGUAGE_MODELS):
+        tiny |= text_settings(family) | {"max_sequence_length": 40}
+    if family in (*EDITING, *VIDEO):
+        tiny |= {"bucket_step": None, "bucket_list": "16,16"} | (
+            {"max_sequence_length": 512} if family in VIDEO else {}
+        )
+    tiny |= data_settings(family, data)
     words = {"placeholder_token": WORD, "initializer_token": "a"} if method == "textual_inversion" else {}
     unset = dict.fromkeys(COMMON)
-    output = train({**unset, "config": path, **tiny, **words, "train_data_dir": data, "output_dir": tmp_path}, ranks=1)
+    output = train({**unset, "config": path, **tiny, **words, "output_dir": tmp_path}, ranks=1)
     assert f"Training {family} {method}" in output
     assert "warning" not in output, output
     assert column(tmp_path, "loss")[0] > 0

@@ -8,8 +8,8 @@ import tarfile
 from PIL import Image
 
 from shardtrain.data.batches import load_value
+from shardtrain.data.crops import Crop
 from shardtrain.data.images import centred, decode
-from shardtrain.data.stream import Crop
 
 CAPTIONS = ["a red circle", "a café, at night", "NA", "007", 'the "big" one; null']
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 12345\n"
@@ -44,7 +44,7 @@ def trained_on(dataset):
     """For each sample the number of its image as a batch would load it, and its first caption."""
     return [
         (round(255 * load_value(Crop(item.image, centred(size, size)), "nearest")[0, 0, 0].item()), item["caption"][0])
-        for size, items in dataset.buckets.items()
+        for (size, *_), items in dataset.buckets.items()
         for item in items
     ]
 

@@ -68,7 +68,7 @@ def test_buckets_fit_the_step_and_the_area(size, resolution, step):
 
 
 def test_every_image_has_a_bucket(load, mixed):
-    counts = {size: len(items) for size, items in load(mixed, **BUCKETS).buckets.items()}
+    counts = {bucket.size: len(items) for bucket, items in load(mixed, **BUCKETS).buckets.items()}
     assert counts == {(8, 32): 2, (16, 16): 10, (32, 8): 2}
 
 

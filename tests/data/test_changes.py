@@ -3,6 +3,7 @@
 import pytest
 
 from shardtrain.data import samples, scan, stamps
+from shardtrain.data.buckets import Bucket
 from shardtrain.data.sources import tars
 from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import bmp, rewrite, tar, trained_on, write
@@ -38,7 +39,7 @@ def test_the_scan_hashes_the_bytes_that_it_decoded(load, tmp_path, monkeypatch):
     write(tmp_path, {"a.bmp": bmp(1), "a.txt": "a"})
     real = scan.decode_source
     monkeypatch.setattr(scan, "decode_source", lambda content: (real(content), write(tmp_path, {"a.bmp": bmp(2)}))[0])
-    (item,) = load(tmp_path, pairs=False).buckets[16, 16]
+    (item,) = load(tmp_path, pairs=False).buckets[Bucket((16, 16))]
     assert item.image.facts.content == scan.digest(bmp(1))
 
 

@@ -17,7 +17,7 @@ from shardtrain.families.encoders import encode_batch
 from shardtrain.families.family import Inputs
 from shardtrain.families.registry import FAMILIES
 from tests.support import models as tiny
-from tests.support.calls import assert_same_argument, record_calls, without_spread
+from tests.support.calls import assert_same_argument, record_calls, recording, without_spread
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.pairs import PAIRS, WITH_LANGUAGE_MODELS, pair_settings, text_settings
 
@@ -31,15 +31,6 @@ def as_image(family, latents):
     if family == "qwen_image":
         return diffusers.QwenImagePipeline._unpack_latents(latents, HEIGHT, WIDTH, 2)[:, :, 0]
     return latents if family == "z_image" else latents.transpose(1, 2).unflatten(2, (HEIGHT // 4, WIDTH // 4))
-
-
-def recording(owner, name, calls):
-    """Note the arguments of the first call of a method."""
-    method = getattr(owner, name)
-    # Pipelines inspect the scheduler's signatures.
-    wrapped = lambda *given, **options: (calls.setdefault(name, (given, options)), method(*given, **options))[1]  # noqa: E731
-    wrapped.__signature__ = inspect.signature(method)
-    setattr(owner, name, wrapped)
 
 
 @pytest.mark.parametrize("caption", ["a cat", "a caption that is long enough to be cut short"], ids=["whole", "cut"])

@@ -13,20 +13,42 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from shardtrain.cli import main
+from shardtrain.data.video import read_frames, write_mp4
 from shardtrain.utils.seeds import derive_seed
-from tests.support.pairs import WITH_LANGUAGE_MODELS, WORD, pair_settings, text_settings, validation_settings, with_slow
+from tests.support.pairs import (
+    EDITING,
+    VIDEO,
+    WORD,
+    from_first_frame,
+    model_of,
+    pair_settings,
+    side_of,
+    text_settings,
+    validation_settings,
+    with_quick,
+)
 from tests.support.runs import COMMON, assert_identical, assert_same_training, column, stored, stored_group, train
 
-STOCK_ARGUMENTS = {"flux": {"guidance_scale": 3.5}, "qwen_image": {"negative_prompt": " "}}
+STOCK_ARGUMENTS = {
+    "flux": {"guidance_scale": 3.5},
+    "flux_kontext": {"max_area": 16 * 16, "_auto_resize": False},
+    **{name: {"negative_prompt": " "} for name in ("qwen_image", "qwen_image_edit", "qwen_image_edit_plus")},
+    **{name: {"num_frames": 9} for name in VIDEO},
+}
+ON_TWO_RANKS = ("sd", "sdxl", "sd3", "flux", "unconditional")
+QUICK = ("sd-controlnet", "sd-full", "sd-textual_inversion", "sdxl-controlnet", "sdxl-lora", "sdxl-textual_inversion")
+QUICK += ("sd3-controlnet", "sd3-lora", "flux-controlnet", "flux_kontext-full", "qwen_image-controlnet")
+QUICK += ("z_image-controlnet", "flux2_edit-lora", "wan-full", "wan_i2v_low-lora")
+QUICK += ("unconditional-full",)
 
 
-@pytest.fixture(scope="module", params=with_slow("qwen_image-full", "z_image-lora", "flux2-full", "flux2_klein-lora"))
+@pytest.fixture(scope="module", params=with_quick(*QUICK))
 def pair(request, base, data, tmp_path_factory):
     """An unbroken run on two ranks, or three, with an EMA, checkpointed activations and validation."""
     family, method = request.param
     run = tmp_path_factory.mktemp("pair")
     settings = {**pair_settings(family, method, base, data), "use_ema": True, "checkpointing_steps": 1}
-    validation, ranks = validation_settings(family, method, data), 3 if family in WITH_LANGUAGE_MODELS else 2
+    validation, ranks = validation_settings(family, method, data), 2 if family in ON_TWO_RANKS else 3
     output = train({**settings, **validation, "output_dir": run, "gradient_checkpointing": True}, ranks)
     return SimpleNamespace(
         family=family, method=method, run=run, settings=settings, validation=validation, output=output, ranks=ranks
@@ -34,7 +56,15 @@ def pair(request, base, data, tmp_path_factory):
 
 
 def pixels(path):
-    return np.asarray(Image.open(path), dtype=int)
+    """Read a validation sample, given its path without the extension."""
+    if (video := path.with_suffix(".mp4")).exists():
+        return np.stack([np.asarray(frame, dtype=int) for frame in read_frames(video.read_bytes(), 0, 9, 16)])
+    return np.asarray(Image.open(path.with_suffix(".png")), dtype=int)
+
+
+def alike(first, second):
+    """Videos have been through H.264, which may spread a change of one level in one pixel over a block."""
+    return np.abs(first - second).max() <= 1 or (first.ndim == 4 and np.abs(first - second).mean() < 0.2)
 
 
 def test_one_rank_equals_several(pair, tmp_path):
@@ -70,8 +100,8 @@ def test_resuming_is_bit_identical_and_sharded_validation_makes_the_same_images(
     train({**pair.settings, **pair.validation, **resumed, "output_dir": tmp_path}, pair.ranks)
     assert_identical(stored(tmp_path / "checkpoint-3"), stored(pair.run / "checkpoint-3"))
     for step in (2, 3):
-        image = f"validation/step-{step}/prompt-0-image-0.png"
-        assert np.abs(pixels(tmp_path / image) - pixels(pair.run / image)).max() <= 1
+        image = f"validation/step-{step}/prompt-0-image-0"
+        assert alike(pixels(tmp_path / image), pixels(pair.run / image))
 
 
 def test_the_printed_snippet_loads_the_trained_model_in_stock_diffusers(pair, base, tmp_path):
@@ -79,18 +109,20 @@ def test_the_printed_snippet_loads_the_trained_model_in_stock_diffusers(pair, ba
     shutil.copytree(pair.run / "checkpoint-2", tmp_path / "checkpoint-2")
     longer = {"resume_from_checkpoint": "latest", "max_train_steps": 4, "validation_steps": 3}
     train({**pair.settings, **pair.validation, **longer, "output_dir": tmp_path}, ranks=1)
-    live = pixels(tmp_path / "validation/step-3/prompt-0-image-0.png")
+    live = pixels(tmp_path / "validation/step-3/prompt-0-image-0")
 
     namespace = {}
     exec(textwrap.dedent(re.search(r"loads with:\n\n((    .*\n)+)", pair.output)[1]), namespace)
-    assert namespace["image"].size == (16, 16)
-    assert np.abs(_generate(namespace["pipeline"], pair) - live).max() <= 1
+    assert np.shape(namespace["frames" if pair.family in VIDEO else "image"]) == live.shape
+    assert live.shape[-3:] == (side_of(pair.family), side_of(pair.family), 3)
+    assert alike(_generate(namespace["pipeline"], pair), live)
 
-    untrained = diffusers.DiffusionPipeline.from_pretrained(base(pair.family))
+    loader = type(namespace["pipeline"]) if pair.family in VIDEO else diffusers.DiffusionPipeline
+    untrained = loader.from_pretrained(base(model_of(pair.family)))
     if pair.method == "controlnet":
         assert np.abs(_generate(namespace["pipeline"], pair, controlnet_conditioning_scale=0.0) - live).max() > 1
     else:
-        assert np.abs(_generate(untrained, pair) - live).max() > 1
+        assert not alike(_generate(untrained, pair), live)
 
 
 def _generate(pipeline, pair, **arguments):
@@ -98,7 +130,12 @@ def _generate(pipeline, pair, **arguments):
         prompt = pair.validation["validation_prompt"]
         # The base model lacks the new word, so it gets what the word started as.
         known = pair.method != "textual_inversion" or WORD in pipeline.tokenizer.get_vocab()
-        arguments |= {"prompt": prompt if known else prompt.replace(WORD, "a a"), "width": 16, "height": 16}
+        side = side_of(pair.family)
+        arguments |= {"prompt": prompt if known else prompt.replace(WORD, "a a"), "width": side, "height": side}
+    if pair.family in EDITING or from_first_frame(pair.family):
+        arguments["image"] = Image.open(pair.validation["validation_image"]).resize(
+            (side, side), Image.Resampling.BILINEAR
+        )
     arguments = text_settings(pair.family) | STOCK_ARGUMENTS.get(pair.family, {}) | arguments
     if pair.method == "controlnet":
         name = "image" if pair.family in ("sd", "sdxl") else "control_image"
@@ -107,8 +144,12 @@ def _generate(pipeline, pair, **arguments):
     seed = derive_seed(COMMON["seed"], "validation", 0, 0)
     torch.manual_seed(seed)
     pipeline.set_progress_bar_config(disable=True)
-    image = pipeline(**arguments, num_inference_steps=2, generator=torch.Generator().manual_seed(seed)).images[0]
-    return np.asarray(image, dtype=int)
+    made = pipeline(**arguments, num_inference_steps=2, generator=torch.Generator().manual_seed(seed))
+    if pair.family not in VIDEO:
+        return np.asarray(made.images[0], dtype=int)
+    path = pair.run.with_name(f"{pair.run.name}-stock.mp4")
+    write_mp4((made.frames[0] * 255).round().astype(np.uint8), 16, path)
+    return pixels(path)
 
 
 def test_gather_writes_what_the_run_left(pair, tmp_path):
@@ -127,4 +168,4 @@ def test_gather_assembles_a_pipeline_that_loads(pair, base, tmp_path, capsys):
     assert ("ControlNet" in type(pipeline).__name__) == (pair.method == "controlnet")
     if pair.family != "unconditional":
         weights = "vae/diffusion_pytorch_model.safetensors"
-        assert (tmp_path / weights).read_bytes() == (base(pair.family) / weights).read_bytes()
+        assert (tmp_path / weights).read_bytes() == (base(model_of(pair.family)) / weights).read_bytes()

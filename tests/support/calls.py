@@ -35,3 +35,18 @@ def assert_same_argument(name, ours, stock):
 def without_spread(output):
     output.latent_dist.std = torch.zeros_like(output.latent_dist.std)
     return output
+
+
+def recording(owner, name, calls):
+    """Note the arguments of the first call of a method."""
+    method = getattr(owner, name)
+    # Pipelines inspect the scheduler's signatures.
+    wrapped = lambda *given, **options: (calls.setdefault(name, (given, options)), method(*given, **options))[1]  # noqa: E731
+    wrapped.__signature__ = inspect.signature(method)
+    setattr(owner, name, wrapped)
+
+
+def assert_same_call(ours, stock):
+    for argument, value in stock.items():
+        if argument != "return_dict" and not argument.endswith("attention_kwargs"):
+            assert_same_argument(argument, ours[argument], value)

@@ -9,6 +9,8 @@ from tests.support.vaes import shifted_vae, vae_options
 
 WIDTH = 16
 _TURNS = ["<|im_start|>", "<|im_end|>"]
+_VISION_MARKS = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+_VISION_MARKS |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _CHAT = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>{% if enable_thinking is false %}!{% endif %}{% endif %}"
@@ -43,22 +45,24 @@ def _scheduler(**options):
     return diffusers.FlowMatchEulerDiscreteScheduler(**options)
 
 
-def qwen_image():
+def _qwen_parts(stock, stages, **transformer_options):
     tokenizer = byte_tokenizer()
-    # With this as one token, the system's turn has the 34 tokens that the pipeline drops.
-    template = diffusers.QwenImagePipeline(None, None, None, None, None).prompt_template_encode
-    tokenizer.add_tokens([template.split("\n")[1].removesuffix(_TURNS[1])[:-17]])
+    # With this as one token, the system's turn has as many tokens as the pipeline drops.
+    system = stock.prompt_template_encode.split("\n")[1].removesuffix(_TURNS[1])
+    tokenizer.add_tokens([system[: 17 - stock.prompt_template_encode_start_idx]])
+    tokenizer.add_tokens(list(_VISION_MARKS.values()))
+    marks = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(mark) for name, mark in _VISION_MARKS.items()}
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [1, 1, 2]}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": WIDTH}
     config = transformers.Qwen2_5_VLConfig(
-        text_config=_text_config(tokenizer, rope_parameters=rope), vision_config={**vision, "patch_size": 2}
+        text_config=_text_config(tokenizer, rope_parameters=rope), vision_config={**vision, "patch_size": 2}, **marks
     )
     vae = diffusers.AutoencoderKLQwenImage(
         base_dim=4,
         z_dim=4,
-        dim_mult=[1, 2],
+        dim_mult=[1] * stages + [2],
         num_res_blocks=1,
-        temperal_downsample=[True],
+        temperal_downsample=[True] * stages,
         latents_mean=[0.1, -0.2, 0.3, 0.0],
         latents_std=[1.5, 0.5, 2.0, 1.0],
     )
@@ -70,10 +74,33 @@ def qwen_image():
         num_attention_heads=2,
         joint_attention_dim=WIDTH,
         axes_dims_rope=(2, 2, 4),
+        **transformer_options,
     )
     scheduler = _scheduler(use_dynamic_shifting=True, max_image_seq_len=8192, max_shift=0.9)
     encoder = transformers.Qwen2_5_VLForConditionalGeneration(config)
-    return diffusers.QwenImagePipeline(scheduler, vae, encoder, tokenizer, transformer)
+    return {
+        "scheduler": scheduler,
+        "vae": vae,
+        "text_encoder": encoder,
+        "tokenizer": tokenizer,
+        "transformer": transformer,
+    }
+
+
+def qwen_image():
+    return diffusers.QwenImagePipeline(**_qwen_parts(diffusers.QwenImagePipeline(*[None] * 5), 1))
+
+
+def qwen_image_edit(pipeline=diffusers.QwenImageEditPipeline, **transformer_options):
+    # The pipeline scales each reference to a megapixel, which a VAE of fewer stages would leave too many tokens.
+    parts = _qwen_parts(pipeline(*[None] * 6), 4, **transformer_options)
+    images = transformers.Qwen2VLImageProcessor(patch_size=2, size={"shortest_edge": 16, "longest_edge": 16 * 16})
+    processor = transformers.Qwen2VLProcessor(images, parts["tokenizer"], transformers.Qwen2VLVideoProcessor())
+    return pipeline(**parts, processor=processor)
+
+
+def qwen_image_edit_plus():
+    return qwen_image_edit(diffusers.QwenImageEditPlusPipeline, zero_cond_t=True)
 
 
 def z_image():

@@ -2,6 +2,7 @@
 
 import json
 import string
+from functools import cache
 
 import diffusers
 import numpy as np
@@ -12,6 +13,8 @@ from PIL import Image
 from shardtrain.demo.miniature import clip_config, letter_tokenizer
 from tests.support import language_models
 from tests.support.vaes import shifted_vae, vae
+from tests.support.video_models import wan
+from tests.support.videos import write_video
 
 WIDTH = 16
 
@@ -163,10 +166,18 @@ PIPELINES = {
     "sdxl": sdxl,
     "sd3": sd3,
     "flux": flux,
+    "flux_kontext": lambda: diffusers.FluxKontextPipeline(**flux().components),
     "flux2": language_models.flux2,
     "flux2_klein": language_models.flux2_klein,
     "qwen_image": language_models.qwen_image,
+    "qwen_image_edit": language_models.qwen_image_edit,
+    "qwen_image_edit_plus": language_models.qwen_image_edit_plus,
     "z_image": language_models.z_image,
+    "wan": wan,
+    "wan_i2v": lambda: wan(from_image=True),
+    "wan_experts": lambda: wan(experts=True),
+    "wan_i2v_experts": lambda: wan(from_image=True, experts=True),
+    "wan_ti2v": lambda: wan(timed_tokens=True),
     "unconditional": unconditional,
 }
 
@@ -188,3 +199,40 @@ def write_data(folder, count=7, sizes=((16, 16),)):
         rows.append({"file_name": f"images/{index}.png", "conditioning_image": f"edges/{index}.png", "text": text})
     (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
+
+
+def _beside(data, name, rows):
+    folder = data.with_name(f"{data.name}-{name}")
+    folder.mkdir()
+    (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(folder)))
+    return folder
+
+
+@cache
+def editing_data(data, most):
+    """Seven samples in two buckets: the first reference of some is wide, and those have up to `most` references."""
+
+    def rows(folder):
+        for index in range(7):
+            sizes = [(16, 16)] if index % 2 else [(32, 16), (24, 24)][:most]
+            for number, size in enumerate([(16, 16), *sizes]):
+                noise_image(10 * index + number, size).save(folder / f"{index}-{number}.png")
+            references = [f"{index}-{number + 1}.png" for number in range(len(sizes))]
+            yield {"image": f"{index}-0.png", "reference_image": references, "text": "make it " + "x" * index}
+
+    return _beside(data, f"edits-{most}", rows)
+
+
+@cache
+def video_data(data, images):
+    """Clips of five frames, of nine, and of nine with several windows. With `images`, there is one of those too."""
+
+    def rows(folder):
+        for index, count in enumerate([5, 6, 9, 20, 27, 9]):
+            write_video(folder / f"{index}.mkv", [np.asarray(noise_image(100 * index + n)) for n in range(count)])
+            yield {"video": f"{index}.mkv", "text": "a clip " + "x" * index}
+        if images:
+            noise_image(0).save(folder / "still.png")
+            yield {"video": "still.png", "text": "a still"}
+
+    return _beside(data, f"videos-{images}", rows)

@@ -2,6 +2,9 @@
 
 import pytest
 
+from tests.support.models import editing_data, video_data
+
+_TUNED = ("flux_kontext", "flux2", "flux2_klein", "qwen_image_edit", "qwen_image_edit_plus", "wan", "wan_i2v")
 PAIRS = [
     *((family, method) for family in ("sd", "sdxl") for method in ("controlnet", "full", "lora", "textual_inversion")),
     *(
@@ -9,27 +12,68 @@ PAIRS = [
         for family in ("sd3", "flux", "qwen_image", "z_image")
         for method in ("controlnet", "full", "lora")
     ),
-    *((family, method) for family in ("flux2", "flux2_klein") for method in ("full", "lora")),
+    *((family, method) for family in _TUNED for method in ("full", "lora")),
     ("unconditional", "full"),
 ]
+# Other ways to run a family, which the tests take as families of their own: the tiny model, and the settings.
+_REFERENCES = {"reference_image_column": "reference_image"}
+VARIANTS = {
+    "flux2_edit": ("flux2", _REFERENCES),
+    "flux2_klein_edit": ("flux2_klein", _REFERENCES),
+    "wan_high": ("wan_experts", {"expert": "high"}),
+    "wan_i2v_low": ("wan_i2v_experts", {"expert": "low"}),
+    "wan_ti2v": ("wan_ti2v", {"fps": 16}),
+    "wan_ti2v_i2v": ("wan_ti2v", {"fps": 16, "image_to_video": True}),
+}
+ALL_PAIRS = [*PAIRS, *((variant, method) for variant in VARIANTS for method in ("full", "lora"))]
 WORD = "<toy>"
 WITH_LANGUAGE_MODELS = ("qwen_image", "z_image", "flux2", "flux2_klein")
+# Each with the most references that its data has.
+EDITING = {"flux_kontext": 1, "qwen_image_edit": 1, "qwen_image_edit_plus": 2, "flux2_edit": 2, "flux2_klein_edit": 2}
+VIDEO = ("wan", "wan_i2v", "wan_high", "wan_i2v_low", "wan_ti2v", "wan_ti2v_i2v")
+
+
+def model_of(family):
+    return VARIANTS.get(family, (family,))[0]
+
+
+def from_first_frame(family):
+    return "i2v" in family.split("_")
+
+
+def side_of(family):
+    """Flux.2's pipelines refuse references under 64 pixels, and a token of a Qwen editor covers 32."""
+    return 64 if family in EDITING and family != "flux_kontext" else 16
 
 
 def text_settings(family):
     """What a tiny family's text encoders need. The stock pipelines take these under the same names."""
-    if family in WITH_LANGUAGE_MODELS:
-        return {"max_sequence_length": 24} | ({"text_encoder_out_layers": (1, 2)} if "flux2" in family else {})
-    return {"max_sequence_length": 8} if family in ("sd3", "flux") else {}
+    if family.startswith(WITH_LANGUAGE_MODELS):
+        length = 40 if family.startswith("qwen_image_edit") else 24
+        return {"max_sequence_length": length} | ({"text_encoder_out_layers": (1, 2)} if "flux2" in family else {})
+    if family in VIDEO:
+        return {"max_sequence_length": 512 if family == "wan_i2v" else 16}
+    return {"max_sequence_length": 8} if family in ("sd3", "flux", "flux_kontext") else {}
+
+
+def data_settings(family, data):
+    if family in VIDEO:
+        return {"train_data_dir": video_data(data, not from_first_frame(family)), "num_frames": (5, 9)}
+    if family not in EDITING:
+        return {"train_data_dir": data}
+    side = side_of(family)
+    buckets = {"bucket_list": f"{side},{side};{side},{2 * side}", "center_crop": True}
+    return {"train_data_dir": editing_data(data, EDITING[family]), "resolution": side, **buckets}
 
 
 def pair_settings(family, method, base, data):
-    settings = {"pretrained_model_name_or_path": base(family), "train_data_dir": data, "method": method}
-    settings |= text_settings(family)
-    if family in WITH_LANGUAGE_MODELS:
+    model, own = VARIANTS.get(family, (family, {}))
+    settings = {"pretrained_model_name_or_path": base(model), "method": method, **own}
+    settings |= text_settings(family) | data_settings(family, data)
+    if family.startswith(WITH_LANGUAGE_MODELS):
         # Captions then differ in length within a batch.
         settings |= {"proportion_empty_prompts": 0.4, "dynamic_shift": True}
-    elif method in ("full", "lora") and family != "unconditional":
+    elif method in ("full", "lora") and family not in ("unconditional", *VIDEO):
         settings |= {"train_text_encoder": True, "text_encoder_lr": 5e-3}
     if method == "lora":
         settings |= {"rank": 4, "lora_alpha": 16}
@@ -44,13 +88,13 @@ def validation_settings(family, method, data):
     settings = {"num_validation_images": 1, "validation_inference_steps": 2, "validation_steps": 2}
     if family != "unconditional":
         settings["validation_prompt"] = f"a {WORD}" if method == "textual_inversion" else "a cat"
-    if method == "controlnet":
+    if method == "controlnet" or family in EDITING or from_first_frame(family):
         settings["validation_image"] = data / "edges/0.png"
     return settings
 
 
-def with_slow(*slow):
-    """All pairs as parameters, of which those named like "sd-lora" are left to `make test-pairs`."""
-    names = {"-".join(pair): pair for pair in PAIRS}
-    assert set(slow) <= names.keys()
-    return [pytest.param(pair, id=name, marks=[pytest.mark.slow] * (name in slow)) for name, pair in names.items()]
+def with_quick(*quick):
+    """All pairs as parameters, of which all but those named like "sd-lora" are left to `make test-pairs`."""
+    names = {"-".join(pair): pair for pair in ALL_PAIRS}
+    assert set(quick) <= names.keys()
+    return [pytest.param(pair, id=name, marks=[pytest.mark.slow] * (name not in quick)) for name, pair in names.items()]

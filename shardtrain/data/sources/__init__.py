@@ -5,11 +5,10 @@ from pathlib import Path
 
 from shardtrain.config.schema import DataSource, TrainConfig
 from shardtrain.data.fields import Fields, extra_pictures
-from shardtrain.data.samples import Listing, PassedOver
+from shardtrain.data.samples import Listing, NameTest, PassedOver, name_test
 from shardtrain.data.sources.folders import (
     data_files,
     entries_of,
-    images_among,
     list_folder,
     note_neighbours,
     with_pictures_from,
@@ -44,7 +43,7 @@ def list_samples(config: TrainConfig, fields: Fields, pool: RankPool) -> Listing
             raise ShardtrainError(f"the training data {path} does not exist")
         folder = path / "train" if (path / "train").is_dir() else path
         metadata = _metadata_file(path)
-        tars = [] if metadata else _tars(folder, excluded, passed_over)
+        tars = [] if metadata else _tars(folder, excluded, passed_over, name_test(fields))
         is_folder = path.is_dir() and not (metadata or tars or is_table(path, config))
         if folder != path and (tars or is_folder or (metadata and metadata.parent == folder)):
             note_neighbours(path, folder, excluded, passed_over)
@@ -95,10 +94,11 @@ def _roots(metadata: Path, source: Path, config: TrainConfig) -> tuple[Path, ...
     return tuple(dict.fromkeys(Path(root) for root in roots if root))
 
 
-def _tars(source: Path, excluded: Iterable[str | None], passed_over: PassedOver) -> list[Path]:
+def _tars(source: Path, excluded: Iterable[str | None], passed_over: PassedOver, is_wanted: NameTest) -> list[Path]:
     entries = entries_of(source) if source.is_dir() else [source] if source.is_file() else []
     tars = [path for path in entries if path.name.lower().endswith(TAR_SUFFIXES) and path.name[0] != "."]
-    if tars and source.is_dir() and (images := images_among(data_files(source, (*excluded, *tars), passed_over))):
+    others = data_files(source, (*excluded, *tars), passed_over, is_wanted) if tars and source.is_dir() else []
+    if images := list(filter(is_wanted, others)):
         raise ShardtrainError(
             f"{source} has both archives ({tars[0].name}) and images ({images[0]}): "
             "move out what is not to be trained on"

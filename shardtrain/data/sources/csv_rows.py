@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from shardtrain.data.fields import Column
-from shardtrain.data.samples import is_image_name
+from shardtrain.data.fields import Column, Fields, image_column
+from shardtrain.data.samples import NameTest, name_test
 from shardtrain.data.sources.columns import matches, normalized
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.text import MAX_LINE_CHARACTERS
@@ -22,9 +22,10 @@ _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]")
 
 
-def csv_rows(origin: str, lines: list[str], image: Column, problems: list[str]) -> tuple[list[str], Rows]:
+def csv_rows(origin: str, lines: list[str], fields: Fields, problems: list[str]) -> tuple[list[str], Rows]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    delimiter, first = _find_header(origin, lines, image)
+    is_picture = name_test(fields)
+    delimiter, first = _find_header(origin, lines, image_column(fields), is_picture)
     reader = csv.reader(islice(lines, first, None), delimiter=delimiter, skipinitialspace=True)
     headers = [normalized(cell) for cell in next(reader)]
     while not headers[-1]:
@@ -37,7 +38,7 @@ def csv_rows(origin: str, lines: list[str], image: Column, problems: list[str]) 
             cells = [cell.strip() for cell in cells]
             if not any(cells) or _repeats(headers, cells):
                 continue
-            if any(_swallows_rows(cell, delimiter) for cell in cells if "\n" in cell):
+            if any(_swallows_rows(cell, delimiter, is_picture) for cell in cells if "\n" in cell):
                 problems.append(f"{origin}, row {number}: a double quote is opened and not closed")
             elif any(cells[len(headers) :]):
                 problems.append(
@@ -68,19 +69,19 @@ def _repeats(headers: list[str], cells: list[str]) -> bool:
     )
 
 
-def _swallows_rows(cell: str, delimiter: str) -> bool:
+def _swallows_rows(cell: str, delimiter: str, is_picture: NameTest) -> bool:
     """A caption may have several lines, but not ones that name image files."""
-    return any(is_image_name(field.strip(' "')) for line in cell.split("\n")[1:] for field in line.split(delimiter))
+    return any(is_picture(field.strip(' "')) for line in cell.split("\n")[1:] for field in line.split(delimiter))
 
 
-def _find_header(origin: str, lines: list[str], image: Column) -> tuple[str, int]:
+def _find_header(origin: str, lines: list[str], image: Column, is_picture: NameTest) -> tuple[str, int]:
     """Return the delimiter, and the index of the line that names the image column."""
 
     def candidates() -> Iterator[tuple[int, str, int]]:
         for index, line in islice(((i, line) for i, line in enumerate(lines) if line.strip()), _ROWS_ABOVE_HEADER):
             for delimiter in _DELIMITERS:
                 cells = [*filter(None, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))]
-                if any(is_image_name(cell.strip()) for cell in cells):
+                if any(is_picture(cell.strip()) for cell in cells):
                     return  # The data has begun, and a caption "image" is not a header.
                 if matches(cells, image):
                     yield len(cells), delimiter, index

@@ -2,25 +2,25 @@
 
 import os
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import (
     CAPTION,
     IMAGE,
+    REFERENCE,
     Fields,
     PictureField,
     extra_pictures,
     picture_fields,
     texts_to_read,
 )
-from shardtrain.data.samples import Listing, PassedOver, PictureFile, Sample, is_image_name
+from shardtrain.data.samples import Listing, NameTest, PassedOver, PictureFile, Sample, is_image_name, name_test
 from shardtrain.data.sources.captions import caption_of_lines, read_text
 from shardtrain.data.sources.leftovers import HIDDEN, warn_of_doubtful, without_leftovers
 from shardtrain.data.sources.metadata import METADATA_NAMES
+from shardtrain.data.sources.pairing import Names, paired, stem_of
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
@@ -40,9 +40,11 @@ _RUN_PICTURES = {"validation", "logs", "samples.png"}
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
 
 
-def data_files(root: Path, excluded: Iterable[str | Path | None], passed_over: PassedOver) -> list[str]:
+def data_files(
+    root: Path, excluded: Iterable[str | Path | None], passed_over: PassedOver, is_wanted: NameTest = is_image_name
+) -> list[str]:
     """List a folder's files, without what other tools have left among them."""
-    return without_leftovers(_files_in(root, excluded, passed_over), passed_over)
+    return without_leftovers(_files_in(root, excluded, passed_over), passed_over, is_wanted)
 
 
 def _files_in(root: Path, excluded: Iterable[str | Path | None], passed_over: PassedOver) -> list[str]:
@@ -101,18 +103,21 @@ def list_folder(source: Path, config: TrainConfig, fields: Fields, pool: RankPoo
         root, folders = _layout(source, fields)
         # The run's own pictures, and class images, may lie inside the data folder.
         excluded = (*folders.values(), config.output_dir, config.class_data_dir)
-        files = data_files(root, excluded, passed_over)
+        files = data_files(root, excluded, passed_over, name_test(fields))
         if root != source:
             note_neighbours(source, root, excluded, passed_over)
     for name in folders.keys() - {field.name for field in fields}:
-        passed_over.add("conditioning images, which this run does not use", folders[name].name)
-    images = images_among(files)
+        if list(folders.values()).count(folders[name]) == 1:
+            passed_over.add("conditioning images, which this run does not use", folders[name].name)
+    images = list(filter(name_test(fields), files))
+    if unpaired := next((name for name in images if name.lower().startswith(f"{REFERENCE}_images/")), None):
+        log.warning(f'{root}: "{unpaired}" is trained on as an image. For references, see --reference_data_dir.')
     warn_of_doubtful(images, str(root))
-    caption_files = _Names(name for name in files if name.lower().endswith(_CAPTION_SUFFIXES))
+    caption_files = Names(name for name in files if name.lower().endswith(_CAPTION_SUFFIXES))
 
     def captions_of(image: str) -> tuple[str, ...] | str:
         # Both a.png.txt and a.txt are in use.
-        found = caption_files.with_stem(image) or caption_files.with_stem(_stem(image))
+        found = caption_files.with_stem(image) or caption_files.with_stem(stem_of(image))
         try:
             texts = {caption_of_lines(read_text(root / name, config)) for name in found}
         except ShardtrainError as error:
@@ -158,7 +163,7 @@ def _layout(root: Path, fields: Fields) -> tuple[Path, dict[str, Path]]:
     }
     folders = {}
     for name in (_CONDITIONING, *(field.name for field in extra_pictures(fields))):
-        original = (_SOURCE,) if name == _CONDITIONING and _TARGET in subfolders else ()
+        original = (_SOURCE,) if name in (_CONDITIONING, REFERENCE) and _TARGET in subfolders else ()
         if found := next(filter(subfolders.__contains__, (f"{name}_images", f"{name}_image", name, *original)), None):
             folders[name] = subfolders[found]
     for field in extra_pictures(fields):
@@ -176,52 +181,10 @@ def _layout(root: Path, fields: Fields) -> tuple[Path, dict[str, Path]]:
 
 
 def with_pictures_from(folder: Path, field: PictureField, listing: Listing) -> Listing:
-    """Give each sample the picture in `folder` that has its image's name, whatever the extension."""
+    """Give each sample the pictures in `folder` that are named like its image."""
     if not folder.is_dir():
         raise ShardtrainError(f"--{field.folder_flag}: {folder} is not a folder")
-    candidates = _Names(images_among(_files_in(folder, (), PassedOver())))
-    names = [sample.image.name.replace("\\", "/") if sample.image else "" for sample in listing.samples]
-    partners = {name: _partners(name, candidates) for name in names}
-    claims = Counter(found[0] for found in partners.values() if len(found) == 1)
-    paired, roots = replace(listing, samples=[]), (folder,)
-    for sample, name in zip(listing.samples, names, strict=True):
-        found = partners[name]
-        if len(found) == 1 and claims[found[0]] == 1:
-            paired.samples.append(sample._replace(values={**sample.values, field.name: PictureFile(roots, found[0])}))
-            continue
-        if len(found) == 1:
-            fault = f'shares the {field.label} "{found[0]}" with another image of that name'
-        else:
-            fault = f"has several {field.label}s ({', '.join(found)})" if found else f"has no {field.label}"
-        paired.problems.append(f'{sample.place}: image "{name}" {fault}, in {folder}')
-    return paired
-
-
-def _partners(name: str, candidates: "_Names") -> list[str]:
-    """Return the candidates whose path is the longest ending of `name`, since metadata starts its paths higher up."""
-    stem = _stem(name)
-    while stem and not candidates.with_stem(stem):
-        stem = stem.partition("/")[2]
-    found = candidates.with_stem(stem)
-    return [other for other in found if other.rpartition(".")[2] == name.rpartition(".")[2]] or found
-
-
-class _Names:
-    """This finds files by their path without the extension. Case counts only where it tells two apart."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._by_folded: dict[str, list[str]] = {}
-        for name in names:
-            self._by_folded.setdefault(_stem(name).casefold(), []).append(name)
-
-    def with_stem(self, stem: str) -> list[str]:
-        stem = unicodedata.normalize("NFC", stem)
-        found = self._by_folded.get(stem.casefold(), [])
-        return [name for name in found if _stem(name) == stem] or found
-
-
-def _stem(name: str) -> str:
-    return unicodedata.normalize("NFC", name.rpartition(".")[0])
+    return paired(listing, field, folder, images_among(_files_in(folder, (), PassedOver())))
 
 
 def _is_data(name: str) -> bool:

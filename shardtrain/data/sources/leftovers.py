@@ -2,10 +2,11 @@
 
 import re
 
-from shardtrain.data.samples import PassedOver, is_image_name
+from shardtrain.data.samples import NameTest, PassedOver, is_image_name
 from shardtrain.utils.log import log
 
 HIDDEN = "hidden and system files"
+_UNREAD = "videos, and pictures in formats that are not read"
 
 # Nobody gives these names to pictures of their own. The first rule that fits a path gives the reason.
 _RULES = {
@@ -23,7 +24,7 @@ _RULES = {
         r"|/dataset_infos?\.json$|/cache-[^/]*\.arrow$"  # datasets
     ),
     "archives and shards that are not read from there": r"\.(tar|tgz|tar\.(gz|xz|bz2|zst)|zip|7z|rar|tfrecord)$",
-    "videos, and pictures in formats that are not read": (
+    _UNREAD: (
         r"\.(mp4|mov|mkv|webm|avi|psd|xcf|kra|svg|exr|hdr|tga|dds|jp2|jpe|p[bgnp]m|dng|cr[23]|nef|arw|raf|orf|rw2)$"
     ),
 }
@@ -35,19 +36,20 @@ _DERIVED_FILE = re.compile(rf"(.+)[._-]{_DERIVED}", re.IGNORECASE)
 _IMAGE_FOLDERS = ("", "images/", "image/", "img/")
 
 
-def leftover_kind(name: str) -> str | None:
+def leftover_kind(name: str, is_wanted: NameTest) -> str | None:
     """Return what a file is, if its relative path alone shows that it is no sample."""
     path = f"/{name.lower()}"
     if not _ANY_RULE.search(path):
         return None
-    return next(kind for kind, rule in _RULES.items() if re.search(rule, path))
+    kind = next(kind for kind, rule in _RULES.items() if re.search(rule, path))
+    return None if kind == _UNREAD and is_wanted(name) else kind
 
 
-def without_leftovers(names: list[str], passed_over: PassedOver) -> list[str]:
+def without_leftovers(names: list[str], passed_over: PassedOver, is_wanted: NameTest) -> list[str]:
     """Return those of a folder's files that may be data."""
     kept = []
     for name in names:
-        if kind := leftover_kind(name):
+        if kind := leftover_kind(name, is_wanted):
             passed_over.add(kind, name)
         else:
             kept.append(name)

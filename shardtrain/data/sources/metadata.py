@@ -1,16 +1,18 @@
 """This module reads metadata files, in JSON Lines and CSV."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import (
+    Field,
     Fields,
     PictureField,
-    image_column,
+    ReferenceField,
 )
-from shardtrain.data.samples import Listing, PictureFile, Sample, is_image_name
+from shardtrain.data.samples import Listing, NameTest, PictureFile, Sample, name_test
 from shardtrain.data.sources.captions import as_captions, read_text
 from shardtrain.data.sources.columns import find_columns, normalized
 from shardtrain.data.sources.csv_rows import Rows, csv_rows
@@ -26,9 +28,9 @@ _TWICE = object()
 def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fields: Fields) -> Listing:
     listing, origin = Listing(), str(path)
     if path.suffix.lower() in (".csv", ".tsv"):
-        headers, rows = csv_rows(origin, read_text(path, config), image_column(fields), listing.problems)
+        headers, rows = csv_rows(origin, read_text(path, config), fields, listing.problems)
     else:
-        rows = _json_rows(origin, read_text(path, config), listing.problems)
+        rows = _json_rows(origin, read_text(path, config), name_test(fields), listing.problems)
         headers = list(dict.fromkeys(key for _, row in rows for key in row))
     if not rows and not listing.problems:
         raise ShardtrainError(f"{origin}: the file has no rows of data")
@@ -46,9 +48,15 @@ def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fiel
             raise ValueError(f"expected the path of an image, not {str(value)[:60]}")
         return PictureFile(roots, value.strip()) if value and value.strip() else None
 
-    readers = [
-        (f.name, header, picture if isinstance(f, PictureField) else as_captions) for f, header in columns.items()
-    ]
+    def pictures(value: object) -> list[PictureFile]:
+        return list(filter(None, map(picture, value if isinstance(value, list) else [value])))
+
+    def reader_of(field: Field) -> Callable[[object], Any]:
+        if isinstance(field, PictureField):
+            return pictures if isinstance(field, ReferenceField) else picture
+        return as_captions
+
+    readers = [(field.name, header, reader_of(field)) for field, header in columns.items()]
     for number, row in rows:
         note_progress()
         try:
@@ -68,7 +76,7 @@ def _record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _json_rows(origin: str, lines: list[str], problems: list[str]) -> Rows:
+def _json_rows(origin: str, lines: list[str], is_picture: NameTest, problems: list[str]) -> Rows:
     # Numbers stay as they were written: they can only be captions or names.
     decoder = json.JSONDecoder(
         object_pairs_hook=_record, parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False
@@ -88,13 +96,13 @@ def _json_rows(origin: str, lines: list[str], problems: list[str]) -> Rows:
             continue
         if not isinstance(row, dict):
             problems.append(f"{origin}, row {number}: expected a JSON object")
-        elif any(_has_lost_backslash(value) for value in row.values()):
+        elif any(_has_lost_backslash(value, is_picture) for value in row.values()):
             problems.append(f"{origin}, row {number}: JSON needs the backslashes of a path doubled, or use /")
         else:
             rows.append((number, row))
     return rows
 
 
-def _has_lost_backslash(value: object) -> bool:
+def _has_lost_backslash(value: object, is_picture: NameTest) -> bool:
     r"""To JSON, "images\frog.png" has a form feed in it."""
-    return isinstance(value, str) and not value.isprintable() and " " not in value and is_image_name(value)
+    return isinstance(value, str) and not value.isprintable() and " " not in value and is_picture(value)

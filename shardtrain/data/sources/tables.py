@@ -2,8 +2,9 @@
 
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import (
     Fields,
     PictureField,
+    ReferenceField,
 )
 from shardtrain.data.samples import BadPicture, Listing, PassedOver, Picture, PictureFile, Sample
 from shardtrain.data.scan import digest
@@ -36,7 +38,7 @@ class _Column:
         self._files = [(Path(table.path), Path(table.path).stat()) for table in tables]
         self.stamp = digest("|".join(file_stamp(path) for path, _ in self._files))
 
-    def read(self, row: int) -> bytes:
+    def read(self, row: int, item: int) -> bytes:
         path, then = self._files[bisect_right(self._ends, row)]
         # Reading a mapped file that was cut short kills the process. One that was deleted or replaced stays readable.
         with suppress(OSError):
@@ -49,12 +51,15 @@ class _Column:
             cell = cells[0].as_py()
         except (ValueError, IndexError) as error:
             raise BadPicture(f"cannot be read ({path}: {error})") from error
+        cell = cell[item] if isinstance(cell, list) else cell
         return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
 class TableCell(NamedTuple):
     column: _Column
     row: int
+    # Its place in the cell, if that is a list.
+    item: int = 0
 
     @property
     def name(self) -> str:
@@ -65,10 +70,10 @@ class TableCell(NamedTuple):
         return f"{self.column.origin}, row {self.row + 1}"
 
     def stamp(self) -> str:
-        return f"{self.column.stamp}|{self.name}|{self.row}"
+        return f"{self.column.stamp}|{self.name}|{self.row}{f'|{self.item}' if self.item else ''}"
 
     def read(self) -> bytes:
-        return self.column.read(self.row)
+        return self.column.read(self.row, self.item)
 
 
 def is_table(folder: Path, config: TrainConfig) -> bool:
@@ -109,7 +114,9 @@ def list_table(name: str, config: TrainConfig, fields: Fields, passed_over: Pass
     roots = (path.parent if path.is_file() else path, Path())
     if config.train_data_dir and config.train_data_dir != name:
         roots = (Path(config.train_data_dir), Path())
-    pictures = {f.name: _pictures(dataset, c, roots, name) for f, c in columns.items() if isinstance(f, PictureField)}
+    pictures = {
+        f.name: _pictures(dataset, f, c, roots, name) for f, c in columns.items() if isinstance(f, PictureField)
+    }
     texts = {field.name: _captions(dataset, column) for field, column in columns.items() if field.name not in pictures}
     for row in range(1, len(dataset) + 1):
         note_progress()
@@ -122,23 +129,31 @@ def list_table(name: str, config: TrainConfig, fields: Fields, passed_over: Pass
     return listing
 
 
-def _pictures(dataset: Any, column: str, roots: tuple[Path, ...], origin: str) -> list[Picture | None]:
-    """A cell has the image's bytes, or its path, or both in a struct."""
-    values = dataset.with_format("arrow")[:][column]
+def _pictures(dataset: Any, field: PictureField, column: str, roots: tuple[Path, ...], origin: str) -> list[Any]:
+    """A cell has the image's bytes, or its path, or both in a struct. A cell of references may be a list of those."""
+    from pyarrow import compute
+
+    values, counts = dataset.with_format("arrow")[:][column], [1] * len(dataset)
+    if is_list := isinstance(field, ReferenceField) and hasattr(values.type, "value_field"):
+        values, counts = compute.list_flatten(values), compute.list_value_length(values).fill_null(0).to_pylist()
     parts = {"path" if "string" in str(values.type) else "bytes" if "binary" in str(values.type) else "": values}
     if str(values.type).startswith("struct"):
-        parts = {field.name: part for field, part in zip(values.type, values.flatten(), strict=True)}
+        parts = {each.name: part for each, part in zip(values.type, values.flatten(), strict=True)}
     elif values.type.num_fields:
         parts = {}
     if not parts.keys() & {"bytes", "path"}:
         raise ShardtrainError(f'{origin}: the column "{column}" holds {values.type}, not images or their paths')
-    embedded = parts["bytes"].is_valid().to_pylist() if "bytes" in parts else [False] * len(dataset)
-    paths = parts["path"].to_pylist() if "path" in parts else [None] * len(dataset)
-    cells = _Column(dataset, column, origin)
-    return [
-        TableCell(cells, row) if is_embedded else PictureFile(roots, path) if path else None
-        for row, (is_embedded, path) in enumerate(zip(embedded, paths, strict=True))
-    ]
+    embedded = parts["bytes"].is_valid().to_pylist() if "bytes" in parts else [False] * len(values)
+    paths = parts["path"].to_pylist() if "path" in parts else [None] * len(values)
+    cells, places = (
+        _Column(dataset, column, origin),
+        ((row, n) for row, count in enumerate(counts) for n in range(count)),
+    )
+    found: Iterator[Picture | None] = (
+        TableCell(cells, *place) if is_embedded else PictureFile(roots, path) if path else None
+        for place, is_embedded, path in zip(places, embedded, paths, strict=True)
+    )
+    return [list(filter(None, islice(found, count))) for count in counts] if is_list else list(found)
 
 
 def _captions(dataset: Any, column: str) -> list[Any]:

@@ -1,6 +1,7 @@
 """WebDataset tar shards are indexed and read in place, so their order and resuming are those of any source."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,15 @@ from shardtrain.data.fields import (
     CAPTION,
     IMAGE,
     Fields,
+    PictureField,
+    ReferenceField,
     TextField,
     image_column,
     picture_fields,
     texts_to_read,
 )
-from shardtrain.data.samples import BadPicture, Listing, PassedOver, Sample, is_image_name
+from shardtrain.data.items import each_of
+from shardtrain.data.samples import BadPicture, Listing, PassedOver, Sample, is_media_name, name_test
 from shardtrain.data.sources.captions import as_captions, caption_of_lines, read_text
 from shardtrain.data.sources.columns import matches, normalized
 from shardtrain.data.sources.leftovers import HIDDEN, leftover_kind
@@ -48,16 +52,16 @@ def list_tars(
 
 def _list_tar(path: Path, config: TrainConfig, fields: Fields) -> tuple[Listing, PassedOver]:
     listing, passed_over = Listing(), PassedOver()
-    members, links = members_and_links(path)
+    (members, links), is_picture = members_and_links(path), name_test(fields)
     for name in links:
         passed_over.add("links, which `tar --dereference --hard-dereference` would store as files", name)
     for key, entries in _by_key(members, fields, passed_over).items():
         files, place = dict(entries), f"{path}, sample {key}"
-        pictures = {_role(suffix): member for suffix, member in entries if is_image_name(member.name)}
+        pictures = {_role(suffix): member for suffix, member in entries if is_picture(member.name)}
         if not pictures and "txt" not in files:
             continue
         try:
-            if len(files) < len(entries) or len(pictures) < sum(is_image_name(member.name) for _, member in entries):
+            if len(files) < len(entries) or len(pictures) < sum(is_picture(member.name) for _, member in entries):
                 raise ValueError(f"several samples have this name ({', '.join(member.name for _, member in entries)})")
             values: dict[str, Any] = {field.name: _texts(files, field, config) for field in texts_to_read(fields)}
         except Rewritten:
@@ -65,9 +69,10 @@ def _list_tar(path: Path, config: TrainConfig, fields: Fields) -> tuple[Listing,
         except (ValueError, BadPicture, ShardtrainError) as error:
             listing.problems.append(f"{place}: {error}")
             continue
-        values |= {field.name: pictures.get(normalized(field.column.header)) for field in picture_fields(fields)}
+        values |= {field.name: _pictures(pictures, field) for field in picture_fields(fields)}
         values[IMAGE] = values[IMAGE] or pictures.get("")
-        unused = [member.name for member in pictures.values() if member not in values.values()]
+        used = [each for value in values.values() for each in each_of(value)]
+        unused = [member.name for member in pictures.values() if member not in used]
         if unused and not values[IMAGE]:
             listing.problems.append(
                 f'{place}: no image. A key ends at its first dot, so "{unused[0]}" is taken for another part of '
@@ -82,15 +87,16 @@ def _list_tar(path: Path, config: TrainConfig, fields: Fields) -> tuple[Listing,
 
 def _by_key(members: list[TarMember], fields: Fields, passed_over: PassedOver) -> dict[str, _Entries]:
     groups: dict[str, _Entries] = {}
+    is_picture = name_test(fields)
     for member in members:
         folder, slash, name = member.name.rpartition("/")
         # WebDataset's rule: a sample's files are alike up to the first dot of their names.
         stem, _, suffix = name.partition(".")
-        if kind := leftover_kind(member.name):
+        if kind := leftover_kind(member.name, is_picture):
             passed_over.add(kind, member.name)
         elif stem:
             groups.setdefault(folder + slash + stem, []).append((suffix.lower(), member))
-        elif is_image_name(name):
+        elif is_picture(name):
             passed_over.add(HIDDEN, member.name)
     by_key: dict[str, _Entries] = {}
     for key, entries in groups.items():
@@ -101,7 +107,7 @@ def _by_key(members: list[TarMember], fields: Fields, passed_over: PassedOver) -
 def _split_dotted(key: str, entries: _Entries, fields: Fields) -> dict[str, _Entries]:
     """Find samples like img.v2.001.jpg among files that have no image by WebDataset's rule."""
     names = {member.name for _, member in entries}
-    pictures = [(_role(suffix), member.name) for suffix, member in entries if is_image_name(member.name)]
+    pictures = [(_role(suffix), member.name) for suffix, member in entries if name_test(fields)(member.name)]
     if any(role in ("", normalized(image_column(fields).header)) for role, _ in pictures):
         return {key: entries}
     roles = {normalized(field.column.header) for field in picture_fields(fields)}
@@ -133,6 +139,15 @@ def _role(suffix: str) -> str:
     return normalized(suffix.rpartition(".")[0])
 
 
+def _pictures(by_role: dict[str, TarMember], field: PictureField) -> Any:
+    """Several references are numbered, as in key.reference_image_0.png."""
+    role = normalized(field.column.header)
+    if not isinstance(field, ReferenceField):
+        return by_role.get(role)
+    found = filter(None, (re.fullmatch(rf"{re.escape(role)}_?([0-9]{{0,9}})", name) for name in by_role))
+    return [by_role[match[0]] for match in sorted(found, key=lambda match: int(match[1] or -1))]
+
+
 def _texts(files: dict[str, TarMember], field: TextField, config: TrainConfig) -> tuple[str, ...]:
     def lines(member: TarMember) -> list[str]:
         if member.size > MAX_LINE_CHARACTERS:
@@ -147,7 +162,7 @@ def _texts(files: dict[str, TarMember], field: TextField, config: TrainConfig) -
     if "json" not in files:
         # These are the other names that a caption has in a folder, which may have been packed as it was.
         others = (
-            name for name in files if name == "caption" or (name.endswith(".txt") and is_image_name(f".{name[:-4]}"))
+            name for name in files if name == "caption" or (name.endswith(".txt") and is_media_name(f".{name[:-4]}"))
         )
         return caption_of_lines(lines(files[name])) if takes_plain_file and (name := next(others, "")) else ()
     try:

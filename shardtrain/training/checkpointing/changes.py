@@ -1,10 +1,11 @@
 """This module finds what a resume changes, so that a run's records describe only training that happened."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.options import OPTIONS
 from shardtrain.config.parsing import Settings
+from shardtrain.config.schema import DataSource
 from shardtrain.training.progress import Progress
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.log import log
@@ -13,10 +14,10 @@ from shardtrain.utils.log import log
 _NEUTRAL_SECTIONS = ("Sharding, memory and speed", "Checkpoints", "Validation", "Reporting")
 _NEUTRAL_SETTINGS = {
     *("cache_dir", "dataloader_num_workers", "precompute", "precompute_dir", "offload_ema", "output_kohya_format"),
-    *("global_batch_size", "train_batch_size", "gradient_accumulation_steps", "validation_image", "validation_samples"),
+    *("global_batch_size", "train_batch_size", "gradient_accumulation_steps", "validation_samples"),
 }
 # These say where something is. What counts is whether its content has changed.
-_DATA_PLACES = {"train_data_dir", "jsonl_for_train", "dataset_name", "instance_data_dir", "conditioning_data_dir"}
+_DATA_PLACES = {*(each.name for each in fields(DataSource)), "conditioning_data_dir", "reference_data_dir"}
 _MODEL_PLACES = {"pretrained_model_name_or_path", "pretrained_vae_model_name_or_path", "tokenizer_name", "revision"}
 # To lower these to a checkpoint's step is the way to end a run early.
 _LENGTH = {"max_train_steps", "num_train_epochs"}

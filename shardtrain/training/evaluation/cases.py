@@ -1,63 +1,93 @@
 """A validation case is a prompt, with any pictures that go with it."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.buckets import nearest_bucket
-from shardtrain.data.fields import Fields, picture_fields, text_fields
-from shardtrain.data.images import Size, centred, decode, framed, to_image
+from shardtrain.data.buckets import own_size, training_size
+from shardtrain.data.fields import Fields, PictureField, ReferenceField, picture_fields, text_fields
+from shardtrain.data.images import Size, centred, decode, framed, have_one_shape, to_image
 from shardtrain.data.samples import NOT_FOUND, BadPicture, PictureFile
 from shardtrain.utils.errors import ShardtrainError
 
 
 class Case(NamedTuple):
     prompt: str
-    # By the names of the pipeline's arguments.
-    pictures: dict[str, Image.Image]
+    # A picture, or a list of references, by the names of the pipeline's arguments.
+    pictures: dict[str, Any]
     size: Size
 
 
 def validation_cases(config: TrainConfig, fields: Fields) -> list[Case]:
-    """Pair the prompts with their pictures, which are cut as a training image would be."""
+    """Pair the prompts with their pictures, which are cut as those of training are."""
+    taken = {field.pipeline_argument: field for field in picture_fields(fields) if field.pipeline_argument}
+    if config.validation_image and not any(field.validation_flag == "validation_image" for field in taken.values()):
+        raise ShardtrainError("--validation_image is for --method controlnet, for references and for image-to-video")
     if not config.num_validation_images:
         return []
     prompts = config.validation_prompt if text_fields(fields) else ("",)
-    pictures, count = {}, len(prompts)
-    for field in picture_fields(fields):
-        paths = field.validation_paths
-        if field.pipeline_argument and (prompts or paths):
-            if not (prompts and paths) or (len(prompts) != len(paths) and 1 not in (len(prompts), len(paths))):
-                raise ShardtrainError(
-                    f"{len(prompts)} --validation_prompt and {len(paths)} --{field.validation_flag}: "
-                    "give as many of each, or one of either"
-                )
-            pictures[field.pipeline_argument] = [_load(path, f"--{field.validation_flag}", config) for path in paths]
-            count = max(count, len(paths))
-    cases = []
-    for index in range(count):
-        own = {name: images[index % len(images)] for name, images in pictures.items()}
-        size = next((picture.size for picture in own.values()), None) or _size(config, (1, 1))
-        cases.append(Case(prompts[index % len(prompts)], own, size))
-    return cases
+    for field in taken.values():
+        counts = (len(prompts), len(field.validation_paths))
+        if counts[0] != counts[1] and min(counts) != 1:
+            raise ShardtrainError(
+                f"{counts[0]} --validation_prompt and {counts[1]} --{field.validation_flag}: "
+                "give as many of each, or one of either"
+            )
+    count = max([len(prompts), *(len(field.validation_paths) for field in taken.values())])
+    return [_case(prompts[index % len(prompts)], index, taken, config) for index in range(count)]
 
 
-def _size(config: TrainConfig, shape: Size) -> Size:
-    """Return the size that the user has asked for, or that at which a picture of this shape would be trained."""
+def paths_in(entry: str, field: PictureField) -> list[str]:
+    """Commas join several references, unless a file has that very name."""
+    if not isinstance(field, ReferenceField) or Path(entry).exists():
+        return [entry]
+    paths = [str(Path(path.strip()).expanduser()) for path in entry.split(",")]
+    if len(paths) > field.most:
+        raise ShardtrainError(
+            f'--{field.validation_flag} "{entry}" has {len(paths)} images, and the model takes {field.most}'
+        )
+    return paths
+
+
+def sample_size(config: TrainConfig, picture: Size | None = None) -> Size:
+    """Return the size that the user has asked for, or else one that is trained, in the shape of any given picture."""
     if sides := config.validation_size:
         return sides[0], sides[-1]
-    if config.aspect_ratio_buckets and shape != (1, 1):
-        return nearest_bucket(shape, config.resolution, config.bucket_step, config.bucket_sizes)
-    return config.resolution, config.resolution
+    if picture:
+        return training_size(picture, config)
+    return next(iter(config.bucket_sizes), (config.resolution, config.resolution))
 
 
-def _load(path: str, flag: str, config: TrainConfig) -> Image.Image:
+def _case(prompt: str, index: int, fields: dict[str, PictureField], config: TrainConfig) -> Case:
+    originals = {
+        name: [
+            _open(path, field) for path in paths_in(field.validation_paths[index % len(field.validation_paths)], field)
+        ]
+        for name, field in fields.items()
+    }
+    first = next((images[0].size for images in originals.values()), None)
+    size, pictures = sample_size(config, first), dict[str, Any]()
+
+    def cut(image: Image.Image, size: Size) -> Image.Image:
+        return to_image(framed(image, centred(image.size, size), config.image_interpolation_mode))
+
+    for name, images in originals.items():
+        if isinstance(field := fields[name], ReferenceField):
+            # The sample is taken to be an edit of the first reference, unless it is given a size of its own.
+            shape = size if config.validation_size or not first else first
+            sizes = [size if have_one_shape(image.size, shape) else own_size(image.size, config) for image in images]
+            pictures[name] = list(map(cut, images, sizes)) if field.most > 1 else cut(images[0], sizes[0])
+        else:
+            pictures[name] = cut(images[0], size)
+    return Case(prompt, pictures, size)
+
+
+def _open(path: str, field: PictureField) -> Image.Image:
     picture = PictureFile((Path(),), path)
     try:
-        image = decode(picture)
+        return decode(picture)
     except BadPicture as error:
-        raise ShardtrainError(f'{flag} "{path}" {error}{picture.hint() if str(error) == NOT_FOUND else ""}') from error
-    size = _size(config, image.size)
-    return to_image(framed(image, centred(image.size, size), config.image_interpolation_mode))
+        hint = picture.hint() if str(error) == NOT_FOUND else ""
+        raise ShardtrainError(f'--{field.validation_flag} "{path}" {error}{hint}') from error

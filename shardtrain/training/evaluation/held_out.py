@@ -6,11 +6,12 @@ from itertools import groupby
 import torch
 
 from shardtrain.data.batches import Collator
+from shardtrain.data.crops import crops, windows
 from shardtrain.data.dataset import Dataset
 from shardtrain.data.fields import Fields, text_fields
 from shardtrain.data.images import centred
 from shardtrain.data.order import shuffled
-from shardtrain.data.stream import Visit, crops
+from shardtrain.data.stream import Visit
 from shardtrain.distributed.world import World
 from shardtrain.methods.method import Method
 from shardtrain.training.evaluation.sampling import evaluating
@@ -29,23 +30,26 @@ def hold_out(dataset: Dataset, fields: Fields, count: int, seed: int) -> tuple[D
     chosen = set(shuffled(total, derive_seed(seed, "held out"))[:count].tolist())
     kept, visits = Dataset({}, dataset.skipped), []
     # A sample that is held out takes with it the copies that --folder_repeats made.
-    samples = ((size, list(copies)) for size, items in dataset.buckets.items() for _, copies in groupby(items, id))
-    for index, (size, copies) in enumerate(samples):
+    samples = ((bucket, list(copies)) for bucket, items in dataset.buckets.items() for _, copies in groupby(items, id))
+    for index, (bucket, copies) in enumerate(samples):
         if index in chosen:
             item = copies[0]
-            values = crops(item, fields, centred(item.image.facts.size, size))
+            values = crops(
+                item, fields, bucket, centred(item.image.facts.size, bucket.size), windows(item, fields, bucket)[0]
+            )
             values |= {field.name: item[field.name][0] for field in text_fields(fields)}
             visits.append(Visit(values, derive_seed(seed, "held out", index), 1.0))
         else:
-            kept.buckets.setdefault(size, []).extend(copies)
+            kept.buckets.setdefault(bucket, []).extend(copies)
     return kept, visits
 
 
 def held_out_loss(state: TrainState, method: Method, visits: list[Visit], collate: Collator, world: World) -> float:
     """Return the mean loss of the weights that users would get. Every rank must call this."""
     models, dims, total = state.models, world.dims(), 0.0
-    with state.averaged(), models.borrowing(models.names), ExitStack() as stack, torch.no_grad():
-        for name in models.names:
+    names = [name for name in models.names if name not in method.family.sampling_models]
+    with state.averaged(), models.borrowing(names), ExitStack() as stack, torch.no_grad():
+        for name in names:
             stack.enter_context(evaluating(models.loaded[name]))
         # Sharded models need every rank in every pass, so one with no sample left repeats the last.
         rounds = range(dims.data_index(world.rank), len(visits) + -len(visits) % dims.data, dims.data)

@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import nn
 
 from shardtrain.distributed.device import release_cached_memory, seeded
@@ -26,7 +25,7 @@ from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
 class Request(NamedTuple):
     prompt: str
     # The other pictures that the pipeline takes, by the names of its arguments.
-    pictures: dict[str, Image.Image]
+    pictures: dict[str, Any]
     size: tuple[int, int]
     seed: int
     path: Path
@@ -82,8 +81,8 @@ class Sampler:
             # Compiling again, for other shapes and without gradients, would take longer than sampling.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self._family.sampling(pipeline, self._method.denoisers))
-            first = getattr(pipeline, self._method.denoisers[0])
-            stack.enter_context(first.register_forward_pre_hook(before_each_step, prepend=True))
+            for name in (self._method.denoisers[0], *self._family.sampling_models):
+                stack.enter_context(getattr(pipeline, name).register_forward_pre_hook(before_each_step, prepend=True))
             unused = Path(stack.enter_context(TemporaryDirectory()), "unused") if rounds > len(mine) else Path()
             with suppress(Stopped):  # It is raised again below, on all ranks.
                 for request in mine + [requests[0]._replace(path=unused)] * (rounds - len(mine)):

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Collator
+from shardtrain.data.items import each_of
 from shardtrain.data.sheet import contact_sheet
 from shardtrain.data.stream import Visit
 from shardtrain.distributed.stop import StopRequest
@@ -91,7 +92,7 @@ class Validator:
 
     def _base_pipeline(self, given: dict[str, Any]) -> Any:
         family, models = self._method.family, dict(given)
-        for name in (family.denoiser, *family.encoder_models):
+        for name in family.model_names:
             if name not in models:
                 blueprint = family.blueprint(name)
                 set_storage_dtypes(blueprint.model, frozen=family.storage_dtype(name))
@@ -132,12 +133,14 @@ class Validator:
 
     def _write_sheet(self, step: int) -> None:
         def write() -> None:
-            made = (self._method.family.preview(request.path) for request in self._requests(step))
-            count = self._config.num_validation_images
-            rows = [
-                (prompt or f"step {step}", [*pictures.values(), *islice(made, count)])
-                for prompt, pictures, _ in self._cases
-            ]
+            made = (self._method.family.previews(request.path) for request in self._requests(step))
+            rows = []
+            for prompt, pictures, _ in self._cases:
+                given = [each for picture in pictures.values() for each in each_of(picture)]
+                samples = list(islice(made, self._config.num_validation_images))
+                # Images share a row, and the frames of each video have their own.
+                for shown in samples if samples[0][1:] else [[sample[0] for sample in samples]]:
+                    rows.append((prompt or f"step {step}", given + shown))
             sheet, path = contact_sheet(rows), self._folder(step) / SHEET
             try:
                 with atomic_write(path) as scratch:

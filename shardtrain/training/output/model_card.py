@@ -8,8 +8,10 @@ import yaml
 
 from shardtrain import __version__
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.fields import picture_fields
+from shardtrain.data.fields import ReferenceField, picture_fields
+from shardtrain.data.items import each_of
 from shardtrain.methods.method import Method
+from shardtrain.training.evaluation.cases import Case, paths_in, sample_size
 from shardtrain.utils.files import atomic_write
 
 CARD, SAMPLES = "README.md", "samples.png"
@@ -17,26 +19,38 @@ _MARK = "<!-- Written by shardtrain, which replaces this file while this line is
 _SETTINGS_SHOWN = ("resolution", "learning_rate", "lr_scheduler", "mixed_precision", "use_ema")
 
 
-def usage(config: TrainConfig, method: Method, result: str) -> str:
-    """Return Python that loads the result and makes an image with it."""
-    lines = method.usage(result)
+def usage(config: TrainConfig, method: Method, cases: list[Case], result: str) -> str:
+    """Return Python that loads the result and makes a sample with it, as the first validation case does."""
     prompt = next(iter(config.validation_prompt), method.example_prompt() or "a photo")
-    sides = config.validation_size or (config.resolution,)
-    arguments = method.call_arguments(prompt, sides[0], sides[-1])
+    case = cases[0] if cases else Case(prompt, {}, sample_size(config))
+    arguments = method.call_arguments(prompt, *case.size)
     if config.validation_inference_steps:
         arguments["num_inference_steps"] = config.validation_inference_steps
-    written = [f"{name}={value!r}" for name, value in arguments.items()]
-    if pictures := [field for field in picture_fields(method.fields) if field.pipeline_argument]:
-        lines.insert(1, "from diffusers.utils import load_image")
-    for field in pictures:
-        written.append(
-            f"{field.pipeline_argument}=load_image({next(iter(field.validation_paths), f'{field.name}.png')!r})"
-        )
-    return "\n".join([*lines, f"image = pipeline({', '.join(written)}).images[0]"])
+    written, imports = [f"{name}={value!r}" for name, value in arguments.items()], {}
+    for field in picture_fields(method.fields):
+        if not (name := field.pipeline_argument):
+            continue
+        imports["from diffusers.utils import load_image"] = True
+        loads = [
+            f"load_image({path!r})" for path in paths_in(next(iter(field.validation_paths), f"{field.name}.png"), field)
+        ]
+        if isinstance(field, ReferenceField):
+            # Some pipelines take a reference at whatever size it has.
+            imports["from PIL.ImageOps import fit"] = True
+            sizes = [picture.size for picture in each_of(case.pictures[name])] if cases else [case.size] * len(loads)
+            loads = [f"fit({load}, {size})" for load, size in zip(loads, sizes, strict=True)]
+        written.append(f"{name}=[{', '.join(loads)}]" if loads[1:] else f"{name}={loads[0]}")
+    first, *loading = method.usage(result)
+    return "\n".join([first, *imports, *loading, method.family.sample_code.format(f"pipeline({', '.join(written)})")])
 
 
 def write_model_card(
-    config: TrainConfig, method: Method, facts: dict[str, object], sheet: Path | None, repository: str | None
+    config: TrainConfig,
+    method: Method,
+    facts: dict[str, object],
+    cases: list[Case],
+    sheet: Path | None,
+    repository: str | None,
 ) -> list[Path]:
     """Write the card, and return its files. A README that the user has made their own is left as it is."""
     run = Path(config.output_dir)
@@ -44,7 +58,7 @@ def write_model_card(
     if earlier is not None and _MARK not in earlier:
         return [run / CARD]
     base = config.pretrained_model_name_or_path
-    task = "text-to-image" if method.family.tokenizers else "unconditional-image-generation"
+    task = method.family.task
     front: dict[str, object] = {"library_name": "diffusers", "pipeline_tag": task, "tags": ["shardtrain", method.name]}
     if base and not Path(base).exists():
         front["base_model"] = base
@@ -54,7 +68,7 @@ def write_model_card(
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n{_MARK}",
         f"# {method.title} for {method.family.pipeline}",
         f"Trained with shardtrain {__version__}. It loads with diffusers alone. Check the base model's licence.",
-        f"## Usage\n\n{_fenced(usage(config, method, repository or str(run)), 'python')}",
+        f"## Usage\n\n{_fenced(usage(config, method, cases, repository or str(run)), 'python')}",
         f"## Training\n\n{_fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).strip(), 'yaml')}",
     ]
     if f"]({SAMPLES})" in (earlier or ""):

@@ -5,6 +5,7 @@ from textwrap import indent
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.methods.method import Method
+from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.output.hub_upload import upload
 from shardtrain.training.output.model_card import usage, write_model_card
 from shardtrain.training.progress import Progress
@@ -18,6 +19,7 @@ def publish(
     progress: Progress,
     seed: int,
     files: list[Path],
+    cases: list[Case],
     sheet: Path | None,
     repository: str | None,
 ) -> None:
@@ -29,7 +31,7 @@ def publish(
         # Only the names, since a card is published and the values may be local paths.
         facts["changed_after_update"] = {entry["step"]: list(entry["settings"]) for entry in progress.history}
     try:
-        described = write_model_card(config, method, facts, sheet, repository)
+        described = write_model_card(config, method, facts, cases, sheet, repository)
     except OSError as error:
         raise ShardtrainError(
             f"the result is in {config.output_dir}, but its model card could not be written: {error}. "
@@ -41,4 +43,6 @@ def publish(
     run = str(Path(config.output_dir))
     if progress.skipped_steps:
         log.warning(f"{progress.skipped_steps:,} of the {progress.step:,} updates were skipped, as not finite")
-    log.info(f"Finished. The result is in {run}, and loads with:\n\n{indent(usage(config, method, run), '    ')}\n")
+    log.info(
+        f"Finished. The result is in {run}, and loads with:\n\n{indent(usage(config, method, cases, run), '    ')}\n"
+    )

@@ -19,7 +19,16 @@ from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
 # While these are unchanged, a resume keeps the checkpoint's layout, and with it the very same bits.
-_DECIDES_MEMORY = ("ranks", "device", "device_gib", "resolution", "mixed_precision", "use_ema", "use_8bit_adam")
+_DECIDES_MEMORY = (
+    "ranks",
+    "device",
+    "device_gib",
+    "resolution",
+    "num_frames",
+    "mixed_precision",
+    "use_ema",
+    "use_8bit_adam",
+)
 
 
 class Decision(NamedTuple):

@@ -11,7 +11,7 @@ import transformers
 
 from shardtrain import __version__
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.images import Size
+from shardtrain.data.buckets import Bucket
 from shardtrain.data.scan import digest
 from shardtrain.families.family import CAPTIONS
 from shardtrain.families.text_to_image import TextToImage
@@ -24,7 +24,7 @@ from shardtrain.utils.torch_internals import UNTRACEABLE
 
 
 def check_model(
-    method: Method, blueprints: Blueprints, config: TrainConfig, buckets: list[Size], cases: list[Case]
+    method: Method, blueprints: Blueprints, config: TrainConfig, buckets: list[Bucket], cases: list[Case]
 ) -> None:
     family = method.family
     if isinstance(family, TextToImage):
@@ -32,10 +32,11 @@ def check_model(
             _check_tokenizer(name, blueprints[name].model.config.get_text_config(), family)
     if cases or config.with_prior_preservation:
         family.check_sampling(config.validation_inference_steps if cases else None)
-    # A limit on the size shows at the widest or at the tallest.
-    sizes = [*buckets, *(case.size for case in cases)]
-    for size in sorted({max(sizes), max(sizes, key=lambda size: size[::-1])}):
-        _check_pass(method, blueprints, config, size)
+    # A limit on the size shows at the widest, the tallest or the longest.
+    buckets = [*buckets, *(buckets[0]._replace(size=case.size) for case in cases)]
+    extremes = {max(buckets), max(buckets, key=lambda b: b.size[::-1]), max(buckets, key=lambda b: (b.frames, b))}
+    for bucket in sorted(extremes):
+        _check_pass(method, blueprints, config, bucket)
 
 
 def _check_tokenizer(name: str, encoder: Any, family: TextToImage) -> None:
@@ -51,11 +52,11 @@ def _check_tokenizer(name: str, encoder: Any, family: TextToImage) -> None:
         )
 
 
-def _check_pass(method: Method, blueprints: Blueprints, config: TrainConfig, size: Size) -> None:
+def _check_pass(method: Method, blueprints: Blueprints, config: TrainConfig, bucket: Bucket) -> None:
     """Trace one forward pass. That takes seconds, so the shapes that have passed are remembered."""
     models = {name: blueprint.model for name, blueprint in blueprints.items()}
     shapes = (
-        (__version__, diffusers.__version__, transformers.__version__, method.family.name, method.name, size),
+        (__version__, diffusers.__version__, transformers.__version__, method.family.name, method.name, bucket),
         [encoder.options for encoder in method.family.encoders.values()],
         [getattr(tokenizer, "model_max_length", None) for tokenizer in method.family.tokenizers.values()],
         [(_config_of(model), [tensor.shape for tensor in model.parameters()]) for model in models.values()],
@@ -64,12 +65,12 @@ def _check_pass(method: Method, blueprints: Blueprints, config: TrainConfig, siz
     if passed.exists():
         return
     try:
-        Tracer(method, blueprints, config).forward_pass(size)
+        Tracer(method, blueprints, config, bucket).forward_pass()
     except UNTRACEABLE:
         return  # The model needs real values, which is no fault of its own.
     except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
         raise ShardtrainError(
-            f"{method.family.base.root or config.model_config_name_or_path} cannot train at {size[0]}x{size[1]} with "
+            f"{method.family.base.root or config.model_config_name_or_path} cannot train at {bucket} with "
             f"these settings. {_place(error, models)}: {' '.join(str(error).split())[:400]}"
         ) from error
     with suppress(OSError):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardtrain.data.batches import batched, load_value
+from shardtrain.data.crops import crops_among
 from shardtrain.data.encodings import EncodingStore
 from shardtrain.data.stamps import require_unchanged
 from shardtrain.distributed.parallel_map import RankPool
@@ -22,6 +23,8 @@ from shardtrain.utils.torch_internals import tree_map_only
 _SAMPLES_AT_ONCE = 8
 # Large images go fewer at a time, so that the encoder's activations stay within a few GiB.
 _PIXELS_AT_ONCE = 2**21
+# Decoded pictures that wait for the encoder take 12 bytes a pixel, and a clip has tens of millions.
+_PIXELS_AHEAD = 2**27
 
 
 def fill_stores(
@@ -63,7 +66,9 @@ def _encode(
     # Each call of a sharded model is a collective. Otherwise the ranks may be hours apart at the end.
     lockstep = any(is_sharded(models[model]) for model in plan.encoder.models)
     rounds = max(world.channel.gather(len(mine))) if lockstep else len(mine)
-    loaded = pool.ahead(load, [key for keys, _ in mine for key in keys])
+    own = [key for keys, _ in mine for key in keys]
+    largest = max((crop.shape.pixels for key in own for crop in crops_among(plan.inputs[key])), default=1)
+    loaded = pool.ahead(load, own, most=_PIXELS_AHEAD // largest)
     with (
         nullcontext() if lockstep else pool.together(),
         progress_bar(f"encoding {name}", sum(len(keys) for keys, _ in mine), "sample", delay=2) as bar,
@@ -84,11 +89,11 @@ def _batches(plan: EncodingPlan, keys: list[str]) -> list[tuple[list[str], int]]
     """Group the keys by the sizes of their pictures. Return each batch with the size that it is filled up to."""
     by_sizes: dict[tuple[Any, ...], list[str]] = {}
     for key in keys:
-        sizes = tuple(value.frame.size for value in plan.inputs[key] if not isinstance(value, str))
+        sizes = tuple(crop.shape for crop in crops_among(plan.inputs[key]))
         by_sizes.setdefault(sizes, []).append(key)
     batches = []
     for sizes, alike in by_sizes.items():
-        pixels = sum(width * height for width, height in sizes)
+        pixels = sum(size.pixels for size in sizes)
         size = max(1, min(_SAMPLES_AT_ONCE, _PIXELS_AT_ONCE // max(1, pixels)))
         batches += [(alike[first : first + size], size) for first in range(0, len(alike), size)]
     return batches

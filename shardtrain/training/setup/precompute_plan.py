@@ -1,12 +1,15 @@
 """This stage decides which encoders run once for all of the data, without loading any."""
 
 import shutil
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.crops import crops_among
 from shardtrain.data.encodings import EncodingStore, encoding_key, verify, weights_digest
+from shardtrain.data.fields import Field
 from shardtrain.data.scan import digest, file_digest
 from shardtrain.data.stamps import stamps_of
 from shardtrain.data.stream import RandomCrops, SampleStream
@@ -78,7 +81,7 @@ def plan_encodings(
 class _Planner:
     def __init__(self, job: Job, config: TrainConfig, stream: SampleStream, samples: int, world: World) -> None:
         self._method, self._config, self._stream, self._world = job.method, config, stream, world
-        self._tracer = Tracer(job.method, job.blueprints, config)
+        self._job = job
         self._visits = samples * stream.visits_per_position
         self._promised_bytes = 0
         self.root = Path(config.precompute_dir or cache_folder("encodings"))
@@ -90,7 +93,7 @@ class _Planner:
             inputs = {encoding_key(each): each for field in fields for each in self._stream.possible_inputs(field)}
         except RandomCrops:
             raise _Declined("crops are random; --center_crop would fix them") from None
-        reads_pictures = any(not isinstance(value, str) for value in next(iter(inputs.values())))
+        reads_pictures = bool(crops_among(next(iter(inputs.values()))))
         with self._world.channel.together():
             locations = [self._method.family.base.components[model] for model in encoder.models]
             weights = stamps_of(path for location in locations for path in location.weight_files().parts)
@@ -101,9 +104,18 @@ class _Planner:
             return EncodingPlan(encoder, store, inputs, [], 0, weights)
         if is_auto and self._visits * len(fields) < _AUTO_LEAST_USES * len(missing):
             raise _Declined("this run is too short to use them again")
-        needed = len(missing) * on_main(lambda: self._tracer.encoding_bytes(fields[0]))
+        needed = on_main(lambda: self._bytes_for(fields[0], [inputs[key] for key in missing]))
         self._reserve(needed, _AUTO_DISK_SHARE if is_auto else 1)
         return EncodingPlan(encoder, store, inputs, missing, needed, weights)
+
+    def _bytes_for(self, field: Field, inputs: list[tuple[Any, ...]]) -> int:
+        """Take every entry to be as large as the largest, except that a short clip counts as short."""
+        job, total = self._job, 0
+        lengths = Counter(max((crop.shape.frames for crop in crops_among(each)), default=1) for each in inputs)
+        for frames, count in lengths.items():
+            tracer = Tracer(job.method, job.blueprints, self._config, job.bucket._replace(frames=frames))
+            total += count * tracer.encoding_bytes(field)
+        return total
 
     def _store(self, encoder: Encoder, interpolation: str | None) -> EncodingStore:
         channel = self._world.channel

@@ -118,6 +118,12 @@ def load_data(config: TrainConfig, method: Method, start: Start, pool: RankPool,
     log.info(f"Data: {dataset.summary()}" + (f", and {len(held_out):,} held out" if held_out else ""))
     if dataset.skipped:
         log.warning("skipping bad samples:\n  " + first_few(dataset.skipped, 5, "\n  "))
+    small = sum(len(items) for items in dataset.buckets.values() if len(items) < start.global_batch)
+    if len(dataset) > 2 * start.global_batch and small > len(dataset) / 2:
+        log.warning(
+            f"{small:,} samples are in buckets smaller than the batch of {start.global_batch}, so updates repeat "
+            "them. A short --bucket_list would make the buckets fewer."
+        )
     warn_of_long_captions(config, method, loaded, pool)
     fingerprint = dataset.fingerprint()
     if len(set(world.channel.gather(fingerprint))) > 1:

@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from shardtrain.data import encodings
 from shardtrain.data.batches import Collator
+from shardtrain.data.buckets import usual_bucket
 from shardtrain.data.dataset import load_class_images, load_dataset
 from shardtrain.data.stream import SampleStream
 from shardtrain.distributed.stop import StopRequest
@@ -58,7 +59,8 @@ def run(base, data, pool, tmp_path, caplog, monkeypatch):
         usual = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "precompute": "on"}
         config, method = config_and_method({**usual, "precompute_dir": store, **settings})
         world, fields, seed = join(), method.fields, config.seed or 0
-        job, stop = Job(method, method.make_blueprints(), AdamW, []), StopRequest(world.channel, tmp_path / "STOP")
+        job = Job(method, method.make_blueprints(), AdamW, [], usual_bucket(method.fields, config))
+        stop = StopRequest(world.channel, tmp_path / "STOP")
         class_items = load_class_images(config, fields, pool) if config.with_prior_preservation else []
         stream = SampleStream(
             load_dataset(config, fields, seed, pool, skip_bad=False), class_items, fields, config, seed, 2
