@@ -7,7 +7,6 @@ from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import ModelSource, TrainConfig, group_from
 from shardtrain.data.buckets import usual_bucket
 from shardtrain.data.fields import picture_fields
-from shardtrain.distributed.dims import ParallelDims
 from shardtrain.families.base_model import find_base_model
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.optim.registry import OPTIMIZERS
@@ -16,7 +15,7 @@ from shardtrain.planning.candidates import next_flag
 from shardtrain.planning.estimator import Estimator, Prediction
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.sharding.shards import trains
-from shardtrain.training.setup.settings import family_of, make_method, resolve_config
+from shardtrain.training.setup.settings import allowed_contexts, family_of, make_method, resolve_config
 from shardtrain.utils.errors import ShardtrainError
 
 _COLUMNS = ("weights", "grads", "optim", "ema", "activ", "peak", "valid", "host", "sent")
@@ -32,7 +31,10 @@ def planned_job(given: Settings, cluster: Cluster) -> tuple[Job, TrainConfig]:
     if cluster.ranks % (config.shard_group_size or cluster.ranks_on_node):
         raise ShardtrainError(f"{cluster.ranks} devices are not a whole number of nodes, or of shard groups")
     method = make_method(config, base, seed=0)
-    blueprints, splits = method.make_blueprints(), batch_splits(config, ParallelDims(cluster.ranks).data)
+    blueprints, splits = (
+        method.make_blueprints(),
+        batch_splits(config, cluster.ranks, allowed_contexts(config, base, cluster.ranks)),
+    )
     precomputed = _likely_precomputed(method, blueprints, config)
     bucket = usual_bucket(method.fields, config)
     return Job(method, blueprints, OPTIMIZERS[config.optimizer], splits, bucket, precomputed), config
@@ -56,10 +58,10 @@ def report(given: Settings, cluster: Cluster) -> Iterator[str]:
     estimator = Estimator(job, config, cluster)
     yield (
         f"{job.method.family.name} {config.method}, {job.bucket}, "
-        f"{job.splits[0].global_batch(ParallelDims(cluster.ranks).data)} samples an update, "
+        f"{job.splits[0].global_batch(cluster.ranks)} samples an update, "
         f"on {cluster.ranks} x {cluster.device_bytes / 2**30:.1f} GiB ({cluster.ranks_on_node} a node). Predicted:\n"
     )
-    yield f"{'layout':<32}{'recompute':<10}{'batch':>7}" + "".join(f"{name:>8}" for name in _COLUMNS)
+    yield f"{'layout':<44}{'recompute':<10}{'batch':>7}" + "".join(f"{name:>8}" for name in _COLUMNS)
     for prediction in predictions(estimator, config):
         yield _row(prediction, cluster)
     yield f"\n{_LEGEND}\n"
@@ -68,7 +70,7 @@ def report(given: Settings, cluster: Cluster) -> Iterator[str]:
         yield f"Recommended: {best.layout.flags()}"
     else:
         in_validation = best.sent_bytes is not None and best.peak <= cluster.budget
-        flag = next_flag(config, best.layout, cluster.ranks, in_validation=in_validation)
+        flag = next_flag(config, best.layout, cluster.ranks, job.splits, in_validation=in_validation)
         yield f"No layout fits with headroom. Plan again with {flag}."
 
 
@@ -76,6 +78,7 @@ def _row(prediction: Prediction, cluster: Cluster) -> str:
     layout, held, is_traced = prediction.layout, prediction.held, prediction.sent_bytes is not None
     name = f"{layout.strategy}{' deferred' if layout.defer_gradient_sync else ''}"
     name += f", frozen {'sharded' if layout.shard_frozen else 'whole'}"
+    name += f", context {layout.context}" if layout.context > 1 else ""
     sizes = [
         held.weights,
         held.gradients,
@@ -92,4 +95,4 @@ def _row(prediction: Prediction, cluster: Cluster) -> str:
         f"{layout.micro_batch} x {layout.accumulation}",
         "fits" if prediction.fits(cluster) else "too large",
     )
-    return f"{name:<32}{layout.recompute:<10}{batch:>7}{columns}  {verdict}"
+    return f"{name:<44}{layout.recompute:<10}{batch:>7}{columns}  {verdict}"

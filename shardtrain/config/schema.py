@@ -181,6 +181,20 @@ class TrainConfig(DataSource, ModelSource):
         None, "The ranks that share one copy under hybrid; by default a node's.", at_least=1
     )
     shard_frozen: Literal["auto", "on", "off"] = setting("auto", "Whether the frozen weights are sharded too.")
+    context_parallel_size: int | None = setting(
+        None,
+        "The ranks that share each sample's tokens. --train_batch_size is then for each such group. By default they "
+        "are divided only if nothing else fits, or if there are more ranks than samples.",
+        at_least=1,
+    )
+    quantize_frozen: Literal["no", "int8", "fp8", "nf4"] = setting(
+        "no", "Keep the large frozen weights in this format. It changes the result."
+    )
+    fp8_training: bool = setting(
+        False,
+        "Run the blocks' large matrix products in float8. It changes the result, and needs torchao.",
+        aliases=("do_fp8_training",),
+    )
     wrap_policy: Literal["blocks", "size", "classes"] = setting("blocks", "How models are cut into FSDP units.")
     wrap_min_params: int | None = setting(
         None, "The least parameters in a unit. For the size policy the default is 100 million.", at_least=1

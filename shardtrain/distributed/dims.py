@@ -21,18 +21,20 @@ class ParallelDims:
     context: int = 1
 
     @staticmethod
-    def of(strategy: str, shard_group_size: int | None, ranks: int, ranks_on_node: int) -> "ParallelDims":
+    def of(
+        strategy: str, shard_group_size: int | None, ranks: int, ranks_on_node: int, context: int = 1
+    ) -> "ParallelDims":
         """Arrange the ranks for a sharding strategy. A `hybrid` group is one node by default."""
         if strategy not in STRATEGIES:
             raise ShardtrainError(f'unknown sharding strategy "{strategy}": choose from {", ".join(STRATEGIES)}')
         if strategy != "hybrid":
             if shard_group_size is not None:
                 raise ShardtrainError(f'shard_group_size is for the "hybrid" strategy, not "{strategy}"')
-            return ParallelDims(ranks, 1 if strategy == "none" else ranks)
+            return ParallelDims(ranks, 1 if strategy == "none" else ranks, context)
         size = ranks_on_node if shard_group_size is None else shard_group_size
         if size < 1 or ranks % size:
             raise ShardtrainError(f"shard_group_size {size} does not divide the number of ranks, {ranks}")
-        return ParallelDims(ranks, size)
+        return ParallelDims(ranks, size, context)
 
     @property
     def data(self) -> int:

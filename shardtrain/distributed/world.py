@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardtrain.distributed import device as devices
 from shardtrain.distributed.channel import Channel
+from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.distributed.failure import end_failures_through
 from shardtrain.distributed.launchers import adopt_slurm_environment
@@ -38,7 +39,7 @@ class World:
     # Only in a process that shardtrain owns: it ends the process when the job fails.
     watchdog: Watchdog | None
     timeout: timedelta | None
-    _meshes: dict[int, DeviceMesh] = field(default_factory=dict)
+    _meshes: dict[object, DeviceMesh] = field(default_factory=dict)
 
     @property
     def is_main(self) -> bool:
@@ -65,23 +66,28 @@ class World:
                     result = action()
         return result
 
-    def dims(self, strategy: str = "none", shard_group_size: int | None = None) -> ParallelDims:
-        return ParallelDims.of(strategy, shard_group_size, self.size, self.ranks_on_node)
+    def dims(self, strategy: str = "none", shard_group_size: int | None = None, context: int = 1) -> ParallelDims:
+        return ParallelDims.of(strategy, shard_group_size, self.size, self.ranks_on_node, context)
 
     def mesh(self, shard_count: int) -> DeviceMesh:
         """Groups of `shard_count` neighbouring ranks, each group holding one copy of a model."""
-        if shard_count not in self._meshes:
-            shape = {"replicate": self.size // shard_count, "shard": shard_count}
-            if shard_count == self.size:
-                del shape["replicate"]
-            self._meshes[shard_count] = init_device_mesh(
-                self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
-            )
+        replicas = {"replicate": self.size // shard_count} if shard_count < self.size else {}
+        return self._mesh(**replicas, shard=shard_count)
+
+    def context_group(self, size: int) -> ContextGroup:
+        """Return this rank's group of `size` neighbours. It is not FSDP's, whose prefetching it would queue behind."""
+        return ContextGroup(
+            size, self.rank % size, self._mesh(data=self.size // size, context=size).get_group("context")
+        )
+
+    def _mesh(self, **shape: int) -> DeviceMesh:
+        if (key := tuple(shape.items())) not in self._meshes:
+            self._meshes[key] = init_device_mesh(self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
             if self.timeout:
                 # A mesh's groups would otherwise have the backend's default, which for NCCL is ten minutes.
-                for group in self._meshes[shard_count].get_all_groups():
+                for group in self._meshes[key].get_all_groups():
                     group.set_timeout(self.timeout)
-        return self._meshes[shard_count]
+        return self._meshes[key]
 
 
 _world: World | None = None

@@ -39,10 +39,12 @@ def choose_layout(estimator: Estimator, config: TrainConfig, earlier: Layout | N
 def predictions(estimator: Estimator, config: TrainConfig) -> Iterator[Prediction]:
     """Predict each way of sharding, fastest first, with the largest micro-batch that fits it.
 
-    More recomputation is tried only if none of them fits.
+    More recomputation, and then a larger context group, is tried only if none of them fits.
     """
     cluster = estimator.cluster
-    for _, layouts in groupby(candidates(config, estimator.splits, cluster), lambda layout: layout.recompute):
+    for _, layouts in groupby(
+        candidates(config, estimator.splits, cluster), lambda layout: (layout.context, layout.recompute)
+    ):
         any_fits = False
         for _, alike in groupby(layouts, lambda layout: (layout.strategy, layout.shard_frozen)):
             for layout in alike:

@@ -1,6 +1,7 @@
 """These are the layouts that the user's flags allow, fastest first."""
 
 from collections.abc import Iterator
+from itertools import groupby, product
 
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.checks import selective_obstacle
@@ -11,15 +12,19 @@ from shardtrain.sharding.recompute import RECOMPUTE_MODES
 
 
 def candidates(config: TrainConfig, splits: list[BatchSplit], cluster: Cluster) -> Iterator[Layout]:
-    """Yield the layouts, fastest first. Recomputation costs the most time, then traffic, then a smaller micro-batch."""
+    """Yield the layouts, fastest first.
+
+    Dividing samples is the last resort. Otherwise recomputation costs the most time, then traffic, then a smaller
+    micro-batch.
+    """
     modes = [mode for mode in RECOMPUTE_MODES if mode != "selective" or not selective_obstacle(config)]
-    for recompute in modes if config.recompute == "auto" else [config.recompute]:
-        for strategy, frozen, group in _shardings(config, cluster):
-            for micro_batch, accumulation in splits:
-                for deferred in _deferrals(config, strategy, accumulation):
-                    yield Layout(
-                        strategy, frozen, group, config.validation_mode, deferred, recompute, micro_batch, accumulation
-                    )
+    modes = modes if config.recompute == "auto" else [config.recompute]
+    for context, alike in groupby(splits, lambda split: split.context):
+        # If a smaller group was too small with everything recomputed, this one has no room to recompute less.
+        options = product(modes if context == splits[0].context else modes[-1:], _shardings(config, cluster), alike)
+        for recompute, (strategy, frozen, group), split in options:
+            for deferred in _deferrals(config, strategy, split.accumulation):
+                yield Layout(strategy, frozen, group, config.validation_mode, deferred, recompute, *split)
 
 
 def _deferrals(config: TrainConfig, strategy: str, accumulation: int) -> tuple[bool, ...]:
@@ -50,10 +55,17 @@ def _shardings(config: TrainConfig, cluster: Cluster) -> list[tuple[str, bool, i
     return [(strategy, frozen, group if strategy == "hybrid" else None) for strategy, frozen in order]
 
 
-def next_flag(config: TrainConfig, layout: Layout, ranks: int, *, in_validation: bool = False) -> str:
+def next_flag(
+    config: TrainConfig, layout: Layout, ranks: int, splits: list[BatchSplit], *, in_validation: bool = False
+) -> str:
     """Return what to try after running out of memory: the cheapest saving that is not yet made."""
     batch = layout.micro_batch
     smaller = max((size for size in range(1, batch) if batch % size == 0), default=0)
+    wider = [
+        f"--context_parallel_size {context} --train_batch_size {size} --gradient_accumulation_steps {passes}"
+        for size, passes, context in splits
+        if context > layout.context and size <= batch
+    ]
     savings = [
         (in_validation and layout.validation_mode == "summon", "--validation_mode sharded"),
         (layout.defer_gradient_sync, "--defer_gradient_sync off"),
@@ -67,6 +79,7 @@ def next_flag(config: TrainConfig, layout: Layout, ranks: int, *, in_validation:
             f"--train_batch_size {smaller} --gradient_accumulation_steps "
             f"{layout.accumulation * batch // (smaller or 1)}",
         ),
+        (wider and not in_validation, wider[0] if wider else ""),
         (not config.cpu_offload, "--cpu_offload"),
     ]
     return next((flag for applies, flag in savings if applies), "more devices, or a lower --resolution")

@@ -1,6 +1,6 @@
 """`auto` and `shardtrain plan` both get a layout's memory and traffic from here, so they cannot disagree."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -9,7 +9,7 @@ from shardtrain.planning.footprint import Footprint, footprint
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import uses_fsdp
-from shardtrain.planning.tracing import Stretch, Tracer
+from shardtrain.planning.tracing import Stretch, Trace, Tracer
 from shardtrain.planning.units import UnitName, Units, UnitSize
 from shardtrain.sharding.replicated import BUCKET_BYTES
 
@@ -40,7 +40,6 @@ class Estimator:
         self.splits, self.bucket, self.cluster = job.splits, job.bucket, cluster
         self._job, self._config, self._family = job, config, job.method.family
         self._units = Units(self._family, job.models, config)
-        self._micro_batches = [split.micro_batch for split in job.splits]
         makes_samples = config.num_validation_images and (config.validation_prompt or not self._family.tokenizers)
         # Whether the run ever brings all of its models together outside an update.
         self._validates = bool(makes_samples or config.with_prior_preservation or config.validation_samples)
@@ -54,8 +53,19 @@ class Estimator:
 
     def update_flops(self, layout: Layout) -> float:
         """Count one rank's arithmetic in an update, without what is recomputed."""
-        traced = self._micro_batches[-1]
-        return self._trace(layout.recompute, traced).model_flops / traced * layout.micro_batch * layout.accumulation
+        return self._in_update(layout, lambda trace: trace.model_flops)
+
+    def _in_update(self, layout: Layout, count: Callable[[Trace], int]) -> float:
+        traced = self._micro_batches(layout)[-1]
+        return (
+            count(self._trace(layout.recompute, traced, layout.context))
+            / traced
+            * layout.micro_batch
+            * layout.accumulation
+        )
+
+    def _micro_batches(self, layout: Layout) -> list[int]:
+        return [split.micro_batch for split in self.splits if split.context == layout.context]
 
     def predict(self, layout: Layout) -> Prediction:
         """Predict one layout. A validation mode of `auto` becomes `summon` if that fits."""
@@ -74,18 +84,19 @@ class Estimator:
         else:
             peak = max(self._replicated_bytes(layout, held, stretches))
             sent = 2 * held.gradients * _ring_share(cluster.ranks)
+        sent += self._in_update(layout, lambda trace: trace.context_bytes)
         return Prediction(layout, held, held.resident + peak, beside + gathered if self._validates else 0, sent)
 
     def _stretches(self, layout: Layout) -> list[Stretch]:
         """Activations grow linearly with the micro-batch, so only the smallest and the largest are traced."""
-        largest, smallest = self._micro_batches[0], self._micro_batches[-1]
-        low = self._trace(layout.recompute, smallest).stretches
+        largest, smallest = max(self._micro_batches(layout)), min(self._micro_batches(layout))
+        low = self._trace(layout.recompute, smallest, layout.context).stretches
         if layout.micro_batch == smallest:
             return low
         share = (layout.micro_batch - smallest) / (largest - smallest)
         return [
             a._replace(activation_bytes=round(a.activation_bytes + share * (b.activation_bytes - a.activation_bytes)))
-            for a, b in zip(low, self._trace(layout.recompute, largest).stretches, strict=True)
+            for a, b in zip(low, self._trace(layout.recompute, largest, layout.context).stretches, strict=True)
         ]
 
     def _replicated_bytes(self, layout: Layout, held: Footprint, stretches: list[Stretch]) -> Iterator[int]:

@@ -28,7 +28,7 @@ class Cluster:
         return USABLE_SHARE * self.device_bytes
 
     def dims(self, layout: Layout) -> ParallelDims:
-        return ParallelDims.of(layout.strategy, layout.shard_group_size, self.ranks, self.ranks_on_node)
+        return ParallelDims.of(layout.strategy, layout.shard_group_size, self.ranks, self.ranks_on_node, layout.context)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Job:
     # On the meta device, and not yet sharded.
     blueprints: Blueprints
     optimizer: type[Optimizer]
-    # The ways in which an update may be divided, largest micro-batch first.
+    # The ways in which an update may be divided: smallest context group first, then largest micro-batch.
     splits: list[BatchSplit]
     # The one that takes the most memory.
     bucket: Bucket

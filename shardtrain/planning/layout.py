@@ -16,13 +16,16 @@ class Layout:
     # Samples for each rank in one forward pass, and passes in one update.
     micro_batch: int = 1
     accumulation: int = 1
+    # The ranks that share each sample. The micro-batch is that of their group.
+    context: int = 1
 
     def flags(self) -> str:
         group = f" --shard_group_size {self.shard_group_size}" if self.shard_group_size else ""
         deferred = " --defer_gradient_sync on" if self.defer_gradient_sync else ""
+        context = f" --context_parallel_size {self.context}" if self.context > 1 else ""
         return (
             f"--sharding_strategy {self.strategy}{group} --shard_frozen {'on' if self.shard_frozen else 'off'} "
-            f"--validation_mode {self.validation_mode}{deferred} --recompute {self.recompute} "
+            f"--validation_mode {self.validation_mode}{deferred} --recompute {self.recompute}{context} "
             f"--train_batch_size {self.micro_batch} --gradient_accumulation_steps {self.accumulation}"
         )
 
@@ -37,11 +40,12 @@ class Layout:
             "recompute": self.recompute,
             "micro_batch": self.micro_batch,
             "accumulation": self.accumulation,
+            "context": self.context,
         }
 
     @staticmethod
     def from_manifest(stored: dict[str, Any], run_config: dict[str, Any]) -> "Layout":
-        """The first release kept the last three fields among the run's settings."""
+        """The first release kept three of these among the run's settings, and had no context parallelism."""
         return Layout(
             stored["strategy"],
             stored["shard_frozen"],
@@ -51,4 +55,5 @@ class Layout:
             stored.get("recompute", "full" if run_config.get("gradient_checkpointing") else "off"),
             stored.get("micro_batch", run_config["train_batch_size"]),
             stored.get("accumulation", run_config["gradient_accumulation_steps"]),
+            stored.get("context", 1),
         )

@@ -3,6 +3,7 @@
 from torch import nn
 
 from shardtrain.config.schema import TrainConfig
+from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.families.family import Family
 from shardtrain.planning.layout import Layout
 from shardtrain.sharding.policies import Policy, block_policy, size_policy
@@ -24,7 +25,15 @@ def wrap_policy(config: TrainConfig) -> Policy:
     return block_policy(config.wrap_min_params)
 
 
-def placement_of(name: str, model: nn.Module, family: Family, config: TrainConfig, layout: Layout) -> Placement:
+def placement_of(
+    name: str,
+    model: nn.Module,
+    family: Family,
+    config: TrainConfig,
+    layout: Layout,
+    context: ContextGroup | None = None,
+) -> Placement:
+    is_denoiser = name not in (*family.encoder_models, *family.sampling_models)
     is_trained = trains(model)
     is_wrapped = is_trained or (layout.shard_frozen and name not in family.unsharded_models)
     shard_options = {
@@ -39,6 +48,7 @@ def placement_of(name: str, model: nn.Module, family: Family, config: TrainConfi
         frozen_dtype=family.storage_dtype(name),
         # Gradients flow through the denoiser even when it is frozen.
         recompute=layout.recompute if is_trained or name == family.denoiser else "off",
-        compile=config.compile and name not in (*family.encoder_models, *family.sampling_models),
+        compile=config.compile and is_denoiser,
+        context=context if is_denoiser else None,
         shard_options=shard_options if is_wrapped and uses_fsdp(config, layout) else {},
     )

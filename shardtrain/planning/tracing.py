@@ -13,6 +13,7 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
 from shardtrain.data.buckets import Bucket
 from shardtrain.data.fields import IMAGE, Field
+from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.families.encoders import encode_batch
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.methods.update import run_passes
@@ -46,6 +47,8 @@ class Trace:
 
     stretches: list[Stretch]
     model_flops: int
+    # What the rank sends to the others of its context group.
+    context_bytes: int
 
 
 class Tracer:
@@ -55,13 +58,17 @@ class Tracer:
         self._method, self._family, self._blueprints, self._config = method, method.family, blueprints, config
         self._example = partial(method.family.example_batch, method.fields, bucket=bucket)
 
-    def training_pass(self, units: list[UnitName], precomputed: Collection[str], recompute: str, size: int) -> Trace:
-        with self._faked(self._blueprints, recompute) as models:
+    def training_pass(
+        self, units: list[UnitName], precomputed: Collection[str], recompute: str, size: int, context: int
+    ) -> Trace:
+        """Trace the first rank of a context group, which has the most tokens."""
+        group = ContextGroup(context)
+        with self._faked(self._blueprints, recompute, group if context > 1 else None) as models:
             batch = self._batch(models, size * (2 if self._config.with_prior_preservation else 1), precomputed)
             with _meter(models) as meter:
                 recorder = _Recorder(models, units, meter)
                 run_passes(self._method, models, [batch], recorder, _CPU)
-        return Trace(recorder.stretches, meter.model_flops)
+        return Trace(recorder.stretches, meter.model_flops, group.sent_bytes)
 
     def forward_pass(self) -> None:
         """Compute the loss on one sample, only to see whether it raises."""
@@ -87,11 +94,13 @@ class Tracer:
         return sum(tensor.nbytes for tensor in tree_leaves(encoding))
 
     @contextmanager
-    def _faked(self, names: Collection[str], recompute: str = "off") -> Iterator[dict[str, Any]]:
+    def _faked(
+        self, names: Collection[str], recompute: str = "off", context: ContextGroup | None = None
+    ) -> Iterator[dict[str, Any]]:
         models = {name: self._blueprints[name].copy().model for name in names}
         for name, model in models.items():
             placement = placement_of(
-                name, model, self._family, self._config, Layout("none", False, recompute=recompute)
+                name, model, self._family, self._config, Layout("none", False, recompute=recompute), context
             )
             apply_transforms(model, replace(placement, compile=False, shard_options={}))
             # In a run, the trained weights are cast for computing too.

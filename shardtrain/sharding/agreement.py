@@ -14,7 +14,9 @@ from shardtrain.sharding.shards import local
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.tensors import bytes_of
-from shardtrain.utils.torch_internals import plain_tensors
+from shardtrain.utils.torch_internals import plain_tensors, tree_leaves
+
+_RESIDUALS = ("block_samples", "block_controlnet_hidden_states")
 
 
 def require_same_model(model: nn.Module, options: Mapping[str, object], world: World) -> None:
@@ -31,6 +33,23 @@ def require_same_model(model: nn.Module, options: Mapping[str, object], world: W
                     f"{type(model).__name__}: rank {world.rank} has {own} where rank 0 has {first}: "
                     "build and shard the model in the same way on every rank"
                 )
+
+
+def require_same_inputs(model: nn.Module, group_size: int, world: World) -> None:
+    """Compare the first call's inputs within each context group. To do so at every call would stall the device."""
+
+    def compare(module: nn.Module, given: object, keywords: dict[str, object]) -> None:
+        handle.remove()
+        # A ControlNet's residuals are already divided.
+        whole = tree_leaves((given, [value for name, value in keywords.items() if not name.endswith(_RESIDUALS)]))
+        found = world.channel.gather(fingerprint(t.cpu().contiguous() for t in whole if isinstance(t, torch.Tensor)))
+        if differing := [rank for rank, own in enumerate(found) if own != found[rank - rank % group_size]]:
+            raise ShardtrainError(
+                f"rank {differing[0]} passed other inputs than the first rank of its context group: "
+                f"choose the samples, noise and timesteps by `rank // {group_size}`"
+            )
+
+    handle = model.register_forward_pre_hook(compare, with_kwargs=True)
 
 
 def adopt_rank0_values(tensors: Iterable[torch.Tensor], world: World) -> None:

@@ -14,8 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from shardtrain.distributed.device import avoid_cudnn_attention
 from shardtrain.distributed.world import join
 from shardtrain.sharding import wrap
-from shardtrain.sharding.agreement import adopt_rank0_values, require_same_model
+from shardtrain.sharding.agreement import adopt_rank0_values, require_same_inputs, require_same_model
 from shardtrain.sharding.blueprint import pretrained_blueprint
+from shardtrain.sharding.context_parallel import divide_tokens
+from shardtrain.sharding.context_plans import check_context_size
 from shardtrain.sharding.guards import guard
 from shardtrain.sharding.loading import materialize, set_storage_dtypes
 from shardtrain.sharding.new_adapters import add_lora
@@ -23,6 +25,7 @@ from shardtrain.sharding.policies import Policy
 from shardtrain.sharding.unwrapping import is_diffusers_model
 from shardtrain.utils.errors import ShardtrainError, did_you_mean, first_few
 from shardtrain.utils.model_location import ModelLocation
+from shardtrain.utils.torch_internals import unwrapped
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -39,6 +42,7 @@ def shard(
     compute_dtype: torch.dtype | None = None,
     shard_frozen: bool = True,
     cpu_offload: bool = False,
+    context_parallel_size: int = 1,
 ) -> Model:
     """Shard `model` in place, and return it. Every rank calls this, and gets rank 0's weights and buffers.
 
@@ -53,6 +57,8 @@ def shard(
             stored in the dtype that they have, and gradients are reduced in fp32.
         shard_frozen: whether to shard the parameters that do not require a gradient.
         cpu_offload: keep the shards and their gradients, and so the optimizer, in host memory.
+        context_parallel_size: the neighbouring ranks that divide each sample's tokens among them. They must pass
+            the same inputs, and take the same loss.
     """
     world = join()
     options: dict[str, Any] = {
@@ -64,13 +70,20 @@ def shard(
     }
     with world.channel.together():
         _require_shardable(model)
-    require_same_model(model, options, world)
+        if context_parallel_size != 1:
+            stock: Any = unwrapped(model)
+            config = stock.config if is_diffusers_model(model) else {}
+            check_context_size(context_parallel_size, type(stock).__name__, config, world.size, "context_parallel_size")
+    require_same_model(model, options | {"context_parallel_size": context_parallel_size}, world)
     originals = list(model.parameters())
     for parameter in originals:
         if not parameter.is_contiguous():
             parameter.data = parameter.data.contiguous()  # FSDP refuses other layouts, such as channels last.
     adopt_rank0_values([*originals, *model.buffers()], world)
     avoid_cudnn_attention()
+    if context_parallel_size != 1:
+        require_same_inputs(unwrapped(model), context_parallel_size, world)
+        divide_tokens(unwrapped(model), world.context_group(context_parallel_size))
     wrap.shard(model, policy=policy, **options)
     guard(model, originals)
     return model

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.sharding.compiling import compile_blocks
+from shardtrain.sharding.context_parallel import divide_tokens
 from shardtrain.sharding.loading import set_storage_dtypes
 from shardtrain.sharding.recompute import checkpoint_activations
 from shardtrain.sharding.shards import trains
@@ -21,6 +23,8 @@ class Placement:
     frozen_dtype: torch.dtype
     recompute: str = "off"
     compile: bool = False
+    # The ranks among which the model's tokens are divided, if they are.
+    context: ContextGroup | None = None
     # The arguments of `shard`. A model with none stays whole.
     shard_options: dict[str, Any] = field(default_factory=dict)
 
@@ -39,13 +43,18 @@ def _compile(model: nn.Module, placement: Placement) -> None:
         compile_blocks(model)
 
 
+def _divide(model: nn.Module, placement: Placement) -> None:
+    if placement.context:
+        divide_tokens(model, placement.context)
+
+
 def _shard(model: nn.Module, placement: Placement) -> None:
     if placement.shard_options:
         shard(model, **placement.shard_options)
 
 
 # Sharding comes last, since FSDP fixes the parameters and its hooks must stay outside what is compiled or recomputed.
-TRANSFORMS: list[Callable[[nn.Module, Placement], None]] = [_set_storage, _recompute, _compile, _shard]
+TRANSFORMS: list[Callable[[nn.Module, Placement], None]] = [_set_storage, _recompute, _compile, _divide, _shard]
 
 
 def apply_transforms(model: nn.Module, placement: Placement) -> None:

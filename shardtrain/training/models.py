@@ -47,6 +47,7 @@ class ModelSet:
         self._blueprints = blueprints
         self._world = world
         self._stop = stop
+        self._context = world.context_group(layout.context) if layout.context > 1 else None
         if is_host(world.device):
             tune_allocator(frugal=layout.strategy != "none")
 
@@ -60,7 +61,8 @@ class ModelSet:
             with self._world.channel.together():
                 blueprint = self._blueprints.pop(name) if first_time else self._family.blueprint(name)
             apply_transforms(
-                blueprint.model, placement_of(name, blueprint.model, self._family, self._config, self._layout)
+                blueprint.model,
+                placement_of(name, blueprint.model, self._family, self._config, self._layout, self._context),
             )
             with (
                 self._world.channel.together(),

@@ -89,11 +89,11 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
 
     # 5. The layout.
     layout, ideal_seconds = decide_layout(job, config, earlier_layout(start.resumed, settings, world), world)
-    dims = world.dims(layout.strategy, layout.shard_group_size)
+    dims = world.dims(layout.strategy, layout.shard_group_size, layout.context)
 
     # 6. The models and their state.
     models = ModelSet(method.family, blueprints, config, layout, world, stop)
-    with out_of_memory_advice(config, layout, lambda: models.is_sampling, world):
+    with out_of_memory_advice(config, layout, job.splits, lambda: models.is_sampling, world):
         stores = fill_stores(plans, models, config.image_interpolation_mode, pool, world, stop)
         state = build_state(job, config, models, exports, progress, total_steps, dims, world)
         with world.channel.together():

@@ -46,7 +46,13 @@ _HOOK_TABLES = (
     "_state_dict_pre_hooks",
 )
 # The modules whose hooks serve only a sharded model.
-_HOOK_SOURCES = ("torch.distributed.fsdp", "shardtrain.sharding.guards", "shardtrain.export.accelerate_checks")
+_HOOK_SOURCES = (
+    "torch.distributed.fsdp",
+    "shardtrain.sharding.agreement",
+    "shardtrain.sharding.context_parallel",
+    "shardtrain.sharding.guards",
+    "shardtrain.export.accelerate_checks",
+)
 
 
 def scale_all(tensors: list[torch.Tensor], factor: float) -> None:

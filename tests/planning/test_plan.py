@@ -12,6 +12,7 @@ from benchmarks.architectures import write_pipeline
 from shardtrain import ShardtrainError
 from shardtrain.cli import main
 from shardtrain.commands.plan import planned_job
+from shardtrain.config.batch_size import BatchSplit
 from shardtrain.distributed import device
 from shardtrain.planning.auto import choose_layout, predictions
 from shardtrain.planning.candidates import candidates
@@ -233,7 +234,7 @@ def test_plan_prints_each_layout_and_a_recommendation_that_trains(job, capsys):
 
 @pytest.mark.parametrize("obstacle", [{"compile": True}, {"wrap_policy": "size"}])
 def test_selective_recomputation_is_neither_chosen_nor_accepted_where_it_would_go_wrong(obstacle):
-    layouts = candidates(resolve_config(obstacle, None), [(1, 1)], Cluster(2, 2, GIB))
+    layouts = candidates(resolve_config(obstacle, None), [BatchSplit(1, 1)], Cluster(2, 2, GIB))
     assert {layout.recompute for layout in layouts} == {"off", "full"}
     with pytest.raises(ShardtrainError, match=f"selective does not work with --{next(iter(obstacle))}"):
         resolve_config({**obstacle, "recompute": "selective"}, None)

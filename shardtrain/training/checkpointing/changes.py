@@ -12,6 +12,8 @@ from shardtrain.utils.log import log
 
 # The trained weights do not depend on the settings under these headings, beyond rounding.
 _NEUTRAL_SECTIONS = ("Sharding, memory and speed", "Checkpoints", "Validation", "Reporting")
+# These stand under such a heading, but change the numbers.
+_ARITHMETIC = ("mixed_precision", "quantize_frozen", "fp8_training")
 _NEUTRAL_SETTINGS = {
     *("cache_dir", "dataloader_num_workers", "precompute", "precompute_dir", "offload_ema", "output_kohya_format"),
     *("global_batch_size", "train_batch_size", "gradient_accumulation_steps", "validation_samples"),
@@ -58,4 +60,4 @@ def continued_progress(checkpoint: Checkpoint, fresh: Progress, settings: Settin
 
 
 def _affects_training(name: str) -> bool:
-    return name == "mixed_precision" or not (name in _NEUTRAL_SETTINGS or OPTIONS[name].section in _NEUTRAL_SECTIONS)
+    return name in _ARITHMETIC or not (name in _NEUTRAL_SETTINGS or OPTIONS[name].section in _NEUTRAL_SECTIONS)

@@ -7,7 +7,7 @@ from shardtrain.checkpoint.folder import checkpoints_in, locate
 from shardtrain.checkpoint.manifest import MODEL, DamagedCheckpoint, Export
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.restore import CheckpointTensors, open_verified
-from shardtrain.config.batch_size import BatchSplit, batch_splits
+from shardtrain.config.batch_size import BatchSplit, batch_splits, splits_of
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.world import World
@@ -68,7 +68,7 @@ def _named(wanted: str, run: Path) -> Path:
     raise ShardtrainError(f"--resume_from_checkpoint: {wanted} does not exist. The checkpoints in {run}: {present}")
 
 
-def continued_splits(config: TrainConfig, checkpoint: Checkpoint, ranks: int) -> list[BatchSplit]:
+def continued_splits(config: TrainConfig, checkpoint: Checkpoint, ranks: int, contexts: list[int]) -> list[BatchSplit]:
     """Return the ways to keep the checkpoint's global batch, on which the order of samples rests."""
     wanted = checkpoint.manifest.progress["global_batch"]
     if config.global_batch_size not in (None, wanted):
@@ -76,20 +76,19 @@ def continued_splits(config: TrainConfig, checkpoint: Checkpoint, ranks: int) ->
             f"{checkpoint.path} has a global batch of {wanted}, which cannot change: pass --global_batch_size {wanted}"
         )
     if config.global_batch_size or config.train_batch_size is None:
-        return batch_splits(config, ranks)
-    per_pass = config.train_batch_size * ranks
-    if wanted % per_pass:
+        return batch_splits(config, ranks, contexts)
+    if not (splits := splits_of(wanted, ranks, contexts, config.train_batch_size)):
+        advice = _batch_advice(wanted, config.train_batch_size, ranks, contexts[0])
         raise ShardtrainError(
             f"{checkpoint.path} has a global batch of {wanted}, which {ranks} ranks with --train_batch_size "
-            f"{config.train_batch_size} cannot make. {_batch_advice(wanted, config.train_batch_size, ranks)}"
+            f"{config.train_batch_size} cannot make. {advice}"
         )
-    accumulation = wanted // per_pass
-    if accumulation != config.gradient_accumulation_steps:
+    if (accumulation := splits[0].accumulation) != config.gradient_accumulation_steps:
         log.info(
             f"Using --gradient_accumulation_steps {accumulation}, not {config.gradient_accumulation_steps}, "
             f"to keep the checkpoint's global batch of {wanted}."
         )
-    return [BatchSplit(config.train_batch_size, accumulation)]
+    return splits
 
 
 def check_can_continue(config: TrainConfig, checkpoint: Checkpoint, given: Settings) -> None:
@@ -112,11 +111,11 @@ def continued_base(base: BaseModel, config: TrainConfig, checkpoint: Checkpoint,
     return world.node_by_node(lambda: open_base_model(config, root.name_or_path, commit))
 
 
-def _batch_advice(global_batch: int, batch: int, ranks: int) -> str:
-    if global_batch % ranks:
-        counts = ", ".join(str(count) for count in range(1, global_batch + 1) if global_batch % count == 0)
+def _batch_advice(global_batch: int, batch: int, ranks: int, context: int) -> str:
+    if global_batch % (ranks // context):
+        counts = ", ".join(str(count * context) for count in range(1, global_batch + 1) if global_batch % count == 0)
         return f"Run on a number of ranks that divides it: {counts}."
-    per_rank = global_batch // ranks
+    per_rank = global_batch // (ranks // context)
     size = max(size for size in range(1, batch + 1) if per_rank % size == 0)
     return f"Pass --train_batch_size {size} --gradient_accumulation_steps {per_rank // size}."
 

@@ -46,13 +46,13 @@ def hold_out(dataset: Dataset, fields: Fields, count: int, seed: int) -> tuple[D
 
 def held_out_loss(state: TrainState, method: Method, visits: list[Visit], collate: Collator, world: World) -> float:
     """Return the mean loss of the weights that users would get. Every rank must call this."""
-    models, dims, total = state.models, world.dims(), 0.0
+    models, total = state.models, 0.0
     names = [name for name in models.names if name not in method.family.sampling_models]
     with state.averaged(), models.borrowing(names), ExitStack() as stack, torch.no_grad():
         for name in names:
             stack.enter_context(evaluating(models.loaded[name]))
         # Sharded models need every rank in every pass, so one with no sample left repeats the last.
-        rounds = range(dims.data_index(world.rank), len(visits) + -len(visits) % dims.data, dims.data)
+        rounds = range(world.rank, len(visits) + -len(visits) % world.size, world.size)
         bar = stack.enter_context(progress_bar("held-out loss", len(rounds), "sample", delay=PATIENCE_SECONDS))
         for index in rounds:
             with world.channel.together():
@@ -60,4 +60,4 @@ def held_out_loss(state: TrainState, method: Method, visits: list[Visit], collat
             loss = method.loss(models.loaded, batch, world.device).value.item()
             total += loss if index < len(visits) else 0.0
             bar.update()
-    return sum(world.channel.gather(total)) / dims.context / len(visits)
+    return sum(world.channel.gather(total)) / len(visits)

@@ -14,6 +14,7 @@ from shardtrain.distributed.device import release_cached_memory, seeded
 from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.methods.method import Method
+from shardtrain.sharding.context_parallel import undivided
 from shardtrain.sharding.summon import summon_full_params
 from shardtrain.sharding.wrap import is_sharded, reshard
 from shardtrain.training.models import ModelSet
@@ -111,7 +112,8 @@ def evaluating(model: nn.Module) -> Iterator[nn.Module]:
     # Module by module, since checkpointing leaves some layers of a frozen model in train mode.
     modes = {module: module.training for module in model.modules()}
     try:
-        yield model.eval()
+        with undivided(model):
+            yield model.eval()
     finally:
         for module, mode in modes.items():
             module.training = mode

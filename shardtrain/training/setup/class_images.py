@@ -49,7 +49,7 @@ def _sample(requests: list[Request], job: Job, config: TrainConfig, world: World
     layout, _ = world.channel.on_main(lambda: choose_layout(Estimator(job, config, cluster), config))
     copies = {name: blueprint.copy() for name, blueprint in job.blueprints.items()}
     models = ModelSet(job.method.family, copies, config, layout, world, stop)
-    with out_of_memory_advice(config, layout, lambda: True, world):
+    with out_of_memory_advice(config, layout, job.splits, lambda: True, world):
         models.load(models.names)
         with models.data_parallel().computing():
             Sampler(job.method, world, stop).from_models(models, requests)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed import device as devices
@@ -26,6 +27,7 @@ _DECIDES_MEMORY = (
     "resolution",
     "num_frames",
     "mixed_precision",
+    "quantize_frozen",
     "use_ema",
     "use_8bit_adam",
 )
@@ -53,7 +55,7 @@ def earlier_layout(resumed: ResumePoint | None, settings: Settings, world: World
     if resumed and resumed.checkpoint:
         manifest = resumed.checkpoint.manifest
         before, now = manifest.layout | manifest.run_config, devices_of(world) | settings
-        if all(before.get(name) == now.get(name) for name in _DECIDES_MEMORY):
+        if all(before.get(name, now.get(name)) == now.get(name) for name in _DECIDES_MEMORY):
             return Layout.from_manifest(manifest.layout, manifest.run_config)
     return None
 
@@ -73,14 +75,14 @@ def decide_layout(job: Job, config: TrainConfig, earlier: Layout | None, world: 
 
 @contextmanager
 def out_of_memory_advice(
-    config: TrainConfig, layout: Layout, is_sampling: Callable[[], bool], world: World
+    config: TrainConfig, layout: Layout, splits: list[BatchSplit], is_sampling: Callable[[], bool], world: World
 ) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if not devices.is_out_of_memory(error):
             raise
-        flag = next_flag(config, layout, world.size, in_validation=is_sampling())
+        flag = next_flag(config, layout, world.size, splits, in_validation=is_sampling())
         raise ShardtrainError(
             f"rank {world.rank} ran out of memory with {layout.flags()}. Try {flag}; `shardtrain plan` shows "
             f"what fits. ({str(error).partition('. If reserved')[0]})"

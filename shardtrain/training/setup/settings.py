@@ -14,6 +14,7 @@ from shardtrain.families.registry import FAMILIES
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.optim.registry import OPTIMIZERS
+from shardtrain.sharding.context_plans import check_context_size, context_sizes
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
@@ -96,6 +97,17 @@ def foreign_settings(family: type[Family] | None, method: str, optimizer: str) -
         for name in set().union(*taken_by.values()) - taken_by[own] if own else ():
             foreign[name] = f"{label} {' or '.join(other for other, names in taken_by.items() if name in names)}"
     return foreign
+
+
+def allowed_contexts(config: TrainConfig, base: BaseModel, ranks: int) -> list[int]:
+    """List the sizes that a context group may have, in the order that they are tried."""
+    name = family_of(base).denoiser
+    class_name = base.component_class(name).__name__
+    denoiser = base.config_of(name) if name in base.components else {}
+    if not (size := config.context_parallel_size):
+        return context_sizes(class_name, denoiser, ranks)
+    check_context_size(size, class_name, denoiser, ranks, "--context_parallel_size")
+    return [size]
 
 
 def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:

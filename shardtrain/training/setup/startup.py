@@ -27,7 +27,7 @@ from shardtrain.training.output.folder import check_nothing_is_lost, check_paths
 from shardtrain.training.progress import Duration
 from shardtrain.training.reporting import trackers
 from shardtrain.training.setup.long_captions import warn_of_long_captions
-from shardtrain.training.setup.settings import family_of, foreign_settings, resolve_config
+from shardtrain.training.setup.settings import allowed_contexts, family_of, foreign_settings, resolve_config
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
@@ -87,15 +87,16 @@ def configure_device(config: TrainConfig, world: World) -> None:
 
 
 def find_start(config: TrainConfig, given: Settings, base: BaseModel, world: World) -> Start:
-    resumed, ranks, seed = resume.find_resume_point(config, world), world.dims().data, config.seed
+    ranks, seed, contexts = world.size, config.seed, allowed_contexts(config, base, world.size)
+    resumed = resume.find_resume_point(config, world)
     world.channel.on_main(lambda: check_nothing_is_lost(config, base, resumed))
     if resumed and (checkpoint := resumed.checkpoint):
         resume.check_can_continue(config, checkpoint, given)
-        splits = resume.continued_splits(config, checkpoint, ranks)
+        splits = resume.continued_splits(config, checkpoint, ranks, contexts)
         base = resume.continued_base(base, config, checkpoint, world)
         seed = checkpoint.manifest.run_config["seed"] if seed is None else seed
     else:
-        splits = batch_splits(config, ranks)
+        splits = batch_splits(config, ranks, contexts)
     if seed is None:
         seed = world.channel.on_main(lambda: secrets.randbelow(2**31))
     return Start(resumed, seed, splits[0].global_batch(ranks), splits, base)
@@ -107,6 +108,8 @@ def settings_to_record(config: TrainConfig, start: Start) -> Settings:
     settings["seed"] = start.seed
     if not config.global_batch_size:
         settings["gradient_accumulation_steps"] = start.splits[0].accumulation
+        if start.splits[0].context > 1:
+            settings["context_parallel_size"] = start.splits[0].context
     if start.base.root and not start.base.root.is_local:
         settings["revision"] = start.base.root.revision  # The commit, for a resume after the branch has moved.
     return settings
