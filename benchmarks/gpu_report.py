@@ -1,4 +1,4 @@
-"""All that needs a GPU, in one command and under eight minutes: `make gpu-report`. It downloads nothing.
+"""All that needs a GPU, in one command and under ten minutes: `make gpu-report`. It downloads nothing.
 
 Each result is added to the report as soon as it is known, and a step that fails or overruns does not stop the next.
 """
@@ -16,8 +16,9 @@ import torch
 
 from benchmarks.processes import GIB, torchrun, watch, work_folder
 from benchmarks.training import PRESETS, VARIANTS, measure
+from shardtrain.distributed import device as devices
 
-_SECONDS = 470
+_SECONDS = 580
 # The tests run side by side, and beside the drawing of weights. What measures time runs alone.
 _CHECK_SECONDS = 240
 _GOAL = 1.8
@@ -91,6 +92,12 @@ def main() -> None:
         list(pool.map(lambda name: report.run(name, steps[name], slack * _CHECK_SECONDS), steps))
     for name in presets:
         benchmark(name, report)
+    for name, flags in {"flux-float8": [], "flux-float8-compiled": ["--compile"]}.items():
+        if devices.has_float8(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+            command = [sys.executable, "-m", "benchmarks.float8", *flags, *["--rehearse"] * options.rehearse]
+            report.run(name, command, report.seconds_left)
+        else:
+            report.add(f"{name}: skipped, since this GPU has no float8")
     sys.exit(report.failed)
 
 

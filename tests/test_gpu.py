@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import shardtrain
+from shardtrain.distributed.device import has_float8
 from shardtrain.distributed.world import join
 from tests.library.test_recipes import RECIPES, UNET, batch, run
 from tests.support.pairs import PAIRS, pair_settings, validation_settings
@@ -88,6 +89,34 @@ def test_half_precision_validates_and_resumes_bit_identically(job, data, precisi
     unbroken = stored(run / "checkpoint-3")
     train_on_gpus({**settings, "resume_from_checkpoint": "checkpoint-1"})
     assert_identical(stored(run / "checkpoint-3"), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("format_name", "ranks", "layout"),
+    [("int8", 2, {}), ("fp8", 1, WHOLE), ("nf4", 1, {"cpu_offload": True, "recompute": "full"})],
+    ids=["int8, sharded", "fp8, whole", "nf4, streamed"],
+)
+def test_a_quantised_base_trains_as_on_the_cpu(base, data, tmp_path, format_name, ranks, layout):
+    settings = {**pair_settings("flux", "lora", base, data), "quantize_frozen": format_name, "checkpointing_steps": 1}
+    cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
+    train({**settings, **WHOLE, "output_dir": cpu, "train_batch_size": 4}, ranks=1)
+    train_on_gpus({**settings, **layout, **validation_settings("flux", "lora", data), "output_dir": gpu}, ranks)
+    start, expected, found = (
+        stored_group(p) for p in (cpu / "checkpoint-1", cpu / "checkpoint-3", gpu / "checkpoint-3")
+    )
+    assert_same_training(found, expected, start, 1e-2)
+
+
+@pytest.mark.parametrize(("method", "format_name"), [("full", "no"), ("lora", "int8")])
+def test_float8_follows_bf16_at_any_number_of_tokens(base, data, tmp_path, method, format_name):
+    if not on_ranks(1, lambda: has_float8(join().device), on_gpus=HAS_GPU)[0]:
+        pytest.skip("this GPU has no float8")
+    settings = {**pair_settings("flux", method, base, data), "quantize_frozen": format_name}
+    settings |= {"mixed_precision": "bf16", "learning_rate": 1e-5, "max_sequence_length": 7}
+    train_on_gpus({**settings, "output_dir": tmp_path / "bf16"})
+    train_on_gpus({**settings, "output_dir": tmp_path / "float8", "fp8_training": True})
+    for name, tolerance in {"loss": 0.02, "grad_norm": 0.1}.items():
+        assert column(tmp_path / "float8", name) == pytest.approx(column(tmp_path / "bf16", name), rel=tolerance)
 
 
 def test_tf32_follows_fp32(job):

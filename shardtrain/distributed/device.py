@@ -74,6 +74,20 @@ def configure(device: torch.device, *, dtype: torch.dtype, deterministic: bool, 
         torch.set_float32_matmul_precision("high")
 
 
+def has_float8(device: torch.device) -> bool:
+    """Say whether the device has float8 matrix products. torch emulates them on the CPU."""
+    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return properties is None or (properties.major, properties.minor) >= (8, 9)
+
+
+def require_float8(device: torch.device) -> None:
+    if not has_float8(device):
+        raise ShardtrainError(
+            f"--fp8_training needs compute capability 8.9 (Ada, Hopper or later), and {torch.cuda.get_device_name()} "
+            "has less. To save memory on it, see --quantize_frozen."
+        )
+
+
 def describe(device: torch.device) -> str:
     if device.type != "cuda":
         return "CPU"

@@ -17,6 +17,7 @@ from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models, encode_batch
 from shardtrain.families.family import Family, Inputs
 from shardtrain.families.support import Support
+from shardtrain.methods.low_precision import quantize_frozen, train_in_float8
 from shardtrain.sharding.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
 
@@ -49,6 +50,8 @@ class Method(Component, ABC):
     defaults: ClassVar[Mapping[str, Any]]
     # Whether a run leaves a whole pipeline, or only its exports.
     leaves_pipeline: ClassVar[bool] = False
+    # Whether loading the result adds rows to the text encoders' tables of tokens, which then cannot be quantised.
+    adds_tokens: ClassVar[bool] = False
 
     def __init__(self, family: Family, config: TrainConfig, seed: int) -> None:
         self.family, self._config, self._seed = family, config, seed
@@ -89,6 +92,12 @@ class Method(Component, ABC):
                 f'{base.root}: its {family.denoiser} has no weights of the variant "{base.root.variant}"'
             )
         self.prepare(blueprints)
+        models = {name: blueprint.model for name, blueprint in blueprints.items()}
+        if self._config.quantize_frozen != "no":
+            stored = {name for export in self.exports(blueprints) for name in export.keys.values()}
+            quantize_frozen(models, family, self._config, stored, token_tables=not self.adds_tokens)
+        if self._config.fp8_training:
+            train_in_float8([models[name] for name in self.denoisers])
         return blueprints
 
     def loss(self, models: Models, batch: Batch, device: torch.device) -> Loss:

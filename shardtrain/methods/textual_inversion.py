@@ -59,6 +59,7 @@ class TextualInversion(Method):
         "max_grad_norm": 0.0,
         "validation_inference_steps": 25,
     }
+    adds_tokens = True
 
     support: TextualInversionSupport
     family: TextToImage

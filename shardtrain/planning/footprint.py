@@ -42,6 +42,11 @@ def shard_shape(parameter: torch.Tensor, shards: int) -> torch.Size:
     return torch.Size([math.ceil(len(parameter) / shards), *parameter.shape[1:]])
 
 
+def value_bytes(parameter: torch.Tensor, dtype: torch.dtype) -> int:
+    """Size one element of a parameter that is cast to `dtype`. A quantised one is bytes, which are never cast."""
+    return dtype.itemsize if parameter.is_floating_point() else parameter.itemsize
+
+
 def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims) -> Footprint:
     family, shards, compute = job.method.family, dims.shard, job.method.family.dtype.itemsize
     whole = sharded = unloaded = summoned = 0
@@ -50,12 +55,12 @@ def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims)
         own_whole = sum(buffer.nbytes for buffer in model.buffers())
         own_sharded = 0
         for parameter in model.parameters():
-            size = 4 if parameter.requires_grad else family.storage_dtype(name).itemsize
+            size = 4 if parameter.requires_grad else value_bytes(parameter, family.storage_dtype(name))
             if wrapped and (parameter.requires_grad or layout.shard_frozen):
                 own_sharded += size * shard_shape(parameter, shards).numel()
             else:
                 own_whole += size * parameter.numel()
-            summoned += compute * parameter.numel() * wrapped
+            summoned += value_bytes(parameter, family.dtype) * parameter.numel() * wrapped
         if name in job.unloaded_models:
             unloaded += own_whole + (0 if config.cpu_offload else own_sharded)
         else:

@@ -22,7 +22,9 @@ from shardtrain.planning.meter import Meter
 from shardtrain.planning.placement import placement_of
 from shardtrain.planning.units import UnitName
 from shardtrain.sharding.data_parallel import DataParallel, ForwardPass
+from shardtrain.sharding.float8 import float8_layers
 from shardtrain.sharding.loading import assign
+from shardtrain.sharding.quantizing import quantized_layers
 from shardtrain.sharding.transforms import apply_transforms
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.torch_internals import FakeTensorMode, in_backward_pass, tree_leaves
@@ -66,6 +68,7 @@ class Tracer:
         with self._faked(self._blueprints, recompute, group if context > 1 else None) as models:
             batch = self._batch(models, size * (2 if self._config.with_prior_preservation else 1), precomputed)
             with _meter(models) as meter:
+                _discount_recomputation(models, meter)
                 recorder = _Recorder(models, units, meter)
                 run_passes(self._method, models, [batch], recorder, _CPU)
         return Trace(recorder.stretches, meter.model_flops, group.sent_bytes)
@@ -118,6 +121,21 @@ class Tracer:
 
 def _meter(models: dict[str, Any]) -> Meter:
     return Meter(tensor for model in models.values() for tensor in (*model.parameters(), *model.buffers()))
+
+
+def _discount_recomputation(models: dict[str, Any], meter: Meter) -> None:
+    """The meter knows recomputation by gradients being enabled, which they are not inside these layers."""
+    counts: list[int] = []
+
+    def restore(*_: Any) -> None:
+        before = counts.pop()
+        if in_backward_pass():
+            meter.model_flops = before
+
+    for model in models.values():
+        for layer in {*quantized_layers(model).values(), *float8_layers(model)}:
+            layer.register_forward_pre_hook(lambda *_: counts.append(meter.model_flops))
+            layer.register_forward_hook(restore, always_call=True)
 
 
 class _Recorder(DataParallel):

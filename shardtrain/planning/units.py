@@ -8,7 +8,7 @@ from torch import nn
 from shardtrain.config.schema import TrainConfig
 from shardtrain.families.encoders import Models
 from shardtrain.families.family import Family
-from shardtrain.planning.footprint import shard_shape
+from shardtrain.planning.footprint import shard_shape, value_bytes
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, wrap_policy
 from shardtrain.sharding.policies import own_parameters, select_units
@@ -56,7 +56,7 @@ class Units:
         sizes = {}
         for name, own in self._parameters.items():
             held = [p for p in own if wrapped[name.component] and (p.requires_grad or layout.shard_frozen)]
-            values = shards * sum(shard_shape(p, shards).numel() for p in held)
+            gathered = shards * sum(shard_shape(p, shards).numel() * value_bytes(p, family.dtype) for p in held)
             trained = shards * sum(shard_shape(p, shards).numel() for p in held if p.requires_grad)
-            sizes[name] = UnitSize(values * family.dtype.itemsize, trained, name.component in trained_models)
+            sizes[name] = UnitSize(gathered, trained, name.component in trained_models)
         return sizes

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from shardtrain.distributed.device import is_host
 from shardtrain.sharding.blueprint import Blueprint
 from shardtrain.sharding.lazy_weights import LazyTensor
+from shardtrain.sharding.quantizing import packed_sources, quantized_layers
 from shardtrain.sharding.shards import laid_out_like, local, local_rows
 from shardtrain.sharding.unwrapping import is_diffusers_model
 from shardtrain.utils.heartbeat import note_progress
@@ -33,6 +34,8 @@ def set_storage_dtypes(
         if _stays_in_fp32(model, name, dtype) and (dtype == torch.float16 or not tensor.requires_grad):
             dtype = torch.float32
         tensor.data = tensor.data.to(dtype)
+    for name, layer in quantized_layers(model).items():
+        layer.weight_dtype = torch.float32 if _stays_in_fp32(model, f"{name}.weight", frozen) else frozen
 
 
 def _stays_in_fp32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
@@ -46,11 +49,12 @@ def _stays_in_fp32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
 
 def materialize(blueprint: Blueprint, device: torch.device, *, cpu_offload: bool = False) -> None:
     """Give the blueprint's model its weights, whether or not it has been sharded."""
+    weights = blueprint.weights | packed_sources(blueprint.model, blueprint.weights, device)
 
     def read(name: str, empty: torch.Tensor) -> torch.Tensor:
-        if name not in blueprint.weights and not empty.is_meta:
+        if name not in weights and not empty.is_meta:
             return empty
-        source, is_shard = blueprint.weights[name], isinstance(empty, DTensor)
+        source, is_shard = weights[name], isinstance(empty, DTensor)
         # On the CPU, a whole frozen weight can stay in the mapped file. A slice would keep its whole source alive.
         private = is_shard or empty.requires_grad
         if source.mapped is not None and is_host(device) and not private:

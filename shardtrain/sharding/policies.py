@@ -126,6 +126,12 @@ def own_parameters(units: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, list
         yield unit, own
 
 
+def block_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules inside the model's repeated blocks, by their names in the model."""
+    inside = {module for block in _outermost_blocks(model) for module in block.modules()}
+    return {name: module for name, module in model.named_modules() if module in inside}
+
+
 def _outermost_blocks(module: nn.Module) -> Iterator[nn.Module]:
     listed = _inner_blocks(module)
     yield from listed

@@ -15,7 +15,7 @@ RECOMPUTE_MODES = ("off", "selective", "full")
 _DEAR_OPERATIONS = [
     getattr(torch.ops.aten, name).default
     for name in (
-        *("addmm", "baddbmm", "bmm", "convolution", "mm"),
+        *("addmm", "baddbmm", "bmm", "convolution", "mm", "_scaled_mm"),
         *(f"_scaled_dot_product_{kernel}_attention" for kernel in ("cudnn", "efficient", "flash")),
         "_scaled_dot_product_flash_attention_for_cpu",
     )

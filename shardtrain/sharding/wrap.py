@@ -11,6 +11,7 @@ from shardtrain.distributed.device import uses_pinned_memory
 from shardtrain.distributed.world import join
 from shardtrain.sharding.policies import Policy, block_policy, own_parameters, select_units
 from shardtrain.sharding.shards import local_bytes, trains
+from shardtrain.sharding.streaming import CopyStream
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import format_bytes
 from shardtrain.utils.torch_internals import keep_hidden_states_available, stock_class
@@ -34,7 +35,8 @@ def shard(
     """
     require_unsharded(model)
     world = join()
-    mesh = world.mesh(world.dims(strategy, shard_group_size).shard)
+    shards = world.dims(strategy, shard_group_size).shard
+    mesh = world.mesh(shards)
     # Inputs are left alone: FSDP would also cast timesteps and rotary tables, which need their precision.
     precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     whole = {p for p in model.parameters() if not p.requires_grad and (not shard_frozen or p.ndim == 0)}
@@ -44,6 +46,7 @@ def shard(
     offload = CPUOffloadPolicy(uses_pinned_memory(world.device)) if cpu_offload else OffloadPolicy()
     # A frozen model may never see the backward pass that would free its gathered weights.
     frees_after_forward = strategy in ("full", "hybrid") or not trains(model)
+    stream = CopyStream(world.device) if cpu_offload and shards == 1 else None
     for _, unit in select_units(model, policy or block_policy()):
         if unit is model or any(p not in whole for p in unit.parameters()):
             fully_shard(
@@ -55,6 +58,8 @@ def shard(
                 ignored_params=whole,
             )
             keep_hidden_states_available(unit)
+            if stream:
+                stream.serve(unit)
     return model
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.distributed.device import is_host, release_cached_memory
+from shardtrain.distributed.device import is_host, release_cached_memory, require_float8
 from shardtrain.distributed.host import tune_allocator
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.families.family import Family
+from shardtrain.methods.low_precision import describe_precision, frozen_blueprint
 from shardtrain.methods.method import Blueprints
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, uses_fsdp
@@ -48,6 +49,9 @@ class ModelSet:
         self._world = world
         self._stop = stop
         self._context = world.context_group(layout.context) if layout.context > 1 else None
+        if config.fp8_training:
+            with world.channel.together():
+                require_float8(world.device)
         if is_host(world.device):
             tune_allocator(frugal=layout.strategy != "none")
 
@@ -59,7 +63,7 @@ class ModelSet:
             self._stop.raise_if_agreed()
             first_time = name in self._blueprints
             with self._world.channel.together():
-                blueprint = self._blueprints.pop(name) if first_time else self._family.blueprint(name)
+                blueprint = self._blueprints.pop(name, None) or frozen_blueprint(self._family, name, self._config)
             apply_transforms(
                 blueprint.model,
                 placement_of(name, blueprint.model, self._family, self._config, self._layout, self._context),
@@ -74,7 +78,8 @@ class ModelSet:
                 )
             self.loaded[name] = blueprint.model
             if first_time:
-                log.info(f"  {name} ({'trained' if name in self.trained else 'frozen'}): {describe(blueprint.model)}")
+                summary = describe(blueprint.model) + describe_precision(blueprint.model, self._config)
+                log.info(f"  {name} ({'trained' if name in self.trained else 'frozen'}): {summary}")
 
     def unload(self, names: Iterable[str]) -> None:
         for name in list(names):

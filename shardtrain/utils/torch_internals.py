@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -109,6 +110,36 @@ def new_8bit_moment(optimizer: Any, parameter: torch.Tensor, *, signed: bool) ->
         return optimizer._new_buffer(parameter, signed)
 
 
+def to_float8(matrix: torch.Tensor, *, by_rows: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return e4m3 values, and the powers of two that they were multiplied by: one for each row, or one in all."""
+    from torchao.float8.config import ScalingGranularity
+    from torchao.float8.float8_utils import tensor_to_scale, to_fp8_saturated
+
+    scales = tensor_to_scale(
+        matrix,
+        torch.float8_e4m3fn,
+        scaling_granularity=ScalingGranularity.AXISWISE if by_rows else ScalingGranularity.TENSORWISE,
+        axiswise_dim=-1 if by_rows else None,
+        round_scales_to_power_of_2=True,
+    )
+    return to_fp8_saturated(matrix.float() * scales, torch.float8_e4m3fn), scales
+
+
+def float8_product(
+    left: torch.Tensor,
+    row_scales: torch.Tensor,
+    right: torch.Tensor,
+    column_scales: torch.Tensor,
+    dtype: torch.dtype,
+    *,
+    fast: bool,
+) -> torch.Tensor:
+    """Multiply two float8 matrices, and undo their scales. `fast` lets the GPU accumulate with less precision."""
+    from torchao.float8.float8_ops import addmm_float8_unwrapped
+
+    return addmm_float8_unwrapped(left, row_scales, right, column_scales, dtype, use_fast_accum=fast)
+
+
 def is_tracing() -> bool:
     """Say whether tensors are fake, and so have no values to look at."""
     return active_fake_mode() is not None
@@ -172,6 +203,46 @@ def refresh_gradient_dtypes(unit: nn.Module) -> None:
 
 def compute_dtype_of(unit: Any) -> torch.dtype | None:
     return unit._get_fsdp_state()._mp_policy.param_dtype
+
+
+def stage_shards(
+    unit: nn.Module,
+    start: Callable[[list[torch.Tensor]], Any],
+    arrived: Callable[[Any], AbstractContextManager[list[torch.Tensor]]],
+) -> None:
+    """Call `start` with a unit's shards whenever FSDP2 begins to gather them, which may be ahead of time.
+
+    When the unit is due, `arrived` gets what `start` returned, and FSDP reads the tensors that it yields instead.
+    """
+    for group in _parameter_groups(unit):
+        _stage_group(group, start, arrived)
+
+
+def _stage_group(group: Any, start: Callable[..., Any], arrived: Callable[..., Any]) -> None:
+    unshard, wait_for_unshard, started = group.unshard, group.wait_for_unshard, []
+
+    def use(shards: list[torch.Tensor]) -> None:
+        for each, shard in zip(group.fsdp_params, shards, strict=True):
+            each._sharded_param_data = shard
+
+    def staging_unshard(*args: Any, **kwargs: Any) -> None:
+        was_pending = group._all_gather_result is not None
+        unshard(*args, **kwargs)
+        if group._all_gather_result is not None and not was_pending:
+            started[:] = [start([each._sharded_param_data for each in group.fsdp_params])]
+
+    def staged_wait() -> None:
+        if not started:
+            return wait_for_unshard()
+        own = [each._sharded_param_data for each in group.fsdp_params]
+        with arrived(started.pop()) as copies:
+            use(copies)
+            try:
+                wait_for_unshard()
+            finally:
+                use(own)
+
+    group.unshard, group.wait_for_unshard = staging_unshard, staged_wait
 
 
 def _parameter_groups(unit: Any) -> list[Any]:

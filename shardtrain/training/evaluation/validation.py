@@ -11,9 +11,11 @@ from shardtrain.data.sheet import contact_sheet
 from shardtrain.data.stream import Visit
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
+from shardtrain.methods.low_precision import frozen_blueprint
 from shardtrain.methods.method import Method
 from shardtrain.sharding.lazy_weights import file_weights
 from shardtrain.sharding.loading import materialize, overwrite, set_storage_dtypes
+from shardtrain.sharding.quantizing import list_stock_weights
 from shardtrain.sharding.shards import local
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.evaluation.held_out import held_out_loss
@@ -91,12 +93,14 @@ class Validator:
         return self._folder(step) / SHEET
 
     def _base_pipeline(self, given: dict[str, Any]) -> Any:
+        """The base is quantised as it was in training, since the device may have no room for it otherwise."""
         family, models = self._method.family, dict(given)
         for name in family.model_names:
             if name not in models:
-                blueprint = family.blueprint(name)
+                blueprint = frozen_blueprint(family, name, self._config, token_tables=not self._method.adds_tokens)
                 set_storage_dtypes(blueprint.model, frozen=family.storage_dtype(name))
                 materialize(blueprint, self._world.device)
+                list_stock_weights(blueprint.model)
                 models[name] = blueprint.model
         return self._method.make_pipeline(models, {name: family.base.tokenizer(name) for name in family.tokenizers})
 

@@ -18,6 +18,7 @@ from shardtrain.distributed.world import World
 from shardtrain.families.encoders import Encoder
 from shardtrain.planning.job import Job
 from shardtrain.planning.tracing import Tracer
+from shardtrain.sharding.quantizing import quantized_layers
 from shardtrain.sharding.shards import trains
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import cache_folder
@@ -128,7 +129,9 @@ class _Planner:
             raise _Declined(f"{error}; see --precompute_dir") from error
         components = (*encoder.models, *encoder.other_components)
         contents = channel.on_main(lambda: [self._content_of(name, name in encoder.models) for name in components])
-        arithmetic = (self._world.device.type, self._config.allow_tf32)
+        arithmetic: tuple[object, ...] = (self._world.device.type, self._config.allow_tf32)
+        if any(quantized_layers(self._job.models[name]) for name in encoder.models):
+            arithmetic += (self._config.quantize_frozen,)
         identity = (_ENCODING_VERSION, self._method.family.name, contents, arithmetic, encoder.options, interpolation)
         return EncodingStore(self.root / digest(repr(identity)), encoder.collate)
 
