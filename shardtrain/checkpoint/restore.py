@@ -1,13 +1,16 @@
 """This module opens a checkpoint's tensors as lazy weights, of which each rank reads its own rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from shardtrain.checkpoint.group import Group
 from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, DamagedCheckpoint
-from shardtrain.checkpoint.reader import Checkpoint, Group
+from shardtrain.checkpoint.outline import Outline
+from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.distributed.world import World
 from shardtrain.sharding.lazy_weights import LazyTensor, Weights
 from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
@@ -26,10 +29,43 @@ class CheckpointTensors:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "CheckpointTensors":
-        weights, optimizer, averages = (stored_weights(checkpoint.group(name)) for name in (MODEL, OPTIMIZER, EMA))
+        weights, averages = (stored_weights(checkpoint.group(name)) for name in (MODEL, EMA))
+        optimizer = _OptimizerState(checkpoint.group(OPTIMIZER))
         return CheckpointTensors(
             weights, optimizer, averages, (checkpoint.manifest.ema or {}).get("optimization_step", 0)
         )
+
+
+class _OptimizerState(dict[str, LazyTensor]):
+    """Block scales have a name for each rank that wrote them, so they are not listed, but found when asked for."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(stored_weights(group))
+        self._group = group
+
+    def __missing__(self, name: str) -> LazyTensor:
+        if (scales := self._group.scales(f"{OPTIMIZER}/{name}")) is None:
+            raise KeyError(name)
+        return stored_weights(scales)[name]
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.get(name) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
+@dataclass
+class _Findings:
+    outline: Outline = field(default_factory=Outline)
+    problem: str | None = None
+
+    def merged_with(self, other: "_Findings") -> "_Findings":
+        self.outline.merge(other.outline)
+        return _Findings(self.outline, self.problem or other.problem)
 
 
 def stored_weights(group: Group) -> Weights:
@@ -38,17 +74,18 @@ def stored_weights(group: Group) -> Weights:
 
 def open_verified(path: Path, world: World) -> Checkpoint:
     """Check every byte, sharing the files out among the ranks. Damage raises on all of them."""
-    problem = None
     try:
         checkpoint = Checkpoint(path)
-        mine = sorted(checkpoint.manifest.files)[world.rank :: world.size]
+        mine = checkpoint.files.names[world.rank :: world.size]
         total = sum(checkpoint.manifest.files[name].size for name in mine)
         with progress_bar(f"verifying {path.name}", total, "B", delay=PATIENCE_SECONDS) as bar:
-            checkpoint.verify(mine, bar.update)
+            own = _Findings(checkpoint.verify(mine, bar.update))
     except (DamagedCheckpoint, OSError) as error:
-        problem = str(error)
-    if problems := [found for found in world.channel.gather(problem) if found]:
-        raise DamagedCheckpoint(problems[0])
+        own = _Findings(problem=str(error))
+    findings = world.channel.reduce(own, _Findings.merged_with)
+    if findings.problem:
+        raise DamagedCheckpoint(findings.problem)
+    checkpoint.outline = findings.outline
     return checkpoint
 
 

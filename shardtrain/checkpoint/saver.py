@@ -9,7 +9,8 @@ from zlib import crc32
 
 import torch
 
-from shardtrain.checkpoint.manifest import Manifest
+from shardtrain.checkpoint.manifest import SHARDS, Manifest
+from shardtrain.checkpoint.shard_files import scaled_rows
 from shardtrain.checkpoint.storage import write_shards
 from shardtrain.distributed import device as devices
 from shardtrain.distributed.channel import Channel
@@ -50,6 +51,11 @@ class Saver:
     @property
     def is_saving(self) -> bool:
         return self._pending is not None and not self._pending.done()
+
+    @property
+    def needs_check(self) -> bool:
+        """Say whether this rank's background save has ended, well or badly, since the last `check`."""
+        return self._pending is not None and self._pending.done()
 
     def prepare(self, parts: dict[str, LocalRows]) -> None:
         """Allocate the staging copy in the background, so that the first save is as quick as the rest."""
@@ -148,11 +154,20 @@ class Saver:
         manifest.write(scratch)
         if self._before_commit:
             self._before_commit(scratch)
-        sync_tree(scratch)
+        for entry in scratch.iterdir():
+            # Each rank has synced its own shards, and doing so again would cost a round trip for each file.
+            (sync if entry.name == SHARDS else sync_tree)(entry)
+        sync(scratch)
         scratch.rename(path)
         sync(path.parent)
 
 
 def _own_share(parts: dict[str, LocalRows]) -> dict[str, LocalRows]:
     """Replicas share the tensors out before staging, so that the hosts hold one copy between them."""
-    return {name: part for name, part in parts.items() if crc32(name.encode()) % part.copies == part.copy_index}
+    return {name: part for name, part in parts.items() if _writing_copy(name, part.copies) == part.copy_index}
+
+
+def _writing_copy(name: str, copies: int) -> int:
+    # Block scales go into the file of their moment, which is where a reader looks first.
+    scales_of = scaled_rows(name)
+    return crc32((scales_of[0] if scales_of else name).encode()) % copies

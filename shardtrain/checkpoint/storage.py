@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from shardtrain.checkpoint.manifest import ShardFile, checksum
-from shardtrain.checkpoint.reader import CHECKSUMS_KEY, OFFSETS_KEY, shard_filename
+from shardtrain.checkpoint.shard_files import CHECKSUMS_KEY, OFFSETS_KEY, shard_filename
 from shardtrain.distributed.channel import Channel
 from shardtrain.sharding.shards import LocalRows
 from shardtrain.utils.errors import ShardtrainError

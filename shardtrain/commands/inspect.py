@@ -20,23 +20,22 @@ def inspect(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"gathers to  {'/'.join(filter(None, (export.folder, export.filename)))}{kind}"
 
     problems = []
-    for filename in manifest.files:
+    # By group and component. The files are counted one by one, so that memory does not grow with their number.
+    values: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for file in range(len(manifest.files)):
         try:
-            checkpoint.verify([filename])
+            for key, piece in checkpoint.files.verified_pieces(file):
+                component = key.partition(".")[0]
+                values[component] += math.prod(piece.spec.shape)
+                sizes[component] += piece.spec.nbytes
         except DamagedCheckpoint as error:
             problems.append(str(error))
     if problems:
         raise DamagedCheckpoint("the checkpoint is damaged:\n  " + "\n  ".join(problems))
 
-    for name in (MODEL, EMA, OPTIMIZER):
-        group = checkpoint.group(name)
-        values: Counter[str] = Counter()
-        sizes: Counter[str] = Counter()
-        for key in group.pieces:
-            component, spec = key.partition(".")[0], group.spec(key)
-            values[component] += math.prod(spec.shape)
-            sizes[component] += spec.nbytes
-        for component in sorted(values):
-            yield f"{name:<11} {component}: {values[component]:,} values, {format_bytes(sizes[component])}"
+    for group in (MODEL, EMA, OPTIMIZER):
+        for name in sorted(name for name in values if name.startswith(f"{group}/")):
+            yield f"{group:<11} {name.partition('/')[2]}: {values[name]:,} values, {format_bytes(sizes[name])}"
     total = sum(file.size for file in manifest.files.values())
     yield f"verified    {len(manifest.files)} files, {format_bytes(total)}: all sizes and checksums match"

@@ -30,6 +30,7 @@ class Channel:
 
     def __init__(self) -> None:
         self.group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Whether this rank has arrived at a call, and others have not.
         self.is_waiting = False
         # The latest error that all ranks know of.
@@ -50,14 +51,28 @@ class Channel:
     def broadcast(self, value: object) -> Any:
         """Return rank 0's value."""
         self.any(False)
-        box = [value]
-        dist.broadcast_object_list(box, src=0, group=self.group)
-        return box[0]
+        return self._broadcast(value)
+
+    @grace_period()
+    def reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
+        """Combine all ranks' values, in the order of the ranks. `combine` must not fail.
+
+        They meet along a binary tree. So unlike in `gather`, no rank receives more than log2(ranks) of them.
+        """
+        self.any(False)
+        distance = 1
+        while distance < self.size and not self.rank & distance:
+            if self.rank + distance < self.size:
+                value = combine(value, self._receive(self.rank + distance))
+            distance *= 2
+        if self.rank:
+            self._send(value, self.rank - distance)
+        return self._broadcast(value)
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0, and give every rank its result or its failure."""
         with self.sharing_failure():
-            result = action() if dist.get_rank() == 0 else None
+            result = action() if self.rank == 0 else None
         return self.broadcast(result)
 
     @contextmanager
@@ -81,7 +96,7 @@ class Channel:
         if not self._is_shared(error):
             self._count(False, has_failed=True, seconds=seconds)
             readable = isinstance(error, ShardtrainError)
-            self._gather(str(error) if readable else f"rank {dist.get_rank()}: {type(error).__name__}: {error}")
+            self._gather(str(error) if readable else f"rank {self.rank}: {type(error).__name__}: {error}")
             self._shared = error
 
     def meet(self, seconds: float) -> None:
@@ -104,6 +119,19 @@ class Channel:
 
     @grace_period()
     def _gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * dist.get_world_size()
+        values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def _broadcast(self, value: object) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.group)
+        return box[0]
+
+    def _send(self, value: object, rank: int) -> None:
+        dist.send_object_list([value], dst=rank, group=self.group)
+
+    def _receive(self, rank: int) -> Any:
+        box = [None]
+        dist.recv_object_list(box, src=rank, group=self.group)
+        return box[0]
