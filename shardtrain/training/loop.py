@@ -12,6 +12,7 @@ from shardtrain.training.checkpointing.rescue import saving_first
 from shardtrain.training.checkpointing.schedule import Checkpoints
 from shardtrain.training.evaluation.validation import Validator
 from shardtrain.training.hooks import around_update
+from shardtrain.training.news import News, NextUpdate
 from shardtrain.training.reporting.reporter import Reporter
 from shardtrain.training.state import TrainState
 from shardtrain.training.step import check_last_weights, train_step
@@ -30,34 +31,48 @@ def run_loop(
 ) -> None:
     """Return with the last update on disk. Whatever is raised instead, what has been trained is saved first."""
     progress, is_prepared = state.progress, False
+    news = News(stop, checkpoints, world.channel)
+    upcoming = NextUpdate(updates, news)
+
+    def look_for_news() -> bool:
+        if progress.step + 1 < checkpoints.total_steps:
+            upcoming.load()
+        return news.is_waiting()
+
     with saving_first(state, checkpoints, reporter, world):
         if progress.step == 0 and validator.due(0):
             validator.run(state)
+        must_talk = True
         while progress.step < checkpoints.total_steps:
             started = time.perf_counter()
-            with world.channel.sharing_failure():
-                update = next(updates)
-            waited = time.perf_counter() - started
-            stop.raise_if_agreed()
+            if not upcoming.batches:
+                upcoming.load()
+            if must_talk:
+                news.exchange()
+            update = upcoming.batches
             with around_update(state):
-                metrics = train_step(state, update, method, max_grad_norm, world)
+                metrics, any_has_news = train_step(state, update, method, max_grad_norm, world, look_for_news)
             seconds = time.perf_counter() - started
             try:
                 progress.check_health(checkpoints.total_steps)
                 metrics |= validator.metrics(state)
             finally:
-                reporter.log(metrics, seconds, waited)
+                with news.holding_failure():
+                    reporter.log(metrics, seconds, upcoming.take_seconds_waited())
             if progress.step == checkpoints.total_steps:
                 check_last_weights(state, update, method, world)
-            if not is_prepared and math.isfinite(metrics["grad_norm"]):
+            if prepares := not is_prepared and math.isfinite(metrics["grad_norm"]):
                 checkpoints.prepare(state)
                 is_prepared = True
-            checkpoints.note_proven(progress.proven_step)
-            if checkpoints.due(progress.step):
+            with news.holding_failure():
+                checkpoints.note_proven(progress.proven_step)
+            if saves := checkpoints.due(progress.step, any_has_news=any_has_news):
                 reporter.sync()
                 checkpoints.save(state)
-            if validator.due(progress.step):
+            if validates := validator.due(progress.step):
                 validator.run(state)
+            # Work between updates may have failed on one rank, or lasted long enough for a request to stop to come.
+            must_talk = any_has_news or prepares or saves or validates
         # A run that was resumed at its last step has not been through the check above.
         progress.check_health(checkpoints.total_steps)
-        stop.raise_if_agreed()
+        news.exchange()

@@ -1,6 +1,7 @@
 """This is one update."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -17,20 +18,36 @@ from shardtrain.utils.heartbeat import HEAD_START_SECONDS, grace_period
 from shardtrain.utils.log import log
 
 
-@grace_period(HEAD_START_SECONDS)
 def train_step(
-    state: TrainState, batches: list[Batch], method: Method, max_grad_norm: float, world: World
-) -> dict[str, float]:
-    """Train on this rank's batches, and return the metrics. All ranks skip an update that is not finite."""
+    state: TrainState,
+    batches: list[Batch],
+    method: Method,
+    max_grad_norm: float,
+    world: World,
+    look_for_news: Callable[[], bool] = lambda: False,
+) -> tuple[dict[str, float], bool]:
+    """Train on this rank's batches. Return the metrics, and whether `look_for_news` found any on any rank."""
+    scale = state.progress.loss_scale or 1.0
+    with grace_period(HEAD_START_SECONDS):
+        own = run_passes(method, state.models.loaded, batches, state.parallel, world.device, scale)
+        gradients = state.parallel.take_gradients()
+    # This may wait for data while the device works. A rank that is stuck here gets no grace, so that it speaks first.
+    has_news = look_for_news()
+    with grace_period(HEAD_START_SECONDS):
+        # Replicas hold the same gradients, so each measures only its share of them.
+        metrics, norm, any_has_news = _add_up(own, [gradients[name] for name in state.share.names], has_news, world)
+        metrics |= {"grad_norm": norm / scale, "lr": state.optimizer.learning_rate(state.progress.step)}
+        _apply(state, gradients, metrics["loss"], norm, max_grad_norm)
+    return metrics, any_has_news
+
+
+def _apply(
+    state: TrainState, gradients: dict[str, torch.Tensor], loss: float, norm: float, max_grad_norm: float
+) -> None:
+    """Step the optimizer. All ranks skip an update that is not finite."""
     progress, optimizer = state.progress, state.optimizer
     scale = progress.loss_scale or 1.0
-    own = run_passes(method, state.models.loaded, batches, state.parallel, world.device, scale)
-    gradients = state.parallel.take_gradients()
-    # Replicas hold the same gradients, so each measures only its share of them.
-    metrics, norm = _global_metrics_and_norm(own, [gradients[name] for name in state.share.names], world)
-    metrics |= {"grad_norm": norm / scale, "lr": optimizer.learning_rate(progress.step)}
-
-    loss_is_finite, gradients_are_finite = math.isfinite(metrics["loss"]), math.isfinite(norm)
+    loss_is_finite, gradients_are_finite = math.isfinite(loss), math.isfinite(norm)
     with state.changing():
         if loss_is_finite and gradients_are_finite:
             clip = min(1.0, max_grad_norm / (norm / scale + 1e-6)) if max_grad_norm else 1.0
@@ -43,7 +60,6 @@ def train_step(
     elif not gradients_are_finite:
         routine = f". That is routine in fp16, and the loss scale is now {scale / 2:g}" if scale > 1 else ""
         log.warning(f"update {progress.step} was skipped: its gradients are not finite{routine}")
-    return metrics
 
 
 def check_last_weights(state: TrainState, batches: list[Batch], method: Method, world: World) -> None:
@@ -56,13 +72,17 @@ def check_last_weights(state: TrainState, batches: list[Batch], method: Method, 
         raise Diverged(f"the loss is not finite after the last update, {state.progress.step}. {DIVERGENCE_ADVICE}")
 
 
-def _global_metrics_and_norm(
-    metrics: dict[str, torch.Tensor], gradients: list[torch.Tensor], world: World
-) -> tuple[dict[str, float], float]:
-    """Average the metrics and measure the gradients in one small collective. It is the only wait for the device."""
+def _add_up(
+    metrics: dict[str, torch.Tensor], gradients: list[torch.Tensor], flag: bool, world: World
+) -> tuple[dict[str, float], float, bool]:
+    """Average the metrics, measure the gradients and pool a flag in one small collective.
+
+    It is the only wait for the device.
+    """
     norm = torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()])
     shares = [value.double() / world.size for value in metrics.values()]
-    sums = torch.stack([*shares, send(norm, world.device).double().square()])
+    flagged = torch.full((), float(flag), dtype=torch.float64, device=world.device)
+    sums = torch.stack([*shares, send(norm, world.device).double().square(), flagged])
     dist.all_reduce(sums)
-    *means, squared_norm = receive(sums)
-    return dict(zip(metrics, means, strict=True)), math.sqrt(squared_norm)
+    *means, squared_norm, flags = receive(sums)
+    return dict(zip(metrics, means, strict=True)), math.sqrt(squared_norm), flags > 0

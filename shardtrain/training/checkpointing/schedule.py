@@ -54,15 +54,24 @@ class Checkpoints:
         if config.checkpointing_minutes or any((last - 1) // steps > (step - 1) // steps for steps in intervals):
             self._saver.prepare(state.parts())
 
-    def due(self, step: int) -> bool:
-        """Say whether this step is to be saved, and raise if a background save has failed."""
-        self._saver.check()
+    @property
+    def has_news(self) -> bool:
+        """Say whether this rank knows of something that `due` would have to ask the others about."""
+        return self._saver.needs_check or self._is_time_to_save()
+
+    def due(self, step: int, *, any_has_news: bool = True) -> bool:
+        """Say whether this step is to be saved, and raise if a background save has failed.
+
+        The ranks need not talk if they know that none of them has news.
+        """
+        if any_has_news:
+            self._saver.check()
         config = self._config
         if step == self.total_steps or step % config.checkpointing_steps == 0 or self._is_milestone(step):
             return True
-        minutes = config.checkpointing_minutes
         # The ranks' clocks differ, so one that sees the time pass decides for all.
-        return minutes is not None and self._world.channel.any(time.monotonic() - self._saved_at >= 60 * minutes)
+        is_timed = config.checkpointing_minutes is not None
+        return any_has_news and is_timed and self._world.channel.any(self._is_time_to_save())
 
     def note_proven(self, step: int) -> None:
         """Learn that the weights of `step` give a finite loss."""
@@ -127,6 +136,10 @@ class Checkpoints:
         """Give a background save time to end, on a rank that is about to die of something else."""
         # For less than the timeout, after which the watchdog would report a stall instead of the cause.
         self._saver.let_finish(0.8 * self._config.timeout_seconds)
+
+    def _is_time_to_save(self) -> bool:
+        minutes = self._config.checkpointing_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
     def _is_milestone(self, step: int) -> bool:
         return self._config.milestone_steps is not None and step % self._config.milestone_steps == 0
