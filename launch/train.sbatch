@@ -57,6 +57,11 @@ wait_for() {
 # torchrun dies of SIGUSR1, and kills its ranks 30 s after SIGTERM, saved or not. So it is kept from seeing either.
 run_node() {
     trap ask_to_stop TERM USR1
+    # The first node's torchrun holds two connections for each rank, and many may come before its own ranks start.
+    local files hard
+    files=$((1024 + 128 * SLURM_JOB_NUM_NODES)) hard=$(ulimit -Hn)
+    [[ $hard != unlimited ]] && ((hard < files)) && files=$hard
+    [[ $(ulimit -Sn) != unlimited ]] && (($(ulimit -Sn) < files)) && ulimit -Sn "$files"
     export PET_SIGNALS_TO_HANDLE=SIGINT,SIGHUP,SIGQUIT
     export PET_RDZV_CONF=is_host=0${PET_RDZV_CONF:+,$PET_RDZV_CONF}
     [[ $SLURMD_NODENAME == "$HOST_NODE" ]] && PET_RDZV_CONF=${PET_RDZV_CONF/is_host=0/is_host=1}

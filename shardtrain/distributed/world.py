@@ -19,8 +19,10 @@ from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.distributed.failure import end_failures_through
 from shardtrain.distributed.launchers import adopt_slurm_environment
+from shardtrain.distributed.open_files import allow_sockets_to
 from shardtrain.distributed.rendezvous import meet
 from shardtrain.distributed.watchdog import Watchdog
+from shardtrain.utils.hub_answers import own_answers, relayed_answers
 
 T = TypeVar("T")
 
@@ -59,11 +61,19 @@ class World:
         return len(cores) / sum(not cores.isdisjoint(other) for other in neighbours)
 
     def node_by_node(self, action: Callable[[], T]) -> T:
-        """Run `action` on every rank, each node's first rank before the others, which then find its downloads."""
-        for first in (True, False):
+        """Run `action` on rank 0, then on the other nodes' first ranks, and then on the rest.
+
+        Later ranks find the downloads of earlier ones, and go by the answers that rank 0 has had from the Hub.
+        """
+        own_turn = 0 if self.is_main else 1 if self.rank_on_node == 0 else 2
+        for turn in range(3):
             with self.channel.together():
-                if first == (self.rank_on_node == 0):
+                if turn == own_turn:
                     result = action()
+            if turn == 0:
+                answers = self.channel.broadcast(own_answers)
+                if not self.is_main:
+                    relayed_answers.update(answers)
         return result
 
     def dims(self, strategy: str = "none", shard_group_size: int | None = None, context: int = 1) -> ParallelDims:
@@ -103,9 +113,11 @@ def join(timeout_seconds: float | None = None) -> World:
         return _world
     watchdog = timeout = None
     if dist.is_initialized():
+        allow_sockets_to(dist.get_world_size())
         device = devices.device_of(dist.get_backend())
     else:
         adopt_slurm_environment()
+        allow_sockets_to(int(os.environ.get("WORLD_SIZE", 1)))
         # Channels go over gloo, which cannot guess the interface any better than NCCL could.
         if (interface := os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=")) in psutil.net_if_addrs():
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

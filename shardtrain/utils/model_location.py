@@ -8,6 +8,7 @@ from typing import Any
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import read_json
 from shardtrain.utils.heartbeat import grace_period
+from shardtrain.utils.hub_answers import Snapshot, own_answers, relayed_answers
 from shardtrain.utils.log import log
 
 # Configs, tokenizers and chat templates. Weights are fetched by name, since repositories hold them in several forms.
@@ -80,7 +81,7 @@ class ModelLocation:
         path = self.folder / name
         if path.is_file():
             return path
-        return None if self.is_local else self._download(name)
+        return None if self.is_local else self._fetch(name)
 
     def weight_files(self) -> WeightFiles:
         """Find the weights, preferring safetensors to the old pickle format. The Hub is asked only once."""
@@ -131,8 +132,28 @@ class ModelLocation:
             parts.append(part)
         return parts
 
+    def _fetch(self, name: str) -> Path | None:
+        """Download a file, unless rank 0 has already found that it cannot be had."""
+        # By commit, so that the weights are those of the configs even if the branch has moved since.
+        commit = _snapshot(self.name_or_path, self.revision, self.cache_dir).name
+        key = (self.name_or_path, commit, f"{self.subfolder}/{name}")
+        if key in relayed_answers.unavailable:
+            if outage := relayed_answers.unavailable[key]:
+                raise HubUnreachable(outage)
+            return None
+        try:
+            path = self._download(name, commit)
+        except HubUnreachable as error:
+            own_answers.unavailable[key] = str(error)
+            raise
+        if path is None:
+            own_answers.unavailable[key] = None
+        else:
+            own_answers.unavailable.pop(key, None)
+        return path
+
     @grace_period()
-    def _download(self, name: str) -> Path | None:
+    def _download(self, name: str, commit: str) -> Path | None:
         from huggingface_hub import hf_hub_download, is_offline_mode
         from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
@@ -141,7 +162,7 @@ class ModelLocation:
                 self.name_or_path,
                 name,
                 subfolder=self.subfolder or None,
-                revision=self.revision,
+                revision=commit,
                 cache_dir=self.cache_dir,
             )
         except RemoteEntryNotFoundError:
@@ -161,8 +182,28 @@ def _hub_weights(location: ModelLocation) -> WeightFiles:
 
 
 @cache
-@grace_period()
 def _snapshot(repository: str, revision: str | None, cache_dir: str | None) -> Path:
+    """Return the cache's folder for a revision, with the small files in it."""
+    if known := relayed_answers.snapshots.get((repository, revision)):
+        folder = _cache_folder(repository, cache_dir) / "snapshots" / known.commit
+        if folder.is_dir() and all((folder / name).is_file() for name in known.small_files):
+            return folder
+        return _download_snapshot(repository, known.commit, cache_dir)
+    folder = _download_snapshot(repository, revision, cache_dir)
+    small = tuple(str(path.relative_to(folder)) for path in folder.rglob("*") if path.suffix in SMALL_SUFFIXES)
+    for name in (revision, folder.name):
+        own_answers.snapshots[repository, name] = Snapshot(folder.name, small)
+    return folder
+
+
+def _cache_folder(repository: str, cache_dir: str | None) -> Path:
+    from huggingface_hub import constants
+
+    return Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{repository.replace('/', '--')}"
+
+
+@grace_period()
+def _download_snapshot(repository: str, revision: str | None, cache_dir: str | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError, IncompleteSnapshotError
 

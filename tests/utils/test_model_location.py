@@ -13,6 +13,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from shardtrain import ShardtrainError
 from shardtrain.distributed.world import join
 from shardtrain.utils.model_location import ModelLocation
+from tests.support.hub import serving
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, refused, stored, train
 
@@ -30,6 +31,32 @@ def test_each_nodes_first_rank_fills_the_cache_for_the_others(tmp_path):
         return world.node_by_node(fetch)
 
     assert on_ranks(4, work, ranks_on_node=2) == [False, True, False, True]
+
+
+def test_ranks_that_share_a_cache_leave_the_hub_to_rank_0(job, base, tmp_path):
+    # Only the UNet has this variant, so the others' is first looked for in vain.
+    served = shutil.copytree(base("sd"), tmp_path / "served")
+    weights = served / "unet/diffusion_pytorch_model.safetensors"
+    weights.rename(weights.with_suffix(".fp16.safetensors"))
+    hub = {"pretrained_model_name_or_path": "someone/tiny", "variant": "fp16", "cache_dir": tmp_path / "cache"}
+    with serving(served) as (use_stand_in, requests):
+        train({**job, **hub, "max_train_steps": 1}, ranks_on_node=1, before=use_stand_in)
+    assert {rank for rank, _ in requests} == {0}
+
+
+def test_a_node_with_its_own_cache_downloads_rank_0s_commit_once(base, tmp_path):
+    def work():
+        world = join()
+        use_stand_in(world.rank)
+        vae = ModelLocation("someone/tiny", "vae", variant="fp16", cache_dir=str(tmp_path / f"node-{world.rank // 2}"))
+        return world.node_by_node(vae.weight_files).parts[0]
+
+    with serving(base("sd")) as (use_stand_in, requests):
+        found = on_ranks(4, work, ranks_on_node=2)
+    assert [path.relative_to(tmp_path).parts[0] for path in found] == ["node-0", "node-0", "node-1", "node-1"]
+    assert found[3].read_bytes() == (base("sd") / "vae/diffusion_pytorch_model.safetensors").read_bytes()
+    assert {rank for rank, _ in requests} == {0, 2}
+    assert all("c" * 40 in path and "fp16" not in path for rank, path in requests if rank == 2)
 
 
 def go_offline(rank):

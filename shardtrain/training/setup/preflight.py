@@ -35,15 +35,14 @@ def check_same_job(settings: Settings, world: World) -> None:
             if name not in _LOCAL_SETTINGS and not OPTIONS[name].field.metadata["secret"]
         },
     }
-    reports = world.channel.gather((socket.gethostname(), facts))
-    first_host, first = reports[0]
-    for rank, (host, own) in enumerate(reports):
-        differences = [
-            f"{name} is {first.get(name, 'not set')} and {own.get(name, 'not set')}"
-            for name in {**first, **own}
-            if first.get(name) != own.get(name)
-        ]
-        if differences:
-            raise ShardtrainError(
-                f"rank 0 on {first_host} and rank {rank} on {host} differ: {first_few(differences, 5, '; ')}"
-            )
+    host = socket.gethostname()
+    # Each rank compares itself with rank 0, so that none has to hold the settings of all.
+    first_host, first = world.channel.broadcast((host, facts))
+    differences = [
+        f"{name} is {first.get(name, 'not set')} and {facts.get(name, 'not set')}"
+        for name in {**first, **facts}
+        if first.get(name) != facts.get(name)
+    ]
+    own = f"rank 0 on {first_host} and rank {world.rank} on {host} differ: {first_few(differences, 5, '; ')}"
+    if problem := world.channel.reduce(own if differences else None, lambda earlier, later: earlier or later):
+        raise ShardtrainError(problem)
