@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
+from torch.nn.grad import conv2d_input
 
 from shardtrain.sharding.weight_formats import FORMATS
 
@@ -35,13 +36,13 @@ class Quantized(nn.Module):
         return FORMATS[self.format_name].unpack(rows, math.prod(row_shape), dtype, self.levels).unflatten(1, row_shape)
 
 
-class QuantizedEmbedding(Quantized, nn.Embedding):  # type: ignore[misc]
+class QuantizedEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows = self.expanded(self.packed.index_select(0, input.flatten()), self.weight_dtype)
         return rows.unflatten(0, input.shape).contiguous()
 
 
-class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[misc]
+class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[override]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return FrozenProduct.apply(input, self.packed, self.bias, self)
 
@@ -52,7 +53,7 @@ class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[misc]
         return gradient @ weight
 
 
-class QuantizedConv2d(Quantized, nn.Conv2d):  # type: ignore[misc]
+class QuantizedConv2d(Quantized, nn.Conv2d):  # type: ignore[override]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return FrozenProduct.apply(input, self.packed, self.bias, self)
 
@@ -60,7 +61,7 @@ class QuantizedConv2d(Quantized, nn.Conv2d):  # type: ignore[misc]
         return functional.conv2d(inputs, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def input_gradient(self, gradient: torch.Tensor, weight: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        return nn.grad.conv2d_input(shape, weight, gradient, self.stride, self.padding, self.dilation, self.groups)
+        return conv2d_input(shape, weight, gradient, self.stride, self.padding, self.dilation, self.groups)
 
 
 class FrozenProduct(torch.autograd.Function):

@@ -219,7 +219,8 @@ def stage_shards(
 
 
 def _stage_group(group: Any, start: Callable[..., Any], arrived: Callable[..., Any]) -> None:
-    unshard, wait_for_unshard, started = group.unshard, group.wait_for_unshard, []
+    unshard, wait_for_unshard = group.unshard, group.wait_for_unshard
+    started: list[Any] = []
 
     def use(shards: list[torch.Tensor]) -> None:
         for each, shard in zip(group.fsdp_params, shards, strict=True):

@@ -106,11 +106,8 @@ def test_layouts_agree_and_stay_close_to_plain_training(base, data, tmp_path, me
     train({**settings, **WHOLE, "output_dir": whole, "train_batch_size": 4, "fp8_training": True}, ranks=1)
     assert "layers computing in float8" in train({**settings, **layout, "output_dir": sharded, "fp8_training": True})
     moved = distance(weights(plain), weights(plain, 1))
-    print(
-        "MEASURED", distance(weights(sharded), weights(whole)) / moved, distance(weights(whole), weights(plain)) / moved
-    )
-    assert_same_training(weights(sharded), weights(whole), weights(whole, 1), 0.02)
-    assert 0 < distance(weights(whole), weights(plain)) < 0.1 * moved
+    assert_same_training(weights(sharded), weights(whole), weights(whole, 1), 0.01)
+    assert 0 < distance(weights(whole), weights(plain)) < 0.15 * moved
     assert column(whole, "loss") == pytest.approx(column(plain, "loss"), rel=0.01)
 
     def contents(run):

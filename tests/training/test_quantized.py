@@ -23,7 +23,6 @@ from tests.support.quantized import rounded_base
 from tests.support.reference import train_controlnet
 from tests.support.runs import COMMON, assert_same_training, column, stored_group, train
 from tests.support.traffic import Traffic
-from tests.test_emulated_gpu import emulate
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 
@@ -96,6 +95,7 @@ def test_every_pair_trains_alike_sharded_and_whole(base, data, tmp_path, pair):
     assert_same_training(weights(tmp_path / "sharded"), weights(tmp_path / "whole"), weights(tmp_path / "whole", 1))
 
 
+@pytest.mark.slow
 def test_encodings_of_another_format_are_not_reused_but_latents_are(job, tmp_path):
     settings = {**job, **WHOLE, "precompute": "on", "precompute_dir": tmp_path / "encodings", "max_train_steps": 1}
     train({**settings, "output_dir": tmp_path / "plain"}, ranks=1)
@@ -153,15 +153,15 @@ def test_one_device_copies_each_offloaded_block_while_the_one_before_it_computes
     settings = {**pair_settings("flux", "lora", base, data), "train_text_encoder": None, "text_encoder_lr": None}
     settings |= {"quantize_frozen": "nf4", "precompute": "on", "checkpointing_steps": 1}
     offloaded = {"cpu_offload": True, "sharding_strategy": None, "shard_frozen": None}
-    offloaded |= validation_settings("flux", "lora", data)
+    offloaded |= {**validation_settings("flux", "lora", data), "validation_steps": 3, "validation_inference_steps": 1}
     assert "prefetched" in train({**settings, **offloaded, "output_dir": tmp_path / "streamed"}, ranks=1, before=watch)
-    train({**settings, **WHOLE, "output_dir": tmp_path / "whole"}, ranks=1, before=emulate)
+    train({**settings, **WHOLE, "output_dir": tmp_path / "whole"}, ranks=1)
     assert_same_training(weights(tmp_path / "streamed"), weights(tmp_path / "whole"), weights(tmp_path / "whole", 1))
 
 
 @pytest.fixture(scope="module")
 def wide_flux(tmp_path_factory):
-    """Wide enough that scales and biases are as small a share as they matter."""
+    """In the tiny one, a row's scale takes a quarter as much as its codes."""
     folder, pipeline = tmp_path_factory.mktemp("wide"), models.flux()
     sizes = {"attention_head_dim": 64, "num_attention_heads": 4, "axes_dims_rope": (16, 24, 24), "num_layers": 12}
     pipeline.register_modules(
@@ -195,19 +195,13 @@ def test_bytes_and_traffic_shrink_as_planned(wide_flux, data, tmp_path):
         job, config = planned_job({**COMMON, **own, "report_to": ()}, cluster)
         estimator = Estimator(job, config, cluster)
         planned = estimator.predict(choose_layout(estimator, config)[0])
-        print(
-            format_name,
-            measured[format_name] / measured["no"],
-            planned.held.weights,
-            planned.sent_bytes,
-            measured[format_name],
-        )
         assert [planned.held.weights, planned.sent_bytes] == pytest.approx(measured[format_name], rel=0.02)
         assert column(tmp_path / format_name, "loss") == pytest.approx(column(tmp_path / "no", "loss"), rel=0.05)
     for format_name, limit in {"int8": 0.55, "fp8": 0.55, "nf4": 0.3}.items():
         assert (measured[format_name] <= limit * measured["no"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{"quantize_frozen": "nf4"}, {"fp8_training": True}], ids=str)
 def test_the_plan_counts_the_same_arithmetic(base, flags):
     def flops(**settings):
