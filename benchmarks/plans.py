@@ -55,6 +55,7 @@ def main() -> None:
     small = {name: model for name, model in MODELS.items() if name in chosen or not chosen}
     large = {name: model for name, model in LARGE_MODELS.items() if name in chosen or not chosen}
     quiet_libraries()
+    from shardtrain.commands.forecast import Hardware
     from shardtrain.commands.plan import planned_job, report
     from shardtrain.planning.auto import predictions
     from shardtrain.planning.estimator import Estimator, Prediction
@@ -117,7 +118,7 @@ def main() -> None:
 
     started = time.process_time()
     flux = {**base("flux"), **_SETTINGS, "method": "full", "resolution": 1024, "validation_prompt": ("a",)}
-    print(*report(flux, Cluster(8, 8, 80 * GIB)), sep="\n")
+    print(*report(flux, Hardware(80 * GIB, 8)), sep="\n")
     print(f"That plan took {time.process_time() - started:.0f} s of CPU time.")
 
 

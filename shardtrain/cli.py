@@ -85,10 +85,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_training_flags(check_data)
 
-    plan = command("plan", _plan, "Predict memory and traffic for each layout, from configs alone.", settings)
-    plan.add_argument("--devices", type=int, required=True, help="How many devices in all.")
-    plan.add_argument("--devices_per_node", type=int, help="By default all of them, up to 8.")
+    plan = command("plan", _plan, "Predict a run's memory, devices, hours and disk, from configs alone.", settings)
     plan.add_argument("--device_memory", required=True, help="The memory of one device, such as 80GiB.")
+    plan.add_argument("--devices", type=int, help="How many devices in all; by default the fewest that fit.")
+    plan.add_argument("--devices_per_node", type=int, help="By default all of them, up to 8.")
+    plan.add_argument("--num_samples", type=int, help="The size of the data, which is then not read.")
+    plan.add_argument("--doctor_report", type=Path, help="A doctor.json to take speeds and bandwidths from.")
+    plan.add_argument("--intra_node_bandwidth", type=float, help="The bus bandwidth within a node, in GB/s (300).")
+    plan.add_argument("--inter_node_bandwidth", type=float, help="The bus bandwidth across nodes, in GB/s (50).")
     add_training_flags(plan)
 
     doctor = command("doctor", _doctor, "Check the devices, network and shared folder of a job, under its launcher.")
@@ -131,14 +135,19 @@ def _plan(arguments: argparse.Namespace) -> None:
     from shardtrain.export.writer import parse_size
 
     settings, memory = given_settings(arguments), parse_size(arguments.device_memory)
-    per_node = min(arguments.devices, 8) if arguments.devices_per_node is None else arguments.devices_per_node
-    if min(arguments.devices, per_node) < 1 or arguments.device_memory.strip().isdecimal():
-        raise ShardtrainError("--devices and --devices_per_node must be at least 1, and --device_memory needs a unit")
+    for name in ("devices", "devices_per_node", "num_samples", "intra_node_bandwidth", "inter_node_bandwidth"):
+        if (value := getattr(arguments, name)) is not None and not 0 < value < 1e15:
+            raise ShardtrainError(f"--{name} must be more than 0, and less than 1e15")
+    if arguments.device_memory.strip().isdecimal():
+        raise ShardtrainError("--device_memory needs a unit")
     quiet_libraries()
+    from shardtrain.commands.forecast import Hardware
     from shardtrain.commands.plan import report
-    from shardtrain.planning.job import Cluster
 
-    for line in report(settings, Cluster(arguments.devices, min(per_node, arguments.devices), memory)):
+    links = (arguments.doctor_report, arguments.intra_node_bandwidth, arguments.inter_node_bandwidth)
+    for line in report(
+        settings, Hardware(memory, arguments.devices, arguments.devices_per_node, *links), arguments.num_samples
+    ):
         print(line, flush=True)
 
 

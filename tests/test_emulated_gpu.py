@@ -31,9 +31,10 @@ from tests.support.runs import (
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 
 
-# Stock code waits in these, which we cannot change: a language model that is not precomputed looks at its mask, and
-# Qwen-Image and Z-Image send their rotary tables once.
-STOCK_WAITS = ("masking_utils.py:", "transformer_qwenimage.py:_get_device_freqs", "transformer_z_image.py:")
+# Stock code waits in these, which we cannot change: a language model that is not precomputed looks at its mask and
+# at the sizes of its pictures, and Qwen-Image and Z-Image send their rotary tables, masks and indices.
+STOCK_WAITS = ("masking_utils.py:", "vision_utils.py:", "modeling_qwen2_5_vl.py:", "import_utils.py:torch_compilable")
+STOCK_WAITS += ("transformer_qwenimage.py:", "transformer_z_image.py:")
 # Z-Image's ControlNet assigns through a mask, in both of its passes.
 MASKED_ASSIGNMENT = ("controlnet_z_image.py:forward", "_run_pass")
 

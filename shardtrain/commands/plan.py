@@ -1,12 +1,18 @@
 """`shardtrain plan` predicts memory and traffic for each layout, from configs alone."""
 
 from collections.abc import Iterator
+from dataclasses import fields, replace
 
+from shardtrain.commands.forecast import DEVICE_COUNTS, Hardware, fitting, forecast, speeds_of
 from shardtrain.config.batch_size import batch_splits
 from shardtrain.config.parsing import Settings
-from shardtrain.config.schema import ModelSource, TrainConfig, group_from
+from shardtrain.config.schema import DataSource, ModelSource, TrainConfig, group_from
 from shardtrain.data.buckets import usual_bucket
+from shardtrain.data.dataset import Dataset, load_dataset
 from shardtrain.data.fields import picture_fields
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.distributed.stop import Stopped, StopRequest
+from shardtrain.distributed.world import join, leave
 from shardtrain.families.base_model import find_base_model
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.optim.registry import OPTIMIZERS
@@ -17,6 +23,7 @@ from shardtrain.planning.job import Cluster, Job
 from shardtrain.sharding.shards import trains
 from shardtrain.training.setup.settings import allowed_contexts, family_of, make_method, resolve_config
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
 
 _COLUMNS = ("weights", "grads", "optim", "ema", "activ", "peak", "valid", "host", "sent")
 _LEGEND = """batch: samples in a pass x passes in an update. The rest is GiB a device. activ: activations and gathered
@@ -53,12 +60,44 @@ def _likely_precomputed(method: Method, blueprints: Blueprints, config: TrainCon
     )
 
 
-def report(given: Settings, cluster: Cluster) -> Iterator[str]:
+def report(given: Settings, hardware: Hardware, samples: int | None = None) -> Iterator[str]:
+    """Without a number of devices, this plans for the fewest that fit."""
+    cluster = hardware.cluster(hardware.devices or given.get("context_parallel_size") or 1)
     job, config = planned_job(given, cluster)
+    speeds_of(hardware, config)  # A wrong report is refused before the slow part.
+    if isinstance(data := samples or _dataset(job, config), Dataset):
+        job = replace(job, bucket=data.largest_bucket())
     estimator = Estimator(job, config, cluster)
+    if not hardware.devices:
+        found = (fitting(estimator, job, config, hardware.cluster(count)) for count in DEVICE_COUNTS)
+        estimator, _ = next(filter(None, found), (estimator, None))
+    yield from _layouts(estimator, job, config)
+    if data:
+        yield from forecast(estimator, job, config, hardware, data)
+    else:
+        yield "\nFor the hours and the disk that it takes, pass the data or --num_samples."
+
+
+def _dataset(job: Job, config: TrainConfig) -> Dataset | None:
+    """A config may name data that only the cluster has, which is no reason to make no plan."""
+    if not any(getattr(config, each.name) for each in fields(DataSource)):
+        return None
+    world = join()
+    try:
+        with StopRequest(world.channel, config.stop_path) as stop:
+            return load_dataset(config, job.method.fields, config.seed or 0, RankPool(world, stop), skip_bad=True)
+    except (ShardtrainError, Stopped) as error:
+        log.warning(f"the plan is made without the data: {error}")
+        return None
+    finally:
+        leave()
+
+
+def _layouts(estimator: Estimator, job: Job, config: TrainConfig) -> Iterator[str]:
+    cluster = estimator.cluster
     yield (
         f"{job.method.family.name} {config.method}, {job.bucket}, "
-        f"{job.splits[0].global_batch(cluster.ranks)} samples an update, "
+        f"{estimator.splits[0].global_batch(cluster.ranks)} samples an update, "
         f"on {cluster.ranks} x {cluster.device_bytes / 2**30:.1f} GiB ({cluster.ranks_on_node} a node). Predicted:\n"
     )
     yield f"{'layout':<44}{'recompute':<10}{'batch':>7}" + "".join(f"{name:>8}" for name in _COLUMNS)
@@ -70,7 +109,7 @@ def report(given: Settings, cluster: Cluster) -> Iterator[str]:
         yield f"Recommended: {best.layout.flags()}"
     else:
         in_validation = best.sent_bytes is not None and best.peak <= cluster.budget
-        flag = next_flag(config, best.layout, cluster.ranks, job.splits, in_validation=in_validation)
+        flag = next_flag(config, best.layout, cluster.ranks, estimator.splits, in_validation=in_validation)
         yield f"No layout fits with headroom. Plan again with {flag}."
 
 

@@ -1,9 +1,12 @@
 """`auto` and `shardtrain plan` both get a layout's memory and traffic from here, so they cannot disagree."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
+from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.schema import TrainConfig
 from shardtrain.planning.footprint import Footprint, footprint
 from shardtrain.planning.job import Cluster, Job
@@ -12,6 +15,23 @@ from shardtrain.planning.placement import uses_fsdp
 from shardtrain.planning.tracing import Stretch, Trace, Tracer
 from shardtrain.planning.units import UnitName, Units, UnitSize
 from shardtrain.sharding.replicated import BUCKET_BYTES
+
+
+class Traffic(NamedTuple):
+    """These are the bytes that a rank sends in one update, with ring algorithms, within each of its groups."""
+
+    shard: float
+    replica: float
+    context: float
+
+
+class Work(NamedTuple):
+    """This is what one rank computes in an update."""
+
+    model_flops: float
+    # What activation checkpointing adds.
+    repeated_flops: float
+    operations: float
 
 
 @dataclass(frozen=True)
@@ -23,8 +43,12 @@ class Prediction:
     # The most in an update, and in validation if there is any.
     peak: int
     validation_peak: int
-    # With ring algorithms, in one update. None if the state alone is too large, in which case nothing is traced.
-    sent_bytes: float | None
+    # None if the state alone is too large, in which case nothing is traced.
+    traffic: Traffic | None
+
+    @property
+    def sent_bytes(self) -> float | None:
+        return None if self.traffic is None else sum(self.traffic)
 
     def needed(self, cluster: Cluster) -> int:
         return max(self.peak, self.validation_peak) + _on_host(self.held, cluster)
@@ -48,12 +72,22 @@ class Estimator:
         self._trace = cache(partial(tracer.training_pass, self._units.names, job.precomputed_encoders))
         self._sampling_bytes = cache(tracer.sampling_bytes)
 
+    def elsewhere(self, cluster: Cluster, splits: list[BatchSplit]) -> "Estimator":
+        """Return the estimator of this job on other devices. It shares the traces, which hold for any."""
+        other = copy(self)
+        other.cluster, other.splits = cluster, splits
+        return other
+
     def held(self, layout: Layout) -> Footprint:
         return footprint(self._job, self._config, layout, self.cluster.dims(layout))
 
-    def update_flops(self, layout: Layout) -> float:
-        """Count one rank's arithmetic in an update, without what is recomputed."""
-        return self._in_update(layout, lambda trace: trace.model_flops)
+    def work(self, layout: Layout) -> Work:
+        traced = self._trace(layout.recompute, self._micro_batches(layout)[-1], layout.context)
+        return Work(
+            self._in_update(layout, lambda trace: trace.model_flops),
+            self._in_update(layout, lambda trace: trace.repeated_flops),
+            traced.operations * layout.accumulation,
+        )
 
     def _in_update(self, layout: Layout, count: Callable[[Trace], int]) -> float:
         traced = self._micro_batches(layout)[-1]
@@ -83,9 +117,9 @@ class Estimator:
             sent = self._sharded_traffic(layout, sizes, stretches)
         else:
             peak = max(self._replicated_bytes(layout, held, stretches))
-            sent = 2 * held.gradients * _ring_share(cluster.ranks)
-        sent += self._in_update(layout, lambda trace: trace.context_bytes)
-        return Prediction(layout, held, held.resident + peak, beside + gathered if self._validates else 0, sent)
+            sent = 0.0, 2 * held.gradients * _ring_share(cluster.ranks)
+        traffic = Traffic(*sent, self._in_update(layout, lambda trace: trace.context_bytes))
+        return Prediction(layout, held, held.resident + peak, beside + gathered if self._validates else 0, traffic)
 
     def _stretches(self, layout: Layout) -> list[Stretch]:
         """Activations grow linearly with the micro-batch, so only the smallest and the largest are traced."""
@@ -136,7 +170,10 @@ class Estimator:
             reduced_values, last_reduction = stretch.gradient_values, 4 * new_values or last_reduction
             yield stretch.activation_bytes + weights + gradients
 
-    def _sharded_traffic(self, layout: Layout, sizes: dict[UnitName, UnitSize], stretches: list[Stretch]) -> float:
+    def _sharded_traffic(
+        self, layout: Layout, sizes: dict[UnitName, UnitSize], stretches: list[Stretch]
+    ) -> tuple[float, float]:
+        """Return what is sent among the shards of one copy, and among the copies."""
         shards, passes = self.cluster.dims(layout).shard, layout.accumulation
         visits = {(unit, s.is_backward) for s in stretches if s.unit for unit in self._units.enclosing[s.unit]}
         reductions = 1 if layout.defer_gradient_sync else passes
@@ -153,7 +190,7 @@ class Estimator:
         between_replicas = 2 * gradients / shards * _ring_share(self.cluster.dims(layout).replicas)
         if self._job.optimizer.shares_step(self._config):
             between_replicas *= 1.5  # The replicas share the optimizer's step, and broadcast the weights.
-        return (gathered + reductions * gradients) * _ring_share(shards) + between_replicas
+        return (gathered + reductions * gradients) * _ring_share(shards), between_replicas
 
 
 def with_validation_mode(layout: Layout, mode: str) -> Layout:

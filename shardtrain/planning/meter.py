@@ -19,13 +19,20 @@ class Meter(TorchDispatchMode):
         self.peak_bytes = 0
         # Without the forward passes that gradient checkpointing repeats.
         self.model_flops = 0
+        self.repeated_flops = 0
+        # Those that would launch a kernel.
+        self.operations = 0
         self._sizes: dict[int, int] = {}
         self._existing = {id(storage): storage for storage in (t.untyped_storage() for t in existing)}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.namespace != "prim":
-            self._count_flops(func, args, kwargs or {}, result)
+            self.operations += not func.is_view
+            if in_backward_pass() and torch.is_grad_enabled():
+                self.repeated_flops += _flops(func, args, kwargs or {}, result)
+            else:
+                self.model_flops += _flops(func, args, kwargs or {}, result)
             for tensor in tree_leaves(result):
                 if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                     self._note(tensor.untyped_storage())
@@ -47,12 +54,10 @@ class Meter(TorchDispatchMode):
     def _forget(self, key: int) -> None:
         self.live_bytes -= self._sizes.pop(key)
 
-    def _count_flops(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if in_backward_pass() and torch.is_grad_enabled():
-            return
-        if func.overloadpacket in flop_registry:
-            self.model_flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
-        elif "flash_attention_for_cpu_backward" in func.__name__:
-            self.model_flops += sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4]))
-        elif "flash_attention_for_cpu" in func.__name__:
-            self.model_flops += sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+
+def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
+    if func.overloadpacket in flop_registry:
+        return flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+    if "flash_attention_for_cpu_backward" in func.__name__:
+        return sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4]))
+    return sdpa_flop_count(*(tensor.shape for tensor in args[:3])) if "flash_attention_for_cpu" in func.__name__ else 0

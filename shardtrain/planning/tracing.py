@@ -49,6 +49,8 @@ class Trace:
 
     stretches: list[Stretch]
     model_flops: int
+    repeated_flops: int
+    operations: int
     # What the rank sends to the others of its context group.
     context_bytes: int
 
@@ -71,7 +73,7 @@ class Tracer:
                 _discount_recomputation(models, meter)
                 recorder = _Recorder(models, units, meter)
                 run_passes(self._method, models, [batch], recorder, _CPU)
-        return Trace(recorder.stretches, meter.model_flops, group.sent_bytes)
+        return Trace(recorder.stretches, meter.model_flops, meter.repeated_flops, meter.operations, group.sent_bytes)
 
     def forward_pass(self) -> None:
         """Compute the loss on one sample, only to see whether it raises."""

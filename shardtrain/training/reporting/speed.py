@@ -20,7 +20,7 @@ def ideal_step_seconds(estimator: Estimator, layout: Layout, config: TrainConfig
     if peak is None:
         return None
     try:
-        flops = estimator.update_flops(layout)
+        flops = estimator.work(layout).model_flops
     except RuntimeError as error:
         log.warning(f"utilisation will not be reported, since the model could not be traced: {error}")
         return None

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.planning.job import Job
@@ -10,21 +11,36 @@ from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import format_bytes, log
 
 
+class DiskUse(NamedTuple):
+    checkpoint_bytes: int
+    # The most that are on disk at once.
+    checkpoints: int
+    result_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.checkpoint_bytes * self.checkpoints + self.result_bytes
+
+
+def disk_use(job: Job, config: TrainConfig, steps: int) -> DiskUse:
+    shapes = [parameter.shape for parameter in trained_parameters(job.models).values()]
+    weights = 4 * sum(shape.numel() for shape in shapes)
+    state = sum(job.optimizer.state_bytes(config, shape).stored for shape in shapes)
+    one = state + weights * (1 + config.use_ema) * (2 if config.checkpoint_format == "diffusers" else 1)
+    count = -(-steps // config.checkpointing_steps)
+    if config.checkpoints_total_limit:
+        # The oldest goes only once the newest is whole, and milestones never do.
+        milestones = steps // config.milestone_steps if config.milestone_steps else 0
+        count = min(count, config.checkpoints_total_limit + 1) + milestones
+    return DiskUse(one, count, weights)
+
+
 def check_disk_space(job: Job, config: TrainConfig, steps_left: int) -> None:
     """Refuse if one checkpoint cannot be written, and warn if all that the run will keep cannot."""
     if not steps_left:
         return
-    shapes = [parameter.shape for parameter in trained_parameters(job.models).values()]
-    weights, state = (
-        4 * sum(shape.numel() for shape in shapes),
-        sum(job.optimizer.state_bytes(config, shape).stored for shape in shapes),
-    )
-    one = state + weights * (1 + config.use_ema) * (2 if config.checkpoint_format == "diffusers" else 1)
-    count = -(-steps_left // config.checkpointing_steps)
-    if config.checkpoints_total_limit:
-        # The oldest goes only once the newest is whole.
-        count = min(count, config.checkpoints_total_limit + 1)
-    free, needed = shutil.disk_usage(Path(config.output_dir)).free, one * count + weights
+    use, free = disk_use(job, config, steps_left), shutil.disk_usage(Path(config.output_dir)).free
+    one, count, needed = use.checkpoint_bytes, use.checkpoints, use.total_bytes
     if free < one:
         raise ShardtrainError(
             f"a checkpoint takes {format_bytes(one)}, and {config.output_dir} has {format_bytes(free)} free"
