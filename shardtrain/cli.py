@@ -95,6 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--inter_node_bandwidth", type=float, help="The bus bandwidth across nodes, in GB/s (50).")
     add_training_flags(plan)
 
+    cache = command("cache", _cache, "List the stored encodings and the data's indexes, or prune them.")
+    cache.add_argument("--precompute_dir", type=Path, help="Take the encodings there, and not the user's cache.")
+    cache.add_argument("--older_than", type=float, metavar="DAYS", help="Remove what no run has used for so long.")
+    cache.add_argument("--max_size", help="Remove the longest idle, until the rest takes at most this, such as 500GB.")
+
     doctor = command("doctor", _doctor, "Check the devices, network and shared folder of a job, under its launcher.")
     doctor.add_argument(
         "--output_dir",
@@ -198,6 +203,17 @@ def _inspect(arguments: argparse.Namespace) -> None:
     from shardtrain.export.gather import open_checkpoint
 
     for line in inspect(open_checkpoint(arguments.checkpoint)):
+        print(line, flush=True)
+
+
+def _cache(arguments: argparse.Namespace) -> None:
+    from shardtrain.commands.cache import list_and_prune
+    from shardtrain.export.writer import parse_size
+
+    if not (arguments.older_than or 0) >= 0 or (arguments.max_size or "").strip().isdecimal():
+        raise ShardtrainError("--older_than must be at least 0, and --max_size needs a unit")
+    most = parse_size(arguments.max_size) if arguments.max_size else None
+    for line in list_and_prune(arguments.precompute_dir, arguments.older_than, most):
         print(line, flush=True)
 
 

@@ -99,8 +99,10 @@ def add_family_whose_text_encoder_reads_the_image(rank):
         name = "editing"
         related_pipelines = ("EditingPipeline",)
 
-        def fields(self):
-            return tuple(replace(f, encoder_also_reads=(IMAGE,)) if f.name == CAPTION else f for f in super().fields())
+        def fields(self, config):
+            return tuple(
+                replace(f, encoder_also_reads=(IMAGE,)) if f.name == CAPTION else f for f in super().fields(config)
+            )
 
         def encode_text(self, models, captions, device, pixels):
             left_edge = pixels[..., 0].mean(dim=(1, 2)).view(-1, 1, 1)

@@ -9,7 +9,6 @@ from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import ModelSource, TrainConfig, group_from
 from shardtrain.data.batches import load_value
 from shardtrain.data.crops import crops_among
-from shardtrain.data.dataset import Dataset, load_dataset
 from shardtrain.data.fields import (
     MOST_REFERENCES,
     Fields,
@@ -20,11 +19,13 @@ from shardtrain.data.fields import (
     reference_field,
     text_fields,
     video_field,
+    with_mask,
 )
 from shardtrain.data.images import to_image
 from shardtrain.data.items import BadSamples
-from shardtrain.data.repeats import without_copies
+from shardtrain.data.mixture import Mixture
 from shardtrain.data.sheet import contact_sheet
+from shardtrain.data.sources import source_name
 from shardtrain.data.stream import SampleStream
 from shardtrain.data.video import require_pyav
 from shardtrain.distributed.parallel_map import RankPool
@@ -35,6 +36,7 @@ from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.training.setup.long_captions import warn_of_long_captions
 from shardtrain.training.setup.settings import family_of, make_method, resolve_config
+from shardtrain.training.setup.sources import load_mixture
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log, show_messages
 
@@ -47,66 +49,77 @@ def check_data(given: Settings, sheet: Path) -> None:
     """Check the data, and draw a sheet of samples. With a base model, the defaults are those of its family."""
     world = join(given.get("timeout_seconds", TrainConfig.timeout_seconds))
     show_messages(world.is_main)
-    config, fields, method = _resolve(given)
+    # It is here to find what a lazy or trusting run would not.
+    thorough = {"lazy_scan": False, "trust_index": False}
+    given = given | thorough | {"datasets": tuple(entry | thorough for entry in given.get("datasets", ()))}
+    config, method = _resolve(given)
     with StopRequest(world.channel, config.stop_path) as stop:
-        pool = RankPool(world, stop)
+        pool, fields_of = RankPool(world, stop), method.fields_for if method else _fields_without_model
         try:
-            dataset = load_dataset(config, fields, config.seed or 0, pool, skip_bad=True)
+            mixture = load_mixture(config, given, method, fields_of, config.seed or 0, pool, skip_bad=True)
             if method:
-                warn_of_long_captions(config, method, dataset, pool)
+                warn_of_long_captions(config, method, mixture, pool)
             else:
                 log.info("The lengths of captions are not checked without --pretrained_model_name_or_path.")
         except BadSamples as error:
             raise BadSamples(error.problems, limit=len(error.problems)) from None
         except Stopped:
             raise ShardtrainError("stopped. What has been checked is remembered.") from None
-    world.channel.on_main(lambda: _report(dataset, fields, config, sheet))
-    if dataset.skipped and not config.skip_bad_samples:
-        raise BadSamples(dataset.skipped, limit=len(dataset.skipped))
+    world.channel.on_main(lambda: _report(mixture, config, sheet))
+    strict = [source for source in mixture.one_of_each_entry() if not source.config.skip_bad_samples]
+    if problems := [problem for source in strict for problem in source.dataset.skipped]:
+        raise BadSamples(problems, limit=len(problems))
 
 
-def _resolve(given: Settings) -> tuple[TrainConfig, Fields, Method | None]:
+def _resolve(given: Settings) -> tuple[TrainConfig, Method | None]:
     source = group_from(ModelSource, given)
-    if source.pretrained_model_name_or_path or source.model_config_name_or_path:
-        base = find_base_model(source, with_weights=False)
-        config = resolve_config(given, family_of(base))
-        method = make_method(config, base, seed=0)
-        return config, method.fields, method
-    config = resolve_config(given, None)
+    if not (source.pretrained_model_name_or_path or source.model_config_name_or_path):
+        return resolve_config(given, None), None
+    base = find_base_model(source, with_weights=False)
+    config = resolve_config(given, family_of(base))
+    return config, make_method(config, base, seed=0)
+
+
+def _fields_without_model(config: TrainConfig) -> Fields:
     fields: Fields = (video_field(config, _USUAL_FPS) if config.num_frames else image_field(config),)
     if config.num_frames:
         require_pyav()
     if asks_for_references(config):
         fields += (reference_field(config, MOST_REFERENCES),)
-    return config, METHODS[config.method].data_fields((*fields, caption_field(config)), config, None), None
+    return METHODS[config.method].data_fields(with_mask((*fields, caption_field(config)), config), config, None)
 
 
-def _report(dataset: Dataset, fields: Fields, config: TrainConfig, sheet: Path) -> None:
-    usable = dataset.distinct_count()
-    print(f"{usable:,} of {usable + len(dataset.skipped):,} samples are usable:")
-    for bucket, with_copies in dataset.buckets.items():
-        items, (width, height) = list(without_copies(with_copies)), bucket.size
-        small = sum(item.image.facts.size[0] < width or item.image.facts.size[1] < height for item in items)
-        print(f"  {len(items):,} at {bucket}" + (f", {small:,} of them enlarged" if small else ""))
-    if usable < len(dataset):
-        print(f"With repeats, an epoch has {len(dataset):,}.")
-    if dataset.skipped and config.skip_bad_samples:
-        print("Skipped:\n  " + "\n  ".join(dataset.skipped))
+def _report(mixture: Mixture, config: TrainConfig, sheet: Path) -> None:
+    for source in mixture.sources:
+        dataset, usable = source.dataset, source.dataset.distinct_count()
+        if config.datasets:
+            share = f"{mixture.share_of(source):.1%} of the updates"
+            print(f"{source_name(source.config)} at {source.config.resolution}: {share}")
+        print(f"{usable:,} of {usable + len(dataset.skipped):,} samples are usable:")
+        for bucket, items in dataset.buckets.items():
+            small = dataset.enlarged[bucket]
+            print(f"  {len(items.distinct()):,} at {bucket}" + (f", {small:,} of them enlarged" if small else ""))
+        if config.masked_loss:
+            print(f"{dataset.masked:,} have a mask or an alpha channel.")
+        if dataset.skipped and source.config.skip_bad_samples:
+            print("Skipped:\n  " + "\n  ".join(dataset.skipped))
+    if sum(source.dataset.distinct_count() for source in mixture.sources) < len(mixture):
+        print(f"With repeats, an epoch has {len(mixture):,}.")
     try:
         sheet.parent.mkdir(parents=True, exist_ok=True)
-        _sample_sheet(dataset, fields, config).save(sheet, "PNG")
+        _sample_sheet(mixture, config).save(sheet, "PNG")
     except OSError as error:
         raise ShardtrainError(f"cannot write {sheet}: {error.strerror}") from error
     print(f"Samples as the model will see them: {sheet}", flush=True)
 
 
-def _sample_sheet(dataset: Dataset, fields: Fields, config: TrainConfig) -> Image.Image:
-    stream, rows = SampleStream(dataset, [], fields, config, config.seed or 0, global_batch=1), []
-    for visit in stream.visits(range(min(_SAMPLES_SHOWN, len(dataset)))):
+def _sample_sheet(mixture: Mixture, config: TrainConfig) -> Image.Image:
+    stream, fields, rows = SampleStream(mixture, [], config.seed or 0, global_batch=1), mixture.sources[0].fields, []
+    for visit in stream.visits(range(min(_SAMPLES_SHOWN, len(mixture)))):
         pixels: list[Any] = []
         for crop in crops_among(visit.values[field.name] for field in picture_fields(fields)):
             loaded = load_value(crop, config.image_interpolation_mode)
-            frames = loaded.unbind(1) if crop.window else [loaded]
+            frames = loaded.unbind(1) if crop.window else [loaded.expand(3, -1, -1)]
             pixels += frames[:: max(1, (len(frames) - 1) // (_IMAGES_ACROSS - 1))]
         name = PureWindowsPath(visit.image.picture.picture.name).name
         texts = " | ".join(visit.values[field.name] for field in text_fields(fields))

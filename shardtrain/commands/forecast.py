@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from shardtrain.config.batch_size import batch_splits
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.dataset import Dataset
-from shardtrain.data.encodings import encoding_key
 from shardtrain.data.fields import Field, PictureField
-from shardtrain.data.stream import RandomCrops, SampleStream
+from shardtrain.data.mixture import Mixture
+from shardtrain.data.stream import SampleStream, Unlistable
+from shardtrain.data.wanted import Wanted
 from shardtrain.planning.auto import predictions
 from shardtrain.planning.estimator import Estimator, Prediction, Traffic, Work
 from shardtrain.planning.job import Cluster, Job
@@ -76,15 +76,15 @@ def fitting(
 
 
 def forecast(
-    estimator: Estimator, job: Job, config: TrainConfig, hardware: Hardware, data: Dataset | int
+    estimator: Estimator, job: Job, config: TrainConfig, hardware: Hardware, data: Mixture | int
 ) -> Iterator[str]:
     """Describe the whole run, on the planned devices and on others. `data` may be just a number of samples."""
     samples = (data if isinstance(data, int) else len(data)) - config.validation_samples
     if samples < 1:
         raise ShardtrainError(f"--validation_samples {config.validation_samples} would leave no samples to train on")
     # Only the largest bucket is traced, and the others are taken to cost in proportion to their pixels.
-    sizes = {job.bucket: 1} if isinstance(data, int) else {bucket: len(items) for bucket, items in data.buckets.items()}
-    share = sum(bucket.pixels * count for bucket, count in sizes.items()) / sum(sizes.values()) / job.bucket.pixels
+    piles = [] if isinstance(data, int) else data.piles
+    share = float(sum(pile.bucket.pixels * pile.share for pile in piles) / job.bucket.pixels) or 1
     speeds, planned, rows, first_rates = speeds_of(hardware, config), estimator.cluster.ranks, {}, None
 
     def updates(global_batch: int) -> int:
@@ -126,15 +126,15 @@ def forecast(
     )
 
 
-def _encoding_bytes(job: Job, config: TrainConfig, data: Dataset | int) -> int:
+def _encoding_bytes(job: Job, config: TrainConfig, data: Mixture | int) -> int:
     fields, tracer = job.method.fields, Tracer(job.method, job.blueprints, config, job.bucket)
 
     def entries(field: Field) -> int:
         if isinstance(data, int):
             sees_pictures = isinstance(field, PictureField) or bool(field.encoder_also_reads)
             return data * (2 if config.random_flip and sees_pictures else 1)
-        with suppress(RandomCrops):
-            return len(set(map(encoding_key, SampleStream(data, [], fields, config, 0, 1).possible_inputs(field))))
+        with suppress(Unlistable):
+            return Wanted(SampleStream(data, [], 0, 1), [field.name]).estimated_count()
         return 0
 
     def each(field: Field) -> int:

@@ -8,8 +8,8 @@ from shardtrain.config.batch_size import batch_splits
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import DataSource, ModelSource, TrainConfig, group_from
 from shardtrain.data.buckets import usual_bucket
-from shardtrain.data.dataset import Dataset, load_dataset
 from shardtrain.data.fields import picture_fields
+from shardtrain.data.mixture import Mixture
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import join, leave
@@ -22,6 +22,7 @@ from shardtrain.planning.estimator import Estimator, Prediction
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.sharding.shards import trains
 from shardtrain.training.setup.settings import allowed_contexts, family_of, make_method, resolve_config
+from shardtrain.training.setup.sources import load_mixture, source_configs
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
@@ -43,7 +44,8 @@ def planned_job(given: Settings, cluster: Cluster) -> tuple[Job, TrainConfig]:
         batch_splits(config, cluster.ranks, allowed_contexts(config, base, cluster.ranks)),
     )
     precomputed = _likely_precomputed(method, blueprints, config)
-    bucket = usual_bucket(method.fields, config)
+    configs = [own for _, own in source_configs(config, given, method)] if config.datasets else [config]
+    bucket = max((usual_bucket(method.fields_for(own), own) for own in configs), key=lambda each: each.pixels)
     return Job(method, blueprints, OPTIMIZERS[config.optimizer], splits, bucket, precomputed), config
 
 
@@ -65,7 +67,7 @@ def report(given: Settings, hardware: Hardware, samples: int | None = None) -> I
     cluster = hardware.cluster(hardware.devices or given.get("context_parallel_size") or 1)
     job, config = planned_job(given, cluster)
     speeds_of(hardware, config)  # A wrong report is refused before the slow part.
-    if isinstance(data := samples or _dataset(job, config), Dataset):
+    if isinstance(data := samples or _mixture(job, config, given), Mixture):
         job = replace(job, bucket=data.largest_bucket())
     estimator = Estimator(job, config, cluster)
     if not hardware.devices:
@@ -78,14 +80,15 @@ def report(given: Settings, hardware: Hardware, samples: int | None = None) -> I
         yield "\nFor the hours and the disk that it takes, pass the data or --num_samples."
 
 
-def _dataset(job: Job, config: TrainConfig) -> Dataset | None:
+def _mixture(job: Job, config: TrainConfig, given: Settings) -> Mixture | None:
     """A config may name data that only the cluster has, which is no reason to make no plan."""
     if not any(getattr(config, each.name) for each in fields(DataSource)):
         return None
     world = join()
     try:
         with StopRequest(world.channel, config.stop_path) as stop:
-            return load_dataset(config, job.method.fields, config.seed or 0, RankPool(world, stop), skip_bad=True)
+            method, pool = job.method, RankPool(world, stop)
+            return load_mixture(config, given, method, method.fields_for, config.seed or 0, pool, skip_bad=True)
     except (ShardtrainError, Stopped) as error:
         log.warning(f"the plan is made without the data: {error}")
         return None

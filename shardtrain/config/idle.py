@@ -7,6 +7,7 @@ from shardtrain.config.schema import TrainConfig
 # Settings that do nothing without the one that they are listed under.
 _NEEDS = {
     "dataset_name": ("dataset_config_name",),
+    "masked_loss": ("mask_column", "mask_data_dir"),
     "push_to_hub": ("hub_model_id", "hub_private_repo", "hub_token"),
     "aspect_ratio_buckets": ("bucket_step", "bucket_list"),
     "train_text_encoder": ("text_encoder_lr", "adam_weight_decay_text_encoder"),
@@ -30,6 +31,8 @@ _OVERRULED_BY = {
     "validation_epochs": ("validation_steps",),
     "instance_data_dir": ("caption_column",),
     "conditioning_data_dir": ("conditioning_image_column",),
+    "conditioning_transform": ("conditioning_image_column", "conditioning_data_dir"),
+    "mask_data_dir": ("mask_column",),
     "reference_data_dir": ("reference_image_column",),
     "controlnet_model_name_or_path": ("num_double_layers", "num_single_layers"),
     "lora_model_name_or_path": ("rank", "lora_alpha", "lora_dropout", "lora_layers", "lora_blocks", "use_dora"),
@@ -47,6 +50,8 @@ def idle_settings(config: TrainConfig) -> dict[str, str]:
         idle |= dict.fromkeys(() if values.get(choice) == value else names, f"without --{choice} {value}")
     for winner, names in _OVERRULED_BY.items():
         idle |= dict.fromkeys(names if values.get(winner) else (), f"with --{winner}")
+    if not (config.shuffle_caption or config.caption_tag_dropout_rate or config.datasets):
+        idle["keep_tokens"] = "without --shuffle_caption or --caption_tag_dropout_rate"
     if config.lr_scheduler == "constant":
         idle["lr_warmup_steps"] = "with --lr_scheduler constant: choose constant_with_warmup"
     if base := config.pretrained_model_name_or_path:

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import yaml
 from shardtrain.config.accelerate_settings import accelerate_settings
 from shardtrain.config.idle import idle_settings
 from shardtrain.config.options import BY_SPELLING, OPTIONS, Option, options_by_section
-from shardtrain.config.schema import DataSource, TrainConfig
+from shardtrain.config.schema import SOURCE_SETTINGS, DataSource, TrainConfig
 from shardtrain.config.stock import STOCK_FLAGS, stock_note
 from shardtrain.config.yaml_file import compose_yaml, plain_text
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
@@ -38,6 +38,13 @@ _SOURCES = {
     "class_data_dir",
     "conditioning_data_dir",
     "reference_data_dir",
+    "mask_data_dir",
+}
+_SOURCE_OPTIONS = {
+    **{name: OPTIONS[name] for name in SOURCE_SETTINGS},
+    "resolution": replace(OPTIONS["resolution"], is_list=True),
+    # Like a learning rate, it is any positive number.
+    "weight": replace(OPTIONS["learning_rate"], name="weight"),
 }
 
 
@@ -49,7 +56,7 @@ class _StoreOnce(argparse.Action):
             if self.dest in _SOURCES:
                 raise ShardtrainError(
                     f"--{self.dest} is given twice ({earlier} and {value}), and a run takes one. "
-                    "For several folders of images, pass one that holds them, or links to them."
+                    "For several, list them under `datasets` in a config."
                 )
             is_secret = self.dest in OPTIONS and OPTIONS[self.dest].field.metadata["secret"]
             log.warning(f"--{self.dest} is given twice, and the last wins" + ("" if is_secret else f": {value}"))
@@ -106,8 +113,10 @@ def overridden(weaker: Settings, stronger: Settings) -> Settings:
 
 def _parse_flag(option: Option, text: str) -> Any:
     try:
+        if option.kind is dict:
+            return _parse_source(yaml.compose(text, Loader=yaml.SafeLoader))
         return option.parse(text, from_shell=True)
-    except ValueError as error:
+    except (ValueError, yaml.YAMLError) as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
@@ -121,7 +130,7 @@ def read_yaml(path: Path) -> Settings:
     seen = set()
     for key, node in root.value:
         place = f"{path}, line {key.start_mark.line + 1}"
-        spelling = plain_text(key, path).strip().lstrip("-").replace("-", "_").lower()
+        spelling = _spelling(plain_text(key, path))
         if spelling in STOCK_FLAGS:
             if not node.tag.endswith(":null"):
                 log.info(stock_note(spelling, plain_text(node, path)))
@@ -144,10 +153,41 @@ def read_yaml(path: Path) -> Settings:
 
 def _parse_node(option: Option, node: yaml.Node) -> Any:
     items = node.value if option.is_list and isinstance(node, yaml.SequenceNode) else [node]
+    if option.kind is dict:
+        return tuple(map(_parse_source, items))
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise ValueError("expected a plain value. Put text in quotes if it has a colon or brackets.")
     values = tuple(option.parse(item.value) for item in items)
     return values if option.is_list else values[0]
+
+
+def _parse_source(node: yaml.Node | None) -> Settings:
+    """Parse one entry of `datasets` into plain data, which can be recorded as it is."""
+    if not isinstance(node, yaml.MappingNode):
+        raise ValueError('expected a list of sources, each like "- train_data_dir: photos"')
+    source: Settings = {}
+    for key, value in node.value:
+        spelling = _spelling(key.value) if isinstance(key, yaml.ScalarNode) else ""
+        option = _SOURCE_OPTIONS.get(BY_SPELLING[spelling].name if spelling in BY_SPELLING else spelling)
+        place = f'"{spelling}" in line {key.start_mark.line + 1}'
+        if option is None:
+            hint = (
+                ": it is one for the whole run" if spelling in BY_SPELLING else did_you_mean(spelling, _SOURCE_OPTIONS)
+            )
+            raise ValueError(f"{place} is no setting of a source{hint}")
+        if option.name in source:
+            raise ValueError(f"{place} is set twice")
+        try:
+            parsed = None if value.tag.endswith(":null") else _parse_node(option, value)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from error
+        if parsed is not None or option.is_optional:
+            source[option.name] = list(parsed) if isinstance(parsed, tuple) else parsed
+    return source
+
+
+def _spelling(key: str) -> str:
+    return key.strip().lstrip("-").replace("-", "_").lower()
 
 
 def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Settings:

@@ -11,6 +11,16 @@ from typing import Any, Literal, TypeVar
 from shardtrain.config.options import setting, settings_group
 
 Group = TypeVar("Group")
+# What each entry of `datasets` may set for itself, besides its `weight`.
+SOURCE_SETTINGS = (
+    *("train_data_dir", "jsonl_for_train", "dataset_name", "dataset_config_name", "instance_data_dir", "repeats"),
+    *("image_column", "metadata_encoding", "max_train_samples", "folder_repeats", "skip_bad_samples", "lazy_scan"),
+    *("resolution", "aspect_ratio_buckets", "bucket_list", "bucket_step", "center_crop", "random_flip"),
+    *("caption_column", "default_caption", "instance_prompt", "proportion_empty_prompts"),
+    *("shuffle_caption", "caption_tag_dropout_rate", "keep_tokens", "mask_column", "mask_data_dir"),
+    *("conditioning_image_column", "conditioning_data_dir", "reference_image_column", "reference_data_dir"),
+    *("num_frames", "fps", "trust_index"),
+)
 
 
 @settings_group("Model")
@@ -55,6 +65,9 @@ class DataSource:
         None, "A `datasets` data set: a Hub id, Parquet files or a save_to_disk folder.", path=True
     )
     instance_data_dir: str | None = setting(None, "For DreamBooth: a folder of images of the subject.", path=True)
+    datasets: tuple[dict, ...] = setting(
+        (), "Several sources to mix, each a mapping of its own data settings, and `repeats` or `weight`."
+    )
 
 
 @settings_group("Model")
@@ -93,6 +106,10 @@ class TrainConfig(DataSource, ModelSource):
     skip_bad_samples: bool = setting(
         False, "Leave out missing, unreadable and mismatched samples, instead of stopping."
     )
+    lazy_scan: bool = setting(
+        False, "Read only the images' headers before training, and replace a sample that then turns out to be bad."
+    )
+    trust_index: bool = setting(False, "Take the data to be as it was when it was last indexed, without looking.")
     resolution: int = setting(
         512, "The side of the square that images are resized and cropped to.", at_least=1, at_most=16384
     )
@@ -114,6 +131,12 @@ class TrainConfig(DataSource, ModelSource):
     proportion_empty_prompts: float = setting(
         0.0, "The share of captions replaced by the empty one.", at_least=0, at_most=1, aliases=("caption_dropout",)
     )
+    shuffle_caption: bool = setting(False, "Shuffle a caption's comma-separated tags at each use.")
+    caption_tag_dropout_rate: float = setting(0.0, "The chance that a tag is left out.", at_least=0, at_most=1)
+    keep_tokens: int = setting(0, "How many tags at the start are neither shuffled nor left out.", at_least=0)
+    masked_loss: bool = setting(False, "Weight the loss by each image's mask, or else by its alpha channel.")
+    mask_column: str = setting("mask", "The column with the masks.")
+    mask_data_dir: str | None = setting(None, "A folder of masks named like the images.", path=True)
     dataloader_num_workers: int = setting(0, "Processes that prepare batches, for each rank.", at_least=0, at_most=256)
     precompute: Literal["auto", "on", "off"] = setting(
         "auto", "Encode images and captions once, instead of at every step."

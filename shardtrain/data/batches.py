@@ -7,15 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from shardtrain.data.crops import Crop
+from shardtrain.data.crops import Crop, crops_among
 from shardtrain.data.encodings import Encoding, EncodingStore, encoding_key
 from shardtrain.data.fields import Fields
-from shardtrain.data.images import decode_source, framed
+from shardtrain.data.images import decode_source, framed, from_image, to_image
+from shardtrain.data.items import CheckedPicture
 from shardtrain.data.samples import BadPicture
-from shardtrain.data.scan import read_as_scanned
+from shardtrain.data.scan import digest, refute
+from shardtrain.data.sources.tar_index import Rewritten
 from shardtrain.data.stream import SampleStream, Visit
+from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.data.video import read_frames
 from shardtrain.distributed.device import use_in_this_thread, uses_pinned_memory
 from shardtrain.distributed.dims import ParallelDims
@@ -23,6 +27,8 @@ from shardtrain.distributed.stop import ignore_stop_signals
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.threads import one_ahead
+
+_MOST_REPLACEMENTS = 20
 
 
 class Batch(NamedTuple):
@@ -36,6 +42,16 @@ class Batch(NamedTuple):
     seeds: list[int]
     # Each image's share of the batch's loss.
     loss_weights: torch.Tensor
+    # What was wrong with each sample that another has replaced, by its position.
+    replaced: Mapping[int, str] = {}
+
+
+class UndecodablePicture(ShardtrainError):
+    """A picture of which the scan read only the header has turned out to be bad. Every rank would find it so."""
+
+    def __init__(self, message: str, picture: CheckedPicture) -> None:
+        super().__init__(message)
+        self.picture = picture
 
 
 def load_value(value: Crop | list[Crop] | str, interpolation: str) -> Any:
@@ -44,17 +60,40 @@ def load_value(value: Crop | list[Crop] | str, interpolation: str) -> Any:
         return value
     if isinstance(value, list):
         return [load_value(crop, interpolation) for crop in value]
-    (picture, facts), frame, window = value
+    if value.reading == "alpha" and not value.picture.facts.has_alpha:
+        return torch.ones(1, *value.frame.size[::-1])
+    frames = [framed(image, value.frame, interpolation) for image in _decoded(value)]
+    if value.transform:
+        name, strength = value.transform
+        frames = [from_image(TRANSFORMS[name].apply(to_image(frame), strength)) for frame in frames]
+    pixels = torch.from_numpy(np.stack(frames, axis=1) if value.window else frames[0])
+    return pixels.mean(dim=0, keepdim=True) if value.is_mask else pixels
+
+
+def _decoded(crop: Crop) -> Iterator[Image.Image]:
+    picture, facts, index_folder = crop.picture
+    subject, source = f'{picture.place}: {"video" if facts.seconds else "image"} "{picture.name}"', None
     try:
-        source = read_as_scanned(picture, facts)
-        images = read_frames(source, *window) if window and facts.seconds else [decode_source(source)]
-        frames = [framed(image, frame, interpolation) for image in images]
-    except BadPicture as error:
+        source = picture.read()
+        if facts.content and digest(source) != facts.content:
+            raise BadPicture("has changed")
+        if crop.window and facts.seconds:
+            yield from read_frames(source, *crop.window)
+            return
+        if (image := decode_source(source, crop.reading)).size != facts.size:
+            raise BadPicture("is not of the size that its header gave")
+        yield image
+    except (BadPicture, Rewritten) as error:
+        if source is not None and not facts.content:
+            raise UndecodablePicture(f"{subject} {error}", crop.picture) from error
+        if index_folder:
+            refute(index_folder, picture)
+        if isinstance(error, Rewritten):
+            raise
         raise ShardtrainError(
-            f'{picture.place}: {"video" if facts.seconds else "image"} "{picture.name}" {error}, though it was sound '
-            "at the start. Put it back, or start again to check the data as it is now."
+            f"{subject} {error}, though it was sound at the start. Put it back, or start again to check the data as it "
+            "is now."
         ) from error
-    return torch.from_numpy(np.stack(frames, axis=1) if window else frames[0])
 
 
 def batched(loaded: Sequence[Any]) -> Any:
@@ -84,7 +123,7 @@ class Collator:
                 if name not in raw:
                     raw[name] = batched([load_value(visit.values[name], self.interpolation) for visit in visits])
         images = [visit.image for visit in visits]
-        geometry = [[*image.facts.size[::-1], *frame.corner[::-1], *frame.size[::-1]] for image, frame, _ in images]
+        geometry = [[*image.facts.size[::-1], *frame.corner[::-1], *frame.size[::-1]] for image, frame, *_ in images]
         return Batch(
             raw,
             encoded,
@@ -100,9 +139,28 @@ class _Batches(Dataset[Batch | ShardtrainError]):
 
     def __getitem__(self, position: int) -> Batch | ShardtrainError:
         try:
-            return self._collate(self._stream.visits(range(position, position + self._size)), self._size)
+            return self._sound_batch(position)
         except ShardtrainError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+    def _sound_batch(self, position: int) -> Batch:
+        """What replaces a bad sample depends only on its position, and so not on the layout."""
+        visits = self._stream.visits(range(position, position + self._size))
+        faults: list[list[str]] = [[] for _ in visits]
+        while True:
+            try:
+                replaced = {position + row: own[0] for row, own in enumerate(faults) if own}
+                return self._collate(visits, self._size)._replace(replaced=replaced)
+            except UndecodablePicture as error:
+                seen = ([crop.picture for crop in crops_among(visit.values.values())] for visit in visits)
+                row = next(row for row, pictures in enumerate(seen) if error.picture in pictures)
+                faults[row].append(str(error))
+                if len(faults[row]) > _MOST_REPLACEMENTS:
+                    raise ShardtrainError(
+                        f"{faults[row][0]}, and so are {_MOST_REPLACEMENTS} others that were drawn to replace it. "
+                        "Start again without --lazy_scan."
+                    ) from error
+                visits[row] = self._stream.replacement(position + row, len(faults[row]))
 
 
 def updates(

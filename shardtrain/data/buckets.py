@@ -2,12 +2,12 @@
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Fields, references_among, video_among
 from shardtrain.data.images import Size, have_one_shape
-from shardtrain.data.items import Item
+from shardtrain.data.items import CheckedPicture, Item, each_of
 from shardtrain.data.video import frames_in
 
 _MOST_ELONGATED = 4
@@ -22,10 +22,24 @@ class Bucket(NamedTuple):
     def pixels(self) -> int:
         return self.frames * math.prod(self.size) + sum(map(math.prod, self.references))
 
+    @staticmethod
+    def from_json(written: list[Any]) -> "Bucket":
+        (width, height), frames, references = written
+        return Bucket((width, height), frames, tuple(map(tuple, references)))
+
     def __str__(self) -> str:
         size, *references = (f"{width}x{height}" for width, height in (self.size, *self.references))
         length = f" and {self.frames} frames" if self.frames > 1 else ""
         return size + length + (f" from {' + '.join(references)}" if references else "")
+
+
+def identity_of(item: Item, bucket: Bucket) -> bytes:
+    """Describe a sample by its content, for fingerprints. Checkpoints record those, so this must not change."""
+    values = [each for value in item.values() for each in each_of(value)]
+    image, *others = (each.facts.content or each.picture.name for each in values if isinstance(each, CheckedPicture))
+    texts = [each for each in values if not isinstance(each, CheckedPicture)]
+    size = bucket.size if bucket == Bucket(bucket.size) else tuple(bucket)
+    return ascii((size, image, *(others or (None,)), *(texts or [()]))).encode()
 
 
 def bucket_of(item: Item, fields: Fields, config: TrainConfig) -> Bucket:

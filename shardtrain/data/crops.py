@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from shardtrain.data.buckets import Bucket
-from shardtrain.data.fields import Fields, ReferenceField, VideoField, picture_fields, video_among
-from shardtrain.data.images import Frame, centred, have_one_shape
+from shardtrain.data.fields import IMAGE, Fields, MaskField, ReferenceField, VideoField, picture_fields, video_among
+from shardtrain.data.images import Frame, Reading, centred, have_one_shape
 from shardtrain.data.items import CheckedPicture, Item, each_of
+from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.data.video import frames_in
 
 
@@ -24,6 +25,10 @@ class Crop(NamedTuple):
     picture: CheckedPicture
     frame: Frame
     window: Window | None = None
+    reading: Reading = "shown"
+    is_mask: bool = False
+    # The name of a conditioning transform, and its strength.
+    transform: tuple[str, Any] | None = None
 
     @property
     def shape(self) -> Bucket:
@@ -43,12 +48,24 @@ def windows(item: Item, fields: Fields, bucket: Bucket) -> list[Window] | list[N
     return [Window(spare * step // max(1, steps), bucket.frames, video.fps) for step in range(steps + 1)]
 
 
-def crops(item: Item, fields: Fields, bucket: Bucket, frame: Frame, window: Window | None) -> dict[str, Any]:
-    """Frame each of the item's pictures, given the image's frame."""
+def crops(
+    item: Item, fields: Fields, bucket: Bucket, frame: Frame, window: Window | None, strength: float = 0.5
+) -> dict[str, Any]:
+    """Frame each of the item's pictures, given the image's frame. `strength` runs from 0 to 1."""
     values: dict[str, Any] = {}
     for field in picture_fields(fields):
-        value = item[field.name]
-        if isinstance(field, VideoField):
+        value = item.get(field.name, item.image)
+        if field.transform:
+            strengths = TRANSFORMS[field.transform].strengths
+            values[field.name] = Crop(
+                value, frame, transform=(field.transform, strengths[int(strength * len(strengths))])
+            )
+        elif isinstance(field, MaskField):
+            values[field.name] = Crop(value or item.image, frame, reading="shown" if value else "alpha", is_mask=True)
+            if not value and item.image.facts.has_alpha:
+                # An alpha channel that is a mask says what to learn, and not what to paint white.
+                values[IMAGE] = values[IMAGE]._replace(reading="colours")
+        elif isinstance(field, VideoField):
             values[field.name] = Crop(value, frame, window)
         elif isinstance(field, ReferenceField):
             values[field.name] = [

@@ -1,98 +1,93 @@
 """This module turns a source into checked samples in buckets."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import xxhash
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.buckets import Bucket, bucket_of
-from shardtrain.data.fields import IMAGE, Fields, TextField
-from shardtrain.data.items import CheckedPicture, Item, checked, each_of
-from shardtrain.data.order import shuffled
-from shardtrain.data.repeats import (
-    MAX_REPEATS,
-    check_counts,
-    counts_in,
-    note_unused_counts,
-    with_copies,
-    without_copies,
-)
-from shardtrain.data.samples import Listing, PassedOver, PictureFile, Sample
-from shardtrain.data.sources import list_samples, source_name
+from shardtrain.data.buckets import Bucket, identity_of
+from shardtrain.data.cache import UseMark
+from shardtrain.data.fields import IMAGE, Fields, MaskField, TextField, fields_to_read
+from shardtrain.data.index.build import Index, index_entries, index_source
+from shardtrain.data.index.listing import DamagedIndex
+from shardtrain.data.index.table import ABOUT, Items, Lines, buckets_of
+from shardtrain.data.items import BadSamples, Item
+from shardtrain.data.repeats import MAX_REPEATS, counts_in, repeats_in
+from shardtrain.data.samples import PassedOver, PictureFile, Sample
+from shardtrain.data.scan import digest
+from shardtrain.data.sources import source_name
 from shardtrain.data.sources.folders import data_files, images_among
 from shardtrain.data.sources.leftovers import warn_of_doubtful
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.utils.errors import ShardtrainError, first_few
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import read_json
+from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
-from shardtrain.utils.seeds import derive_seed
-
-_BUCKETS_SHOWN = 40
 
 
-@dataclass
+@dataclass(frozen=True)
 class Dataset:
-    # An item is here as many times as it counts in an epoch.
-    buckets: dict[Bucket, list[Item]]
+    buckets: dict[Bucket, Items]
     # What was left out under --skip_bad_samples.
-    skipped: list[str]
+    skipped: Sequence[str]
+    # A hash that changes with any image, caption or bucket, but not when the files move.
+    fingerprint: str
+    # How many images in each bucket are smaller than it, and how many in all have a mask or an alpha channel.
+    enlarged: dict[Bucket, int]
+    masked: int
+    # Its index's folder, which all ranks share.
+    folder: Path
 
     def __len__(self) -> int:
         return sum(map(len, self.buckets.values()))
 
-    def largest_bucket(self) -> Bucket:
-        return max(self.buckets, key=lambda bucket: bucket.pixels)
-
     def distinct_count(self) -> int:
         """Count the samples without the copies that --folder_repeats makes."""
-        return sum(1 for items in self.buckets.values() for _ in without_copies(items))
+        return sum(len(items.distinct()) for items in self.buckets.values())
 
-    def fingerprint(self) -> str:
-        """Return a hash that changes with any image, caption or bucket, but not when the files move."""
+    def without(self, rows: Iterable[int]) -> "Dataset":
+        if not (rows := sorted(rows)):
+            return self
+        buckets = {bucket: kept for bucket, items in self.buckets.items() if (kept := items.without(rows))}
+        return replace(self, buckets=buckets, fingerprint=digest(repr((self.fingerprint, rows))))
+
+    def first_fingerprint(self) -> str:
+        """Return the hash that the first release's checkpoints record. It takes a pass over all samples."""
         state = xxhash.xxh3_128()
         for bucket, items in self.buckets.items():
-            size = bucket.size if bucket == Bucket(bucket.size) else tuple(bucket)
             for item in items:
-                values = [each for value in item.values() for each in each_of(value)]
-                image, *others = (value.facts.content for value in values if isinstance(value, CheckedPicture))
-                texts = [value for value in values if not isinstance(value, CheckedPicture)]
-                # Checkpoints record this, so the first release's placeholders for absent fields stay.
-                facts = (size, image, *others) if others else (size, image, None)
-                state.update(ascii((*facts, *(texts or [()]))).encode())
+                note_progress()
+                state.update(identity_of(item, bucket))
         return state.hexdigest()
-
-    def summary(self) -> str:
-        shapes = first_few([f"{len(items):,} at {bucket}" for bucket, items in self.buckets.items()], _BUCKETS_SHOWN)
-        distinct = self.distinct_count()
-        repeats = f", {len(self):,} with repeats" if distinct < len(self) else ""
-        return f"{distinct:,} samples{repeats} ({shapes})" + (
-            f", {len(self.skipped):,} skipped" if self.skipped else ""
-        )
 
 
 def load_dataset(config: TrainConfig, fields: Fields, seed: int, pool: RankPool, *, skip_bad: bool) -> Dataset:
     """List and check the samples. Every rank must call this, and all get the same result."""
-    source = source_name(config)
-    listing = list_samples(config, fields, pool)
-    pool.require_same((len(listing.samples), len(listing.problems)), source)
-    if not config.folder_repeats:
-        note_unused_counts(listing, source)
-    elif listing.samples:
-        check_counts(listing, source)
-    if config.max_train_samples:
-        chosen = shuffled(len(listing.samples), derive_seed(seed, "subset"))[: config.max_train_samples]
-        listing.samples = [listing.samples[index] for index in sorted(chosen)]
-    items, problems = checked(listing, source, fields, pool, skip_bad=skip_bad)
-    if not items:
-        raise ShardtrainError(f"{source}: no images found")
-    return Dataset(bucketed(with_copies(items) if config.folder_repeats else items, fields, config), problems)
+    dataset = _opened(index_source(config, fields_to_read(fields), seed, pool), pool, skip_bad=skip_bad)
+    if not dataset:
+        raise ShardtrainError(f"{source_name(config)}: no images found")
+    return dataset
 
 
-def bucketed(items: list[Item], fields: Fields, config: TrainConfig) -> dict[Bucket, list[Item]]:
-    buckets: dict[Bucket, list[Item]] = {}
-    for item in items:
-        buckets.setdefault(bucket_of(item, fields, config), []).append(item)
-    return dict(sorted(buckets.items()))
+def _opened(index: Index, pool: RankPool, *, skip_bad: bool) -> Dataset:
+    table, mark_use = index.table, UseMark(index.table.parent)
+
+    def parse(written: object) -> Item:
+        mark_use()
+        return index.notation.read_item(written)
+
+    with pool.together():
+        try:
+            about, problems = read_json(table / ABOUT), Lines(table / "problems.jsonl", str)
+            buckets = buckets_of(table, about, Lines(table / "items.jsonl", parse))
+        except (OSError, LookupError, ShardtrainError) as error:
+            raise DamagedIndex(table.parent, table) from error
+    if problems and not (skip_bad and buckets):
+        raise BadSamples(problems)
+    enlarged = {Bucket.from_json(bucket): count for bucket, _, _, count in about["buckets"]}
+    return Dataset(buckets, problems, about["fingerprint"], enlarged, about["masked"], table.parent)
 
 
 def class_image_names(config: TrainConfig, passed_over: PassedOver | None = None) -> list[str]:
@@ -101,17 +96,25 @@ def class_image_names(config: TrainConfig, passed_over: PassedOver | None = None
     return images_among(files)[: config.num_class_images]
 
 
-def load_class_images(config: TrainConfig, fields: Fields, pool: RankPool) -> list[Item]:
+def load_class_images(config: TrainConfig, fields: Fields, pool: RankPool) -> Sequence[Item]:
     """Check DreamBooth's class images, whose every text is the class prompt. Every rank must call this."""
     source, roots = str(config.class_data_dir), (Path(config.class_data_dir or ""),)
-    passed_over = PassedOver()
-    names = pool.on_main(lambda: class_image_names(config, passed_over))
-    passed_over.report(source)
-    warn_of_doubtful(names, source)
-    listing = Listing([Sample(source, 0, {IMAGE: PictureFile(roots, name)}) for name in names])
-    counts = counts_in(sample.image for sample in listing.samples) if config.folder_repeats else {}
-    if any(count != 1 and count <= MAX_REPEATS for count in counts.values()):
-        log.warning(f"--folder_repeats does not apply to {source}: class images are used in turn, one for each sample")
+
+    def samples() -> Iterator[Sample]:
+        names = class_image_names(config, passed_over := PassedOver())
+        passed_over.report(source)
+        warn_of_doubtful(names, source)
+        counts = repeats_in(counts_in(PictureFile(roots, name) for name in names) if config.folder_repeats else ())
+        if any(count != 1 and count <= MAX_REPEATS for count in counts.values()):
+            log.warning(
+                f"--folder_repeats does not apply to {source}: class images are used in turn, one for each sample"
+            )
+        yield from (Sample(source, 0, {IMAGE: PictureFile(roots, name)}) for name in names)
+
     prompt = (config.class_prompt or "",)
     fields = tuple(replace(field, fixed=prompt) if isinstance(field, TextField) else field for field in fields)
-    return checked(listing, source, fields, pool, skip_bad=config.skip_bad_samples)[0]
+    fields = tuple(replace(field, is_optional=True) if isinstance(field, MaskField) else field for field in fields)
+    # Each goes into the bucket of the sample that it is paired with.
+    plain = replace(config, aspect_ratio_buckets=False, folder_repeats=False, lazy_scan=False)
+    index = index_entries(samples(), source, plain, fields_to_read(fields), pool)
+    return next(iter(_opened(index, pool, skip_bad=config.skip_bad_samples).buckets.values()), ())

@@ -1,18 +1,22 @@
 """Precomputed encodings are stored in safetensors files of many entries each, named by what they encode."""
 
+import re
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from shardtrain.data.cache import UseMark
 from shardtrain.data.crops import Crop
+from shardtrain.data.records import KEY, as_digest, as_keys, by_key, find, mapped, write_records
 from shardtrain.data.scan import digest, file_digest
 from shardtrain.data.stamps import version
 from shardtrain.utils.errors import ShardtrainError
@@ -27,9 +31,12 @@ _FILE_BYTES = 256 << 20
 _FILE_SECONDS = 60.0
 # Each read parses its file's header, which must therefore stay short.
 _FILE_TENSORS = 512
+_DIGEST = re.compile("[0-9a-f]{32}")
 _LISTING_SECONDS = 90.0
 # No write takes this long, so an unfinished file of this age belongs to a job that was killed.
 _ABANDONED_SECONDS = 3600.0
+# A store's index is a table of its files, by name, and one of its entries, each with the row of its file.
+_FILE, _ENTRY = np.dtype([KEY, ("version", "S16")]), np.dtype([KEY, ("file", "<i4")])
 
 
 def encoding_key(inputs: Sequence[Crop | list[Crop] | str]) -> str:
@@ -37,7 +44,8 @@ def encoding_key(inputs: Sequence[Crop | list[Crop] | str]) -> str:
 
     def facts(value: Crop | list[Crop] | str) -> object:
         if isinstance(value, Crop):
-            return (value.picture.facts.content, *value.frame, *(value.window or ()))
+            rare = [value.reading] * (value.reading != "shown") + [*(value.window or ()), *(value.transform or ())]
+            return (value.picture.facts.content, *value.frame, *rare)
         return value if isinstance(value, str) else list(map(facts, value))
 
     return digest(ascii(list(map(facts, inputs))))
@@ -74,19 +82,19 @@ def _checksum(key: str, encoding: Encoding) -> str:
     return state.hexdigest()
 
 
-def _read(path: Path, keys: list[str], parts: list[str]) -> list[Encoding]:
+def _read(path: Path, keys: list[str]) -> list[Encoding]:
     with safe_open(path, "pt", backend="pread") as file:
-        checksums = file.metadata() or {}
+        checksums, parts = file.metadata() or {}, sorted({name.partition(".")[2] for name in file.offset_keys()})
         encodings = [{part: file.get_tensor(f"{key}.{part}") for part in parts} for key in keys]
     if any(checksums.get(key) != _checksum(key, each) for key, each in zip(keys, encodings, strict=True)):
         raise SafetensorError("its data does not match its checksums")
     return encodings
 
 
-def _contents(path: Path) -> tuple[list[str], list[str]]:
-    """Return a file's keys, and the names of the parts of its encodings. Without checksums it has no keys."""
+def _keys_in(path: Path) -> list[str]:
+    """A file without checksums has no keys."""
     with safe_open(path, "pt", backend="pread") as file:
-        return list(file.metadata() or ()), sorted({name.partition(".")[2] for name in file.offset_keys()})
+        return [key for key in file.metadata() or () if _DIGEST.fullmatch(key)]
 
 
 def _seal(path: Path) -> Path:
@@ -113,7 +121,7 @@ def verify(path: Path) -> bool:
     """Read a whole file of a store, and return whether it is sound. A damaged one is deleted."""
     note_progress()
     try:
-        _read(path, *_contents(path))
+        _read(path, _keys_in(path))
     except OSError:
         return False
     except SafetensorError:
@@ -132,23 +140,22 @@ class EncodingStore:
 
     def __init__(self, folder: Path, collate: Callable[[list[Encoding]], Encoding] = stacked) -> None:
         self.folder, self._collate = folder, collate
-        # Each key's file, and the names of the parts of the encodings in that file.
-        self._entries: dict[str, tuple[Path, list[str]]] = {}
-        self._indexed: set[Path] = set()
+        self._files: np.ndarray = np.empty(0, _FILE)
+        self._entries: np.ndarray = np.empty(0, _ENTRY)
+        self._damaged: set[Path] = set()
+        self._mark_use = UseMark(folder)
         self._unwritten: Encoding = {}
         self._checksums: dict[str, str] = {}
         self._unwritten_bytes = 0
         self._oldest_unwritten = 0.0
-        self._remove_abandoned()
-        self.refresh()
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._entries
 
     def __getitem__(self, key: str) -> Encoding:
-        path, parts = self._entries[key]
+        if (row := find(self._entries, as_keys([key]))[0]) < 0:
+            raise ShardtrainError(f"{self.folder} lacks an encoding that this run needs. Delete it, and start again.")
+        path = self._path(self._entries["file"][row])
+        self._mark_use()
         try:
-            return _read(path, [key], parts)[0]
+            return _read(path, [key])[0]
         except (OSError, SafetensorError) as error:
             with suppress(OSError):
                 _seal(path).unlink()
@@ -157,34 +164,71 @@ class EncodingStore:
     def batch(self, keys: list[str]) -> Encoding:
         return self._collate([self[key] for key in keys])
 
-    def refresh(self) -> None:
-        """Take in the files that have appeared. One that was cut short is passed over, and so computed again."""
-        for path in sorted(set(self.folder.glob("*.safetensors")) - self._indexed):
-            note_progress()
-            with suppress(OSError, SafetensorError):
-                keys, parts = _contents(path)
-                self._entries.update(dict.fromkeys(keys, (path, parts)))
-                self._indexed.add(path)
+    def write_index(self) -> Path | None:
+        """Index the files that are there, and return what to `open`. One rank does this for all.
 
-    def unverified_files(self, keys: Iterable[str]) -> list[Path]:
+        Only new files are read. One that was cut short is passed over, and so computed again.
+        """
+        self._remove_abandoned()
+        files = by_key(np.array(list(self._list_files()), _FILE))
+        index = self.folder / f"{digest(files.tobytes())}.entries"
+        if len(files) and not index.exists():
+            with suppress(OSError, ValueError):
+                self.open(max(self.folder.glob("*.entries"), key=lambda path: path.stat().st_mtime))
+            rows = find(files, self._files["key"])
+            rows[files["version"][rows] != self._files["version"]] = -1
+            kept = self._entries[rows[self._entries["file"]] >= 0]
+            kept["file"], self._files, parts = rows[kept["file"]], files, [kept]
+            for row in np.setdiff1d(np.arange(len(files)), rows).tolist():
+                note_progress()
+                with suppress(OSError, SafetensorError):
+                    parts.append(np.array([(key, row) for key in as_keys(_keys_in(self._path(row)))], _ENTRY))
+            try:
+                write_records(index.with_suffix(".files"), files)
+                write_records(index, by_key(np.concatenate(parts)))
+            except OSError as error:
+                raise ShardtrainError(f"cannot write to {self.folder}: {error}. See --precompute_dir.") from error
+        self.open(index if len(files) else None)
+        return index if len(files) else None
+
+    def open(self, index: Path | None) -> None:
+        if index:
+            self._files, self._entries = mapped(index.with_suffix(".files"), _FILE), mapped(index, _ENTRY)
+        else:
+            self._files, self._entries = np.empty(0, _FILE), np.empty(0, _ENTRY)
+
+    def lacks(self, keys: np.ndarray) -> np.ndarray:
+        return find(self._entries, keys) < 0
+
+    def unverified_files(self, keys: np.ndarray) -> list[Path]:
         """List the files of these entries that have changed, or failed a read, since they were found sound."""
-        files = {self._entries[key][0] for key in keys if key in self}
-        return sorted(path for path in files if not _is_verified(path))
+        rows = find(self._entries, keys)
+        paths = map(self._path, np.unique(self._entries["file"][rows[rows >= 0]]))
+        return [path for path in paths if not _is_verified(path)]
 
     def forget(self, files: set[Path]) -> None:
-        """Drop the entries of damaged files, so that they are computed again."""
-        self._entries = {key: entry for key, entry in self._entries.items() if entry[0] not in files}
-        self._indexed |= files
+        """Leave damaged files out of the next index, so that their entries are computed again."""
+        self._damaged |= files
 
-    def await_entries(self, keys: Collection[str]) -> None:
-        """Take in what other ranks have written. NFS may take a minute to list it."""
-        deadline = time.monotonic() + _LISTING_SECONDS
-        self.refresh()
-        while not all(key in self for key in keys):
+    def await_entries(self, keys: np.ndarray) -> Path | None:
+        """Index what all ranks have written. NFS may take a minute to list it."""
+        deadline, index = time.monotonic() + _LISTING_SECONDS, self.write_index()
+        while self.lacks(keys).any():
             if time.monotonic() > deadline:
                 raise ShardtrainError(f"{self.folder}: the encodings that other ranks wrote did not appear")
             time.sleep(1)
-            self.refresh()
+            index = self.write_index()
+        return index
+
+    def _path(self, row: int) -> Path:
+        return self.folder / f"{as_digest(self._files['key'][row])}.safetensors"
+
+    def _list_files(self) -> Iterator[tuple[bytes, bytes]]:
+        for path in self.folder.glob("*.safetensors"):
+            note_progress()
+            with suppress(OSError):
+                if _DIGEST.fullmatch(path.stem) and path not in self._damaged:
+                    yield bytes.fromhex(path.stem), bytes.fromhex(digest(version(path.stat())))
 
     def add(self, key: str, encoding: Encoding) -> None:
         if not self._unwritten:

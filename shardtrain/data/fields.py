@@ -1,11 +1,12 @@
 """A sample is a set of named fields, which the run's family and method list. Everything below is keyed by them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from shardtrain.config.options import is_changed
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.tags import TagRules
 
 # The picture to be learned, which every run has. It decides a sample's bucket and crop.
 IMAGE = "image"
@@ -13,6 +14,8 @@ IMAGE = "image"
 CAPTION = "caption"
 # The pictures that an editing model is shown.
 REFERENCE = "reference"
+# The picture that weights the loss at each position.
+MASK = "mask"
 # As many as Flux.2's authors allow.
 MOST_REFERENCES = 10
 
@@ -47,6 +50,10 @@ class Field:
     def encoder_inputs(self) -> tuple[str, ...]:
         return (self.name, *self.encoder_also_reads)
 
+    def as_read(self) -> "Field":
+        """Return the field without what only matters after it is read, so that runs can share an index."""
+        return replace(self, encoder=None, encoder_also_reads=())
+
     def apart(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
         """Return the inputs of each call of the encoder, given the values of `encoder_inputs`."""
         return [tuple(inputs)]
@@ -67,6 +74,20 @@ class PictureField(Field):
     pipeline_argument: str | None = None
     validation_paths: tuple[str, ...] = ()
     validation_flag: str | None = None
+    # Whether a sample may lack it.
+    is_optional: bool = False
+    # The name of what makes it from the image, in which case no source is asked for it.
+    transform: str | None = None
+
+    def as_read(self) -> Field:
+        return replace(
+            self, encoder=None, encoder_also_reads=(), pipeline_argument=None, validation_paths=(), validation_flag=None
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskField(PictureField):
+    """Its pixels have one channel. Where a sample has no mask, its image's alpha channel stands in."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +124,10 @@ class TextField(Field):
     default: str | None = None
     # The share of visits at which it is replaced by the empty text.
     dropout: float = 0.0
+    tags: TagRules | None = None
+
+    def as_read(self) -> Field:
+        return replace(self, encoder=None, encoder_also_reads=(), dropout=0.0, tags=None)
 
 
 Fields = tuple[Field, ...]
@@ -134,6 +159,15 @@ def reference_field(config: TrainConfig, most: int, encoder: str | None = None) 
     )
 
 
+def with_mask(fields: Fields, config: TrainConfig) -> Fields:
+    if not config.masked_loss:
+        return fields
+    column = Column.of(config, "mask_column", "mask_image", "mask_path")
+    is_optional = not (column.is_named or config.mask_data_dir)
+    folder: dict[str, Any] = {"folder": config.mask_data_dir, "folder_flag": "mask_data_dir"}
+    return (*fields, MaskField(name=MASK, label="mask", column=column, is_optional=is_optional, **folder))
+
+
 def asks_for_references(config: TrainConfig) -> bool:
     """Say whether the user has told where reference images are, which a family that can do without them needs."""
     return bool(config.reference_data_dir) or "reference_image_column" in config.given
@@ -148,7 +182,12 @@ def caption_field(config: TrainConfig, encoder: str | None = None) -> TextField:
         fixed=None if config.instance_prompt is None else (config.instance_prompt,),
         default=config.default_caption,
         dropout=config.proportion_empty_prompts,
+        tags=TagRules.of(config),
     )
+
+
+def fields_to_read(fields: Fields) -> Fields:
+    return tuple(field.as_read() for field in fields if not (isinstance(field, PictureField) and field.transform))
 
 
 def picture_fields(fields: Fields) -> list[PictureField]:

@@ -3,7 +3,9 @@
 import io
 import struct
 import warnings
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
@@ -33,6 +35,8 @@ _UPRIGHT = {
 }
 
 Size = tuple[int, int]
+# A transparent image is taken as it is shown on white, or as its colours alone, or as its alpha channel.
+Reading = Literal["shown", "colours", "alpha"]
 
 
 class Frame(NamedTuple):
@@ -49,7 +53,29 @@ def decode(picture: Picture) -> Image.Image:
     return decode_source(picture.read())
 
 
-def decode_source(source: bytes) -> Image.Image:
+def decode_source(source: bytes, reading: Reading = "shown") -> Image.Image:
+    with _opened(source) as image:
+        image.load()
+        turn = _UPRIGHT.get(_orientation(image))
+        if reading != "shown" and image.has_transparency_data:
+            layers = image.convert("RGBA")
+            plain = (layers.getchannel("A") if reading == "alpha" else layers).convert("RGB")
+        else:
+            plain = _plain(image)
+        return plain if turn is None else plain.transpose(turn)
+
+
+def read_header(source: bytes) -> tuple[Size, bool]:
+    """Return the upright size, and whether there is transparency, from as little as the start of a file."""
+    with _opened(source) as image:
+        # Pillow would decode a PNG to look for tags at its end.
+        is_turned = (image.format != "PNG" or "exif" in image.info) and _orientation(image) in (5, 6, 7, 8)
+        # A TIFF's size is already that of the upright picture.
+        return image.size[::-1] if is_turned and image.format != "TIFF" else image.size, image.has_transparency_data
+
+
+@contextmanager
+def _opened(source: bytes) -> Iterator[Image.Image]:
     if source.startswith(POINTER_START.encode()):
         raise BadPicture(IS_LFS_POINTER)
     try:
@@ -58,10 +84,7 @@ def decode_source(source: bytes) -> Image.Image:
                 raise Image.DecompressionBombError
             if max(image.size) > MAX_ELONGATION * min(image.size):
                 raise BadPicture(f"is {image.width}x{image.height}, beyond the limit of {MAX_ELONGATION} to 1")
-            image.load()
-            turn = _UPRIGHT.get(_orientation(image))
-            plain = _plain(image)
-            return plain if turn is None else plain.transpose(turn)
+            yield image
     except Image.DecompressionBombError as error:
         raise BadPicture(f"has more than the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
@@ -117,10 +140,12 @@ def framed(image: Image.Image, frame: Frame, interpolation: str) -> np.ndarray:
     if frame.flip:
         image = ImageOps.mirror(image)
     (left, top), (width, height) = frame.corner, frame.size
-    values = np.asarray(image.crop((left, top, left + width, top + height)), dtype=np.float32)
-    if image.mode == "F":
-        return np.stack([values.clip(0, 1)] * 3)
-    return np.ascontiguousarray(values.transpose(2, 0, 1)) / np.float32(255)
+    image = image.crop((left, top, left + width, top + height))
+    return np.stack([np.asarray(image).clip(0, 1)] * 3) if image.mode == "F" else from_image(image)
+
+
+def from_image(image: Image.Image) -> np.ndarray:
+    return np.ascontiguousarray(np.asarray(image, dtype=np.float32).transpose(2, 0, 1)) / np.float32(255)
 
 
 def to_image(values: np.ndarray) -> Image.Image:

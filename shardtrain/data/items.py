@@ -1,5 +1,8 @@
 """This module checks samples: each becomes an item that can be trained on, or a message that says why not."""
 
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardtrain.data.fields import (
@@ -12,16 +15,12 @@ from shardtrain.data.fields import (
     VideoField,
     picture_fields,
     text_fields,
-    video_among,
 )
 from shardtrain.data.images import have_one_shape
-from shardtrain.data.samples import NOT_FOUND, Listing, Picture, PictureFile, Sample
-from shardtrain.data.scan import Scanned, scan
-from shardtrain.data.stamps import require_unchanged
+from shardtrain.data.samples import NOT_FOUND, Picture, PictureFile, Sample
+from shardtrain.data.scan import Scanned
 from shardtrain.data.video import frames_in
-from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError, first_few
-from shardtrain.utils.heartbeat import note_progress
 
 _PROBLEMS_SHOWN = 20
 
@@ -29,6 +28,8 @@ _PROBLEMS_SHOWN = 20
 class CheckedPicture(NamedTuple):
     picture: Picture
     facts: Scanned
+    # The index that holds these facts, and that is told if they turn out to be wrong.
+    index_folder: Path | None = None
 
 
 class Item(dict[str, Any]):
@@ -47,7 +48,7 @@ def each_of(value: Any) -> list[Any]:
 
 
 class BadSamples(ShardtrainError):
-    def __init__(self, problems: list[str], limit: int = _PROBLEMS_SHOWN) -> None:
+    def __init__(self, problems: Sequence[str], limit: int = _PROBLEMS_SHOWN) -> None:
         self.problems = problems
         rest = " `shardtrain check-data` lists them all." if len(problems) > limit else ""
         super().__init__(
@@ -57,18 +58,14 @@ class BadSamples(ShardtrainError):
         )
 
 
-def checked(
-    listing: Listing, source: str, fields: Fields, pool: RankPool, *, skip_bad: bool
-) -> tuple[list[Item], list[str]]:
-    """Return the usable samples, and what was skipped. Every rank must call this."""
-    pictures, texts = picture_fields(fields), text_fields(fields)
-    listed = [
-        each for sample in listing.samples for field in pictures for each in each_of(sample.values.get(field.name))
-    ]
-    results = iter(scan(listed, source, pool, videos=bool(video_among(fields))))
-    with pool.together():
-        require_unchanged(listing.containers)
-    items, problems = [], list(listing.problems)
+def pictures_of(samples: list[Sample], fields: Fields) -> list[Picture]:
+    names = [field.name for field in picture_fields(fields)]
+    return [each for sample in samples for name in names for each in each_of(sample.values.get(name))]
+
+
+def checked(samples: list[Sample], fields: Fields, scanned: Iterable[Scanned | str]) -> Iterator[Item | str]:
+    """Yield each sample's item, or why it has none. `scanned` has the facts of `pictures_of` the samples."""
+    pictures, texts, results, hints = picture_fields(fields), text_fields(fields), iter(scanned), count()
 
     def check(field: PictureField, value: Any, faults: list[str]) -> Any:
         sound = []
@@ -76,15 +73,14 @@ def checked(
             if isinstance(facts := next(results), Scanned):
                 sound.append(CheckedPicture(picture, facts))
                 continue
-            wants_hint = facts == NOT_FOUND and len(problems) < _PROBLEMS_SHOWN
+            wants_hint = facts == NOT_FOUND and next(hints) < _PROBLEMS_SHOWN
             hint = picture.hint() if wants_hint and isinstance(picture, PictureFile) else ""
             faults.append(f'{field.label} "{picture.name}" {facts}{hint}')
-        if not value:
+        if not (value or field.is_optional):
             faults.append(f"no {field.label}")
         return sound if isinstance(field, ReferenceField) else next(iter(sound), None)
 
-    for sample in listing.samples:
-        note_progress()
+    for sample in samples:
         faults: list[str] = []
         item = Item({field.name: check(field, sample.values.get(field.name), faults) for field in pictures})
         for text in texts:
@@ -92,13 +88,7 @@ def checked(
         for field in pictures:
             if item.image and item[field.name] and (fault := _misfit(field, item[field.name], item.image)):
                 faults.append(fault)
-        if faults:
-            problems.append(f"{sample.place}: {'; '.join(faults)}")
-        else:
-            items.append(item)
-    if problems and not (skip_bad and items):
-        raise BadSamples(problems)
-    return items, problems
+        yield f"{sample.place}: {'; '.join(faults)}" if faults else item
 
 
 def _default(field: TextField, sample: Sample, faults: list[str]) -> tuple[str, ...]:

@@ -1,12 +1,11 @@
 """Under --folder_repeats, each image in a folder `N_name/` counts N times in an epoch, as in kohya's scripts."""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 
-from shardtrain.data.items import Item
-from shardtrain.data.samples import Listing, Picture, PictureFile
+from shardtrain.data.samples import Picture, PictureFile
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.log import log
 
@@ -15,23 +14,26 @@ MAX_REPEATS = 1000
 _COUNTED_FOLDER = re.compile(r"(?:^|/)(([0-9]{1,20})_[^/]*/)")
 
 
-def counts_in(pictures: Iterable[Picture | None]) -> dict[str, int]:
-    """Return the number of each `N_name/` folder that these pictures are in."""
-    return {found[1]: int(found[2]) for picture in pictures if (found := _counted_folder(picture))}
+def counts_in(pictures: Iterable[Picture | None]) -> Counter[str]:
+    """Count the pictures in each `N_name/` folder. Those in none are under the empty name."""
+    return Counter(found[1] if (found := _counted_folder(picture)) else "" for picture in pictures)
 
 
-def note_unused_counts(listing: Listing, source: str) -> None:
-    counts = counts_in(sample.image for sample in listing.samples)
-    if folders := [folder for folder, count in counts.items() if count != 1 and count <= MAX_REPEATS]:
-        log.warning(
-            f"{source}: every image counts once in an epoch. If the numbers in {first_few(folders, 3)} are repeats, "
-            "as in kohya's scripts, pass --folder_repeats."
-        )
+def repeats_in(folders: Iterable[str]) -> dict[str, int]:
+    return {folder: int(folder.partition("_")[0]) for folder in folders if folder}
 
 
-def check_counts(listing: Listing, source: str) -> None:
-    """Refuse --folder_repeats where it cannot apply, and leave out the folders that count no times."""
-    if not (counts := counts_in(sample.image for sample in listing.samples)):
+def check_counts(pictures: Mapping[str, int], source: str, *, is_asked: bool) -> None:
+    """Refuse --folder_repeats where it cannot apply, and point out where it could."""
+    counts = repeats_in(pictures)
+    if not is_asked:
+        if folders := [folder for folder, count in counts.items() if count != 1 and count <= MAX_REPEATS]:
+            log.warning(
+                f"{source}: every image counts once in an epoch. If the numbers in {first_few(folders, 3)} are "
+                "repeats, as in kohya's scripts, pass --folder_repeats."
+            )
+        return
+    if not counts:
         raise ShardtrainError(
             f"--folder_repeats: no image is in a folder like 10_name/ within {source}. "
             "Pass the folder that holds such folders, or drop the flag."
@@ -42,22 +44,11 @@ def check_counts(listing: Listing, source: str) -> None:
                 f"--folder_repeats: {folder} in {source} would count {count:,} times, and the limit is "
                 f"{MAX_REPEATS:,}. If that number is no count, rename the folder to 1_{folder}"
             )
-    shown = first_few([f"{folder} x{count}" for folder, count in counts.items()])
-    others = sum(_counted_folder(sample.image) is None for sample in listing.samples)
+    shown, others = first_few([f"{folder} x{count}" for folder, count in counts.items()]), pictures.get("")
     log.info(f"Repeats: {shown}" + (f"; {others:,} in no such folder x1" if others else ""))
-    listing.samples = [sample for sample in listing.samples if _repeats(sample.image)]
 
 
-def with_copies(items: list[Item]) -> list[Item]:
-    """Copies are the same object and adjacent, so that they cost little and `without_copies` can tell them."""
-    return [item for item in items for _ in range(_repeats(item.image.picture))]
-
-
-def without_copies(items: Iterable[Item]) -> Iterator[Item]:
-    return (next(copies) for _, copies in groupby(items, id))
-
-
-def _repeats(picture: Picture | None) -> int:
+def repeats_of(picture: Picture | None) -> int:
     return int(found[2]) if (found := _counted_folder(picture)) else 1
 
 

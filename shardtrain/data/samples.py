@@ -4,7 +4,6 @@ import os
 import stat
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -63,7 +62,8 @@ class Picture(Protocol):
     def stamp(self) -> str:
         """Return a text that changes when the content does, without reading the content."""
 
-    def read(self) -> bytes: ...
+    def read(self, most: int = -1) -> bytes:
+        """Return the content, or at least as much of it as is asked for."""
 
 
 class PictureFile(NamedTuple):
@@ -80,11 +80,19 @@ class PictureFile(NamedTuple):
         path, status = self._find()
         return f"{path if path.startswith('/') else Path(path).absolute()}|{version(status)}"
 
-    def read(self) -> bytes:
+    def path(self) -> str:
+        """Return where the file is, or else where it would first be looked for."""
+        try:
+            return self._find()[0]
+        except BadPicture:
+            return str(self.roots[0] / self.name)
+
+    def read(self, most: int = -1) -> bytes:
         path, status = self._find()
         check_size(status.st_size)
         try:
-            return Path(path).read_bytes()
+            with open(path, "rb") as file:  # noqa: PTH123
+                return file.read(most)
         except OSError as error:
             raise BadPicture(f"cannot be read ({error.strerror})") from error
 
@@ -128,11 +136,17 @@ class PictureFile(NamedTuple):
         return did_you_mean(wanted, alike).replace('"', f'"{folder}{slash}', 1)
 
 
+class CaptionFiles(NamedTuple):
+    """These files beside an image hold its caption, and have yet to be read."""
+
+    names: list[str]
+
+
 class Sample(NamedTuple):
     # Where the user can find it: a file, and a row in it unless that is 0.
     origin: str
     row: int
-    # By field: a picture, a list of references or None, or the texts to choose from.
+    # By field: a picture, a list of references or None, the texts to choose from, or their files.
     values: dict[str, Any]
 
     @property
@@ -142,6 +156,10 @@ class Sample(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.origin}, row {self.row}" if self.row else self.origin
+
+
+# A source yields these: a sample, or what is wrong with something that should have been one.
+Entry = Sample | str
 
 
 class PassedOver(dict[str, tuple[int, str]]):
@@ -159,13 +177,3 @@ class PassedOver(dict[str, tuple[int, str]]):
 
 def first_of(name: str, count: int) -> str:
     return f'"{name}"' + (f" and {count - 1:,} more" if count > 1 else "")
-
-
-@dataclass
-class Listing:
-    """This holds a source's samples, and a message for each entry that could not be made into one."""
-
-    samples: list[Sample] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    # The stamps of files that hold both captions and pictures, which are read at different times.
-    containers: dict[Path, str] = field(default_factory=dict)

@@ -4,30 +4,35 @@ import os
 import threading
 import uuid
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import BinaryIO, NamedTuple
 
+import numpy as np
 import xxhash
 
 from shardtrain.data import video
-from shardtrain.data.images import Size, decode_source
+from shardtrain.data.images import Size, decode_source, read_header
+from shardtrain.data.records import KEY, as_digest, as_keys, by_key, find, mapped, write_records
 from shardtrain.data.samples import BadPicture, Picture
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.utils.files import cache_folder
+from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
 
-# Raise it when a change to decoding changes which images are sound, or their sizes, or when stamps change.
-_SCAN_VERSION = 3
 _CHUNK_BYTES = 4 << 20
+# Enough for the tags and the thumbnail that a camera puts before a picture's size.
+_HEADER_BYTES = 256 << 10
+_RECORD = np.dtype([KEY, ("content", "S16"), ("size", "<u4", 2), ("seconds", "<f8"), ("has_alpha", "?")])
 
 
 class Scanned(NamedTuple):
     # As shown, after any EXIF rotation.
     size: Size
+    # The hash of the file. It is empty if only the header was read.
     content: str
     # A video's length. An image has none.
     seconds: float = 0.0
+    has_alpha: bool = False
 
 
 def digest(data: str | bytes) -> str:
@@ -44,86 +49,95 @@ def file_digest(path: Path) -> str:
     return state.hexdigest()
 
 
-def scan(pictures: Sequence[Picture], source: str, pool: RankPool, *, videos: bool = False) -> list[Scanned | str]:
-    """Return each picture's facts, or what is wrong with it. Every rank must call this."""
-    # An animated GIF is a video to one run, and an image to another.
-    place = f"{_SCAN_VERSION}|{Path(source).absolute()}{'|videos' * videos}"
-    memory = _Memory(cache_folder("scans") / digest(place))
-
-    def recall(picture: Picture) -> Scanned | str | None:
+def examine(picture: Picture, *, videos: bool, lazy: bool = False) -> Scanned:
+    if lazy and not videos:
         try:
-            return memory.get(digest(picture.stamp()))
-        except BadPicture as error:
-            return str(error)
-
-    def examine(picture: Picture) -> Scanned | str:
-        try:
-            key, encoded = digest(picture.stamp()), picture.read()
-            size, seconds = (
-                video.examine(encoded) if videos and video.is_video(encoded) else (decode_source(encoded).size, 0.0)
-            )
-            facts = Scanned(size, digest(encoded), seconds)
-        except BadPicture as error:
-            return str(error)
-        memory.add(key, facts)
-        return facts
-
-    with closing(memory):
-        known = pool.map(recall, pictures, "listing images", threaded=False)
-        new = [picture for picture, facts in zip(pictures, known, strict=True) if facts is None]
-        examined = iter(pool.map(examine, new, "checking images"))
-    return [next(examined) if facts is None else facts for facts in known]
+            size, has_alpha = read_header(picture.read(_HEADER_BYTES))
+        except BadPicture:
+            size, has_alpha = read_header(picture.read())  # Some formats need all of the file even for that.
+        return Scanned(size, "", has_alpha=has_alpha)
+    encoded = picture.read()
+    if videos and video.is_video(encoded):
+        size, seconds = video.examine(encoded)
+        return Scanned(size, digest(encoded), seconds)
+    return Scanned(decode_source(encoded).size, digest(encoded), has_alpha=read_header(encoded)[1])
 
 
-def read_as_scanned(picture: Picture, facts: Scanned) -> bytes:
-    """Read a picture, and refuse any other bytes than those that the scan saw."""
-    if digest(encoded := picture.read()) == facts.content:
-        return encoded
-    # Some file systems keep no change time, and the next scan would then believe its memory again.
-    with suppress(OSError):
-        _refuted_folder().mkdir(parents=True, exist_ok=True)
-        (_refuted_folder() / f"{digest(picture.stamp())}-{facts.content}").touch()
-    raise BadPicture("has changed")
+def refute(folder: Path, picture: Picture) -> None:
+    """Have the next start look at a picture again. Its stamp may not have changed, on a system with no change times."""
+    with suppress(OSError, BadPicture, ShardtrainError):
+        (folder / f"refuted-{digest(picture.stamp())}-{uuid.uuid4().hex[:8]}").touch()
 
 
-def _refuted_folder() -> Path:
-    return cache_folder("scans") / "refuted"
+def refutations(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.glob("refuted-*"))
 
 
-class _Memory:
-    """This keeps lines of "stamp width height [seconds] content". Each process appends to a file of its own."""
+class Scanner:
+    """This remembers each picture's facts by its stamp. Each process appends to its own file, so none can clash."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / f"{uuid.uuid4().hex}.txt"
-        self._file: TextIO | None = None
+    def __init__(self, folder: Path, *, videos: bool, lazy: bool) -> None:
+        self._folder, self._videos, self._lazy = folder, videos, lazy and not videos
+        self._table: np.ndarray = np.empty(0, _RECORD)
+        self._file: BinaryIO | None = None
         self._lock = threading.Lock()
-        self._known: dict[str, str] = {}
-        refuted = {tuple(path.name.split("-")) for path in _refuted_folder().glob("*")}
-        for path in folder.glob("*.txt"):
-            with suppress(OSError, ValueError), path.open(encoding="ascii") as file:
-                # A line with no end was cut short by a kill.
-                lines = (line.partition(" ")[::2] for line in file if line.endswith("\n"))
-                self._known.update(
-                    (key, facts) for key, facts in lines if (key, facts[:-1].rpartition(" ")[2]) not in refuted
-                )
+        # A stamp that was refuted counts as another.
+        self._refuted = {name.split("-")[1]: name for name in refutations(folder)}
 
-    def get(self, key: str) -> Scanned | None:
-        try:
-            width, height, *seconds, content = self._known[key].split()
-            return Scanned((int(width), int(height)), content, sum(map(float, seconds), 0.0))
-        except (KeyError, ValueError):
-            return None
+    def recall(self, pool: RankPool) -> None:
+        """Map what earlier scans have found. Every rank must call this."""
+        if not self._lazy and (path := pool.on_main(self._merged)):
+            with suppress(OSError):  # Another job may have merged it again.
+                self._table = mapped(path, _RECORD)
 
-    def add(self, key: str, facts: Scanned) -> None:
-        # With no cache to write to, the scan is merely repeated next time.
-        with self._lock, suppress(OSError):
-            if self._file is None:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._file = self._path.open("a", encoding="ascii")
-            seconds = f" {facts.seconds!r}" if facts.seconds else ""
-            self._file.write(f"{key} {facts.size[0]} {facts.size[1]}{seconds} {facts.content}\n")
+    def scan(self, pictures: Sequence[Picture], pool: RankPool) -> list[Scanned | str]:
+        """Return each picture's facts, or what is wrong with it."""
+        keys = list(map(self._key, pictures))
+        rows = find(self._table, as_keys(keys)).tolist()
+        new = [(picture, key) for picture, key, row in zip(pictures, keys, rows, strict=True) if row < 0]
+        examined = pool.ahead(self._examine, new)
+        return [next(examined) if row < 0 else _facts(self._table[row]) for row in rows]
 
     def close(self) -> None:
         if self._file is not None:
             with suppress(OSError):
                 self._file.close()
+
+    def _key(self, picture: Picture) -> str:
+        note_progress()
+        try:
+            key = digest(picture.stamp())
+        except BadPicture:
+            return digest("")
+        return digest(self._refuted[key]) if key in self._refuted else key
+
+    def _examine(self, job: tuple[Picture, str]) -> Scanned | str:
+        note_progress()
+        try:
+            facts = examine(job[0], videos=self._videos, lazy=self._lazy)
+        except BadPicture as error:
+            return str(error)
+        if facts.content and job[1] != digest(""):
+            record = (*as_keys([job[1], facts.content]), facts.size, facts.seconds, facts.has_alpha)
+            # With no room to write it, the scan is merely repeated next time.
+            with self._lock, suppress(OSError):
+                self._file = self._file or (self._folder / f"{uuid.uuid4().hex}.scan").open("ab")
+                self._file.write(np.array([record], _RECORD).tobytes())
+        return facts
+
+    def _merged(self) -> Path | None:
+        parts = sorted(self._folder.glob("*.scan*"))
+        if len(parts) == 1 and parts[0].suffix == ".scanned":
+            return parts[0]
+        with suppress(OSError, ValueError):
+            path = self._folder / f"{uuid.uuid4().hex}.scanned"
+            write_records(path, by_key(np.concatenate([mapped(part, _RECORD) for part in parts])))
+            for part in parts:
+                part.unlink()
+            return path
+        return None
+
+
+def _facts(record: np.void) -> Scanned:
+    width, height = record["size"].tolist()
+    return Scanned((width, height), as_digest(record["content"]), float(record["seconds"]), bool(record["has_alpha"]))

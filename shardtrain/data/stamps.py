@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 
 from shardtrain.utils.errors import ShardtrainError
 
+# Tools keep a file's size and modification time, but none can keep its change time.
+version_numbers = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")
+
 
 def version(status: os.stat_result) -> str:
-    """Tools keep a file's size and modification time, but none can keep its change time."""
-    return f"{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}"
+    return "|".join(map(str, version_numbers(status)))
 
 
 def file_stamp(path: Path) -> str:

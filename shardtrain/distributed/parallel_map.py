@@ -2,11 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TypeVar
 
+from shardtrain.distributed.shared_folders import ranks_not_sharing
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import ShardtrainError
@@ -23,6 +25,7 @@ _JOBS_AHEAD = 4
 class RankPool:
     def __init__(self, world: World, stop: StopRequest) -> None:
         self._world, self._stop = world, stop
+        self.size = world.size
         self._threads = min(_MOST_THREADS, max(1, int(world.core_share())))
 
     def together(self) -> AbstractContextManager[None]:
@@ -31,12 +34,21 @@ class RankPool:
     def on_main(self, action: Callable[[], Result]) -> Result:
         return self._world.channel.on_main(action)
 
-    def require_same(self, summary: object, source: object) -> None:
-        """Refuse a list that differs between ranks, before it is shared out. Every rank must call this."""
-        if any(other != summary for other in self._world.channel.gather(summary)):
-            raise ShardtrainError(f"{source} does not have the same samples on all nodes")
+    def on_each_node(self, action: Callable[[], Result]) -> list[Result]:
+        """Return the result of each node's first rank, if there are several nodes. Every rank must call this."""
+        world = self._world
+        with self.together():
+            own = [action()] if world.rank_on_node == 0 and world.ranks_on_node < world.size else []
+        return [result for results in world.channel.gather(own) for result in results]
 
-    def ahead(self, work: Callable[[Job], Result], jobs: Sequence[Job], most: float = math.inf) -> Iterator[Result]:
+    def shares(self, folder: Path) -> bool:
+        """Create `folder`, and say whether all ranks see what is written there. Every rank must call this."""
+        try:
+            return not ranks_not_sharing(folder, self._world.channel)
+        except ShardtrainError:
+            return False
+
+    def ahead(self, work: Callable[[Job], Result], jobs: Iterable[Job], most: float = math.inf) -> Iterator[Result]:
         """Yield this rank's results, in order, with threads working ahead of the caller by at `most` so many."""
         if self._threads == 1:
             yield from map(work, jobs)
@@ -54,7 +66,13 @@ class RankPool:
             pool.shutdown(cancel_futures=True)
 
     def map(
-        self, work: Callable[[Job], Result], jobs: Sequence[Job], description: str, *, threaded: bool = True
+        self,
+        work: Callable[[Job], Result],
+        jobs: Sequence[Job],
+        description: str,
+        *,
+        threaded: bool = True,
+        unit: str = "file",
     ) -> list[Result]:
         """Return all results in order, on every rank. Every rank must call this with the same jobs."""
         world = self._world
@@ -62,7 +80,7 @@ class RankPool:
             return []
         mine = jobs[world.rank :: world.size]
         done: list[Result] = []
-        with self.together(), progress_bar(description, len(mine), "file", delay=2) as bar:
+        with self.together(), progress_bar(description, len(mine), unit, delay=2) as bar:
             for result in (self.ahead if threaded else map)(work, mine):
                 done.append(result)
                 bar.update()

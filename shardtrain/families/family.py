@@ -16,7 +16,7 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
 from shardtrain.data.buckets import Bucket
 from shardtrain.data.encodings import Encoding
-from shardtrain.data.fields import Field, Fields, PictureField, ReferenceField, VideoField, image_field
+from shardtrain.data.fields import Field, Fields, MaskField, PictureField, ReferenceField, VideoField, image_field
 from shardtrain.distributed.device import DTYPES
 from shardtrain.families.base_model import BaseModel
 from shardtrain.families.encoders import Encoder, Models
@@ -99,9 +99,9 @@ class Family(Component, ABC):
     def make_encoders(self) -> dict[str, Encoder]:
         return {IMAGES: encoder} if (encoder := self.codec.encoder()) else {}
 
-    def fields(self) -> Fields:
-        """List what the family needs of each sample, whatever the method."""
-        return (image_field(self._config, IMAGES if IMAGES in self.encoders else None),)
+    def fields(self, config: TrainConfig) -> Fields:
+        """List what the family needs of each sample, whatever the method. `config` is that of one source."""
+        return (image_field(config, IMAGES if IMAGES in self.encoders else None),)
 
     @property
     def model_names(self) -> list[str]:
@@ -130,6 +130,8 @@ class Family(Component, ABC):
         def example(field: Field) -> Any:
             if isinstance(field, ReferenceField):
                 return [torch.empty(size, 3, *sides[::-1]) for sides in bucket.references]
+            if isinstance(field, MaskField):
+                return torch.empty(size, 1, *bucket.size[::-1])
             if isinstance(field, VideoField):
                 return torch.empty(size, 3, bucket.frames, *bucket.size[::-1])
             return torch.empty(size, 3, *bucket.size[::-1]) if isinstance(field, PictureField) else [_LONG_TEXT] * size

@@ -60,8 +60,10 @@ class QwenImageEdit(QwenImage):
         text = replace(encoders[CAPTIONS], other_components=tuple(self.tokenizers), reads_on_host=True)
         return encoders | {CAPTIONS: text}
 
-    def fields(self) -> Fields:
-        return tuple(replace(f, encoder_also_reads=(REFERENCE,)) if f.name == CAPTION else f for f in super().fields())
+    def fields(self, config: TrainConfig) -> Fields:
+        return tuple(
+            replace(f, encoder_also_reads=(REFERENCE,)) if f.name == CAPTION else f for f in super().fields(config)
+        )
 
     def picture_marks(self, count: int) -> str:
         """Return what precedes a caption, to say where the pictures go. This template has its own mark."""

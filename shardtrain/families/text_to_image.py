@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings import Encoding, stacked
 from shardtrain.data.fields import REFERENCE, Fields, asks_for_references, caption_field, reference_field
 from shardtrain.distributed.device import send
@@ -20,6 +21,7 @@ MOST_TOKENS = 512
 TEXT_SETTINGS = (
     *("pretrained_vae_model_name_or_path", "upcast_vae", "tokenizer_name", "single_file_config"),
     *("caption_column", "default_caption", "proportion_empty_prompts", "instance_prompt", "with_prior_preservation"),
+    *("shuffle_caption", "caption_tag_dropout_rate", "keep_tokens"),
     *("validation_prompt", "validation_guidance_scale", "validation_size"),
 )
 # Every family that takes reference images honours these.
@@ -71,24 +73,22 @@ class TextToImage(Family):
         text = Encoder(present, self._encode, tuple(self.tokenizers), options, collate=self.collate_text)
         return {**super().make_encoders(), CAPTIONS: text}
 
-    def fields(self) -> Fields:
-        config = self._config
-        if self._edits and config.with_prior_preservation:
+    def fields(self, config: TrainConfig) -> Fields:
+        if self._edits(config) and config.with_prior_preservation:
             raise ShardtrainError("--with_prior_preservation does not work with references: class images have none")
-        references = [reference_field(config, self.most_references, IMAGES)] if self._edits else []
-        return (*super().fields(), *references, caption_field(config, CAPTIONS))
+        references = [reference_field(config, self.most_references, IMAGES)] if self._edits(config) else []
+        return (*super().fields(config), *references, caption_field(config, CAPTIONS))
 
-    @property
-    def _edits(self) -> bool:
-        return self.needs_references or bool(self.most_references and asks_for_references(self._config))
+    def _edits(self, config: TrainConfig) -> bool:
+        return self.needs_references or bool(self.most_references and asks_for_references(config))
 
     @property
     def task(self) -> str:
-        return "image-to-image" if self._edits else "text-to-image"
+        return "image-to-image" if self._edits(self._config) else "text-to-image"
 
     def with_references(self, inputs: Inputs) -> list[torch.Tensor]:
         """Return the noisy latents, and then those of each reference, of which the pipelines take the mode."""
-        means = inputs.encodings[REFERENCE]["mean"] if self._edits else []
+        means = inputs.encodings[REFERENCE]["mean"] if REFERENCE in inputs.encodings else []
         return [inputs.noisy, *(self.codec.normalized(mean.float()).to(self.dtype) for mean in means)]
 
     def storage_dtype(self, name: str) -> torch.dtype:

@@ -109,13 +109,6 @@ class Wan(TextToImage):
             self.sampling_models = tuple(name for name in _EXPERTS.values() if name != self.denoiser)
 
     def _check(self, config: TrainConfig) -> None:
-        step, least = self.codec.frame_step, 1 + self._from_image
-        for length in config.num_frames or (0,):
-            if length < least or (length - 1) % step:
-                fitting = max(1 + step * self._from_image, 1 + (length - 1) // step * step)
-                raise ShardtrainError(
-                    f"--num_frames {length} does not suit this model: choose {fitting} or {fitting + step}"
-                )
         if config.of(FlowMatchingSettings).dynamic_shift:
             raise ShardtrainError("--dynamic_shift: Wan's pipelines shift every size alike. See --flow_shift.")
         if self._transformer["pos_embed_seq_len"]:
@@ -152,11 +145,18 @@ class Wan(TextToImage):
             clip = replace(clip, models=(VAE, _CLIP), other_components=(_CLIP_PROCESSOR,), options=options)
         return encoders | {IMAGES: clip}
 
-    def fields(self) -> Fields:
+    def fields(self, config: TrainConfig) -> Fields:
+        step, least = self.codec.frame_step, 1 + self._from_image
+        for length in config.num_frames or (0,):
+            if length < least or (length - 1) % step:
+                fitting = max(1 + step * self._from_image, 1 + (length - 1) // step * step)
+                raise ShardtrainError(
+                    f"--num_frames {length} does not suit this model: choose {fitting} or {fitting + step}"
+                )
         first_frame: dict[str, Any] = {"pipeline_argument": "image", "validation_flag": "validation_image"}
-        first_frame |= {"validation_paths": self._config.validation_image, "takes_images": False}
-        clips = replace(self._video, **first_frame) if self._from_image else self._video
-        return tuple(clips if field.name == IMAGE else field for field in super().fields())
+        first_frame |= {"validation_paths": config.validation_image, "takes_images": False}
+        clips = replace(video_field(config, self._video.fps, IMAGES), **first_frame if self._from_image else {})
+        return tuple(clips if field.name == IMAGE else field for field in super().fields(config))
 
     def _encode_with_start(self, models: Models, device: torch.device, pixels: torch.Tensor) -> Encoding:
         """Encode a clip, and what the pipeline makes of its first frame: a clip that goes on in mid-grey."""

@@ -10,6 +10,7 @@ from shardtrain.checkpoint.manifest import Export, PipelineRecipe
 from shardtrain.config.method_settings import ControlNetSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Column, Fields, PictureField
+from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.export.model_files import model_export
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
@@ -40,6 +41,8 @@ class ControlNet(Method):
     @classmethod
     def data_fields(cls, fields: Fields, config: TrainConfig, support: Any) -> Fields:
         settings, support = config.of(ControlNetSettings), support or ControlNetSupport
+        if settings.conditioning_transform:
+            TRANSFORMS[settings.conditioning_transform].check_installed()
         conditioning = PictureField(
             name=CONDITIONING,
             label="conditioning image",
@@ -50,6 +53,7 @@ class ControlNet(Method):
             pipeline_argument=support.pipeline_argument,
             validation_paths=config.validation_image,
             validation_flag="validation_image",
+            transform=settings.conditioning_transform,
         )
         return (*fields, conditioning)
 

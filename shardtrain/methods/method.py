@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch.nn.functional import adaptive_avg_pool2d
 
 from shardtrain.checkpoint.manifest import Export, PipelineRecipe
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
-from shardtrain.data.fields import IMAGE, Fields
+from shardtrain.data.fields import IMAGE, MASK, Fields, with_mask
 from shardtrain.distributed.device import send
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models, encode_batch
@@ -25,7 +26,8 @@ Blueprints = dict[str, Blueprint]
 # It makes a stock pipeline of the given models, and of the base model's for the components not given.
 PipelineMaker = Callable[[dict[str, Any]], Any]
 
-CAPTION_SETTINGS = ("caption_column", "default_caption", "proportion_empty_prompts")
+CAPTION_SETTINGS: tuple[str, ...] = ("caption_column", "default_caption", "proportion_empty_prompts")
+CAPTION_SETTINGS += ("shuffle_caption", "caption_tag_dropout_rate", "keep_tokens")
 DREAMBOOTH_SETTINGS = ("instance_data_dir", "instance_prompt", "with_prior_preservation", "train_text_encoder")
 FINE_TUNING_DEFAULTS = {"train_batch_size": 16, "learning_rate": 1e-4, "num_train_epochs": 100, "center_crop": False}
 
@@ -58,9 +60,13 @@ class Method(Component, ABC):
         support = family.support(self.requires)
         assert support is not None, "the settings were checked"
         self.support: Any = support(family, config)
-        self.fields = self.data_fields(family.fields(), config, support)
+        self.fields = self.fields_for(config)
         # The components that run at every denoising step.
         self.denoisers = [family.denoiser]
+
+    def fields_for(self, config: TrainConfig) -> Fields:
+        """List what the run needs of each sample of a source with these settings."""
+        return self.data_fields(with_mask(self.family.fields(config), config), config, type(self.support))
 
     @classmethod
     def data_fields(cls, fields: Fields, config: TrainConfig, support: Any) -> Fields:
@@ -112,7 +118,12 @@ class Method(Component, ABC):
                 f"{family.base.root}: its {family.denoiser} predicts a shape of {list(prediction.shape[1:])} for "
                 f"latents of {list(noised.target.shape[1:])}, so there is no loss to take"
             )
-        errors = family.squared_errors(prediction, noised.target).flatten(1).mean(dim=1)
+        errors = family.squared_errors(prediction, noised.target)
+        if MASK in encodings:
+            # A video's mask holds for all of its frames.
+            mask = adaptive_avg_pool2d(encodings[MASK]["raw"], (errors.shape[-2], errors.shape[-1]))
+            errors = errors * mask.view(len(mask), *[1] * (errors.ndim - 3), *mask.shape[2:])
+        errors = errors.flatten(1).mean(dim=1)
         return Loss((errors * noised.loss_weights * send(batch.loss_weights, device)).sum())
 
     def predict(self, models: Models, inputs: Inputs, draws: Draws) -> torch.Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.order import ORDER_VERSION
 from shardtrain.utils.errors import ShardtrainError
 
 # Those of torch's GradScaler.
@@ -38,6 +39,7 @@ class Progress:
     data_fingerprint: str
     # A hash of each of the base model's components.
     base_fingerprints: dict[str, str]
+    order_version: int = ORDER_VERSION
     step: int = 0
     # The position in the global sample stream.
     position: int = 0
@@ -46,6 +48,8 @@ class Progress:
     steps_at_this_scale: int = 0
     failures_in_a_row: int = 0
     skipped_steps: int = 0
+    # Visits whose sample turned out to be bad, under --lazy_scan.
+    replaced_samples: int = 0
     # For each resume that changed the training: its "step", and what the "settings" had been until then.
     history: list[dict[str, Any]] = field(default_factory=list)
 
@@ -65,6 +69,8 @@ class Progress:
             "steps_at_this_scale": self.steps_at_this_scale,
             "failures_in_a_row": self.failures_in_a_row,
             "skipped_steps": self.skipped_steps,
+            "replaced_samples": self.replaced_samples,
+            "order_version": self.order_version,
             "base_fingerprints": self.base_fingerprints,
             "history": self.history,
         }
@@ -75,12 +81,14 @@ class Progress:
             stored["global_batch"],
             stored["data_fingerprint"],
             stored.get("base_fingerprints", {}),
+            stored.get("order_version", 1),
             stored["step"],
             stored["position"],
             stored["loss_scale"],
             stored["steps_at_this_scale"],
             stored["failures_in_a_row"],
             stored.get("skipped_steps", 0),
+            stored.get("replaced_samples", 0),
             stored.get("history", []),
         )
 

@@ -68,23 +68,23 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
         cases = validation_cases(config, method.fields)
 
     # 3. The data, and the models' skeletons. This is the last of what can be checked without loading a model.
-    data = startup.load_data(config, method, start, pool, world)
+    data = startup.load_data(config, given, method, start, pool)
     total_steps = data.duration.total_steps
     blueprints, exports = startup.make_skeletons(config, method, world)
-    on_main(lambda: check_model(method, blueprints, config, [*data.dataset.buckets], cases))
-    job = Job(method, blueprints, OPTIMIZERS[config.optimizer], start.splits, data.dataset.largest_bucket())
-    fresh = Progress(start.global_batch, data.fingerprint, base_fingerprints(method.family, pool))
+    on_main(lambda: check_model(method, blueprints, config, [*data.mixture.buckets], cases))
+    job = Job(method, blueprints, OPTIMIZERS[config.optimizer], start.splits, data.mixture.largest_bucket())
+    fresh = Progress(start.global_batch, data.fingerprint, base_fingerprints(method.family, pool), start.order_version)
     with world.channel.together():
         stored, progress = continue_from(start.resumed, fresh, settings, total_steps, blueprints, exports)
     progress.use_loss_scaling(config.mixed_precision == "fp16")
     on_main(lambda: check_disk_space(job, config, total_steps - start.step))
     repository = on_main(lambda: hub_upload.create_repository(config)) if config.push_to_hub else None
     class_items = class_images(job, config, start.seed, pool, world, stop)
-    stream = SampleStream(data.dataset, class_items, method.fields, config, start.seed, start.global_batch)
+    stream = SampleStream(data.mixture, class_items, start.seed, start.global_batch, start.order_version)
     positions = range(progress.position, total_steps * start.global_batch)
 
     # 4. What is precomputed.
-    plans = plan_encodings(job, config, stream, positions.stop, world)
+    plans = plan_encodings(job, config, stream, positions.stop, pool, world)
     job = replace(job, precomputed_encoders=frozenset(plans))
 
     # 5. The layout.
@@ -98,7 +98,7 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
         state = build_state(job, config, models, exports, progress, total_steps, dims, world)
         with world.channel.together():
             state.restore(stored)
-        del stored, plans  # They hold mapped files, and an entry for every sample.
+        del stored, plans  # They hold mapped files.
         stop.raise_if_agreed()
 
         # 7. Training.

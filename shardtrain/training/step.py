@@ -33,12 +33,23 @@ def train_step(
         gradients = state.parallel.take_gradients()
     # This may wait for data while the device works. A rank that is stuck here gets no grace, so that it speaks first.
     has_news = look_for_news()
+    replaced = [each for batch in batches for each in batch.replaced.items()]
     with grace_period(HEAD_START_SECONDS):
         # Replicas hold the same gradients, so each measures only its share of them.
-        metrics, norm, any_has_news = _add_up(own, [gradients[name] for name in state.share.names], has_news, world)
+        measured = [gradients[name] for name in state.share.names]
+        metrics, norm, (any_has_news, any_has_replaced) = _add_up(own, measured, [has_news, bool(replaced)], world)
+        if any_has_replaced:
+            _count_replaced(state, replaced, world)
         metrics |= {"grad_norm": norm / scale, "lr": state.optimizer.learning_rate(state.progress.step)}
         _apply(state, gradients, metrics["loss"], norm, max_grad_norm)
     return metrics, any_has_news
+
+
+def _count_replaced(state: TrainState, own: list[tuple[int, str]], world: World) -> None:
+    # Ranks that share a sample's tokens have each replaced it.
+    for _, fault in sorted({each for replaced in world.channel.gather(own) for each in replaced}):
+        log.warning(f"{fault}. Another sample takes its place.")
+        state.progress.replaced_samples += 1
 
 
 def _apply(
@@ -73,16 +84,17 @@ def check_last_weights(state: TrainState, batches: list[Batch], method: Method, 
 
 
 def _add_up(
-    metrics: dict[str, torch.Tensor], gradients: list[torch.Tensor], flag: bool, world: World
-) -> tuple[dict[str, float], float, bool]:
-    """Average the metrics, measure the gradients and pool a flag in one small collective.
+    metrics: dict[str, torch.Tensor], gradients: list[torch.Tensor], flags: list[bool], world: World
+) -> tuple[dict[str, float], float, list[bool]]:
+    """Average the metrics, measure the gradients and pool the flags in one small collective.
 
     It is the only wait for the device.
     """
     norm = torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()])
     shares = [value.double() / world.size for value in metrics.values()]
-    flagged = torch.full((), float(flag), dtype=torch.float64, device=world.device)
-    sums = torch.stack([*shares, send(norm, world.device).double().square(), flagged])
+    flagged = [torch.full((), float(flag), dtype=torch.float64, device=world.device) for flag in flags]
+    sums = torch.stack([send(norm, world.device).double().square(), *shares, *flagged])
     dist.all_reduce(sums)
-    *means, squared_norm, flags = receive(sums)
-    return dict(zip(metrics, means, strict=True)), math.sqrt(squared_norm), flags > 0
+    squared_norm, *rest = receive(sums)
+    means, counts = rest[: len(shares)], rest[len(shares) :]
+    return dict(zip(metrics, means, strict=True)), math.sqrt(squared_norm), [count > 0 for count in counts]

@@ -67,6 +67,22 @@ def silenced() -> Iterator[None]:
         log.disabled = False
 
 
+@contextmanager
+def recording() -> Iterator[list[tuple[int, str]]]:
+    """Note the level and the text of each message in a block, so that they can be said again."""
+    messages: list[tuple[int, str]] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        messages.append((record.levelno, record.getMessage()))
+        return True
+
+    log.addFilter(note)
+    try:
+        yield messages
+    finally:
+        log.removeFilter(note)
+
+
 def progress_bar(description: str, total: int | None, unit: str, *, initial: int = 0, delay: float = 0) -> tqdm:
     return _ProgressBar(
         desc=description,

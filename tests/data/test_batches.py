@@ -13,13 +13,12 @@ from PIL import Image
 
 from shardtrain.data.batches import Collator, updates
 from shardtrain.data.buckets import nearest_bucket
-from shardtrain.data.dataset import Dataset
 from shardtrain.data.stream import SampleStream
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.distributed.world import join
 from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import jsonl, png, write
-from tests.support.fields import config_and_fields
+from tests.support.fields import config_and_fields, mixture_of
 from tests.support.models import noise_image, write_data
 from tests.support.runs import column, train
 
@@ -29,7 +28,7 @@ SIZES = ((16, 16), (40, 9), (16, 16), (20, 17), (9, 40), (16, 16), (16, 16))
 
 def stream_of(dataset, global_batch, **options):
     config, fields = config_and_fields(**options)
-    return SampleStream(dataset, [], fields, config, 3, global_batch)
+    return SampleStream(mixture_of(dataset, fields, config), [], 3, global_batch)
 
 
 def collator(interpolation="lanczos"):
@@ -108,8 +107,9 @@ def test_caption_choice_and_dropout(load, tmp_path):
 )
 def test_ranks_share_out_what_one_rank_would_see(load, pool, mixed, kept, layout, resumed_at, context):
     """`updates` has no collective in it, so one process can take each rank's part in turn."""
-    buckets = zip(load(mixed, **BUCKETS).buckets.items(), kept, strict=True)
-    dataset = Dataset({size: items[:count] for (size, items), count in buckets if count}, [])
+    dataset = load(mixed, **BUCKETS)
+    buckets = zip(dataset.buckets.values(), kept, strict=True)
+    dataset = dataset.without(items.row(index) for items, count in buckets for index in range(count, len(items)))
     (ranks, accumulation, size), total = layout, math.prod(layout)
 
     stream, end = stream_of(dataset, total, center_crop=False, random_flip=True), (resumed_at + 2) * total

@@ -4,7 +4,7 @@ import pytest
 
 from shardtrain.data import samples, scan, stamps
 from shardtrain.data.buckets import Bucket
-from shardtrain.data.sources import tars
+from shardtrain.data.index import checking, listing
 from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import bmp, rewrite, tar, trained_on, write
 
@@ -12,8 +12,8 @@ from tests.data.colours import bmp, rewrite, tar, trained_on, write
 @pytest.fixture(params=["with change times", "without"])
 def _file_system(request, monkeypatch):
     if request.param == "without":
-        for module in (samples, stamps):
-            monkeypatch.setattr(module, "version", lambda status: f"{status.st_size}|{status.st_mtime_ns}")
+        for module in (checking, stamps):
+            monkeypatch.setattr(module, "version_numbers", lambda status: (status.st_size, status.st_mtime_ns))
 
 
 def shard(*reds):
@@ -30,9 +30,9 @@ def test_a_replaced_image_stops_the_run_and_a_restart_scans_it_again(load, tmp_p
 
 
 def test_an_image_that_is_replaced_between_starts_gets_a_new_key(load, tmp_path):
-    before = load(write(tmp_path, {"a.bmp": bmp(1), "a.txt": "a"}), pairs=False).fingerprint()
+    before = load(write(tmp_path, {"a.bmp": bmp(1), "a.txt": "a"}), pairs=False).fingerprint
     rewrite(tmp_path / "a.bmp", bmp(2))
-    assert load(tmp_path, pairs=False).fingerprint() != before
+    assert load(tmp_path, pairs=False).fingerprint != before
 
 
 def test_the_scan_hashes_the_bytes_that_it_decoded(load, tmp_path, monkeypatch):
@@ -66,8 +66,8 @@ def test_a_tar_that_is_rewritten_between_starts(load, tmp_path):
 
 def test_a_tar_that_is_rewritten_between_its_captions_and_its_images(refusal, tmp_path, monkeypatch):
     write(tmp_path, {"0.tar": shard(1)})
-    real, other = tars._list_tar, tar({"1.bmp": bmp(2), "1.txt": "red 2"})
-    monkeypatch.setattr(tars, "_list_tar", lambda path, *rest: (real(path, *rest), rewrite(path, other))[0])
+    real, other = listing.list_tar, tar({"1.bmp": bmp(2), "1.txt": "red 2"})
+    monkeypatch.setattr(listing, "list_tar", lambda path, *rest: (list(real(path, *rest)), rewrite(path, other))[0])
     assert "0.tar changed while it was being read" in refusal(tmp_path, pairs=False, skip_bad_samples=True)
 
 

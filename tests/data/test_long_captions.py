@@ -5,6 +5,7 @@ import pytest
 from shardtrain.data.dataset import load_dataset
 from shardtrain.training.setup import long_captions
 from tests.data.colours import jsonl, png, write
+from tests.support.fields import mixture_of
 from tests.support.inprocess import config_and_method
 
 
@@ -17,7 +18,7 @@ def warning(base, pool, said, tmp_path):
         config, method = config_and_method(usual | settings)
         dataset = load_dataset(config, method.fields, 0, pool, skip_bad=False)
         said()
-        long_captions.warn_of_long_captions(config, method, dataset, pool)
+        long_captions.warn_of_long_captions(config, method, mixture_of(dataset, method.fields, config), pool)
         return [line.strip() for line in said().splitlines()[1:]]
 
     return lines

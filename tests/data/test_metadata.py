@@ -205,10 +205,12 @@ def test_the_line_limit(load, refusal, folder):
     assert len(seen(load(folder))[0][2][0]) == MAX_LINE_CHARACTERS - 100
     write(folder, {"metadata.csv": table([{**rows()[0], "text": "a" * MAX_LINE_CHARACTERS}])})
     assert "line 2: longer than the limit of 1,000,000 characters" in refusal(folder)
-    # Sparse, and too large to read: only a refusal by its size can end this.
-    with (folder / "metadata.csv").open("r+b") as file:
-        file.truncate(1 << 40)
-    assert "larger than the limit of 8 GiB" in refusal(folder)
+    # These are sparse, and too large to read. The second cannot be read in blocks.
+    for start, limit in ((b"image,text\n", "line 2: longer than the limit"), (b"image", "the limit of 8 GiB")):
+        with (folder / "metadata.csv").open("wb") as file:
+            file.write(start)
+            file.truncate(1 << 40)
+        assert limit in refusal(folder)
 
 
 def test_column_flags(load, refusal, folder):

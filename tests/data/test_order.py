@@ -4,10 +4,12 @@ import math
 from collections import Counter
 from fractions import Fraction
 
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardtrain.data.order import SampleOrder
+from shardtrain.data.order import SampleOrder, permutation
 
 SIZES = st.lists(st.integers(1, 6) | st.integers(1, 150), min_size=1, max_size=7)
 BATCHES = st.integers(1, 12)
@@ -70,3 +72,41 @@ def test_a_late_position_needs_no_replay():
 def test_passes_and_seeds_are_shuffled_differently():
     passes = [walk(SampleOrder([50], 4, seed), start, start + 50) for seed in (0, 1) for start in (0, 50)]
     assert len({tuple(visits) for visits in (*passes, sorted(passes[0]))}) == 5
+
+
+@pytest.mark.parametrize("count", [2**16 + 1, 100_003])
+def test_a_long_pass_is_a_well_mixed_permutation_that_takes_no_memory(count):
+    first, second = (np.array(list(map(permutation(count, seed), range(count)))) for seed in (0, 1))
+    assert np.array_equal(np.sort(first), np.arange(count))
+    for other in (np.arange(count), second, np.roll(first, 1)):
+        assert abs(np.corrcoef(first, other)[0, 1]) < 0.02
+    assert 0 <= permutation(10**15, 0)(10**15 - 1) < 10**15
+
+
+def test_each_version_of_the_order_stays_as_it_was():
+    assert [SampleOrder([100_000], 8, 0, version=1)[position][1] for position in range(3)] == [54651, 20185, 2245]
+    assert [SampleOrder([100_000], 8, 0, version=2)[position][1] for position in range(3)] == [31109, 48778, 41602]
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 30), st.integers(0, 2), st.integers(1, 20)), min_size=1, max_size=6),
+    BATCHES,
+    SEEDS,
+)
+def test_a_mixtures_piles_get_their_shares_in_whole_passes_wherever_it_resumes(piles, batch, seed):
+    sizes, in_bucket, weights = zip(*piles, strict=True)
+    buckets = [[pile for pile, own in enumerate(in_bucket) if own == bucket] for bucket in sorted(set(in_bucket))]
+
+    def order():
+        return SampleOrder(sizes, batch, seed, buckets=buckets, weights=weights)
+
+    visits = walk(order(), 0, 100 * batch)
+    assert walk(order(), 37 * batch + batch // 2, 40 * batch) == visits[37 * batch + batch // 2 : 40 * batch]
+    assert all(
+        len({in_bucket[pile] for pile, _ in visits[at : at + batch]}) == 1 for at in range(0, len(visits), batch)
+    )
+    for pile, size in enumerate(sizes):
+        own = [index for visited, index in visits if visited == pile]
+        # Each bucket may be an update ahead, and within it each pile a sample.
+        assert abs(len(own) - len(visits) * weights[pile] / sum(weights)) <= len(buckets) * batch + len(piles)
+        assert all(sorted(own[at : at + size]) == list(range(size)) for at in range(0, len(own) - size + 1, size))

@@ -15,7 +15,7 @@ from shardtrain.data.dataset import load_dataset
 from shardtrain.data.fields import reference_field
 from shardtrain.data.items import BadSamples
 from shardtrain.data.stream import SampleStream
-from tests.support.fields import config_and_fields
+from tests.support.fields import config_and_fields, mixture_of
 from tests.support.models import noise_image
 
 # Each sample's references, as their shades of grey and their sizes.
@@ -97,7 +97,7 @@ def edits(pool):
         config, fields = config_and_fields(pairs=False, **{"resolution": 128, **settings})
         fields = (*fields, reference_field(config, most))
         dataset = load_dataset(config, fields, 0, pool, skip_bad=False)
-        stream = SampleStream(dataset, [], fields, config, 0, 1)
+        stream = SampleStream(mixture_of(dataset, fields, config), [], 0, 1)
         return dataset, [Collator(fields, "bilinear")(stream.visits(range(n, n + 1)), 1).raw for n in range(8)]
 
     return loaded
@@ -125,9 +125,9 @@ def test_a_reference_of_the_images_shape_stays_aligned_with_it(edits, tmp_path):
 
 def test_the_fingerprint_covers_the_references_and_their_order(edits, tmp_path):
     settings = as_jsonl(tmp_path)
-    before = edits(**settings)[0].fingerprint()
+    before = edits(**settings)[0].fingerprint
     write(tmp_path, {"b-0.png": png(41), "b-1.png": png(40)})
-    assert edits(**settings)[0].fingerprint() != before
+    assert edits(**settings)[0].fingerprint != before
 
 
 def test_each_fault_is_named(edits, tmp_path):

@@ -8,7 +8,7 @@ from shardtrain.data.stream import SampleStream
 from shardtrain.training.evaluation.held_out import hold_out
 from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import jsonl, png, tar, write
-from tests.support.fields import config_and_fields
+from tests.support.fields import config_and_fields, mixture_of
 
 COUNTS = {"30_cat/a.png": 30, "30_cat/2024_trip/b.png": 30, "1_dog/c.png": 1, "more/2_owl/d.png": 2, "5_e.png": 1}
 PLAIN = {"pairs": False, "captions": ("a",)}
@@ -27,9 +27,9 @@ def folder(tmp_path):
 def test_each_image_is_visited_as_often_as_its_folder_says(load, said, folder):
     dataset = load(write(folder, {"0_off/f.png": png()}), folder_repeats=True, **PLAIN)
     config, fields = config_and_fields(**PLAIN)
-    visits = SampleStream(dataset, [], fields, config, 0, 1).visits(range(len(dataset)))
+    visits = SampleStream(mixture_of(dataset, fields, config), [], 0, 1).visits(range(len(dataset)))
     assert Counter(visit.image.picture.picture.name for visit in visits) == COUNTS
-    assert dataset.summary() == "5 samples, 64 with repeats (64 at 16x16)"
+    assert mixture_of(dataset, fields, config).summary() == "5 samples, 64 with repeats (64 at 16x16)"
     assert said() == "Repeats: 0_off/ x0, 1_dog/ x1, 30_cat/ x30, 2_owl/ x2; 1 in no such folder x1"
 
 
@@ -57,11 +57,12 @@ def test_subsets_and_held_out_samples_take_whole_images(load, folder, seed):
     repeated = uses(load(folder, max_train_samples=2, seed=seed, folder_repeats=True, **PLAIN))
     assert repeated == {name: COUNTS[name] for name in subset}
 
-    dataset, fields = load(folder, folder_repeats=True, **PLAIN), config_and_fields(**PLAIN)[1]
-    kept, visits = hold_out(dataset, fields, 2, seed)
+    config, fields = config_and_fields(**PLAIN)
+    mixture = mixture_of(load(folder, folder_repeats=True, **PLAIN), fields, config)
+    kept, visits = hold_out(mixture, 2, seed)
     held = {visit.image.picture.picture.name for visit in visits}
     assert len(held) == 2
-    assert visits == hold_out(load(folder, **PLAIN), fields, 2, seed)[1]
-    assert uses(kept) == {name: count for name, count in COUNTS.items() if name not in held}
+    assert visits == hold_out(mixture_of(load(folder, **PLAIN), fields, config), 2, seed)[1]
+    assert uses(kept.sources[0].dataset) == {name: count for name, count in COUNTS.items() if name not in held}
     with pytest.raises(ShardtrainError, match="none of the 5 samples"):
-        hold_out(dataset, fields, 5, seed)
+        hold_out(mixture, 5, seed)

@@ -59,10 +59,10 @@ def test_save_to_disk(load, refusal, tmp_path):
 def test_a_change_to_any_shard_is_noticed(load, tmp_path):
     embedded().save_to_disk(tmp_path / "a", num_shards=3)
     embedded(first=50).save_to_disk(tmp_path / "b", num_shards=3)
-    before = load(tmp_path / "a").fingerprint()
+    before = load(tmp_path / "a").fingerprint
     middle = "data-00001-of-00003.arrow"
     (tmp_path / "b" / middle).replace(tmp_path / "a" / middle)
-    assert load(tmp_path / "a").fingerprint() != before
+    assert load(tmp_path / "a").fingerprint != before
 
 
 def test_columns_of_paths_and_of_bytes(load, tmp_path):
@@ -75,9 +75,9 @@ def test_an_image_that_the_table_only_points_to_is_watched_itself(load, tmp_path
     write(tmp_path, {"a.png": png(1)})
     table = datasets.Dataset.from_list([{"image": {"bytes": None, "path": "a.png"}, "text": "a"}])
     table.to_parquet(tmp_path / "all.parquet")
-    before = load(dataset_name=tmp_path / "all.parquet", pairs=False).fingerprint()
+    before = load(dataset_name=tmp_path / "all.parquet", pairs=False).fingerprint
     write(tmp_path, {"a.png": png(2, size=(20, 20))})
-    assert load(dataset_name=tmp_path / "all.parquet", pairs=False).fingerprint() != before
+    assert load(dataset_name=tmp_path / "all.parquet", pairs=False).fingerprint != before
 
 
 def test_lists_of_captions_and_class_labels(load, tmp_path):

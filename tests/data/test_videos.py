@@ -13,8 +13,8 @@ from shardtrain.data.dataset import load_dataset
 from shardtrain.data.encodings import encoding_key
 from shardtrain.data.fields import video_field
 from shardtrain.data.images import to_image
-from shardtrain.data.stream import SampleStream
-from tests.support.fields import config_and_fields
+from shardtrain.data.stream import SampleStream, possible_inputs
+from tests.support.fields import config_and_fields, mixture_of
 from tests.support.ranks import Job
 from tests.support.videos import number_of, numbered_frames, write_video
 
@@ -59,7 +59,7 @@ def clips(pool):
         config, fields = config_and_fields(pairs=False, train_data_dir=source, **{"num_frames": (5, 9), **settings})
         fields = (video_field(config, 16), *fields[1:])
         dataset = load_dataset(config, fields, 0, pool, skip_bad=False)
-        return dataset, SampleStream(dataset, [], fields, config, seed, 1), fields
+        return dataset, SampleStream(mixture_of(dataset, fields, config), [], seed, 1), fields
 
     return loaded
 
@@ -100,7 +100,7 @@ def test_windows_cover_a_long_video_follow_the_seed_and_can_all_be_precomputed(c
     _, other, _ = clips(tmp_path, seed=1, default_caption="", random_flip=True)
     assert [frames_at(position, other, fields)[1] for position in range(24)] != drawn
 
-    stored = set(map(encoding_key, stream.possible_inputs(fields[0])))
+    stored = set(map(encoding_key, possible_inputs(stream.distinct_piles()[0], 0, "image")))
     assert stored == {encoding_key([visit.image]) for visit in stream.visits(range(100))}
     assert len(stored) == 4 * 2
 

@@ -2,23 +2,34 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from shardtrain.config.schema import DataSource, TrainConfig
 from shardtrain.data.fields import Fields, extra_pictures
-from shardtrain.data.samples import Listing, NameTest, PassedOver, name_test
+from shardtrain.data.samples import NameTest, PassedOver, name_test
 from shardtrain.data.sources.folders import (
     data_files,
     entries_of,
-    list_folder,
+    folder_files,
     note_neighbours,
-    with_pictures_from,
 )
-from shardtrain.data.sources.metadata import METADATA_NAMES, list_metadata
-from shardtrain.data.sources.tables import is_table, list_table
-from shardtrain.data.sources.tars import TAR_SUFFIXES, list_tars
-from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.data.sources.metadata import METADATA_NAMES
+from shardtrain.data.sources.tables import is_table
+from shardtrain.data.sources.tars import TAR_SUFFIXES
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.log import log
+
+
+class Found(NamedTuple):
+    """This is what kind of source a name leads to. With none of the three, it is a table."""
+
+    name: str
+    metadata: Path | None
+    tars: list[Path]
+    folder: Path | None
+
+    @property
+    def is_table(self) -> bool:
+        return not (self.metadata or self.tars or self.folder)
 
 
 def source_name(config: DataSource) -> str:
@@ -27,47 +38,36 @@ def source_name(config: DataSource) -> str:
         raise ShardtrainError(
             "give only one of --train_data_dir, --dataset_name, --jsonl_for_train and --instance_data_dir"
         )
-    if not (name := next(iter(others), config.train_data_dir)):
+    name = next(iter(others), config.train_data_dir)
+    if name and config.datasets:
+        raise ShardtrainError(f"{name} is given beside `datasets`: make it one of them")
+    if not (name or config.datasets):
         raise ShardtrainError("no training data: pass --train_data_dir or --dataset_name")
-    return name
+    return name or "`datasets`"
 
 
-def list_samples(config: TrainConfig, fields: Fields, pool: RankPool) -> Listing:
-    """List the samples of whatever source the settings name. Every rank must call this."""
+def find_source(config: TrainConfig, fields: Fields, passed_over: PassedOver) -> Found:
     name = source_name(config)
-    path, passed_over = Path(name), PassedOver()
+    path = Path(name)
     excluded = (config.output_dir, config.class_data_dir, *(field.folder for field in extra_pictures(fields)))
     # A local folder of images is read here even when it is given as a data set, as the stock scripts allow.
-    with pool.together():
-        if not config.dataset_name and not path.exists():
-            raise ShardtrainError(f"the training data {path} does not exist")
-        folder = path / "train" if (path / "train").is_dir() else path
-        metadata = _metadata_file(path)
-        tars = [] if metadata else _tars(folder, excluded, passed_over, name_test(fields))
-        is_folder = path.is_dir() and not (metadata or tars or is_table(path, config))
-        if folder != path and (tars or is_folder or (metadata and metadata.parent == folder)):
-            note_neighbours(path, folder, excluded, passed_over)
-    pool.require_same((metadata is None, len(tars), is_folder), name)
+    if not config.dataset_name and not path.exists():
+        raise ShardtrainError(f"the training data {path} does not exist")
+    folder = path / "train" if (path / "train").is_dir() else path
+    metadata = _metadata_file(path)
+    tars = [] if metadata else _tars(folder, excluded, passed_over, name_test(fields))
+    is_folder = path.is_dir() and not (metadata or tars or is_table(path, config))
+    if folder != path and (tars or is_folder or (metadata and metadata.parent == folder)):
+        note_neighbours(path, folder, excluded, passed_over)
+    return Found(name, metadata, tars, folder if is_folder else None)
 
-    if (tars or is_folder) and config.train_data_dir not in (None, name):
-        log.warning(f"--train_data_dir has no effect, since {name} holds its own images")
 
-    if tars:
-        listing = list_tars(tars, config, fields, pool, passed_over)
-    elif is_folder:
-        listing = list_folder(folder, config, fields, pool, passed_over)
-    else:
-        with pool.together():
-            if metadata:
-                listing = list_metadata(metadata, _roots(metadata, path, config), config, fields)
-            else:
-                listing = list_table(name, config, fields, passed_over)
-    passed_over.report(name)
-    with pool.together():
-        for field in extra_pictures(fields):
-            if field.folder and not is_folder:
-                listing = with_pictures_from(Path(field.folder), field, listing)
-    return listing
+def outline(config: TrainConfig, fields: Fields) -> object:
+    """Return what differs between two nodes' copies of a source, if one is incomplete."""
+    found = find_source(config, fields, PassedOver())
+    if found.folder:
+        return len(folder_files(found.folder, config, fields, PassedOver())[2])
+    return [path.stat().st_size for path in ([found.metadata] if found.metadata else found.tars)]
 
 
 def _metadata_file(source: Path) -> Path | None:
@@ -83,7 +83,7 @@ def _metadata_file(source: Path) -> Path | None:
     return None
 
 
-def _roots(metadata: Path, source: Path, config: TrainConfig) -> tuple[Path, ...]:
+def metadata_roots(metadata: Path, source: Path, config: TrainConfig) -> tuple[Path, ...]:
     """Return what the paths in a metadata file may be relative to, the likeliest first."""
     roots: list[str | Path | None]
     if source.is_dir():

@@ -1,12 +1,15 @@
 """This module reads captions from table cells and from text files."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.fields import CAPTION
+from shardtrain.data.samples import CaptionFiles, Entry, PictureFile, Sample
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.lfs import IS_LFS_POINTER, POINTER_START
-from shardtrain.utils.text import decode_lines, read_lines
+from shardtrain.utils.text import decode_lines, read_lines, stream_lines
 
 _ADVICE = "save it as UTF-8, or pass --metadata_encoding"
 
@@ -20,6 +23,32 @@ def read_text(path: Path, config: TrainConfig, content: bytes | None = None) -> 
     if lines and lines[0].startswith(POINTER_START):
         raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
     return lines
+
+
+class TextLines:
+    """These are the lines of a file that may be larger than memory. They are read again for each pass over them."""
+
+    def __init__(self, path: Path, config: TrainConfig) -> None:
+        self._path, self._encoding = path, config.metadata_encoding
+        if next(iter(self), "").startswith(POINTER_START):
+            raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
+
+    def __iter__(self) -> Iterator[str]:
+        return stream_lines(self._path, self._encoding, advice=_ADVICE)
+
+
+def with_captions_read(sample: Sample, config: TrainConfig) -> Entry:
+    """Replace the names of a sample's caption files by what they say."""
+    files, image = sample.values.get(CAPTION), sample.image
+    if not (isinstance(files, CaptionFiles) and isinstance(image, PictureFile)):
+        return sample
+    try:
+        texts = {caption_of_lines(read_text(image.roots[0] / name, config)) for name in files.names}
+    except ShardtrainError as error:
+        return str(error)
+    if len(texts) > 1:
+        return f'{sample.origin}: image "{image.name}" has several caption files that differ ({", ".join(files.names)})'
+    return sample._replace(values={**sample.values, CAPTION: next(iter(texts), ())})
 
 
 def caption_of_lines(lines: list[str]) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ def matches(headers: Iterable[str], column: Column) -> list[str]:
 
 def find_columns(headers: list[str], origin: str, fields: Fields) -> dict[Field, str]:
     """Return the header of each field that the table supplies."""
-    wanted: dict[Field, bool] = {field: not field.folder for field in picture_fields(fields)}
+    wanted: dict[Field, bool] = {field: not (field.folder or field.is_optional) for field in picture_fields(fields)}
     wanted |= {field: field.default is None for field in texts_to_read(fields)}
     columns = {}
     for field, is_required in wanted.items():

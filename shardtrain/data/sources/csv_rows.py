@@ -3,7 +3,7 @@
 import ast
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -14,7 +14,8 @@ from shardtrain.data.sources.columns import matches, normalized
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.text import MAX_LINE_CHARACTERS
 
-Rows = list[tuple[int, dict[str, Any]]]
+# Each is a row with its number, or what is wrong with it.
+Rows = Iterator[tuple[int, dict[str, Any]] | str]
 
 _DELIMITERS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20
@@ -22,7 +23,7 @@ _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]")
 
 
-def csv_rows(origin: str, lines: list[str], fields: Fields, problems: list[str]) -> tuple[list[str], Rows]:
+def csv_rows(origin: str, lines: Iterable[str], fields: Fields) -> tuple[list[str], Rows]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     is_picture = name_test(fields)
     delimiter, first = _find_header(origin, lines, image_column(fields), is_picture)
@@ -30,26 +31,28 @@ def csv_rows(origin: str, lines: list[str], fields: Fields, problems: list[str])
     headers = [normalized(cell) for cell in next(reader)]
     while not headers[-1]:
         headers.pop()
-    rows = []
-    number = first + 1
-    try:
-        for cells in reader:
-            number += 1
-            cells = [cell.strip() for cell in cells]
-            if not any(cells) or _repeats(headers, cells):
-                continue
-            if any(_swallows_rows(cell, delimiter, is_picture) for cell in cells if "\n" in cell):
-                problems.append(f"{origin}, row {number}: a double quote is opened and not closed")
-            elif any(cells[len(headers) :]):
-                problems.append(
-                    f"{origin}, row {number}: more cells than the header has. "
-                    f"Put a caption that contains {delimiter!r} in double quotes."
-                )
-            else:
-                rows.append((number, dict(zip(headers, map(_value, cells), strict=False))))
-    except csv.Error as error:
-        raise ShardtrainError(f"{origin}, row {number + 1}: {error}. Is a double quote not closed?") from error
-    return headers, rows
+
+    def rows() -> Rows:
+        number = first + 1
+        try:
+            for cells in reader:
+                number += 1
+                cells = [cell.strip() for cell in cells]
+                if not any(cells) or _repeats(headers, cells):
+                    continue
+                if any(_swallows_rows(cell, delimiter, is_picture) for cell in cells if "\n" in cell):
+                    yield f"{origin}, row {number}: a double quote is opened and not closed"
+                elif any(cells[len(headers) :]):
+                    yield (
+                        f"{origin}, row {number}: more cells than the header has. "
+                        f"Put a caption that contains {delimiter!r} in double quotes."
+                    )
+                else:
+                    yield number, dict(zip(headers, map(_value, cells), strict=False))
+        except csv.Error as error:
+            raise ShardtrainError(f"{origin}, row {number + 1}: {error}. Is a double quote not closed?") from error
+
+    return headers, rows()
 
 
 def _value(cell: str) -> str | list[str] | None:
@@ -74,7 +77,7 @@ def _swallows_rows(cell: str, delimiter: str, is_picture: NameTest) -> bool:
     return any(is_picture(field.strip(' "')) for line in cell.split("\n")[1:] for field in line.split(delimiter))
 
 
-def _find_header(origin: str, lines: list[str], image: Column, is_picture: NameTest) -> tuple[str, int]:
+def _find_header(origin: str, lines: Iterable[str], image: Column, is_picture: NameTest) -> tuple[str, int]:
     """Return the delimiter, and the index of the line that names the image column."""
 
     def candidates() -> Iterator[tuple[int, str, int]]:

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
@@ -16,12 +16,19 @@ from shardtrain.data.fields import (
     picture_fields,
     texts_to_read,
 )
-from shardtrain.data.samples import Listing, NameTest, PassedOver, PictureFile, Sample, is_image_name, name_test
-from shardtrain.data.sources.captions import caption_of_lines, read_text
+from shardtrain.data.samples import (
+    CaptionFiles,
+    Entry,
+    NameTest,
+    PassedOver,
+    PictureFile,
+    Sample,
+    is_image_name,
+    name_test,
+)
 from shardtrain.data.sources.leftovers import HIDDEN, warn_of_doubtful, without_leftovers
 from shardtrain.data.sources.metadata import METADATA_NAMES
 from shardtrain.data.sources.pairing import Names, paired, stem_of
-from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
@@ -97,15 +104,22 @@ def entries_of(folder: Path) -> list[Path]:
         raise ShardtrainError(f"{folder}: {error.strerror}") from error
 
 
-def list_folder(source: Path, config: TrainConfig, fields: Fields, pool: RankPool, passed_over: PassedOver) -> Listing:
-    """List a folder of images with no metadata file. Every rank must call this."""
-    with pool.together():
-        root, folders = _layout(source, fields)
-        # The run's own pictures, and class images, may lie inside the data folder.
-        excluded = (*folders.values(), config.output_dir, config.class_data_dir)
-        files = data_files(root, excluded, passed_over, name_test(fields))
-        if root != source:
-            note_neighbours(source, root, excluded, passed_over)
+def folder_files(
+    source: Path, config: TrainConfig, fields: Fields, passed_over: PassedOver
+) -> tuple[Path, dict[str, Path], list[str]]:
+    """Return the folder of the images, that of each other picture field, and the files in the first."""
+    root, folders = _layout(source, fields)
+    # The run's own pictures, and class images, may lie inside the data folder.
+    excluded = (*folders.values(), config.output_dir, config.class_data_dir)
+    files = data_files(root, excluded, passed_over, name_test(fields))
+    if root != source:
+        note_neighbours(source, root, excluded, passed_over)
+    return root, folders, files
+
+
+def list_folder(source: Path, config: TrainConfig, fields: Fields, passed_over: PassedOver) -> Iterator[Entry]:
+    """List a folder of images with no metadata file."""
+    root, folders, files = folder_files(source, config, fields, passed_over)
     for name in folders.keys() - {field.name for field in fields}:
         if list(folders.values()).count(folders[name]) == 1:
             passed_over.add("conditioning images, which this run does not use", folders[name].name)
@@ -115,34 +129,26 @@ def list_folder(source: Path, config: TrainConfig, fields: Fields, pool: RankPoo
     warn_of_doubtful(images, str(root))
     caption_files = Names(name for name in files if name.lower().endswith(_CAPTION_SUFFIXES))
 
-    def captions_of(image: str) -> tuple[str, ...] | str:
-        # Both a.png.txt and a.txt are in use.
-        found = caption_files.with_stem(image) or caption_files.with_stem(stem_of(image))
-        try:
-            texts = {caption_of_lines(read_text(root / name, config)) for name in found}
-        except ShardtrainError as error:
-            return str(error)
-        if len(texts) > 1:
-            return f'{root}: image "{image}" has several caption files that differ ({", ".join(found)})'
-        return next(iter(texts), ())
-
-    pool.require_same(len(images), root)
     read = any(field.name == CAPTION for field in texts_to_read(fields))
-    captions = pool.map(captions_of, images, "reading captions", threaded=False) if read else [()] * len(images)
-    _warn_of_unread_tables(root, files, lacks_captions=read and not any(captions))
+
+    def captions_of(image: str) -> CaptionFiles | tuple[()]:
+        # Both a.png.txt and a.txt are in use.
+        found = read and (caption_files.with_stem(image) or caption_files.with_stem(stem_of(image)))
+        return CaptionFiles(found) if found else ()
+
+    _warn_of_unread_tables(root, files, lacks_captions=read and not any(map(captions_of, images)))
     for field in (*picture_fields(fields), *texts_to_read(fields)):
         if field.column.is_named:
             log.warning(f"--{field.column.flag} has no effect, since {source} has no metadata file")
-    listing, origin, roots = Listing(), str(root), (root,)
-    for name, caption in zip(images, captions, strict=True):
-        if isinstance(caption, str):
-            listing.problems.append(caption)
-        else:
-            listing.samples.append(Sample(origin, 0, {IMAGE: PictureFile(roots, name), CAPTION: caption}))
-    with pool.together():
-        for field in extra_pictures(fields):
-            listing = with_pictures_from(folders[field.name], field, listing)
-    return listing
+
+    origin, roots = str(root), (root,)
+    entries: Iterator[Entry] = (
+        Sample(origin, 0, {IMAGE: PictureFile(roots, name), CAPTION: captions_of(name)}) for name in images
+    )
+    for field in extra_pictures(fields):
+        if field.name in folders:
+            entries = with_pictures_from(folders[field.name], field, entries)
+    return entries
 
 
 def _warn_of_unread_tables(root: Path, files: list[str], *, lacks_captions: bool) -> None:
@@ -164,12 +170,14 @@ def _layout(root: Path, fields: Fields) -> tuple[Path, dict[str, Path]]:
     folders = {}
     for name in (_CONDITIONING, *(field.name for field in extra_pictures(fields))):
         original = (_SOURCE,) if name in (_CONDITIONING, REFERENCE) and _TARGET in subfolders else ()
-        if found := next(filter(subfolders.__contains__, (f"{name}_images", f"{name}_image", name, *original)), None):
+        plural = (f"{name}s",) if name != _CONDITIONING else ()
+        names = (f"{name}_images", f"{name}_image", name, *plural, *original)
+        if found := next(filter(subfolders.__contains__, names), None):
             folders[name] = subfolders[found]
     for field in extra_pictures(fields):
         if field.folder:
             folders[field.name] = Path(field.folder)
-        elif field.name not in folders:
+        elif field.name not in folders and not field.is_optional:
             flag = f", or pass --{field.folder_flag}" if field.folder_flag else ""
             raise ShardtrainError(
                 f"{root}: no {field.label}s. Add a metadata.jsonl with a {field.column.header} column, or folders "
@@ -180,11 +188,11 @@ def _layout(root: Path, fields: Fields) -> tuple[Path, dict[str, Path]]:
     return root, folders
 
 
-def with_pictures_from(folder: Path, field: PictureField, listing: Listing) -> Listing:
+def with_pictures_from(folder: Path, field: PictureField, entries: Iterable[Entry]) -> Iterator[Entry]:
     """Give each sample the pictures in `folder` that are named like its image."""
     if not folder.is_dir():
         raise ShardtrainError(f"--{field.folder_flag}: {folder} is not a folder")
-    return paired(listing, field, folder, images_among(_files_in(folder, (), PassedOver())))
+    return paired(entries, field, folder, images_among(_files_in(folder, (), PassedOver())))
 
 
 def _is_data(name: str) -> bool:

@@ -1,7 +1,9 @@
 """This module reads metadata files, in JSON Lines and CSV."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,8 @@ from shardtrain.data.fields import (
     PictureField,
     ReferenceField,
 )
-from shardtrain.data.samples import Listing, NameTest, PictureFile, Sample, name_test
-from shardtrain.data.sources.captions import as_captions, read_text
+from shardtrain.data.samples import Entry, NameTest, PictureFile, Sample, name_test
+from shardtrain.data.sources.captions import TextLines, as_captions
 from shardtrain.data.sources.columns import find_columns, normalized
 from shardtrain.data.sources.csv_rows import Rows, csv_rows
 from shardtrain.utils.errors import ShardtrainError
@@ -25,18 +27,14 @@ METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "train.jsonl
 _TWICE = object()
 
 
-def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fields: Fields) -> Listing:
-    listing, origin = Listing(), str(path)
+def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fields: Fields) -> Iterator[Entry]:
+    origin, lines = str(path), TextLines(path, config)
     if path.suffix.lower() in (".csv", ".tsv"):
-        headers, rows = csv_rows(origin, read_text(path, config), fields, listing.problems)
+        headers, rows = csv_rows(origin, lines, fields)
     else:
-        rows = _json_rows(origin, read_text(path, config), name_test(fields), listing.problems)
-        headers = list(dict.fromkeys(key for _, row in rows for key in row))
-    if not rows and not listing.problems:
+        headers, rows = _json_keys(lines), _json_rows(origin, lines, name_test(fields))
+    if (first := next(rows, None)) is None:
         raise ShardtrainError(f"{origin}: the file has no rows of data")
-    if not rows:
-        return listing
-    columns = find_columns(headers, origin, fields)
 
     def cell(row: dict[str, Any], column: str) -> object:
         if (value := row.get(column)) is _TWICE:
@@ -56,16 +54,32 @@ def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fiel
             return pictures if isinstance(field, ReferenceField) else picture
         return as_captions
 
-    readers = [(field.name, header, reader_of(field)) for field, header in columns.items()]
-    for number, row in rows:
+    readers: list[tuple[str, str, Callable[[object], Any]]] = []
+    for found in chain([first], rows):
         note_progress()
+        if isinstance(found, str):
+            yield found
+            continue
+        readers = readers or [
+            (f.name, header, reader_of(f)) for f, header in find_columns(headers, origin, fields).items()
+        ]
+        number, row = found
         try:
-            listing.samples.append(
-                Sample(origin, number, {name: read(cell(row, header)) for name, header, read in readers})
-            )
+            yield Sample(origin, number, {name: read(cell(row, header)) for name, header, read in readers})
         except ValueError as error:
-            listing.problems.append(f"{origin}, row {number}: {error}")
-    return listing
+            yield f"{origin}, row {number}: {error}"
+
+
+def _json_keys(lines: Iterable[str]) -> list[str]:
+    """Return the keys of all rows, since any row may be the first to have one."""
+    keys: dict[str, Any] = {}
+    decoder = json.JSONDecoder(strict=False)
+    for line in lines:
+        note_progress()
+        with suppress(ValueError, RecursionError):
+            if isinstance(row := decoder.decode(line.strip()), dict):
+                keys |= row
+    return list(dict.fromkeys(map(normalized, keys)))
 
 
 def _record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -76,31 +90,28 @@ def _record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _json_rows(origin: str, lines: list[str], is_picture: NameTest, problems: list[str]) -> Rows:
+def _json_rows(origin: str, lines: Iterable[str], is_picture: NameTest) -> Rows:
     # Numbers stay as they were written: they can only be captions or names.
     decoder = json.JSONDecoder(
         object_pairs_hook=_record, parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False
     )
-    rows: Rows = []
-    for number, line in enumerate(lines, start=1):
-        if not (text := line.strip()):
-            continue
-        if not rows and not problems and (text.startswith("[") or text == "{"):
+    texts = ((number, text) for number, line in enumerate(lines, start=1) if (text := line.strip()))
+    for earlier, (number, text) in enumerate(texts):
+        if not earlier and (text.startswith("[") or text == "{"):
             raise ShardtrainError(
                 f"{origin}: this is JSON, not JSON Lines. Write one object a line, with no brackets around them."
             )
         try:
             row = decoder.decode(text)
         except (ValueError, RecursionError) as error:
-            problems.append(f"{origin}, row {number}: not valid JSON ({getattr(error, 'msg', 'nested too deeply')})")
+            yield f"{origin}, row {number}: not valid JSON ({getattr(error, 'msg', 'nested too deeply')})"
             continue
         if not isinstance(row, dict):
-            problems.append(f"{origin}, row {number}: expected a JSON object")
+            yield f"{origin}, row {number}: expected a JSON object"
         elif any(_has_lost_backslash(value, is_picture) for value in row.values()):
-            problems.append(f"{origin}, row {number}: JSON needs the backslashes of a path doubled, or use /")
+            yield f"{origin}, row {number}: JSON needs the backslashes of a path doubled, or use /"
         else:
-            rows.append((number, row))
-    return rows
+            yield number, row
 
 
 def _has_lost_backslash(value: object, is_picture: NameTest) -> bool:

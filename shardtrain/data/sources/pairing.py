@@ -3,12 +3,11 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from shardtrain.data.fields import PictureField, ReferenceField
-from shardtrain.data.samples import Listing, PictureFile
+from shardtrain.data.samples import Entry, PictureFile, Sample
 
 _NUMBERED = re.compile(r"(.+)_([0-9]{1,9})\.[^.]+")
 
@@ -39,9 +38,15 @@ class Names:
         return self.with_stem(stem)
 
 
-def paired(listing: Listing, field: PictureField, folder: Path, files: list[str]) -> Listing:
+def paired(entries: Iterable[Entry], field: PictureField, folder: Path, files: list[str]) -> Iterator[Entry]:
     """Give each sample the file with its image's name, whatever the extension. References may also be numbered."""
-    names = [sample.image.name.replace("\\", "/") if sample.image else "" for sample in listing.samples]
+    samples: list[Sample] = []
+    for entry in entries:
+        if isinstance(entry, str):
+            yield entry
+        else:
+            samples.append(entry)
+    names = [sample.image.name.replace("\\", "/") if sample.image else "" for sample in samples]
     candidates = Names(files)
     partners = {name: _preferring_extension(name, candidates.like(name)) for name in names}
     ambiguous = {name for name, found in partners.items() if len(found) > 1}
@@ -56,8 +61,8 @@ def paired(listing: Listing, field: PictureField, folder: Path, files: list[str]
             ambiguous |= {name} if len({numbers[file] for file in more}) < len(more) else set()
     claims = Counter(file for name, found in partners.items() if name not in ambiguous for file in found)
 
-    result, roots = replace(listing, samples=[]), (folder,)
-    for sample, name in zip(listing.samples, names, strict=True):
+    roots = (folder,)
+    for sample, name in zip(samples, names, strict=True):
         found = partners[name]
         if name in ambiguous:
             fault = f"has several {field.label}s{' of one name' * several} ({', '.join(found)})"
@@ -68,10 +73,9 @@ def paired(listing: Listing, field: PictureField, folder: Path, files: list[str]
         else:
             pictures = [PictureFile(roots, file) for file in found]
             value = pictures if several else pictures[0]
-            result.samples.append(sample._replace(values={**sample.values, field.name: value}))
+            yield sample._replace(values={**sample.values, field.name: value})
             continue
-        result.problems.append(f'{sample.place}: image "{name}" {fault}, in {folder}')
-    return result
+        yield f'{sample.place}: image "{name}" {fault}, in {folder}'
 
 
 def _preferring_extension(name: str, found: list[str]) -> list[str]:

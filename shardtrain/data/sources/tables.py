@@ -10,24 +10,26 @@ from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import (
+    Field,
     Fields,
     PictureField,
     ReferenceField,
 )
-from shardtrain.data.samples import BadPicture, Listing, PassedOver, Picture, PictureFile, Sample
+from shardtrain.data.samples import BadPicture, Entry, PassedOver, Picture, PictureFile, Sample
 from shardtrain.data.scan import digest
 from shardtrain.data.sources.captions import as_captions
 from shardtrain.data.sources.columns import find_columns
 from shardtrain.data.sources.folders import data_files, images_among
-from shardtrain.data.stamps import file_stamp, stamps_of
+from shardtrain.data.stamps import file_stamp
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import grace_period, note_progress
 from shardtrain.utils.lfs import IS_LFS_POINTER, is_lfs_pointer
 
+_ROWS_AT_ONCE = 8192
 _TABLE_NAME = re.compile(r"(^|[/._-])(train|data|metadata)[/._0-9-]")
 
 
-class _Column:
+class TableColumn:
     """This is a column of encoded images, which stay in the memory-mapped table."""
 
     def __init__(self, dataset: Any, name: str, origin: str) -> None:
@@ -56,7 +58,7 @@ class _Column:
 
 
 class TableCell(NamedTuple):
-    column: _Column
+    column: TableColumn
     row: int
     # Its place in the cell, if that is a list.
     item: int = 0
@@ -72,7 +74,7 @@ class TableCell(NamedTuple):
     def stamp(self) -> str:
         return f"{self.column.stamp}|{self.name}|{self.row}{f'|{self.item}' if self.item else ''}"
 
-    def read(self) -> bytes:
+    def read(self, most: int = -1) -> bytes:
         return self.column.read(self.row, self.item)
 
 
@@ -106,34 +108,36 @@ def _is_saved(folder: Path) -> bool:
     )
 
 
-def list_table(name: str, config: TrainConfig, fields: Fields, passed_over: PassedOver) -> Listing:
-    dataset = _load(name, config, passed_over)
-    listing = Listing(containers=stamps_of(Path(file["filename"]) for file in dataset.cache_files))
+def picture_columns(dataset: Any, name: str, fields: Fields) -> dict[str, TableColumn]:
     columns = find_columns(dataset.column_names, name, fields)
+    return {f.name: TableColumn(dataset, header, name) for f, header in columns.items() if isinstance(f, PictureField)}
+
+
+def list_table(dataset: Any, name: str, config: TrainConfig, fields: Fields) -> Iterator[Entry]:
+    columns, stored = find_columns(dataset.column_names, name, fields), picture_columns(dataset, name, fields)
     path = Path(name)
     roots = (path.parent if path.is_file() else path, Path())
     if config.train_data_dir and config.train_data_dir != name:
         roots = (Path(config.train_data_dir), Path())
-    pictures = {
-        f.name: _pictures(dataset, f, c, roots, name) for f, c in columns.items() if isinstance(f, PictureField)
-    }
-    texts = {field.name: _captions(dataset, column) for field, column in columns.items() if field.name not in pictures}
-    for row in range(1, len(dataset) + 1):
+    for first in range(0, len(dataset), _ROWS_AT_ONCE):
         note_progress()
-        try:
-            values: dict[str, Any] = {field: cells[row - 1] for field, cells in pictures.items()}
-            values |= {field: as_captions(cells[row - 1]) for field, cells in texts.items()}
-            listing.samples.append(Sample(name, row, values))
-        except ValueError as error:
-            listing.problems.append(f"{name}, row {row}: {error}")
-    return listing
+        table = dataset.with_format("arrow")[first : first + _ROWS_AT_ONCE]
+        pictures = {f.name: _pictures(table, first, f, stored[f.name], roots) for f in columns if f.name in stored}
+        texts = {f.name: _captions(table[c], dataset.features[c]) for f, c in columns.items() if f.name not in stored}
+        for row in range(len(table)):
+            try:
+                values: dict[str, Any] = {field: cells[row] for field, cells in pictures.items()}
+                values |= {field: as_captions(cells[row]) for field, cells in texts.items()}
+                yield Sample(name, first + row + 1, values)
+            except ValueError as error:
+                yield f"{name}, row {first + row + 1}: {error}"
 
 
-def _pictures(dataset: Any, field: PictureField, column: str, roots: tuple[Path, ...], origin: str) -> list[Any]:
+def _pictures(table: Any, first: int, field: Field, column: TableColumn, roots: tuple[Path, ...]) -> list[Any]:
     """A cell has the image's bytes, or its path, or both in a struct. A cell of references may be a list of those."""
     from pyarrow import compute
 
-    values, counts = dataset.with_format("arrow")[:][column], [1] * len(dataset)
+    values, counts = table[column.name], [1] * len(table)
     if is_list := isinstance(field, ReferenceField) and hasattr(values.type, "value_field"):
         values, counts = compute.list_flatten(values), compute.list_value_length(values).fill_null(0).to_pylist()
     parts = {"path" if "string" in str(values.type) else "bytes" if "binary" in str(values.type) else "": values}
@@ -142,24 +146,22 @@ def _pictures(dataset: Any, field: PictureField, column: str, roots: tuple[Path,
     elif values.type.num_fields:
         parts = {}
     if not parts.keys() & {"bytes", "path"}:
-        raise ShardtrainError(f'{origin}: the column "{column}" holds {values.type}, not images or their paths')
+        raise ShardtrainError(
+            f'{column.origin}: the column "{column.name}" holds {values.type}, not images or their paths'
+        )
     embedded = parts["bytes"].is_valid().to_pylist() if "bytes" in parts else [False] * len(values)
     paths = parts["path"].to_pylist() if "path" in parts else [None] * len(values)
-    cells, places = (
-        _Column(dataset, column, origin),
-        ((row, n) for row, count in enumerate(counts) for n in range(count)),
-    )
+    places = ((row, item) for row, count in enumerate(counts, first) for item in range(count))
     found: Iterator[Picture | None] = (
-        TableCell(cells, *place) if is_embedded else PictureFile(roots, path) if path else None
+        TableCell(column, *place) if is_embedded else PictureFile(roots, path) if path else None
         for place, is_embedded, path in zip(places, embedded, paths, strict=True)
     )
     return [list(filter(None, islice(found, count))) for count in counts] if is_list else list(found)
 
 
-def _captions(dataset: Any, column: str) -> list[Any]:
-    values = dataset.with_format("arrow")[:][column].to_pylist()
+def _captions(cells: Any, feature: Any) -> list[Any]:
+    values = cells.to_pylist()
     # A class label is stored as a number, and means its name.
-    feature = dataset.features[column]
     if not (names := getattr(getattr(feature, "feature", feature), "names", None)):
         return values
 
@@ -172,7 +174,7 @@ def _captions(dataset: Any, column: str) -> list[Any]:
 
 
 @grace_period()
-def _load(name: str, config: TrainConfig, passed_over: PassedOver) -> Any:
+def load_table(name: str, config: TrainConfig, passed_over: PassedOver) -> Any:
     try:
         import datasets
     except ImportError as error:

@@ -33,12 +33,15 @@ class TarMember(NamedTuple):
     def stamp(self) -> str:
         return f"{file_stamp(self.tar)}|{self.offset}|{self.header}"
 
-    def read(self) -> bytes:
+    def read(self, most: int = -1) -> bytes:
         check_size(self.size)
         try:
             with self.tar.open("rb") as file:
                 file.seek(self.offset - tarfile.BLOCKSIZE)
-                header, content = file.read(tarfile.BLOCKSIZE), file.read(self.size)
+                header, content = (
+                    file.read(tarfile.BLOCKSIZE),
+                    file.read(self.size if most < 0 else min(most, self.size)),
+                )
         except OSError as error:
             raise BadPicture(f"cannot be read ({error.strerror})") from error
         if zlib.crc32(header) != self.header:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,11 @@ from shardtrain.data.fields import (
     texts_to_read,
 )
 from shardtrain.data.items import each_of
-from shardtrain.data.samples import BadPicture, Listing, PassedOver, Sample, is_media_name, name_test
+from shardtrain.data.samples import BadPicture, Entry, PassedOver, Sample, is_media_name, name_test
 from shardtrain.data.sources.captions import as_captions, caption_of_lines, read_text
 from shardtrain.data.sources.columns import matches, normalized
 from shardtrain.data.sources.leftovers import HIDDEN, leftover_kind
 from shardtrain.data.sources.tar_index import Rewritten, TarMember, members_and_links
-from shardtrain.data.stamps import stamps_of
-from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.text import MAX_LINE_CHARACTERS
 
@@ -35,23 +34,7 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _Entries = list[tuple[str, TarMember]]
 
 
-def list_tars(
-    paths: list[Path], config: TrainConfig, fields: Fields, pool: RankPool, passed_over: PassedOver
-) -> Listing:
-    """List the samples of tar shards. Every rank must call this."""
-    with pool.together():
-        listing = Listing(containers=stamps_of(paths))
-    parts = pool.map(lambda path: _list_tar(path, config, fields), paths, "indexing shards", threaded=False)
-    for path, (part, others) in zip(paths, parts, strict=True):
-        listing.samples += part.samples
-        listing.problems += part.problems
-        for kind, (count, name) in others.items():
-            passed_over.add(kind, f"{path.name}/{name}", count)
-    return listing
-
-
-def _list_tar(path: Path, config: TrainConfig, fields: Fields) -> tuple[Listing, PassedOver]:
-    listing, passed_over = Listing(), PassedOver()
+def list_tar(path: Path, config: TrainConfig, fields: Fields, passed_over: PassedOver) -> Iterator[Entry]:
     (members, links), is_picture = members_and_links(path), name_test(fields)
     for name in links:
         passed_over.add("links, which `tar --dereference --hard-dereference` would store as files", name)
@@ -67,22 +50,21 @@ def _list_tar(path: Path, config: TrainConfig, fields: Fields) -> tuple[Listing,
         except Rewritten:
             raise
         except (ValueError, BadPicture, ShardtrainError) as error:
-            listing.problems.append(f"{place}: {error}")
+            yield f"{place}: {error}"
             continue
         values |= {field.name: _pictures(pictures, field) for field in picture_fields(fields)}
         values[IMAGE] = values[IMAGE] or pictures.get("")
         used = [each for value in values.values() for each in each_of(value)]
         unused = [member.name for member in pictures.values() if member not in used]
         if unused and not values[IMAGE]:
-            listing.problems.append(
+            yield (
                 f'{place}: no image. A key ends at its first dot, so "{unused[0]}" is taken for another part of '
                 "this sample. Name that part with --image_column, or take the dots out of the keys."
             )
             continue
         for name in unused:
             passed_over.add("other pictures of a sample, whose key ends at the first dot", name)
-        listing.samples.append(Sample(place, 0, values))
-    return listing, passed_over
+        yield Sample(place, 0, values)
 
 
 def _by_key(members: list[TarMember], fields: Fields, passed_over: PassedOver) -> dict[str, _Entries]:

@@ -15,11 +15,25 @@ _NEUTRAL_SECTIONS = ("Sharding, memory and speed", "Checkpoints", "Validation", 
 # These stand under such a heading, but change the numbers.
 _ARITHMETIC = ("mixed_precision", "quantize_frozen", "fp8_training")
 _NEUTRAL_SETTINGS = {
-    *("cache_dir", "dataloader_num_workers", "precompute", "precompute_dir", "offload_ema", "output_kohya_format"),
+    *(
+        "cache_dir",
+        "dataloader_num_workers",
+        "precompute",
+        "precompute_dir",
+        "trust_index",
+        "offload_ema",
+        "output_kohya_format",
+    ),
     *("global_batch_size", "train_batch_size", "gradient_accumulation_steps", "validation_samples"),
 }
 # These say where something is. What counts is whether its content has changed.
-_DATA_PLACES = {*(each.name for each in fields(DataSource)), "conditioning_data_dir", "reference_data_dir"}
+_DATA_PLACES = {
+    *(each.name for each in fields(DataSource)),
+    "conditioning_data_dir",
+    "reference_data_dir",
+    "mask_data_dir",
+}
+_DATA_PLACES -= {"datasets"}  # It holds settings as well as places.
 _MODEL_PLACES = {"pretrained_model_name_or_path", "pretrained_vae_model_name_or_path", "tokenizer_name", "revision"}
 # To lower these to a checkpoint's step is the way to end a run early.
 _LENGTH = {"max_train_steps", "num_train_epochs"}

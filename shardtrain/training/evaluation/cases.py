@@ -10,6 +10,7 @@ from shardtrain.data.buckets import own_size, training_size
 from shardtrain.data.fields import Fields, PictureField, ReferenceField, picture_fields, text_fields
 from shardtrain.data.images import Size, centred, decode, framed, have_one_shape, to_image
 from shardtrain.data.samples import NOT_FOUND, BadPicture, PictureFile
+from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.utils.errors import ShardtrainError
 
 
@@ -81,6 +82,9 @@ def _case(prompt: str, index: int, fields: dict[str, PictureField], config: Trai
             pictures[name] = list(map(cut, images, sizes)) if field.most > 1 else cut(images[0], sizes[0])
         else:
             pictures[name] = cut(images[0], size)
+            if field.transform:
+                transform = TRANSFORMS[field.transform]
+                pictures[name] = transform.apply(pictures[name], transform.usual_strength())
     return Case(prompt, pictures, size)
 
 

@@ -1,47 +1,65 @@
 """This module measures the loss on samples that training never sees, always at the same noise and timesteps."""
 
+from bisect import bisect_right
+from collections import defaultdict
 from contextlib import ExitStack
-from itertools import groupby
+from itertools import accumulate
+from typing import Any
 
 import torch
 
-from shardtrain.data.batches import Collator
-from shardtrain.data.crops import crops, windows
-from shardtrain.data.dataset import Dataset
-from shardtrain.data.fields import Fields, text_fields
+from shardtrain.data.batches import Collator, UndecodablePicture, load_value
+from shardtrain.data.crops import crops, crops_among, windows
+from shardtrain.data.fields import text_fields
 from shardtrain.data.images import centred
-from shardtrain.data.order import shuffled
+from shardtrain.data.mixture import Mixture
+from shardtrain.data.order import ORDER_VERSION, permutation
 from shardtrain.data.stream import Visit
 from shardtrain.distributed.world import World
 from shardtrain.methods.method import Method
 from shardtrain.training.evaluation.sampling import evaluating
 from shardtrain.training.state import TrainState
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
+from shardtrain.utils.log import PATIENCE_SECONDS, log, progress_bar
 from shardtrain.utils.seeds import derive_seed
 
 
-def hold_out(dataset: Dataset, fields: Fields, count: int, seed: int) -> tuple[Dataset, list[Visit]]:
-    """Return the data to train on, and the visits that measure the loss."""
+def hold_out(mixture: Mixture, count: int, seed: int, version: int = ORDER_VERSION) -> tuple[Mixture, list[Visit]]:
+    """Return the data to train on, and the visits that measure the loss.
+
+    A sample that is held out takes with it its repeats, and its copies at other resolutions.
+    """
     if not count:
-        return dataset, []
-    if count >= (total := dataset.distinct_count()):
-        raise ShardtrainError(f"--validation_samples {count} would leave none of the {total} samples to train on")
-    chosen = set(shuffled(total, derive_seed(seed, "held out"))[:count].tolist())
-    kept, visits = Dataset({}, dataset.skipped), []
-    # A sample that is held out takes with it the copies that --folder_repeats made.
-    samples = ((bucket, list(copies)) for bucket, items in dataset.buckets.items() for _, copies in groupby(items, id))
-    for index, (bucket, copies) in enumerate(samples):
-        if index in chosen:
-            item = copies[0]
-            values = crops(
-                item, fields, bucket, centred(item.image.facts.size, bucket.size), windows(item, fields, bucket)[0]
-            )
+        return mixture, []
+    piles = [
+        (s, bucket, items.distinct())
+        for s in mixture.one_of_each_entry()
+        for bucket, items in s.dataset.buckets.items()
+    ]
+    starts = [0, *accumulate(len(items) for *_, items in piles)]
+    if count >= starts[-1]:
+        raise ShardtrainError(f"--validation_samples {count} would leave none of the {starts[-1]} samples to train on")
+    visits, rows = [], defaultdict(list)
+    for number in sorted(map(permutation(starts[-1], derive_seed(seed, "held out"), version), range(count))):
+        (source, bucket, items), index = piles[at := bisect_right(starts, number) - 1], number - starts[at]
+        item, fields = items[index], source.fields
+        rows[source.entry].append(items.row(index))
+        values = crops(
+            item, fields, bucket, centred(item.image.facts.size, bucket.size), windows(item, fields, bucket)[0]
+        )
+        if item.image.facts.content or _can_be_decoded(values):
             values |= {field.name: item[field.name][0] for field in text_fields(fields)}
-            visits.append(Visit(values, derive_seed(seed, "held out", index), 1.0))
-        else:
-            kept.buckets.setdefault(bucket, []).extend(copies)
-    return kept, visits
+            visits.append(Visit(values, derive_seed(seed, "held out", number), 1.0))
+    return Mixture([s._replace(dataset=s.dataset.without(rows[s.entry])) for s in mixture.sources]), visits
+
+
+def _can_be_decoded(values: dict[str, Any]) -> bool:
+    try:
+        load_value(crops_among(values.values()), "nearest")
+    except UndecodablePicture as error:
+        log.warning(f"{error}, so one sample fewer is held out")
+        return False
+    return True
 
 
 def held_out_loss(state: TrainState, method: Method, visits: list[Visit], collate: Collator, world: World) -> float:

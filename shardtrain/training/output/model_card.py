@@ -10,6 +10,7 @@ from shardtrain import __version__
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import ReferenceField, picture_fields
 from shardtrain.data.items import each_of
+from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.methods.method import Method
 from shardtrain.training.evaluation.cases import Case, paths_in, sample_size
 from shardtrain.utils.files import atomic_write
@@ -27,6 +28,7 @@ def usage(config: TrainConfig, method: Method, cases: list[Case], result: str) -
     if config.validation_inference_steps:
         arguments["num_inference_steps"] = config.validation_inference_steps
     written, imports = [f"{name}={value!r}" for name, value in arguments.items()], {}
+    steps = []
     for field in picture_fields(method.fields):
         if not (name := field.pipeline_argument):
             continue
@@ -39,9 +41,16 @@ def usage(config: TrainConfig, method: Method, cases: list[Case], result: str) -
             imports["from PIL.ImageOps import fit"] = True
             sizes = [picture.size for picture in each_of(case.pictures[name])] if cases else [case.size] * len(loads)
             loads = [f"fit({load}, {size})" for load, size in zip(loads, sizes, strict=True)]
+        elif field.transform:
+            transform = TRANSFORMS[field.transform]
+            imports |= dict.fromkeys(("from PIL.ImageOps import fit", *transform.imports), True)
+            steps.append(f"photo = fit({loads[0]}, {case.size})")
+            loads = [transform.code("photo", transform.usual_strength())]
         written.append(f"{name}=[{', '.join(loads)}]" if loads[1:] else f"{name}={loads[0]}")
     first, *loading = method.usage(result)
-    return "\n".join([first, *imports, *loading, method.family.sample_code.format(f"pipeline({', '.join(written)})")])
+    return "\n".join(
+        [first, *imports, *loading, *steps, method.family.sample_code.format(f"pipeline({', '.join(written)})")]
+    )
 
 
 def write_model_card(

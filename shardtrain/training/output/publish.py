@@ -27,6 +27,8 @@ def publish(
     facts: dict[str, object] = {"updates": progress.step, "global_batch": progress.global_batch, "seed": seed}
     if progress.skipped_steps:
         facts["skipped_updates"] = progress.skipped_steps
+    if progress.replaced_samples:
+        facts["replaced_samples"] = progress.replaced_samples
     if progress.history:
         # Only the names, since a card is published and the values may be local paths.
         facts["changed_after_update"] = {entry["step"]: list(entry["settings"]) for entry in progress.history}
@@ -43,6 +45,10 @@ def publish(
     run = str(Path(config.output_dir))
     if progress.skipped_steps:
         log.warning(f"{progress.skipped_steps:,} of the {progress.step:,} updates were skipped, as not finite")
+    if progress.replaced_samples:
+        log.warning(
+            f"{progress.replaced_samples:,} samples were bad, and replaced. `shardtrain check-data` lists them."
+        )
     log.info(
         f"Finished. The result is in {run}, and loads with:\n\n{indent(usage(config, method, cases, run), '    ')}\n"
     )

@@ -1,5 +1,6 @@
 """The base model makes those of DreamBooth's class images that the user has not brought."""
 
+from collections.abc import Sequence
 from itertools import count, islice
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from shardtrain.utils.seeds import derive_seed
 
 def class_images(
     job: Job, config: TrainConfig, seed: int, pool: RankPool, world: World, stop: StopRequest
-) -> list[Item]:
+) -> Sequence[Item]:
     """Return the class images, making any that are lacking. Every rank must call this."""
     if not config.with_prior_preservation:
         return []

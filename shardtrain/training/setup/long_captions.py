@@ -3,17 +3,16 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardtrain.config.method_settings import TextualInversionSettings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.dataset import Dataset
 from shardtrain.data.fields import TextField, text_fields
 from shardtrain.data.items import Item
-from shardtrain.data.repeats import without_copies
+from shardtrain.data.mixture import Mixture, Source
 from shardtrain.data.scan import digest, file_digest
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.families.family import CAPTIONS
@@ -29,8 +28,8 @@ _ITEMS_AT_ONCE = 1024
 # A tokenizer adds at most this many tokens of its own: the marks of the start, of the first word and of the end.
 _ADDED_TOKENS = 3
 
-# A bucket, and the index in it at which the part begins.
-_Part = tuple[list[Item], int]
+# A source, one of its buckets, and the index in that at which the part begins.
+_Part = tuple[Source, Sequence[Item], int]
 
 
 class _Cut(NamedTuple):
@@ -42,7 +41,7 @@ class _Cut(NamedTuple):
     place: str
 
 
-def warn_of_long_captions(config: TrainConfig, method: Method, dataset: Dataset, pool: RankPool) -> None:
+def warn_of_long_captions(config: TrainConfig, method: Method, mixture: Mixture, pool: RankPool) -> None:
     """Say how many captions and prompts each text encoder cuts, and where. Every rank must call this."""
     family = method.family
     if not isinstance(family, TextToImage):
@@ -50,15 +49,21 @@ def warn_of_long_captions(config: TrainConfig, method: Method, dataset: Dataset,
     fields = [field for field in text_fields(method.fields) if field.encoder == CAPTIONS]
     lines = []
     for field in fields:
-        if field.fixed is None:
-            lines += _lines(family, f"{field.label}s", *_cuts_in_data(family, field, dataset, pool))
-    for flag, prompts in _prompts(config, method, fields).items():
+        if sources := [s for s in mixture.one_of_each_entry() if _own(s, field).fixed is None]:
+            lines += _lines(family, f"{field.label}s", *_cuts_in_data(family, field, sources, pool))
+    for flag, prompts in _prompts(
+        config, method, [_own(s, f) for s in mixture.one_of_each_entry() for f in fields]
+    ).items():
         places = [f'"{prompt[:40]}..."' for prompt in prompts]
         texts = [_with_learned_word(prompt, config, method) for prompt in prompts]
         cuts = {name: _Cut(count, size, places[at]) for name, count, size, at in _cuts(family, texts)}
         lines += _lines(family, f"prompts of {flag}", len(prompts), cuts)
     if lines:
         log.warning("the ends of long texts are cut off, so put what matters first:\n  " + "\n  ".join(lines))
+
+
+def _own(source: Source, field: TextField) -> TextField:
+    return next(each for each in text_fields(source.fields) if each.name == field.name)
 
 
 def _prompts(config: TrainConfig, method: Method, fields: list[TextField]) -> dict[str, list[str]]:
@@ -81,10 +86,11 @@ def _with_learned_word(prompt: str, config: TrainConfig, method: Method) -> str:
 
 
 def _cuts_in_data(
-    family: TextToImage, field: TextField, dataset: Dataset, pool: RankPool
+    family: TextToImage, field: TextField, sources: list[Source], pool: RankPool
 ) -> tuple[int, dict[str, _Cut]]:
     """Return the number of the field's texts, and what each encoder cuts of them."""
-    parts = [(items, first) for items in dataset.buckets.values() for first in range(0, len(items), _ITEMS_AT_ONCE)]
+    buckets = [(source, items.distinct()) for source in sources for items in source.dataset.buckets.values()]
+    parts = [(source, items, first) for source, items in buckets for first in range(0, len(items), _ITEMS_AT_ONCE)]
 
     def texts_of(part: _Part) -> list[str]:
         note_progress()
@@ -95,7 +101,7 @@ def _cuts_in_data(
         return len(texts), list(_cuts(family, texts))
 
     # Tokenizing a million captions takes minutes, which a restart need not spend again.
-    note = pool.on_main(lambda: _note_path(family, map(texts_of, parts)))
+    note = pool.on_main(lambda: _note_path(family, [source.dataset.fingerprint for source in sources]))
     if (results := pool.on_main(lambda: _recall(note))) is None:
         results = pool.map(measure, parts, "measuring captions", threaded=False)
         pool.on_main(lambda: _remember(note, results))
@@ -111,20 +117,21 @@ def _cuts_in_data(
 
 def _place(part: _Part, field: TextField, index: int) -> str:
     picture, text = [(item.image.picture, text) for item in _items(part) for text in item[field.name]][index]
-    return "--default_caption" if text == field.default else f'that of "{picture.name}" in {picture.place}'
+    return (
+        "--default_caption" if text == _own(part[0], field).default else f'that of "{picture.name}" in {picture.place}'
+    )
 
 
-def _items(part: _Part) -> list[Item]:
-    """Copies of the item before this part belong to the part that has that item."""
-    bucket, first = part
-    return list(without_copies(bucket[max(0, first - 1) : first + _ITEMS_AT_ONCE]))[bool(first) :]
+def _items(part: _Part) -> Sequence[Item]:
+    _, items, first = part
+    return items[first : first + _ITEMS_AT_ONCE]
 
 
-def _note_path(family: TextToImage, parts: Iterable[list[str]]) -> Path:
+def _note_path(family: TextToImage, fingerprints: list[str]) -> Path:
     limits = [(name, family.text_limit(name).tokens) for name in family.encoders[CAPTIONS].models]
     files = [path for name in family.tokenizers for path in sorted(family.base.components[name].folder.iterdir())]
     tokenizers = [file_digest(path) for path in files if path.suffix in SMALL_SUFFIXES]
-    return cache_folder("captions") / digest(repr((limits, tokenizers, [digest(repr(texts)) for texts in parts])))
+    return cache_folder("captions") / digest(repr((limits, tokenizers, fingerprints, _ITEMS_AT_ONCE)))
 
 
 def _recall(note: Path) -> Any:

@@ -1,15 +1,22 @@
 """Frozen encoders run here once for all of the data, instead of at every step."""
 
-from contextlib import nullcontext
-from itertools import islice
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardtrain.data.batches import batched, load_value
-from shardtrain.data.crops import crops_among
+from shardtrain.data.cache import note_use
 from shardtrain.data.encodings import EncodingStore
+from shardtrain.data.records import as_digest, mapped, write_records
 from shardtrain.data.stamps import require_unchanged
+from shardtrain.data.wanted import WANTED
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
@@ -38,62 +45,85 @@ def fill_stores(
     """Encode what is missing, and return each encoder's store. Every rank must call this."""
     for name, plan in plans.items():
         if plan.missing:
-            with models.borrowing(plan.encoder.models), torch.no_grad():
+            with models.borrowing(plan.encoder.models), torch.no_grad(), _missing(plan, pool) as missing:
                 with pool.together():
                     require_unchanged(plan.weights)
-                _encode(name, plan, models.loaded, interpolation, pool, world, stop)
+                _encode(name, plan, missing, models.loaded, interpolation, pool, world, stop)
         with pool.together():
             plan.store.flush()
         stop.raise_if_agreed()
-        with pool.together():
-            plan.store.await_entries(plan.inputs)
+        plan.store.open(pool.on_main(partial(_finish, plan)))
     return {name: plan.store for name, plan in plans.items()}
+
+
+def _finish(plan: EncodingPlan) -> Path | None:
+    note_use(plan.store.folder, plan.label)
+    return plan.store.await_entries(plan.entries["key"])
+
+
+@contextmanager
+def _missing(plan: EncodingPlan, pool: RankPool) -> Iterator[np.ndarray]:
+    """Yield the entries to encode, with those of one shape together, and otherwise in the order of the data."""
+
+    def write() -> Path:
+        entries = plan.entries[plan.store.lacks(plan.entries["key"])]
+        path = plan.wanted.folder / f"{uuid.uuid4().hex}.missing"
+        write_records(path, entries[np.lexsort([entries[name] for name in ("variant", "index", "pile", "shape")])])
+        return path
+
+    path = pool.on_main(write)
+    yield mapped(path, WANTED)
+    pool.on_main(lambda: None)  # No rank still reads it after this.
+    path.unlink(missing_ok=True)
 
 
 def _encode(
     name: str,
     plan: EncodingPlan,
+    missing: np.ndarray,
     models: dict[str, Any],
     interpolation: str,
     pool: RankPool,
     world: World,
     stop: StopRequest,
 ) -> None:
-    def load(key: str) -> list[Any]:
-        return [load_value(value, interpolation) for value in plan.inputs[key]]
+    def load(entry: np.void) -> list[Any]:
+        return [load_value(value, interpolation) for value in plan.wanted.inputs_of(entry)]
 
-    mine = _batches(plan, plan.missing[world.rank :: world.size])
+    runs = pool.on_main(lambda: _runs(missing))
+
+    def mine() -> Iterator[tuple[np.ndarray, int]]:
+        """Yield each of this rank's batches, with the size that it is filled up to."""
+        starts = ((first, end, size) for start, end, size in runs for first in range(start, end, size))
+        return (
+            (missing[first : min(end, first + size)], size)
+            for first, end, size in islice(starts, world.rank, None, world.size)
+        )
+
+    own = [len(batch) for batch, _ in mine()]
     # Each call of a sharded model is a collective. Otherwise the ranks may be hours apart at the end.
     lockstep = any(is_sharded(models[model]) for model in plan.encoder.models)
-    rounds = max(world.channel.gather(len(mine))) if lockstep else len(mine)
-    own = [key for keys, _ in mine for key in keys]
-    largest = max((crop.shape.pixels for key in own for crop in crops_among(plan.inputs[key])), default=1)
-    loaded = pool.ahead(load, own, most=_PIXELS_AHEAD // largest)
+    idle = max(world.channel.gather(len(own))) - len(own) if lockstep else 0
+    largest = max(int(missing["pixels"][start]) for start, _, _ in runs)
+    loaded = pool.ahead(load, (entry for batch, _ in mine() for entry in batch), most=_PIXELS_AHEAD // max(1, largest))
     with (
         nullcontext() if lockstep else pool.together(),
-        progress_bar(f"encoding {name}", sum(len(keys) for keys, _ in mine), "sample", delay=2) as bar,
+        progress_bar(f"encoding {name}", sum(own), "sample", delay=2) as bar,
     ):
-        for keys, size in mine + [([], 1)] * (rounds - len(mine)):
+        for batch, size in chain(mine(), [(missing[:0], 1)] * idle):
             if stop.agreed() if lockstep else stop.noticed():
                 break
-            samples = list(islice(loaded, len(keys))) or [load(plan.missing[0])]
+            samples = list(islice(loaded, len(batch))) or [load(missing[0])]
             inputs = [batched(values) for values in zip(*samples, *samples[-1:] * (size - len(samples)), strict=True)]
             encoded = tree_map_only(torch.Tensor, lambda t: t.cpu(), plan.encoder.run(models, world.device, inputs))
-            for row, key in enumerate(keys):
-                plan.store.add(key, plan.encoder.split(encoded, row))
-            bar.update(len(keys))
+            for row, key in enumerate(batch["key"]):
+                plan.store.add(as_digest(key), plan.encoder.split(encoded, row))
+            bar.update(len(batch))
         plan.store.flush()
 
 
-def _batches(plan: EncodingPlan, keys: list[str]) -> list[tuple[list[str], int]]:
-    """Group the keys by the sizes of their pictures. Return each batch with the size that it is filled up to."""
-    by_sizes: dict[tuple[Any, ...], list[str]] = {}
-    for key in keys:
-        sizes = tuple(crop.shape for crop in crops_among(plan.inputs[key]))
-        by_sizes.setdefault(sizes, []).append(key)
-    batches = []
-    for sizes, alike in by_sizes.items():
-        pixels = sum(size.pixels for size in sizes)
-        size = max(1, min(_SAMPLES_AT_ONCE, _PIXELS_AT_ONCE // max(1, pixels)))
-        batches += [(alike[first : first + size], size) for first in range(0, len(alike), size)]
-    return batches
+def _runs(entries: np.ndarray) -> list[tuple[int, int, int]]:
+    """Return where the entries of each shape start and end, and how many of them make a batch."""
+    starts = np.unique(entries["shape"], return_index=True)[1].tolist()
+    sizes = [max(1, min(_SAMPLES_AT_ONCE, _PIXELS_AT_ONCE // max(1, int(entries["pixels"][at])))) for at in starts]
+    return list(zip(starts, [*starts[1:], len(entries)], sizes, strict=True))

@@ -1,18 +1,20 @@
 """This stage decides which encoders run once for all of the data, without loading any."""
 
 import shutil
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.crops import crops_among
-from shardtrain.data.encodings import EncodingStore, encoding_key, verify, weights_digest
+from shardtrain.data.cache import ENCODINGS
+from shardtrain.data.encodings import EncodingStore, verify, weights_digest
 from shardtrain.data.fields import Field
 from shardtrain.data.scan import digest, file_digest
 from shardtrain.data.stamps import stamps_of
-from shardtrain.data.stream import RandomCrops, SampleStream
+from shardtrain.data.stream import SampleStream, Unlistable
+from shardtrain.data.wanted import Wanted
+from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.shared_folders import ranks_not_sharing
 from shardtrain.distributed.world import World
 from shardtrain.families.encoders import Encoder
@@ -31,15 +33,18 @@ _ENCODING_VERSION = 2
 _AUTO_DISK_SHARE = 0.5
 # Storing and reading cost something too, so an encoding that is used barely more than once does not pay.
 _AUTO_LEAST_USES = 1.5
+_MUCH_AT_HOME_BYTES = 10 << 30
 
 
 class EncodingPlan(NamedTuple):
     encoder: Encoder
     store: EncodingStore
-    # What each key encodes: a crop or a text for each of the encoder's inputs.
-    inputs: dict[str, tuple[Any, ...]]
-    # The same list on every rank.
-    missing: list[str]
+    # What `shardtrain cache` calls the store.
+    label: str
+    wanted: Wanted
+    # All that the run needs, and how many of those the store lacks.
+    entries: np.ndarray
+    missing: int
     missing_bytes: int
     # The stamps of the encoder's weights, from before they were hashed to name the store.
     weights: dict[Path, str]
@@ -50,7 +55,7 @@ class _Declined(Exception):
 
 
 def plan_encodings(
-    job: Job, config: TrainConfig, stream: SampleStream, samples: int, world: World
+    job: Job, config: TrainConfig, stream: SampleStream, samples: int, pool: RankPool, world: World
 ) -> dict[str, EncodingPlan]:
     """Return a plan for each encoder that is to be precomputed, and say what was chosen. Every rank must call this.
 
@@ -61,7 +66,7 @@ def plan_encodings(
         if config.precompute == "on":
             raise ShardtrainError("--precompute on: this model has no encoders")
         return {}
-    planner, plans, notes = _Planner(job, config, stream, samples, world), {}, []
+    planner, plans, notes = _Planner(job, config, stream, samples, pool, world), {}, []
     for name, encoder in sorted(encoders.items()):
         if any(trains(job.models[model]) for model in encoder.models):
             # Even `on` can then only mean the others.
@@ -70,49 +75,58 @@ def plan_encodings(
         try:
             plan = plans[name] = planner.plan(name, encoder)
             size = f", up to {format_bytes(plan.missing_bytes)}" if plan.missing else ""
-            notes.append(f"{name} yes ({len(plan.missing):,} of {len(plan.inputs):,} to encode{size})")
+            notes.append(f"{name} yes ({plan.missing:,} of {len(plan.entries):,} to encode{size})")
         except _Declined as reason:
             if config.precompute == "on":
                 raise ShardtrainError(f"--precompute on is not possible for {name}: {reason}") from None
             notes.append(f"{name} no ({reason})")
     log.info(f"Precomputed encodings: {'; '.join(notes)}." + (f" They are in {planner.root}." if plans else ""))
+    added = sum(plan.missing_bytes for plan in plans.values())
+    if added > _MUCH_AT_HOME_BYTES and planner.root.resolve().is_relative_to(Path.home().resolve()):
+        log.warning(
+            f"up to {format_bytes(added)} of encodings are about to go into your home folder, which may have a quota. "
+            "--precompute_dir puts them elsewhere, and `shardtrain cache` prunes them."
+        )
     return plans
 
 
 class _Planner:
-    def __init__(self, job: Job, config: TrainConfig, stream: SampleStream, samples: int, world: World) -> None:
+    def __init__(
+        self, job: Job, config: TrainConfig, stream: SampleStream, samples: int, pool: RankPool, world: World
+    ) -> None:
         self._method, self._config, self._stream, self._world = job.method, config, stream, world
-        self._job = job
+        self._job, self._pool = job, pool
         self._visits = samples * stream.visits_per_position
         self._promised_bytes = 0
-        self.root = Path(config.precompute_dir or cache_folder("encodings"))
+        self.root = Path(config.precompute_dir or cache_folder(ENCODINGS))
 
     def plan(self, name: str, encoder: Encoder) -> EncodingPlan:
         on_main, is_auto = self._world.channel.on_main, self._config.precompute == "auto"
         fields = [field for field in self._method.fields if field.encoder == name]
+        wanted = Wanted(self._stream, [field.name for field in fields])
         try:
-            inputs = {encoding_key(each): each for field in fields for each in self._stream.possible_inputs(field)}
-        except RandomCrops:
-            raise _Declined("crops are random; --center_crop would fix them") from None
-        reads_pictures = bool(crops_among(next(iter(inputs.values()))))
+            entries = wanted.table(self._pool)
+        except Unlistable as reason:
+            raise _Declined(str(reason)) from None
+        reads_pictures = bool(entries["pixels"][0])
         with self._world.channel.together():
             locations = [self._method.family.base.components[model] for model in encoder.models]
             weights = stamps_of(path for location in locations for path in location.weight_files().parts)
         store = self._store(encoder, self._config.image_interpolation_mode if reads_pictures else None)
-        self._drop_damaged(store, inputs)
-        missing = on_main(lambda: [key for key in inputs if key not in store])
-        if not missing:
-            return EncodingPlan(encoder, store, inputs, [], 0, weights)
-        if is_auto and self._visits * len(fields) < _AUTO_LEAST_USES * len(missing):
+        self._drop_damaged(store, entries["key"])
+        lengths = on_main(lambda: _counts(entries["frames"][store.lacks(entries["key"])]))
+        missing, needed = sum(lengths.values()), 0
+        if missing and is_auto and self._visits * len(fields) < _AUTO_LEAST_USES * missing:
             raise _Declined("this run is too short to use them again")
-        needed = on_main(lambda: self._bytes_for(fields[0], [inputs[key] for key in missing]))
-        self._reserve(needed, _AUTO_DISK_SHARE if is_auto else 1)
-        return EncodingPlan(encoder, store, inputs, missing, needed, weights)
+        if missing:
+            needed = on_main(lambda: self._bytes_for(fields[0], lengths))
+            self._reserve(needed, _AUTO_DISK_SHARE if is_auto else 1)
+        label = f"{name} encoded for {self._method.family.base.root}"
+        return EncodingPlan(encoder, store, label, wanted, entries, missing, needed, weights)
 
-    def _bytes_for(self, field: Field, inputs: list[tuple[Any, ...]]) -> int:
+    def _bytes_for(self, field: Field, lengths: dict[int, int]) -> int:
         """Take every entry to be as large as the largest, except that a short clip counts as short."""
         job, total = self._job, 0
-        lengths = Counter(max((crop.shape.frames for crop in crops_among(each)), default=1) for each in inputs)
         for frames, count in lengths.items():
             tracer = Tracer(job.method, job.blueprints, self._config, job.bucket._replace(frames=frames))
             total += count * tracer.encoding_bytes(field)
@@ -135,9 +149,10 @@ class _Planner:
         identity = (_ENCODING_VERSION, self._method.family.name, contents, arithmetic, encoder.options, interpolation)
         return EncodingStore(self.root / digest(repr(identity)), encoder.collate)
 
-    def _drop_damaged(self, store: EncodingStore, keys: Iterable[str]) -> None:
+    def _drop_damaged(self, store: EncodingStore, keys: np.ndarray) -> None:
         """Share out the reading of the files that are not known to be sound. A plain restart has none."""
         world = self._world
+        world.channel.on_main(store.write_index)
         if not (files := world.channel.on_main(lambda: store.unverified_files(keys))):
             return
         mine, found = files[world.rank :: world.size], []
@@ -147,6 +162,7 @@ class _Planner:
                 bar.update()
         if damaged := {path for paths in world.channel.gather(found) for path in paths}:
             store.forget(damaged)
+            world.channel.on_main(store.write_index)
             names = first_few(sorted(path.name for path in damaged), 2)
             log.warning(f"{store.folder} has damaged files, whose entries will be encoded again: {names}")
 
@@ -168,3 +184,7 @@ class _Planner:
                 "see --precompute_dir"
             )
         self._promised_bytes += needed
+
+
+def _counts(values: np.ndarray) -> dict[int, int]:
+    return {int(value): int(count) for value, count in zip(*np.unique(values, return_counts=True), strict=True)}

@@ -110,8 +110,7 @@ def allowed_contexts(config: TrainConfig, base: BaseModel, ranks: int) -> list[i
     return [size]
 
 
-def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:
-    family = family_of(base)(config, base, seed)
+def check_sizes(config: TrainConfig, family: Family) -> None:
     sides = {"resolution": [config.resolution], "validation_size": [*config.validation_size]}
     if config.aspect_ratio_buckets and config.bucket_list:
         sides["bucket_list"] = [side for size in config.bucket_sizes for side in size]
@@ -120,6 +119,11 @@ def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:
     for name, side in ((name, side) for name, given in sides.items() for side in given):
         if side % family.size_multiple:
             raise ShardtrainError(f"--{name} {side} must be a multiple of {family.size_multiple} for this model")
+
+
+def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:
+    family = family_of(base)(config, base, seed)
+    check_sizes(config, family)
     if config.cpu_offload and config.validation_mode == "sharded" and not family.encoders:
         # With every weight on the host, the stock pipeline would take that for its device.
         raise ShardtrainError("an unconditional model with --cpu_offload needs --validation_mode summon")

@@ -10,7 +10,8 @@ from shardtrain.config.batch_size import BatchSplit, batch_splits
 from shardtrain.config.idle import idle_notes
 from shardtrain.config.parsing import Settings, recorded_settings
 from shardtrain.config.schema import DataSource, ModelSource, TrainConfig, group_from
-from shardtrain.data.dataset import Dataset, load_dataset
+from shardtrain.data.mixture import Mixture
+from shardtrain.data.order import ORDER_VERSION
 from shardtrain.data.sources import source_name
 from shardtrain.data.stream import Visit
 from shardtrain.distributed import device as devices
@@ -28,6 +29,7 @@ from shardtrain.training.progress import Duration
 from shardtrain.training.reporting import trackers
 from shardtrain.training.setup.long_captions import warn_of_long_captions
 from shardtrain.training.setup.settings import allowed_contexts, family_of, foreign_settings, resolve_config
+from shardtrain.training.setup.sources import load_mixture
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
@@ -49,10 +51,19 @@ class Start:
     def step(self) -> int:
         return self.resumed.step if self.resumed else 0
 
+    @property
+    def order_version(self) -> int:
+        """A resumed run keeps the order of samples that it began with."""
+        if not (self.resumed and self.resumed.checkpoint):
+            return ORDER_VERSION
+        if (version := self.resumed.checkpoint.manifest.progress.get("order_version", 1)) > ORDER_VERSION:
+            raise ShardtrainError(f"{self.resumed.path} has an order of samples from a newer shardtrain: upgrade")
+        return version
+
 
 @dataclass(frozen=True)
 class Data:
-    dataset: Dataset
+    mixture: Mixture
     held_out: list[Visit]
     fingerprint: str
     duration: Duration
@@ -115,23 +126,23 @@ def settings_to_record(config: TrainConfig, start: Start) -> Settings:
     return settings
 
 
-def load_data(config: TrainConfig, method: Method, start: Start, pool: RankPool, world: World) -> Data:
-    loaded = load_dataset(config, method.fields, start.seed, pool, skip_bad=config.skip_bad_samples)
-    dataset, held_out = hold_out(loaded, method.fields, config.validation_samples, start.seed)
-    log.info(f"Data: {dataset.summary()}" + (f", and {len(held_out):,} held out" if held_out else ""))
-    if dataset.skipped:
-        log.warning("skipping bad samples:\n  " + first_few(dataset.skipped, 5, "\n  "))
-    small = sum(len(items) for items in dataset.buckets.values() if len(items) < start.global_batch)
-    if len(dataset) > 2 * start.global_batch and small > len(dataset) / 2:
+def load_data(config: TrainConfig, given: Settings, method: Method, start: Start, pool: RankPool) -> Data:
+    loaded = load_mixture(config, given, method, method.fields_for, start.seed, pool)
+    with pool.together():
+        mixture, held_out = hold_out(loaded, config.validation_samples, start.seed, start.order_version)
+    log.info(f"Data: {mixture.summary()}" + (f", and {len(held_out):,} held out" if held_out else ""))
+    for source in mixture.one_of_each_entry():
+        if source.dataset.skipped:
+            log.warning("skipping bad samples:\n  " + first_few(source.dataset.skipped, 5, "\n  "))
+    small = sum(count for count in mixture.buckets.values() if count < start.global_batch)
+    if len(mixture) > 2 * start.global_batch and len(mixture.buckets) > 1 and small > len(mixture) / 2:
         log.warning(
             f"{small:,} samples are in buckets smaller than the batch of {start.global_batch}, so updates repeat "
             "them. A short --bucket_list would make the buckets fewer."
         )
     warn_of_long_captions(config, method, loaded, pool)
-    fingerprint = dataset.fingerprint()
-    if len(set(world.channel.gather(fingerprint))) > 1:
-        raise ShardtrainError("the training data is not the same on all nodes")
-    duration = Duration.of(config, len(dataset) * config.repeats, start.global_batch)
+    fingerprint = pool.on_main(lambda: mixture.fingerprint(start.order_version))
+    duration = Duration.of(config, len(mixture) * config.repeats, start.global_batch)
     # A finished run's result is gathered again from its checkpoint, but only from one of ours.
     if (resumed := start.resumed) and resumed.step + (resumed.checkpoint is None) > duration.total_steps:
         raise ShardtrainError(
@@ -142,7 +153,7 @@ def load_data(config: TrainConfig, method: Method, start: Start, pool: RankPool,
             f"--lr_warmup_steps {config.lr_warmup_steps} is no less than the run's {duration.total_steps} updates, "
             "so the learning rate never reaches --learning_rate"
         )
-    return Data(dataset, held_out, fingerprint, duration)
+    return Data(mixture, held_out, fingerprint, duration)
 
 
 def make_skeletons(config: TrainConfig, method: Method, world: World) -> tuple[Blueprints, list[Export]]:

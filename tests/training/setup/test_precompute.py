@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import signal
 import sys
@@ -18,10 +19,12 @@ import torch
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
+from shardtrain.cli import main
 from shardtrain.data import encodings
 from shardtrain.data.batches import Collator
 from shardtrain.data.buckets import usual_bucket
 from shardtrain.data.dataset import load_class_images, load_dataset
+from shardtrain.data.records import as_keys
 from shardtrain.data.stream import SampleStream
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import join
@@ -30,11 +33,12 @@ from shardtrain.optim.adamw import AdamW
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
 from shardtrain.training.models import ModelSet
-from shardtrain.training.setup import precompute
+from shardtrain.training.setup import precompute, precompute_plan
 from shardtrain.training.setup.precompute_plan import plan_encodings
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 from tests.data.colours import rewrite
+from tests.support.fields import mixture_of
 from tests.support.inprocess import config_and_method
 from tests.support.models import noise_image, write_data
 from tests.support.pairs import pair_settings
@@ -62,13 +66,12 @@ def run(base, data, pool, tmp_path, caplog, monkeypatch):
         job = Job(method, method.make_blueprints(), AdamW, [], usual_bucket(method.fields, config))
         stop = StopRequest(world.channel, tmp_path / "STOP")
         class_items = load_class_images(config, fields, pool) if config.with_prior_preservation else []
-        stream = SampleStream(
-            load_dataset(config, fields, seed, pool, skip_bad=False), class_items, fields, config, seed, 2
-        )
+        mixture = mixture_of(load_dataset(config, fields, seed, pool, skip_bad=False), fields, config)
+        stream = SampleStream(mixture, class_items, seed, 2)
         before = entries(store)
         caplog.clear()
         with caplog.at_level(logging.INFO, log.name):
-            plans = plan_encodings(job, config, stream, samples, world)
+            plans = plan_encodings(job, config, stream, samples, pool, world)
         once_planned()
         models = ModelSet(method.family, job.blueprints, config, Layout("none", False), world, stop)
         stores = precompute.fill_stores(plans, models, config.image_interpolation_mode, pool, world, stop)
@@ -166,8 +169,11 @@ def test_a_damaged_file_is_rebuilt_and_a_dead_jobs_leavings_are_removed(run):
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(ShardtrainError, match=r"cannot be read.* it will be rebuilt"):
         result.collate(result.stream.visits(range(7)), 7)
-    (visit,) = result.stream.visits(range(1))
-    assert encodings.encoding_key([visit.image]) not in encodings.EncodingStore(folder)
+    store = encodings.EncodingStore(folder)
+    store.write_index()
+    assert store.lacks(
+        as_keys([encodings.encoding_key([visit.image]) for visit in result.stream.visits(range(7))])
+    ).all()
 
     path.unlink()
     old, recent = folder / ".incomplete-old", folder / ".incomplete-recent"
@@ -268,6 +274,8 @@ def test_a_full_disk_stops_auto_only_from_adding(run, monkeypatch, tmp_path):
         ({"center_crop": False, "wide": True}, (0, 8), "images no (crops are random"),
         ({"method": "lora", "train_text_encoder": True}, (7, 0), "captions no (their encoder is being trained)"),
         ({"method": "textual_inversion", "placeholder_token": "<a>", "initializer_token": "a"}, (14, 0), "captions no"),
+        ({"shuffle_caption": True}, (7, 0), "captions no (their tags are shuffled"),
+        ({"lazy_scan": True}, (0, 8), "images no (--lazy_scan has not hashed"),
         ({"samples": 8}, (0, 0), "images no (this run is too short"),
         ({"samples": 8, "method": "lora", "instance_prompt": "a toy"}, (0, 2), "captions yes"),
         ({"precompute_dir": "/dev/null/store"}, (0, 0), "images no (cannot write to /dev/null/store"),
@@ -281,6 +289,37 @@ def test_what_auto_chooses_and_says(run, tmp_path, settings, added, said):
     assert result.added == added
     assert ("images" in result.stores, "captions" in result.stores) == tuple(map(bool, added))
     assert said in result.said
+
+
+def test_much_in_a_home_folder_gets_a_warning(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(precompute_plan, "_MUCH_AT_HOME_BYTES", 1000)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert "home folder" not in run().said
+    assert "are about to go into your home folder" in run(precompute_dir=tmp_path / "home/store").said
+
+
+def test_the_cache_command_lists_and_prunes_only_idle_stores(run, tmp_path, capsys):
+    def cache(*flags):
+        main(["cache", "--precompute_dir", str(tmp_path / "store"), *flags])
+        return capsys.readouterr().out
+
+    def idle(name, days):
+        for path in stores[name].folder.rglob("*"):
+            os.utime(path, (time.time() - days * 86400,) * 2)
+
+    stores, foreign = run().stores, tmp_path / "store" / ("a" * 32) / "notes.txt"
+    foreign.parent.mkdir()
+    foreign.touch()
+    os.utime(foreign, (0, 0))
+    assert cache("--max_size", "1KB").count("kept, since a job may be using it") == 2
+    idle("images", 10), idle("captions", 40)
+    assert re.findall(r"idle +(\d+).0 days +\w+ +(\w+) encoded for", cache()) == [("40", "captions"), ("10", "images")]
+    assert cache("--older_than", "30").count("(removed)") == 1
+    assert entries(tmp_path / "store") == (7, 0)
+    assert "(removed)" not in cache("--max_size", "1GB")
+    assert "(removed)" in cache("--max_size", "1KB")
+    assert foreign.exists()
+    assert run().added == (7, 8)
 
 
 def test_on_is_refused_before_any_work_where_it_cannot_be_honoured(run, base, tmp_path):

@@ -1,0 +1,177 @@
+"""This module takes a source through the steps of indexing, and skips those that nothing has outdated."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.cache import INDEXES, note_use
+from shardtrain.data.fields import Fields, extra_pictures, video_among
+from shardtrain.data.index.checking import Checker
+from shardtrain.data.index.listing import Lister
+from shardtrain.data.index.notation import Notation
+from shardtrain.data.index.table import ABOUT, join_parts
+from shardtrain.data.samples import Entry, PassedOver
+from shardtrain.data.scan import digest, refutations
+from shardtrain.data.sources import Found, find_source, outline, source_name
+from shardtrain.data.sources.tables import load_table, picture_columns
+from shardtrain.data.stamps import require_unchanged, stamps_of
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import atomic_write, cache_folder
+from shardtrain.utils.log import log, recording
+
+# Raise it when the files' form changes, or when a change to reading or decoding changes what a sample becomes.
+_INDEX_VERSION = 1
+_LISTING_SETTINGS = (
+    "train_data_dir",
+    "dataset_config_name",
+    "metadata_encoding",
+    "folder_repeats",
+    "max_train_samples",
+)
+_CHECKING_SETTINGS = ("resolution", "aspect_ratio_buckets", "bucket_step", "bucket_list", "lazy_scan")
+
+
+class Index(NamedTuple):
+    table: Path
+    notation: Notation
+
+
+def index_source(config: TrainConfig, fields: Fields, seed: int, pool: RankPool) -> Index:
+    """Every rank must call this, and all get the same result."""
+    name, passed_over = source_name(config), PassedOver()
+    folder = _folder_for(name, config, fields, pool)
+    listing = digest(repr((name, _values(config, _LISTING_SETTINGS), fields, config.max_train_samples and seed)))
+    settings = digest(repr((listing, _values(config, _CHECKING_SETTINGS))))
+    earlier, trusted = pool.on_main(
+        lambda: [_recall(folder, key) for key in (listing, config.trust_index and settings)]
+    )
+    if trusted and pool.on_main((folder / trusted["table"] / ABOUT).exists):
+        with pool.together():
+            table = load_table(name, config, passed_over) if trusted["is_table"] else None
+            return Index(folder / trusted["table"], _repeat(trusted, _notation(table, name, fields, folder)))
+
+    if len({repr(each) for each in pool.on_each_node(lambda: outline(config, fields))}) > 1:
+        raise ShardtrainError(f"{name} does not have the same samples on all nodes")
+    found = pool.on_main(lambda: find_source(config, fields, passed_over))
+    with pool.together():
+        table = load_table(name, config, passed_over) if found.is_table else None
+        notation = _notation(table, name, fields, folder)
+    stamps = pool.on_main(lambda: stamps_of(_containers(found, table)))
+    # No stamp shows whether a folder's tree has changed.
+    has_folders = found.folder or any(field.folder for field in extra_pictures(fields))
+    version = "" if has_folders else pool.on_main(lambda: digest(repr((stamps, passed_over, str(Path.cwd())))))
+    lister = Lister(folder, notation, config, pool)
+    with _writing(folder):
+        if version and earlier and earlier["version"] == version:
+            listed = earlier
+            _repeat(listed, notation)
+        else:
+            with recording() as messages:
+                parts = lister.list_source(found, table, seed, passed_over)
+            note = {"version": version, "parts": parts, "messages": messages, "is_table": found.is_table}
+            listed = pool.on_main(lambda: _remember(folder, listing, note, notation))
+            _repeat(listed | {"messages": []}, notation)
+        checked = Checker(folder, settings, lister, notation, config, pool).check(listed["parts"])
+
+        def finish() -> Path:
+            require_unchanged(stamps)
+            joined = join_parts(folder, checked)
+            _remember(folder, settings, listed | {"parts": [], "table": joined.name}, notation)
+            return joined
+
+        return Index(pool.on_main(finish), notation)
+
+
+def index_entries(entries: Iterable[Entry], name: str, config: TrainConfig, fields: Fields, pool: RankPool) -> Index:
+    """Index what rank 0 has listed by itself. Every rank must call this."""
+    folder = _folder_for(name, config, fields, pool)
+    notation = Notation(fields, {}, {}, folder)
+    lister, settings = (
+        Lister(folder, notation, config, pool),
+        digest(repr((fields, _values(config, _CHECKING_SETTINGS)))),
+    )
+    with _writing(folder):
+        parts, notation.roots = pool.on_main(lambda: (lister.write(entries).parts, notation.roots))
+        checked = Checker(folder, settings, lister, notation, config, pool).check(parts)
+        return Index(pool.on_main(lambda: join_parts(folder, checked)), notation)
+
+
+def _values(config: TrainConfig, names: Iterable[str]) -> list[object]:
+    return [getattr(config, name) for name in names]
+
+
+def _notation(table: Any, name: str, fields: Fields, folder: Path) -> Notation:
+    return Notation(fields, {}, {} if table is None else picture_columns(table, name, fields), folder)
+
+
+def _containers(found: Found, table: Any) -> list[Path]:
+    """List the files that hold both captions and pictures, or name them, and so are read at different times."""
+    if table is not None:
+        return [Path(file["filename"]) for file in table.cache_files]
+    return [found.metadata] if found.metadata else found.tars
+
+
+def _folder_for(name: str, config: TrainConfig, fields: Fields, pool: RankPool) -> Path:
+    """Find a folder that all ranks share. The cache is best, since later runs find the index there too."""
+    # An animated GIF is a video to one run, and an image to another.
+    own = pool.on_main(lambda: digest(repr((_INDEX_VERSION, str(Path(name).absolute()), bool(video_among(fields))))))
+
+    def roots() -> Iterator[Path]:
+        yield pool.on_main(lambda: cache_folder(INDEXES))
+        if pool.on_main(Path(config.output_dir).is_dir):
+            yield Path(config.output_dir, f".{INDEXES}")
+        yield pool.on_main(_temporary_folder)
+
+    if not (folder := next((root / own for root in roots() if pool.shares(root / own)), None)):
+        raise ShardtrainError(
+            "the ranks share no folder for the data's index: set SHARDTRAIN_CACHE to one that they do"
+        )
+    pool.on_main(lambda: note_use(folder, f"the index of {Path(name).absolute() if Path(name).exists() else name}"))
+    return folder
+
+
+def _temporary_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="shardtrain-index-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ShardtrainError(
+            f"cannot write the data's index to {folder}: {error}. SHARDTRAIN_CACHE moves it."
+        ) from error
+
+
+def _recall(folder: Path, key: str | bool) -> dict[str, Any] | None:
+    """Return a note, unless a run has since found a picture to be other than it was indexed."""
+    with suppress(OSError, ValueError, KeyError):
+        note = json.loads((folder / f"{key}.note").read_bytes())
+        return note if note["refutations"] == refutations(folder) else None
+    return None
+
+
+def _remember(folder: Path, key: str, note: dict[str, Any], notation: Notation) -> dict[str, Any]:
+    roots = {name: list(map(str, own)) for name, own in notation.roots.items()}
+    note = note | {"roots": roots, "refutations": refutations(folder)}
+    with atomic_write(folder / f"{key}.note") as scratch:
+        scratch.write_text(json.dumps(note))
+    return note
+
+
+def _repeat(note: dict[str, Any], notation: Notation) -> Notation:
+    """Say again what listing the source said, and take up what it learned."""
+    for level, message in note["messages"]:
+        log.log(level, message)
+    notation.roots = {name: tuple(map(Path, own)) for name, own in note["roots"].items()}
+    return notation

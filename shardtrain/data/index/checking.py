@@ -1,0 +1,138 @@
+"""The second step of indexing scans each part's pictures. A part is done again only if one of its files changes."""
+
+import json
+import os
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.buckets import Bucket, bucket_of, identity_of
+from shardtrain.data.fields import CAPTION, MASK, MaskField, video_among
+from shardtrain.data.index.listing import Lister
+from shardtrain.data.index.notation import Notation
+from shardtrain.data.items import Item, checked, pictures_of
+from shardtrain.data.repeats import repeats_of
+from shardtrain.data.samples import CaptionFiles, PictureFile, Sample
+from shardtrain.data.scan import Scanner, digest, refutations
+from shardtrain.data.sources.captions import with_captions_read
+from shardtrain.data.sources.tar_index import TarMember
+from shardtrain.data.stamps import version_numbers
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.utils.files import atomic_write
+from shardtrain.utils.heartbeat import note_progress
+
+
+class Checker:
+    """`settings` is a digest of all that decides what becomes of a listed sample."""
+
+    def __init__(
+        self, folder: Path, settings: str, lister: Lister, notation: Notation, config: TrainConfig, pool: RankPool
+    ) -> None:
+        self._folder, self._lister, self._notation, self._config, self._pool = folder, lister, notation, config, pool
+        self._settings = digest(repr((settings, notation.roots, [each.stamp for each in notation.columns.values()])))
+        self._scanner = Scanner(folder, videos=bool(video_among(notation.fields)), lazy=config.lazy_scan)
+        self._refutations = refutations(folder)
+
+    def check(self, parts: list[str]) -> list[tuple[Path, str]]:
+        """Return each part's file, and a digest of its content. Every rank must call this."""
+        pool = self._pool
+        contents = pool.map(self._if_unchanged, parts, "listing images", threaded=False, unit="part")
+        if stale := [part for part, content in zip(parts, contents, strict=True) if not content]:
+            self._scanner.recall(pool)
+            with closing(self._scanner):
+                new = iter(pool.map(self._check, stale, "checking images", threaded=False, unit="part"))
+            contents = [content or next(new) for content in contents]
+        return list(zip(map(self._path, parts), contents, strict=True))
+
+    def _path(self, part: str) -> Path:
+        return self._folder / f"{digest(part + self._settings)}.checked"
+
+    def _if_unchanged(self, part: str) -> str:
+        with suppress(OSError, SafetensorError, KeyError), safe_open(self._path(part), "numpy") as file:
+            if self._versions(file.get_tensor("watched").tobytes().split(b"\0")) == file.metadata()["versions"]:
+                return file.metadata()["content"]
+        return ""
+
+    def _versions(self, paths: list[bytes]) -> str:
+        """This loop is nearly all of a restart's time."""
+        note_progress()
+        versions: list[int] = []
+        for path in paths:
+            try:
+                versions += version_numbers(os.stat(path))  # noqa: PTH116
+            except OSError:
+                versions.append(-1)
+        return digest(np.array(versions, np.int64).tobytes() + repr(self._refutations).encode())
+
+    def _check(self, part: str) -> str:
+        fields, entries = self._notation.fields, list(self._lister.entries([part]))
+        watched: dict[str, None] = {}
+        entries = [entry if isinstance(entry, str) else self._watch(entry, watched) for entry in entries]
+        # Before anything is read, so that a file that changes meanwhile is read again next time.
+        paths = list(map(_system_name, watched)) or [b""]
+        versions = self._versions(paths)
+        entries = [entry if isinstance(entry, str) else with_captions_read(entry, self._config) for entry in entries]
+        samples = [entry for entry in entries if isinstance(entry, Sample)]
+        results = checked(samples, fields, self._scanner.scan(pictures_of(samples, fields), self._pool))
+        found = [entry if isinstance(entry, str) else next(results) for entry in entries]
+
+        arrays, about = self._packed([each for each in found if isinstance(each, Item)])
+        about["problems"] = [each for each in found if isinstance(each, str)]
+        arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+        content = content_digest(arrays)
+        arrays["watched"] = np.frombuffer(b"\0".join(paths), np.uint8)
+        with atomic_write(self._path(part)) as scratch:
+            scratch.write_bytes(save(arrays, {"versions": versions, "content": content}))
+        return content
+
+    def _watch(self, sample: Sample, watched: dict[str, None]) -> Sample:
+        """Note the files that the sample depends on, and give it any mask that OneTrainer has left beside its image."""
+        fields, image = self._notation.fields, sample.image
+        if isinstance(image, PictureFile):
+            if isinstance(captions := sample.values.get(CAPTION), CaptionFiles):
+                watched |= dict.fromkeys(f"{image.roots[0]}/{name}" for name in captions.names)
+            if any(isinstance(field, MaskField) and field.is_optional for field in fields) and not sample.values[MASK]:
+                label = image._replace(name=f"{image.name.rpartition('.')[0]}-masklabel.png")
+                watched[path := label.path()] = None
+                sample.values[MASK] = label if os.path.lexists(path) else None
+        for picture in pictures_of([sample], fields):
+            if isinstance(picture, PictureFile | TarMember):
+                watched[picture.place if isinstance(picture, TarMember) else picture.path()] = None
+        return sample
+
+    def _packed(self, items: list[Item]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        config, notation, numbers = self._config, self._notation, dict[Bucket, int]()
+        buckets = [bucket_of(item, notation.fields, config) for item in items]
+        pairs = list(zip(items, buckets, strict=True))
+        arrays: dict[str, np.ndarray] = {
+            "lines": np.frombuffer(
+                "".join(f"{json.dumps(notation.write_item(item), separators=(',', ':'))}\n" for item in items).encode(),
+                np.uint8,
+            ),
+            "bucket": np.array([numbers.setdefault(bucket, len(numbers)) for bucket in buckets], np.int64),
+            "repeats": np.array(
+                [repeats_of(item.image.picture) if config.folder_repeats else 1 for item in items], np.int64
+            ),
+            "identity": np.array([xxhash.xxh3_64_intdigest(identity_of(*pair)) for pair in pairs], np.uint64),
+            "is_enlarged": np.array([any(map(int.__lt__, item.image.facts.size, b.size)) for item, b in pairs], bool),
+        }
+        masked = sum(bool(item.get(MASK) or item.image.facts.has_alpha) for item in items)
+        return arrays, {"buckets": list(numbers), "masked": masked}
+
+
+def _system_name(path: str) -> bytes:
+    """A name that the system cannot spell is that of no file, and never will be."""
+    try:
+        return os.fsencode(path).replace(b"\0", b"")
+    except UnicodeEncodeError:
+        return b""
+
+
+def content_digest(arrays: dict[str, np.ndarray]) -> str:
+    return digest(b"".join(array.tobytes() for name, array in sorted(arrays.items()) if name != "watched"))

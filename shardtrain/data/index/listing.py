@@ -1,0 +1,154 @@
+"""The first step of indexing lists a source into files of a few thousand samples each, and opens no picture."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.fields import extra_pictures
+from shardtrain.data.index.notation import Notation
+from shardtrain.data.order import shuffled
+from shardtrain.data.repeats import check_counts, counts_in, repeats_of
+from shardtrain.data.samples import Entry, PassedOver, Sample
+from shardtrain.data.scan import digest, refutations
+from shardtrain.data.sources import Found, metadata_roots
+from shardtrain.data.sources.captions import with_captions_read
+from shardtrain.data.sources.folders import list_folder, with_pictures_from
+from shardtrain.data.sources.metadata import list_metadata
+from shardtrain.data.sources.tables import list_table
+from shardtrain.data.sources.tars import list_tar
+from shardtrain.data.stamps import file_stamp
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import atomic_write
+from shardtrain.utils.log import PATIENCE_SECONDS, log, progress_bar
+from shardtrain.utils.seeds import derive_seed
+
+# Parts start small and grow, so that every rank gets some of a small source, and a large one has few.
+_SMALLEST_PART, _LARGEST_PART = 32, 8192
+
+
+class Listed(NamedTuple):
+    # The digests of the parts, in the order of their samples.
+    parts: list[str]
+    # How many samples lie in each `N_name/` folder.
+    folders: dict[str, int]
+
+
+class Lister:
+    def __init__(self, folder: Path, notation: Notation, config: TrainConfig, pool: RankPool) -> None:
+        self._folder, self._notation, self._config, self._pool = folder, notation, config, pool
+
+    def list_source(self, found: Found, table: Any, seed: int, passed_over: PassedOver) -> list[str]:
+        """Return the parts. Every rank must call this: they share out shards, and rank 0 reads any other source."""
+        config, fields = self._config, self._notation.fields
+        shards = self._pool.map(self._list_shard, found.tars, "indexing shards", threaded=False)
+        parallel = [field for field in extra_pictures(fields) if field.folder and not found.folder]
+
+        def entries() -> Iterable[Entry]:
+            if found.folder:
+                return list_folder(found.folder, config, fields, passed_over)
+            if found.metadata:
+                return list_metadata(
+                    found.metadata, metadata_roots(found.metadata, Path(found.name), config), config, fields
+                )
+            return self.entries(_joined(shards).parts) if shards else list_table(table, found.name, config, fields)
+
+        def on_main() -> list[str]:
+            if (found.tars or found.folder) and config.train_data_dir not in (None, found.name):
+                log.warning(f"--train_data_dir has no effect, since {found.name} holds its own images")
+            for path, (_, others) in zip(found.tars, shards, strict=True):
+                for kind, (count, name) in others.items():
+                    passed_over.add(kind, f"{path.name}/{name}", count)
+            listed = _joined(shards)
+            if parallel or not shards:
+                stream = entries()
+                for field in parallel:
+                    stream = with_pictures_from(Path(field.folder or ""), field, stream)
+                listed = self.write(stream)
+            passed_over.report(found.name)
+            if folders := _joined(shards).folders if shards else listed.folders:
+                check_counts(folders, found.name, is_asked=config.folder_repeats)
+            return self._subset(listed.parts, seed) if config.max_train_samples else listed.parts
+
+        return self._pool.on_main(on_main)
+
+    def write(self, entries: Iterable[Entry], smallest: int | None = None) -> Listed:
+        """Cut entries into parts, without the samples of folders that count no times."""
+        stream, parts, folders = iter(entries), [], Counter[str]()
+        with progress_bar("listing samples", None, "sample", delay=PATIENCE_SECONDS) as bar:
+            while chunk := list(islice(stream, self._part_size(folders.total(), smallest or _SMALLEST_PART))):
+                folders += counts_in(entry.image for entry in chunk if isinstance(entry, Sample))
+                if self._config.folder_repeats:
+                    chunk = [entry for entry in chunk if isinstance(entry, str) or repeats_of(entry.image)]
+                content = json.dumps(list(map(self._notation.write_entry, chunk))).encode()
+                parts.append(digest(content))
+                if _read(path := self._path(parts[-1])) != content:
+                    with atomic_write(path) as scratch:
+                        scratch.write_bytes(content)
+                bar.update(len(chunk))
+        return Listed(parts, dict(folders))
+
+    def entries(self, parts: Iterable[str]) -> Iterator[Entry]:
+        for part in parts:
+            if digest(content := _read(self._path(part))) != part:
+                raise DamagedIndex(self._folder, self._path(part))
+            yield from map(self._notation.read_entry, json.loads(content))
+
+    def _path(self, part: str) -> Path:
+        return self._folder / f"{part}.listed"
+
+    def _part_size(self, listed: int, smallest: int) -> int:
+        return min(max(listed // (2 * self._pool.size), smallest), _LARGEST_PART)
+
+    def _list_shard(self, path: Path) -> tuple[Listed, PassedOver]:
+        reading = (self._notation.fields, self._config.metadata_encoding, self._config.folder_repeats)
+        note = self._folder / f"{digest(repr((str(path), file_stamp(path), reading, refutations(self._folder))))}.note"
+        with suppress(ValueError):
+            listed, others = json.loads(_read(note))
+            return Listed(*listed), PassedOver(others)
+        passed_over = PassedOver()
+        # Shards are many, so their parts need not start small.
+        listed = self.write(list_tar(path, self._config, self._notation.fields, passed_over), _LARGEST_PART // 8)
+        with atomic_write(note) as scratch:
+            scratch.write_text(json.dumps([listed, passed_over]))
+        return listed, passed_over
+
+    def _subset(self, parts: list[str], seed: int) -> list[str]:
+        def entries() -> Iterator[Entry]:
+            return (e if isinstance(e, str) else with_captions_read(e, self._config) for e in self.entries(parts))
+
+        total = sum(isinstance(entry, Sample) for entry in entries())
+        is_chosen = np.zeros(total, bool)
+        is_chosen[shuffled(total, derive_seed(seed, "subset"))[: self._config.max_train_samples]] = True
+        verdicts = iter(is_chosen)
+        return self.write(entry for entry in entries() if isinstance(entry, str) or next(verdicts)).parts
+
+
+class DamagedIndex(ShardtrainError):
+    """Raising it also removes what leads to the damage, so that the next start builds that again."""
+
+    def __init__(self, folder: Path, path: Path) -> None:
+        super().__init__(f"{path}, of the data's index, is missing or damaged. Start again, and it will be rebuilt.")
+        for stale in (*folder.glob("*.note"), *folder.glob("*.checked"), *folder.glob("*.table/about.json")):
+            with suppress(OSError):
+                stale.unlink()
+
+
+def _joined(shards: list[tuple[Listed, PassedOver]]) -> Listed:
+    folders = Counter[str]()
+    for listed, _ in shards:
+        folders.update(listed.folders)
+    return Listed([part for listed, _ in shards for part in listed.parts], dict(folders))
+
+
+def _read(path: Path) -> bytes:
+    with suppress(OSError):
+        return path.read_bytes()
+    return b""
