@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from shardtrain import __version__
 from shardtrain.checkpoint.folder import moved_output_dir
+from shardtrain.commands import gather
 from shardtrain.commands.libraries import quiet_libraries
 from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import add_training_flags, given_settings
@@ -51,25 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     settings = "%(prog)s [--config FILE] [--SETTING VALUE ...]"
     add_training_flags(command("train", _train, "Train, alone or under torchrun, srun or accelerate launch.", settings))
 
-    gather = command("gather", _gather, "Turn a checkpoint into files that stock diffusers loads.")
-    gather.add_argument(
-        "checkpoint",
-        type=Path,
-        help="A checkpoint, a run's folder for its newest, or a folder of .distcp files.",
-    )
-    gather.add_argument("--output_dir", type=Path, help="Where to write; by default into the checkpoint.")
-    gather.add_argument("--dtype", choices=("fp32", "fp16", "bf16"), help="By default as stored, which is fp32.")
-    gather.add_argument("--max_shard_size", default="10GB", help="Split larger models into files of this size (10GB).")
-    gather.add_argument(
-        "--weights", choices=("live", "ema"), help="By default both; with --pipeline the EMA if there is one."
-    )
-    gather.add_argument(
-        "--pipeline", action="store_true", help="Assemble a whole pipeline with the base model's other files."
-    )
-    gather.add_argument("--base_model", help="With --pipeline: where the base model is now, if it has moved.")
-    gather.add_argument("--overwrite", action="store_true", help="Replace what is in the way in --output_dir.")
-    gather.add_argument("--model_config", type=Path, help="For .distcp files: the model's config.json.")
-    gather.add_argument("--key_prefix", help="For .distcp files that hold the model twice: the one to take.")
+    gather.add_flags(command("gather", gather.run, "Turn a checkpoint into files that stock diffusers loads."))
 
     inspect = command("inspect", _inspect, "Print what a checkpoint holds, and verify it.")
     inspect.add_argument("checkpoint", type=Path, help="A checkpoint, or a run's folder for its newest.")
@@ -154,48 +137,6 @@ def _plan(arguments: argparse.Namespace) -> None:
         settings, Hardware(memory, arguments.devices, arguments.devices_per_node, *links), arguments.num_samples
     ):
         print(line, flush=True)
-
-
-def _gather(arguments: argparse.Namespace) -> None:
-    from shardtrain.export.gather import distcp_folder, gather
-    from shardtrain.export.writer import ExportOptions, parse_size
-    from shardtrain.utils.tensorfile import FLOAT_CODES
-
-    options = ExportOptions(FLOAT_CODES.get(arguments.dtype), parse_size(arguments.max_shard_size))
-    if foreign := distcp_folder(arguments.checkpoint):
-        if not (arguments.model_config and arguments.output_dir) or arguments.pipeline or arguments.weights:
-            raise ShardtrainError(
-                f"{foreign} holds .distcp files, which do not say what model they are of: pass --model_config and "
-                "--output_dir, and neither --pipeline nor --weights"
-            )
-        quiet_libraries()
-        from shardtrain.export.distcp import convert
-
-        convert(
-            foreign,
-            arguments.model_config,
-            arguments.output_dir,
-            key_prefix=arguments.key_prefix,
-            options=options,
-            overwrite=arguments.overwrite,
-        )
-        written = [arguments.output_dir]
-    elif arguments.model_config or arguments.key_prefix:
-        raise ShardtrainError(
-            f"--model_config and --key_prefix are for .distcp files, and {arguments.checkpoint} has none"
-        )
-    else:
-        written = gather(
-            arguments.checkpoint,
-            arguments.output_dir,
-            options=options,
-            weights=arguments.weights,
-            pipeline=arguments.pipeline,
-            base_model=arguments.base_model,
-            overwrite=arguments.overwrite,
-        )
-    for path in written:
-        print(f"Wrote {path}")
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
