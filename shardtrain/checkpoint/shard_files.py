@@ -94,7 +94,8 @@ class ShardFiles:
         """Read part of a piece without checking it, since a checksum covers the whole."""
         with self._paths[piece.file].open("rb") as stream:
             stream.seek(piece.position + skipped_bytes)
-            stream.readinto(into)
+            if stream.readinto(into) != into.nbytes:
+                raise DamagedCheckpoint(f"{self._paths[piece.file]}: has been cut short since it was opened")
         note_progress()
 
     def _verified_chunks(self, stream: BufferedReader, key: str, piece: Piece) -> Iterator[Chunk]:

@@ -1,12 +1,13 @@
 """This module finds the files of a model, in a local folder or in a repository on the Hugging Face Hub."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import read_json
+from shardtrain.utils.files import atomic_write, read_json
 from shardtrain.utils.heartbeat import grace_period
 from shardtrain.utils.hub_answers import Snapshot, own_answers, relayed_answers
 from shardtrain.utils.log import log
@@ -188,12 +189,24 @@ def _snapshot(repository: str, revision: str | None, cache_dir: str | None) -> P
         folder = _cache_folder(repository, cache_dir) / "snapshots" / known.commit
         if folder.is_dir() and all((folder / name).is_file() for name in known.small_files):
             return folder
-        return _download_snapshot(repository, known.commit, cache_dir)
+        folder = _download_snapshot(repository, known.commit, cache_dir)
+        if revision != known.commit:
+            _remember_branch(folder, revision or "main")
+        return folder
     folder = _download_snapshot(repository, revision, cache_dir)
     small = tuple(str(path.relative_to(folder)) for path in folder.rglob("*") if path.suffix in SMALL_SUFFIXES)
     for name in (revision, folder.name):
         own_answers.snapshots[repository, name] = Snapshot(folder.name, small)
     return folder
+
+
+def _remember_branch(snapshot: Path, branch: str) -> None:
+    """Note the branch's commit as a download by its name would have, so that this cache also serves offline."""
+    reference = snapshot.parents[1] / "refs" / branch
+    with suppress(OSError):
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(reference) as scratch:
+            scratch.write_text(snapshot.name)
 
 
 def _cache_folder(repository: str, cache_dir: str | None) -> Path:

@@ -61,6 +61,7 @@ def test_a_rank_reads_only_its_own_headers_and_damage_anywhere_reaches_all(tmp_p
             assert f"{name}.exp_avg.scales.{rows.start}-{rows.stop - 1}" not in stored.optimizer
         assert set(headers) == {f"shards/{group}-{rank:05d}.safetensors" for group in ("model", "optimizer")}
 
+        world.channel.any(False)  # No rank may still be reading.
         world.channel.on_main(lambda: flip_byte(path / "shards/optimizer-00005.safetensors", -1))
         with pytest.raises(DamagedCheckpoint, match=r"optimizer-00005.*does not match"):
             open_verified(path, world)
@@ -89,5 +90,9 @@ def test_rows_and_scales_that_lie_where_fsdp_would_not_put_them_are_found(tmp_pa
 
     manifest = Manifest.read(path)
     replace(manifest, files={n: f for n, f in manifest.files.items() if "model-00002" not in n}).write(path)
+    uneven = stored_weights(Checkpoint(path).group("model"))["uneven"]
     with pytest.raises(DamagedCheckpoint, match="rows 0 to 12 of model/uneven"):
-        stored_weights(Checkpoint(path).group("model"))["uneven"].whole()
+        uneven.whole()
+    (path / "shards/model-00000.safetensors").write_bytes(b"")
+    with pytest.raises(DamagedCheckpoint, match="cut short"):
+        uneven.read(slice(5, 12))

@@ -58,6 +58,12 @@ def test_a_node_with_its_own_cache_downloads_rank_0s_commit_once(base, tmp_path)
     assert {rank for rank, _ in requests} == {0, 2}
     assert all("c" * 40 in path and "fp16" not in path for rank, path in requests if rank == 2)
 
+    def work_offline():
+        go_offline(0)
+        return ModelLocation("someone/tiny", "vae", cache_dir=str(tmp_path / "node-1")).weight_files().parts[0]
+
+    assert on_ranks(1, work_offline) == [found[2]]
+
 
 def go_offline(rank):
     # The variable is read on import, which the fork server has done.
