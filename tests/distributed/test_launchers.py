@@ -130,6 +130,42 @@ def test_restarts_recover_from_a_rank_killed_mid_step_and_then_from_a_lost_node(
     assert_same_training(stored_group(run / "checkpoint-6"), reference, start)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_sixteen_ranks_on_four_agents_save_are_killed_and_resume_on_eight(job, launchers, gate, tmp_path):
+    """It needs about 10 GiB of memory."""
+    run = job["output_dir"]
+    settings = {**job, "max_train_steps": 5, "checkpointing_steps": 2, "use_ema": True, "train_batch_size": 1}
+    env = hooked_environment(tmp_path, "before_updates(lambda step: step == 4 and pause(folder / 'gate'))")
+
+    def start_agents(nodes):
+        options = f"--nnodes {nodes} --nproc-per-node 4 --master-addr 127.0.0.1 --master-port {free_port()}"
+        resuming = {**settings, "resume_from_checkpoint": "latest"}
+        return [launchers.start(TORCHRUN, f"{options} --node-rank {node}", resuming, env) for node in range(nodes)]
+
+    agents = start_agents(4)
+    launchers.wait_until(lambda: len(waiting(gate)) == 16 and (run / "checkpoint-2").exists(), timeout=2000)
+    assert len(list(run.glob("checkpoint-2/shards/model-*"))) == 16
+    assert column(run, "step") == [1, 2, 3]
+    kill_tree(agents[2])
+    open_gate(gate)
+    assert 0 not in [launchers.wait(agent) for agent in agents]
+    assert "error: lost rank " in launchers.output
+
+    agents = start_agents(2)
+    launchers.wait_until(lambda: all(agent.poll() is not None for agent in agents), timeout=1200)
+    assert [agent.returncode for agent in agents] == [0, 0], launchers.output
+    assert "at step 2." in launchers.output
+    assert "on 8 x cpu" in launchers.output
+
+    alone = tmp_path / "alone"
+    train({**settings, "train_batch_size": 16, "output_dir": alone}, ranks=1, timeout=400)
+    assert column(run, "loss") == pytest.approx(column(alone, "loss"), rel=1e-4)
+    for group in ("model", "ema"):
+        found, reference = (stored_group(folder / "checkpoint-5", group) for folder in (run, alone))
+        assert_same_training(found, reference, stored_group(alone / "checkpoint-2", group))
+
+
 def test_sigterm_to_torchrun_loses_no_finished_step(job, launchers, unbroken, gate, tmp_path):
     env = hooked_environment(tmp_path, "before_updates(lambda step: step == 3 and pause(folder / 'gate'))")
     settings = {**job, "max_train_steps": 6, "dataloader_num_workers": 1}
