@@ -1,6 +1,6 @@
 """Start-up time, memory and the cost of resuming, against the number of rows in metadata.jsonl.
 
-    python benchmarks/data_scale.py [--rows 100000 1000000 10000000] [--scratch DIR]
+    python benchmarks/data_scale.py [--rows 100000 1000000 10000000] [--scratch DIR] [--lazy_scan]
 
 Each row has its own caption and its own path, and the first scan opens, decodes and hashes every one. To save inodes,
 the paths lead through links to one folder of 1,000 small PNG files. Nothing in the scan notices that, but the files are
@@ -18,6 +18,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import psutil
 from PIL import Image
@@ -74,12 +75,12 @@ class PrivateMemory(threading.Thread):
         return (memory := self._process.memory_info()).rss - memory.shared
 
 
-def start(folder: Path, trusts: bool) -> dict[str, float]:
+def start(folder: Path, trusts: bool, lazy: bool) -> dict[str, float]:
     """Do what the trainer does with its data before the first update."""
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     world = join()
-    buckets = {"resolution": 16, "aspect_ratio_buckets": True, "bucket_step": 8}
-    config = TrainConfig(train_data_dir=str(folder), trust_index=trusts, **buckets)  # type: ignore[arg-type]
+    buckets: dict[str, Any] = {"resolution": 16, "aspect_ratio_buckets": True, "bucket_step": 8}
+    config = TrainConfig(train_data_dir=str(folder), trust_index=trusts, lazy_scan=lazy, **buckets)
     fields = (image_field(config), caption_field(config))
     pool = RankPool(world, StopRequest(world.channel, folder / "STOP"))
     memory, began = PrivateMemory(), time.process_time()
@@ -99,14 +100,14 @@ def start(folder: Path, trusts: bool) -> dict[str, float]:
     return figures | {"slowest first batch, ms": slowest}
 
 
-def measure(rows: int, scratch: Path | None) -> dict[str, float]:
+def measure(rows: int, scratch: Path | None, lazy: bool) -> dict[str, float]:
     figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory(dir=scratch) as temporary:
         os.environ["SHARDTRAIN_CACHE"] = f"{temporary}/cache"
         write_data(folder := Path(temporary, "data"), rows)
         for name, trusts in STARTS.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                found = process.submit(start, folder, trusts).result()
+                found = process.submit(start, folder, trusts, lazy).result()
             figures |= {f"{name}: {unit}": value for unit, value in found.items()}
         on_disk = sum(path.stat().st_size for path in Path(temporary, "cache").rglob("*"))
     return figures | {"the index on disk: bytes a row": on_disk / rows}
@@ -116,9 +117,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rows", type=int, nargs="+", default=(100_000, 1_000_000, 10_000_000))
     parser.add_argument("--scratch", type=Path, help="Where to write the data, which is removed afterwards.")
+    parser.add_argument("--lazy_scan", action="store_true", help="Read only the headers.")
     arguments = parser.parse_args()
     for rows in arguments.rows:
-        figures = measure(rows, arguments.scratch)
+        figures = measure(rows, arguments.scratch, arguments.lazy_scan)
         print(f"{rows:,} rows", *(f"  {name:56}{value:10.2f}" for name, value in figures.items()), sep="\n", flush=True)
     limits = {"start: bytes a row": MOST_BYTES_A_ROW, "first batch, ms": MOST_BATCH_MILLISECONDS}
     if missed := [

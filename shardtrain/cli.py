@@ -13,9 +13,12 @@ from shardtrain.commands import gather
 from shardtrain.commands.libraries import quiet_libraries
 from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import add_training_flags, given_settings
+from shardtrain.config.plugins import load_plugins, plugins_named_in
 from shardtrain.distributed.failure import exit_with
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import outlive_closed_logs, show_messages
+
+_TAKE_SETTINGS = ("train", "plan", "check-data")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,7 +29,10 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> None:
     show_messages(os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0")
+    argv = sys.argv[1:] if argv is None else argv
     try:
+        if argv and argv[0] in _TAKE_SETTINGS:
+            load_plugins(plugins_named_in(argv[1:]))
         arguments, unknown = _parser().parse_known_args(argv)
         if unknown:
             flag = unknown[0].partition("=")[0]

@@ -120,7 +120,7 @@ def _parse_flag(option: Option, text: str) -> Any:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
-def read_yaml(path: Path) -> Settings:
+def read_yaml(path: Path, only: str | None = None) -> Settings:
     root = compose_yaml(path)
     if root is None:
         return {}
@@ -131,6 +131,8 @@ def read_yaml(path: Path) -> Settings:
     for key, node in root.value:
         place = f"{path}, line {key.start_mark.line + 1}"
         spelling = _spelling(plain_text(key, path))
+        if only not in (None, spelling):
+            continue
         if spelling in STOCK_FLAGS:
             if not node.tag.endswith(":null"):
                 log.info(stock_note(spelling, plain_text(node, path)))

@@ -39,6 +39,9 @@ class ModelSource:
         "For a single-file model: a pipeline folder or Hub id with its configs. By default diffusers infers it.",
         path=True,
     )
+    denoiser_name_or_path: str | None = setting(
+        None, "A UNet or transformer to use instead of the base model's: a folder, a Hub id or a file.", path=True
+    )
     pretrained_vae_model_name_or_path: str | None = setting(
         None, "A VAE to use instead of the base model's.", path=True
     )
@@ -76,6 +79,9 @@ class TrainConfig(DataSource, ModelSource):
     """The defaults here are those of diffusers' train_controlnet.py. Families and methods change a few."""
 
     method: str = setting("controlnet", "What to train: controlnet, full, lora or textual_inversion.")
+    plugin: tuple[str, ...] = setting(
+        (), "A Python file or module that adds families, methods, optimizers or transforms. It is run.", path=True
+    )
     upcast_vae: bool = setting(
         False, "Run the VAE in fp32, as diffusers' SDXL scripts do. Under fp16, one marked force_upcast always does."
     )
@@ -176,7 +182,7 @@ class TrainConfig(DataSource, ModelSource):
     max_train_steps: int | None = setting(
         None, "Updates in all. Wins over num_train_epochs.", at_least=1, at_most=10**12
     )
-    optimizer: str = setting("adamw", "The optimizer: adamw.")
+    optimizer: str = setting("adamw", "The optimizer: adamw, prodigy, adafactor or muon.")
     learning_rate: float = setting(5e-6, "The peak learning rate.", above=0)
     scale_lr: bool = setting(False, "Multiply learning rates by the global batch size.")
     lr_scheduler: Literal[
@@ -320,6 +326,7 @@ class TrainConfig(DataSource, ModelSource):
     )
     logging_dir: str = setting("logs", "The trackers' folder, within output_dir.", path=True)
     tracker_project_name: str = setting("shardtrain", "The project's name in the trackers.")
+    run_name: str | None = setting(None, "The run's name in the trackers; by default that of output_dir.")
     profile: bool = setting(False, "Write a torch.profiler trace of two updates to output_dir/profile.json.")
     peak_tflops: float | None = setting(
         None, "A device's peak, for reporting utilisation. Known for A100, H100 and H200.", above=0
