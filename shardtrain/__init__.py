@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardtrain.commands.train import train
     from shardtrain.export.accelerate_hooks import register_state_hooks
     from shardtrain.export.pretrained import save_pretrained
     from shardtrain.sharding.accumulation import no_sync
@@ -26,6 +27,7 @@ __all__ = [
     "shard",
     "size_policy",
     "summon_full_params",
+    "train",
 ]
 
 # Imported on first use: torch takes seconds, and `shardtrain --help` needs none of it.
@@ -41,6 +43,7 @@ _MODULES = {
     "shard": "sharding.library",
     "size_policy": "sharding.policies",
     "summon_full_params": "sharding.summon",
+    "train": "commands.train",
 }
 
 

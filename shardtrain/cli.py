@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardtrain import __version__
-from shardtrain.checkpoint.folder import moved_output_dir
 from shardtrain.commands import gather
-from shardtrain.commands.libraries import quiet_libraries
+from shardtrain.commands.libraries import import_plugins, quiet_libraries
+from shardtrain.commands.train import training_settings
 from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import add_training_flags, given_settings
-from shardtrain.config.plugins import load_plugins, plugins_named_in
 from shardtrain.distributed.failure import exit_with
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import outlive_closed_logs, show_messages
@@ -32,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     try:
         if argv and argv[0] in _TAKE_SETTINGS:
-            load_plugins(plugins_named_in(argv[1:]))
+            import_plugins(argv[1:])
         arguments, unknown = _parser().parse_known_args(argv)
         if unknown:
             flag = unknown[0].partition("=")[0]
@@ -104,9 +103,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _train(arguments: argparse.Namespace) -> None:
     outlive_closed_logs()
-    settings = given_settings(arguments)
-    if arguments.config and settings.get("resume_from_checkpoint") and "output_dir" not in arguments:
-        settings |= moved_output_dir(arguments.config, settings.get("output_dir"))
+    settings = training_settings(arguments)
     quiet_libraries()
     from shardtrain.distributed.world import leave
     from shardtrain.training.run import train

@@ -8,15 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardtrain.config.options import setting, settings_group
-from shardtrain.data.fields import CAPTION, IMAGE, Column, PictureField
+from shardtrain.data.fields import CAPTION, IMAGE
 from shardtrain.families.registry import FAMILIES
 from shardtrain.families.sd import StableDiffusion
-from shardtrain.methods.full import Full
-from shardtrain.methods.method import Loss
-from shardtrain.methods.registry import METHODS
-from shardtrain.optim.optimizer import Optimizer
-from shardtrain.optim.registry import OPTIMIZERS
+from shardtrain.plugin import Column, Full, Optimizer, PictureField, register, setting, settings_group
 from tests.support.inprocess import config_and_method
 from tests.support.models import write_data
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
@@ -28,10 +23,10 @@ def add_components(rank):
     @settings_group("Dimming")
     @dataclass(frozen=True)
     class DimmingSettings:
-        dimming: float = setting(0.0, "How much a bright reference picture lowers the loss.")
+        dimming: float = setting(0.0, "How much a bright reference picture holds the prediction down.")
         reference_column: str = setting("conditioning_image", "The column with the reference pictures.")
 
-    @METHODS.register
+    @register
     class Dimmed(Full):
         name = "dimmed"
         settings_groups = (DimmingSettings,)
@@ -44,30 +39,28 @@ def add_components(rank):
                 PictureField(name="reference", label="reference picture", column=column, shares_crop=False),
             )
 
-        def loss(self, models, batch, device):
-            brightness = batch.raw["reference"].mean()
-            factor = 1 - self._config.of(DimmingSettings).dimming * batch.raw["reference"].mean(dim=(1, 2, 3))
-            loss = super().loss(models, batch._replace(loss_weights=batch.loss_weights * factor), device)
-            return Loss(loss.value, {"brightness": brightness})
+        def loss_terms(self, prediction, target, inputs):
+            brightness = inputs.encodings["reference"]["raw"].mean(dim=(1, 2, 3))
+            dimming = self.settings(DimmingSettings).dimming * brightness * prediction.square().mean(dim=(1, 2, 3))
+            return {"brightness": brightness, "dimming": dimming}
 
-    @OPTIMIZERS.register
+    @register
     class Normalized(Optimizer):
         """This is SGD with momentum, on gradients that each have a norm of one."""
 
         name = "normalized"
-        state_shapes = {"momentum_buffer": "rows"}  # noqa: RUF012
+        like_weights = ("momentum_buffer",)
         is_elementwise = False
 
-        def build(self, groups):
+        def build(self, groups, config):
             return torch.optim.SGD(groups, momentum=0.5)
 
-        def local_sums(self, shards):
-            return torch.stack([shard.grad.square().sum() for shard in shards])
-
-        def update(self, rates, sums):
-            for shard, squared_norm in zip(self.inner.param_groups[0]["params"], sums, strict=True):
-                shard.grad /= squared_norm.sqrt() + 1e-3
-            super().update(rates, sums)
+        def update(self):
+            gradients = [shard.grad for shard in self.inner.param_groups[0]["params"]]
+            squared_norms = self.sum_over_shards(torch.stack([each.square().sum() for each in gradients]))
+            for gradient, squared_norm in zip(gradients, squared_norms, strict=True):
+                gradient /= squared_norm.sqrt() + 1e-3
+            self.inner.step()
 
 
 def test_a_new_method_and_optimizer_give_one_result_on_any_layout_and_resume(base, data, tmp_path):

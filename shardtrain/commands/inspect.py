@@ -15,6 +15,8 @@ def inspect(checkpoint: Checkpoint) -> Iterator[str]:
     yield f"checkpoint  {checkpoint.path}{' (a milestone)' if manifest.milestone else ''}"
     yield f"step        {manifest.step}"
     yield "layout      " + ", ".join(f"{name} {value}" for name, value in manifest.layout.items() if value is not None)
+    for plugin in manifest.run_config.get("plugin") or ():
+        yield f"plug-in     {plugin!r}"
     for export in manifest.exports:
         kind = f" ({export.config.get('_class_name') or export.config['architectures'][0]})" if export.config else ""
         yield f"gathers to  {'/'.join(filter(None, (export.folder, export.filename)))}{kind}"

@@ -31,6 +31,8 @@ def check_consistency(config: TrainConfig) -> None:
         raise ShardtrainError("--sharding_strategy none shards nothing, so --shard_frozen cannot be on")
     if config.gradient_checkpointing and config.recompute != "full":
         raise ShardtrainError(f"--gradient_checkpointing means --recompute full, not {config.recompute}: give only one")
+    if config.use_adafactor and config.optimizer != "adafactor":
+        raise ShardtrainError(f"--use_adafactor means --optimizer adafactor, not {config.optimizer}: give only one")
     if config.instance_data_dir and config.instance_prompt is None:
         raise ShardtrainError("--instance_data_dir needs --instance_prompt")
     if config.with_prior_preservation and not (config.class_data_dir and config.class_prompt):

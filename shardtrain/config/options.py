@@ -38,18 +38,21 @@ def setting(
     path: bool = False,
     aliases: tuple[str, ...] = (),
     secret: bool = False,
+    was_ignored: bool = False,
 ) -> Any:
     """Declare a setting.
 
     `section` starts a heading that lasts until the next. A `path` may be a file or a folder, and so is expanded. A
-    `secret` is never written out.
+    `secret` is never written out. A flag that `was_ignored` by an earlier release still takes any value in a run that
+    has no use for it.
     """
     limits = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    return field(
-        default=default,
-        repr=not secret,
-        metadata={"help": help, "section": section, "aliases": aliases, "secret": secret, "path": path, **limits},
-    )
+    traits = {"aliases": aliases, "secret": secret, "path": path, "was_ignored": was_ignored}
+    return field(default=default, repr=not secret, metadata={"help": help, "section": section, **traits, **limits})
+
+
+class Invalid(str):
+    """This stands in for a wrong value, and says what is wrong, until it is known whether the run uses it."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,20 @@ class Option:
     def spellings(self) -> tuple[str, ...]:
         return (self.name, *self.field.metadata["aliases"])
 
+    @property
+    def was_ignored(self) -> bool:
+        return self.field.metadata["was_ignored"]
+
     def parse(self, text: str, *, from_shell: bool = False) -> Any:
         """Parse one value, or one item of a list. Raise ValueError with the cause."""
+        try:
+            return self._parse(text, from_shell)
+        except ValueError as error:
+            if self.was_ignored:
+                return Invalid(error)
+            raise
+
+    def _parse(self, text: str, from_shell: bool) -> Any:
         if self.field.metadata["path"]:
             return _expanded(text, variables=not from_shell)
         if self.choices:
@@ -143,7 +158,7 @@ def settings_group(section: str) -> Callable[[Group], Group]:
         for declared in fields(group):
             if declared.metadata and declared.name in group.__annotations__:
                 heading = declared.metadata["section"] or heading
-                option = _option(declared, heading)
+                option = _option(declared, typing.get_type_hints(group)[declared.name], heading)
                 if taken := BY_SPELLING.keys() & set(option.spellings):
                     raise ShardtrainError(f"{group.__name__}: --{min(taken)} is already a flag")
                 OPTIONS[option.name] = option
@@ -153,13 +168,14 @@ def settings_group(section: str) -> Callable[[Group], Group]:
     return register
 
 
-def _option(declared: Field[Any], section: str) -> Option:
-    kind: Any = declared.type
+def _option(declared: Field[Any], kind: Any, section: str) -> Option:
     is_optional = typing.get_origin(kind) in (typing.Union, types.UnionType)
     is_list = typing.get_origin(kind) is tuple
     if is_optional or is_list:
         kind = typing.get_args(kind)[0]
     choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+    if not choices and kind not in (bool, int, float, str, dict):
+        raise ShardtrainError(f"{declared.name}: a setting is a bool, int, float, str or Literal, or a tuple of such")
     return Option(declared.name, section, str if choices else kind, choices, is_list, is_optional, declared)
 
 

@@ -73,10 +73,11 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
         shape["action"] = "extend" if option.is_list else _StoreOnce
         if option.is_list:
             shape["nargs"] = "+"
-        elif option.kind is bool:
-            shape |= {"nargs": "?", "const": True}
+        elif option.kind is bool or option.was_ignored:
+            shape |= {"nargs": "?", "const": "true"}
         groups[option.section].add_argument(
             *(f"--{spelling}" for spelling in option.spellings),
+            *([f"--{option.name.replace('_', '-')}"] if option.was_ignored else []),
             dest=option.name,
             type=partial(_parse_flag, option),
             default=argparse.SUPPRESS,
@@ -199,7 +200,7 @@ def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Set
         *_NOT_RECORDED,
         *(idle_settings(config).keys() - config.given),  # The record would make them look as if they had acted.
         # These have become other settings.
-        *("gradient_checkpointing", "cache_latents", "offset_noise", "use_aspect_ratio_buckets"),
+        *("gradient_checkpointing", "cache_latents", "offset_noise", "use_aspect_ratio_buckets", "use_adafactor"),
         *(name for name, option in OPTIONS.items() if option.field.metadata["secret"]),
     }
     if config.instance_prompt is not None:

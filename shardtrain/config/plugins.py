@@ -22,7 +22,8 @@ def plugins_named_in(argv: Sequence[str]) -> Sequence[str]:
     parser.add_argument("--plugin", nargs="*", action="extend", default=[])
     parser.add_argument("--config", nargs="?", type=Path)
     found, _ = parser.parse_known_args(argv)
-    if found.plugin or not found.config:
+    # A config that is a pipe can be read only once.
+    if found.plugin or not (found.config and found.config.is_file()):
         return [OPTIONS["plugin"].parse(name, from_shell=True) for name in found.plugin]
     return read_yaml(found.config, only="plugin").get("plugin", ())
 
@@ -31,9 +32,15 @@ def installed_plugins() -> list[str]:
     return sorted({point.module for point in entry_points(group=_ENTRY_POINTS)})
 
 
+def installed_plugins_of(classes: Iterable[type]) -> list[str]:
+    """Return the installed plug-ins whose packages define these classes."""
+    packages = {each.__module__.partition(".")[0] for each in classes}
+    return [name for name in installed_plugins() if name.partition(".")[0] in packages]
+
+
 def load_plugins(names: Iterable[str]) -> None:
-    """Import the installed plug-ins and these, each at most once."""
-    for name in (*installed_plugins(), *names):
+    """Import each plug-in, unless it has been."""
+    for name in names:
         try:
             if name.endswith(".py"):
                 _import_file(Path(name).resolve())

@@ -1,18 +1,28 @@
-"""Families, methods and optimizers are components, each kind of which has a registry."""
+"""Families, methods, optimizers and conditioning transforms are components, each kind of which has a registry."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+from shardtrain.config.schema import TrainConfig
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
+
+Group = TypeVar("Group")
 
 
 class Component:
     name: ClassVar[str]
-    # The settings dataclasses that it owns. A run's values are `config.of(TheDataclass)`.
+    # The settings dataclasses that it owns.
     settings_groups: ClassVar[tuple[type, ...]] = ()
     # The fields of TrainConfig that it honours, and that some other components of its kind do not.
     honours: ClassVar[tuple[str, ...]] = ()
+    # The defaults that it changes. Of a method, a family, its support and an optimizer, the later wins.
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    _config: TrainConfig
+
+    def settings(self, group: type[Group]) -> Group:
+        """Return this run's values of one of `settings_groups`."""
+        return self._config.of(group)
 
     @classmethod
     def setting_names(cls) -> set[str]:
@@ -39,7 +49,7 @@ class Registry(Generic[Entry]):
     def __getitem__(self, name: str) -> Entry:
         if (entry := self._entries.get(name.strip().lower())) is None:
             known = f"{', '.join(self._entries)}{did_you_mean(name, self._entries)}"
-            raise ShardtrainError(f"{self.label} {name} is not supported: choose from {known}")
+            raise ShardtrainError(f"{self.label} {name} is not supported: choose from {known}, or name its --plugin")
         return entry
 
     def __iter__(self) -> Iterator[Entry]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from shardtrain.config.options import setting, settings_group
+from shardtrain.utils.errors import ShardtrainError
 
 Group = TypeVar("Group")
 # What each entry of `datasets` may set for itself, besides its `weight`.
@@ -183,6 +184,7 @@ class TrainConfig(DataSource, ModelSource):
         None, "Updates in all. Wins over num_train_epochs.", at_least=1, at_most=10**12
     )
     optimizer: str = setting("adamw", "The optimizer: adamw, prodigy, adafactor or muon.")
+    use_adafactor: bool = setting(False, "The same as --optimizer adafactor.", was_ignored=True)
     learning_rate: float = setting(5e-6, "The peak learning rate.", above=0)
     scale_lr: bool = setting(False, "Multiply learning rates by the global batch size.")
     lr_scheduler: Literal[
@@ -343,7 +345,10 @@ class TrainConfig(DataSource, ModelSource):
 
     def of(self, group: type[Group]) -> Group:
         """Return the values of a settings dataclass that one of this run's components owns."""
-        return next(values for values in self.groups if type(values) is group)
+        for values in self.groups:
+            if type(values) is group:
+                return values
+        raise ShardtrainError(f"{group.__name__} is not among the `settings_groups` of this run's components")
 
     def flat(self) -> dict[str, Any]:
         """Return every setting of this run by its flag's name."""

@@ -12,7 +12,6 @@ class StockFlag(NamedTuple):
 
 
 _OFF = ("false",)
-_PRODIGY = StockFlag("only Prodigy uses it, and the optimizer is AdamW")
 _DEEPFLOYD = StockFlag("it is for DeepFloyd IF's upscalers, which are not among the families", ())
 _FOURTH_ENCODER = StockFlag("no family has a fourth text encoder")
 _CROP = StockFlag("SDXL is told each image's true crop", ("0",))
@@ -49,14 +48,9 @@ STOCK_FLAGS = {
     "pretrained_tokenizer_4_name_or_path": _FOURTH_ENCODER,
     "pretrained_text_encoder_4_name_or_path": _FOURTH_ENCODER,
     "bnb_quantization_config_path": StockFlag("bitsandbytes' weights cannot be sharded; see --quantize_frozen", ()),
-    "prodigy_beta3": _PRODIGY,
-    "prodigy_decouple": _PRODIGY,
-    "prodigy_use_bias_correction": _PRODIGY,
-    "prodigy_safeguard_warmup": _PRODIGY,
     "crops_coords_top_left_h": _CROP,
     "crops_coords_top_left_w": _CROP,
     "num_extra_conditioning_channels": StockFlag("the data has no extra channels to give the ControlNet", ("0",)),
-    "use_adafactor": StockFlag("its factored state does not shard by rows; --use_8bit_adam saves memory too", _OFF),
     "enable_npu_flash_attention": StockFlag("shardtrain runs on CUDA and on the CPU", _OFF),
     "enable_model_cpu_offload": StockFlag(
         "--precompute takes the encoders off the device, --cpu_offload the rest", _OFF

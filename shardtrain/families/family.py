@@ -1,4 +1,4 @@
-"""This is all that the rest of shardtrain knows of a kind of model. docs/contributing.md shows how to add one."""
+"""This is all that the rest of shardtrain knows of a kind of model. docs/plugins.md shows how to add one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -53,8 +53,6 @@ class Family(Component, ABC):
     sampling_models: tuple[str, ...] = ()
     trainable_text_encoders: ClassVar[tuple[str, ...]] = ()
     supports: ClassVar[tuple[type[Support], ...]]
-    # Where all of diffusers' scripts for this family differ from the methods' defaults.
-    defaults: ClassVar[Mapping[str, Any]] = {}
     sample_suffix: ClassVar[str] = ".png"
     # How a user takes the sample from a call of the pipeline.
     sample_code: ClassVar[str] = "image = {}.images[0]"
@@ -72,6 +70,10 @@ class Family(Component, ABC):
         self.encoder_models = [name for encoder in self.encoders.values() for name in encoder.models]
         # A VAE is small, and a pipeline would need it whole on every rank anyway.
         self.unsharded_models = self.encoders[IMAGES].models if IMAGES in self.encoders else ()
+
+    @classmethod
+    def pipelines(cls) -> tuple[str, ...]:
+        return (cls.pipeline, *cls.related_pipelines)  # type: ignore[misc]
 
     @classmethod
     def support(cls, kind: type[Support]) -> type[Support] | None:

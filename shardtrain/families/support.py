@@ -22,9 +22,6 @@ DREAMBOOTH_DEFAULTS = {"train_batch_size": 4, "num_train_epochs": 1, "adam_weigh
 
 
 class Support(Component):
-    # Where diffusers' script for this pair differs from the method's and the family's defaults.
-    defaults: ClassVar[Mapping[str, Any]] = {}
-
     def __init__(self, family: Any, config: TrainConfig) -> None:
         self.family, self._config = family, config
 

@@ -48,8 +48,6 @@ class Method(Component, ABC):
     title: ClassVar[str]
     # A family can be trained this way if it lists a subclass of this.
     requires: ClassVar[type[Support]]
-    # Where diffusers' scripts for this method differ from TrainConfig's defaults.
-    defaults: ClassVar[Mapping[str, Any]]
     # Whether a run leaves a whole pipeline, or only its exports.
     leaves_pipeline: ClassVar[bool] = False
     # Whether loading the result adds rows to the text encoders' tables of tokens, which then cannot be quantised.
@@ -123,8 +121,21 @@ class Method(Component, ABC):
             # A video's mask holds for all of its frames.
             mask = adaptive_avg_pool2d(encodings[MASK]["raw"], (errors.shape[-2], errors.shape[-1]))
             errors = errors * mask.view(len(mask), *[1] * (errors.ndim - 3), *mask.shape[2:])
-        errors = errors.flatten(1).mean(dim=1)
-        return Loss((errors * noised.loss_weights * send(batch.loss_weights, device)).sum())
+        shares = send(batch.loss_weights, device)
+        loss = (errors.flatten(1).mean(dim=1) * noised.loss_weights * shares).sum()
+        terms = {}
+        for name, term in self.loss_terms(prediction, noised.target, inputs).items():
+            if term.shape != shares.shape or name == "loss":
+                raise ShardtrainError(
+                    f'--method {self.name}: the loss term "{name}" needs a name of its own and one value for each of '
+                    f"the {len(shares)} samples, and has the shape {list(term.shape)}"
+                )
+            terms[name] = (term * shares).sum()
+        return Loss(sum(terms.values(), loss), terms)
+
+    def loss_terms(self, prediction: torch.Tensor, target: torch.Tensor, inputs: Inputs) -> Mapping[str, torch.Tensor]:
+        """Return what is added to each sample's loss. Each term is logged under its name."""
+        return {}
 
     def predict(self, models: Models, inputs: Inputs, draws: Draws) -> torch.Tensor:
         return self.family.predict(models, inputs)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardtrain.config.optimizer_settings import AdamWSettings
+from shardtrain.config.optimizer_settings import AdamSettings, EightBitSettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.optim import eight_bit
 from shardtrain.optim.optimizer import Optimizer, StateBytes
@@ -15,41 +15,47 @@ from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.torch_internals import new_8bit_moment
 
 
+def adam_options(config: TrainConfig) -> dict[str, Any]:
+    settings = config.of(AdamSettings)
+    return {
+        "betas": (settings.adam_beta1, settings.adam_beta2),
+        "eps": settings.adam_epsilon,
+        "weight_decay": config.of(WeightDecaySettings).adam_weight_decay,
+    }
+
+
 class AdamW(Optimizer):
     name = "adamw"
-    settings_groups = (AdamWSettings,)
-    state_shapes = {"step": "scalar", "exp_avg": "rows", "exp_avg_sq": "rows"}
+    settings_groups = (WeightDecaySettings, AdamSettings, EightBitSettings)
+    like_weights = ("exp_avg", "exp_avg_sq")
+    scalars = ("step",)
     is_elementwise = True
 
     @classmethod
-    def check_installed(cls, config: TrainConfig) -> None:
-        if config.of(AdamWSettings).use_8bit_adam and find_spec("torchao") is None:
+    def check_settings(cls, config: TrainConfig) -> None:
+        if config.of(EightBitSettings).use_8bit_adam and find_spec("torchao") is None:
             raise ShardtrainError("--use_8bit_adam needs torchao: pip install torchao")
 
     @classmethod
-    def state_bytes(cls, config: TrainConfig, shard_shape: torch.Size) -> StateBytes:
-        size = super().state_bytes(config, shard_shape)
-        if config.of(AdamWSettings).use_8bit_adam:
+    def state_bytes(cls, config: TrainConfig, name: str, shard_shape: torch.Size) -> StateBytes:
+        size = super().state_bytes(config, name, shard_shape)
+        if config.of(EightBitSettings).use_8bit_adam:
             return size._replace(held=2 * eight_bit.moment_bytes(shard_shape.numel()))
         return size
 
-    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        settings = self._config.of(AdamWSettings)
-        self._in_8_bits = settings.use_8bit_adam
-        options: dict[str, Any] = {
-            "betas": (settings.adam_beta1, settings.adam_beta2),
-            "eps": settings.adam_epsilon,
-            "weight_decay": settings.adam_weight_decay,
-        }
+    def build(self, groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
+        self._in_8_bits = config.of(EightBitSettings).use_8bit_adam
         if self._in_8_bits:
             from torchao.optim import AdamW8bit
 
-            return AdamW8bit(groups, **options)
-        return torch.optim.AdamW(groups, **options, fused=True)
+            return AdamW8bit(groups, **adam_options(config))
+        return torch.optim.AdamW(groups, **adam_options(config), fused=True)
 
-    def update(self, rates: list[Any], sums: torch.Tensor | None) -> None:
+    def update(self) -> None:
         # torchao compiles its update, and would compile it again for each new number.
-        super().update([torch.tensor(rate) if self._in_8_bits else rate for rate in rates], sums)
+        for group in self.inner.param_groups if self._in_8_bits else ():
+            group["lr"] = torch.tensor(group["lr"])
+        super().update()
 
     def stored_parts(self, name: str, part: LocalRows) -> dict[str, LocalRows]:
         return eight_bit.stored_parts(name, part) if eight_bit.is_quantized(part.rows) else {name: part}

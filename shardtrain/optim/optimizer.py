@@ -1,12 +1,13 @@
 """An optimizer says how it is built, what it reduces across ranks, and the shape and size of its state.
 
-It works on plain tensors: each rank's own rows of the trained weights. docs/contributing.md shows how to add one.
+It works on plain tensors: each rank's own rows of the trained weights. docs/plugins.md shows how to add one.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -18,6 +19,7 @@ from shardtrain.sharding.data_parallel import DataParallel
 from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.replica_share import ReplicaShare
 from shardtrain.sharding.shards import LocalRows, local_rows
+from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.torch_internals import scale_all
 
 
@@ -28,11 +30,30 @@ class StateBytes(NamedTuple):
     stored: int
 
 
+class StateEntry(NamedTuple):
+    """This is one tensor of a parameter's state."""
+
+    shape: tuple[int, ...] = ()
+    # Whether its rows are divided among the ranks as the parameter's are. Otherwise it is alike on all of them.
+    is_sharded: bool = False
+
+
+class Parameter(NamedTuple):
+    """This is a trained parameter, as an optimizer with a step of its own sees it."""
+
+    name: str
+    whole_shape: torch.Size
+    shard: torch.Tensor
+    gradient: torch.Tensor
+    state: dict[str, torch.Tensor]
+    group: dict[str, Any]
+
+
 class Optimizer(Component, ABC):
-    # What it keeps for each parameter. "rows" are shaped and sharded like the parameter, and a "scalar" is alike on all
-    # ranks. Both are stored in fp32.
-    state_shapes: ClassVar[Mapping[str, Literal["rows", "scalar"]]]
-    # Whether a value's update depends on no other value. If not, `local_sums` must say what the ranks add up.
+    # The keys of each parameter's state: those that are shaped and sharded like it, and those that are one number.
+    like_weights: ClassVar[tuple[str, ...]] = ()
+    scalars: ClassVar[tuple[str, ...]] = ()
+    # Whether a value's update depends on no other value. If not, `update` must use `sum_over_shards`.
     is_elementwise: ClassVar[bool]
 
     def __init__(
@@ -57,11 +78,11 @@ class Optimizer(Component, ABC):
             }
             for component, (rate, weight_decay) in learning.items()
         ]
-        self.inner = self.build(groups)
+        self.inner = self.build(groups, config)
 
     @classmethod
-    def check_installed(cls, config: TrainConfig) -> None:
-        """Refuse, before any model loads, settings that need a missing package."""
+    def check_settings(cls, config: TrainConfig) -> None:
+        """Refuse or warn before any model loads, as of settings that need a missing package."""
 
     @classmethod
     def shares_step(cls, config: TrainConfig) -> bool:
@@ -69,22 +90,36 @@ class Optimizer(Component, ABC):
         return config.cpu_offload and cls.is_elementwise
 
     @classmethod
-    def state_bytes(cls, config: TrainConfig, shard_shape: torch.Size) -> StateBytes:
-        size = 4 * shard_shape.numel() * sum(shape == "rows" for shape in cls.state_shapes.values())
+    def state_of(cls, name: str, shape: torch.Size) -> dict[str, StateEntry]:
+        """Describe the state of a parameter, or of a shard of it. All of it is stored in fp32."""
+        sharded = dict.fromkeys(cls.like_weights, StateEntry(shape, is_sharded=True))
+        return dict.fromkeys(cls.scalars, StateEntry()) | sharded
+
+    @classmethod
+    def state_bytes(cls, config: TrainConfig, name: str, shard_shape: torch.Size) -> StateBytes:
+        size = 4 * sum(math.prod(entry.shape) for entry in cls.state_of(name, shard_shape).values() if entry.shape)
         return StateBytes(size, size)
 
     @abstractmethod
-    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer: ...
+    def build(self, groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
+        """Return `inner`, which holds the groups and the state."""
 
-    def local_sums(self, shards: list[torch.Tensor]) -> torch.Tensor:
-        """Return this rank's terms of the sums that span whole tensors. The shards have their gradients."""
-        return torch.empty(0)
-
-    def update(self, rates: list[Any], sums: torch.Tensor | None) -> None:
-        """Step at each group's rate. `sums` are those of `local_sums` over all shards, unless it is elementwise."""
-        for group, rate in zip(self.inner.param_groups, rates, strict=True):
-            group["lr"] = rate
+    def update(self) -> None:
+        """Step. The shards have their gradients, which may be overwritten, and the groups their rates."""
         self.inner.step()
+
+    def sum_over_shards(self, values: torch.Tensor) -> torch.Tensor:
+        """Add up each rank's terms of sums that span whole tensors. Every rank must call this."""
+        return self._share.sum_over_shards(values)
+
+    def parameters(self) -> Iterator[Parameter]:
+        """Yield what this rank updates. State that is missing starts as zeros."""
+        groups = {id(shard): group for group in self.inner.param_groups for shard in group["params"]}
+        for name, shard in self._shards.items():
+            if not (state := self.inner.state[shard]):
+                state |= {key: shard.new_zeros(entry.shape) for key, entry in self.state_of(name, shard.shape).items()}
+            assert shard.grad is not None
+            yield Parameter(name, self._weights.parameters[name].shape, shard, shard.grad, state, groups[id(shard)])
 
     def learning_rate(self, finished_steps: int) -> float:
         """Return the first trained component's learning rate for the next update."""
@@ -97,8 +132,9 @@ class Optimizer(Component, ABC):
             scale_all([gradients[name] for name in self._shards], factor)
         for name, shard in self._shards.items():
             shard.grad = gradients[name]
-        sums = None if self.is_elementwise else self._share.sum_over_shards(self.local_sums(shards))
-        self.update([peak * self._schedule(finished_steps) for peak in self._peaks], sums)
+        for group, peak in zip(self.inner.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * self._schedule(finished_steps)
+        self.update()
         for shard in shards:
             shard.grad = None
         if self._shares_step:
@@ -109,15 +145,19 @@ class Optimizer(Component, ABC):
         parts = {}
         for name, shard in self._shards.items():
             rows = LocalRows.of(self._weights.parameters[name])
+            entries = self.state_of(name, rows.shape)
             for key, tensor in self.inner.state.get(shard, {}).items():
-                part = replace(rows, rows=tensor) if self.state_shapes[key] == "rows" else LocalRows.of(tensor)
+                if key not in entries:
+                    raise ShardtrainError(f'--optimizer {self.name} keeps "{key}", but does not declare it')
+                shape, is_sharded = entries[key]
+                part = replace(rows, rows=tensor, shape=torch.Size(shape)) if is_sharded else LocalRows.of(tensor)
                 parts.update(self.stored_parts(f"{name}.{key}", self._share.owned(part) if self._shares_step else part))
         return parts
 
     def restore(self, stored: Weights) -> None:
         for name, shard in self._shards.items():
             rows = local_rows(self._weights.parameters[name])
-            for key in self.state_shapes:
+            for key in self.state_of(name, shard.shape):
                 if f"{name}.{key}" in stored:
                     self.inner.state[shard][key] = self.restored(name, key, shard, rows, stored)
 
@@ -128,5 +168,5 @@ class Optimizer(Component, ABC):
     def restored(self, name: str, key: str, shard: torch.Tensor, rows: slice, stored: Weights) -> torch.Tensor:
         """Read one entry of a parameter's state back."""
         source = stored[f"{name}.{key}"]
-        values = source.read(rows) if self.state_shapes[key] == "rows" else source.whole()
+        values = source.read(rows) if self.state_of(name, shard.shape)[key].is_sharded else source.whole()
         return values.to(shard.device, torch.float32, copy=True).contiguous()

@@ -70,7 +70,7 @@ def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims)
     shapes = {name: shard_shape(parameter, shards) for name, parameter in parameters.items()}
     owners = assign_owners({name: parameter.numel() for name, parameter in parameters.items()}, dims.replicas)
     sizes = {name: 4 * shape.numel() for name, shape in shapes.items()}
-    states = {name: job.optimizer.state_bytes(config, shape) for name, shape in shapes.items()}
+    states = {name: job.optimizer.state_bytes(config, name, shape) for name, shape in shapes.items()}
     held_states = {name: state.held for name, state in states.items()}
     trained = sum(sizes.values())
     if compute < 4 and not uses_fsdp(config, layout):

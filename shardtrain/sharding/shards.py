@@ -51,11 +51,15 @@ def local_rows(tensor: torch.Tensor) -> slice:
     rows = len(tensor) if tensor.ndim else 1
     if not isinstance(tensor, DTensor):
         return slice(0, rows)
-    # FSDP splits like torch.chunk, over the last dimension of its mesh.
     mesh = tensor.device_mesh
-    per_rank = -(-rows // mesh.size(mesh.ndim - 1))
-    start = min(rows, per_rank * mesh.get_local_rank(mesh.ndim - 1))
-    return slice(start, min(rows, start + per_rank))
+    own = rows_of(rows, mesh.size(mesh.ndim - 1), mesh.get_local_rank(mesh.ndim - 1))
+    return slice(own.start, own.stop)
+
+
+def rows_of(rows: int, shards: int, shard: int) -> range:
+    """FSDP splits like torch.chunk, so the last shards may be short or empty."""
+    per_shard = -(-rows // shards)
+    return range(rows)[per_shard * shard : per_shard * (shard + 1)]
 
 
 def laid_out_like(rows: torch.Tensor, model: torch.Tensor) -> torch.Tensor:

@@ -39,8 +39,8 @@ from shardtrain.training.setup.settings import make_method
 from shardtrain.utils.log import log, show_messages
 
 
-def train(given: Settings) -> None:
-    """Train with the settings that the user gave. Every rank must call this."""
+def train(given: Settings) -> Path | None:
+    """Train, and return the output folder unless the run was stopped. Every rank must call this."""
     world = join(given.get("timeout_seconds", TrainConfig.timeout_seconds))
     show_messages(world.is_main)
     check_same_job(given, world)
@@ -55,6 +55,9 @@ def train(given: Settings) -> None:
             # Gone, so that the next start is not stopped too. A batch script takes this as the acknowledgement.
             world.channel.on_main(lambda: config.stop_path.unlink(missing_ok=True))
             log.info("Stopped on request, with nothing lost. Repeat the command with --resume_from_checkpoint latest.")
+            return None
+    world.channel.any(False)  # No rank leaves before the folder is free.
+    return Path(config.output_dir)
 
 
 def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, stop: StopRequest) -> None:

@@ -49,7 +49,7 @@ def test_a_flag_given_twice(warnings):
 def test_an_idle_setting_is_noted_even_at_its_default_and_is_recorded_only_if_given(warnings):
     config = resolve_config({"method": "full", "lr_warmup_steps": 500, "lr_power": 1.0, "rank": 4}, None)
     assert [note.split()[0] for note in idle_notes(config)] == ["--lr_power", "--lr_warmup_steps"]
-    assert warnings == ["--rank is for --method lora, and this run is full, so it has no effect"]
+    assert warnings == ["--rank is for --method lora, and this run is full with adamw, so it has no effect"]
     assert "lr_power" in recorded_settings(config)
     assert "ema_power" not in recorded_settings(config)
     assert idle_notes(resolve_config({"lr_warmup_steps": 0}, None)) == []

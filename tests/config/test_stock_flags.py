@@ -152,8 +152,8 @@ def test_an_old_fsdp1_config_trains_and_validates(job, data, tmp_path, launcher)
 
 def test_an_unknown_optimizer_is_refused_and_the_stock_spelling_of_adamw_is_taken():
     assert resolve_config(settings_of("--optimizer", "AdamW"), None).optimizer == "adamw"
-    with pytest.raises(ShardtrainError, match="--optimizer prodigy is not supported: choose from adamw"):
-        resolve_config(settings_of("--optimizer", "prodigy"), None)
+    with pytest.raises(ShardtrainError, match="--optimizer lion is not supported: choose from adamw"):
+        resolve_config(settings_of("--optimizer", "lion"), None)
 
 
 @pytest.mark.parametrize(

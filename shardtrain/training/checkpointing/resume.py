@@ -132,6 +132,10 @@ def continue_from(
     if point is None:
         return None, fresh
     if point.checkpoint is None:
+        if settings["optimizer"] != "adamw":
+            raise ShardtrainError(
+                f"{point.path} is of diffusers' own script, and resumes only with AdamW: start from its weights instead"
+            )
         stored, loss_scale = read_stock_checkpoint(point.path, blueprints, exports)
         log.info(
             f"Resuming from {point.path}, of diffusers' own script, at step {point.step}. The order of samples is new."

@@ -77,7 +77,8 @@ def _adam_state(path: Path, names: list[str], weights: Weights) -> Weights:
     moments: Weights = {}
     for index, state in saved["state"].items():
         name = names[index]
-        if not all(key in state and state[key].shape == weights[name].shape for key in _MOMENTS):
+        # Prodigy has both moments too, on another scale.
+        if "p0" in state or not all(key in state and state[key].shape == weights[name].shape for key in _MOMENTS):
             raise ShardtrainError(
                 f"{path}: the state of {name} is not that of torch's AdamW for this model. 8-bit Adam, Prodigy "
                 "and Adafactor cannot be resumed: start from the checkpoint's weights instead."

@@ -23,9 +23,9 @@ class DiskUse(NamedTuple):
 
 
 def disk_use(job: Job, config: TrainConfig, steps: int) -> DiskUse:
-    shapes = [parameter.shape for parameter in trained_parameters(job.models).values()]
-    weights = 4 * sum(shape.numel() for shape in shapes)
-    state = sum(job.optimizer.state_bytes(config, shape).stored for shape in shapes)
+    shapes = {name: parameter.shape for name, parameter in trained_parameters(job.models).items()}
+    weights = 4 * sum(shape.numel() for shape in shapes.values())
+    state = sum(job.optimizer.state_bytes(config, name, shape).stored for name, shape in shapes.items())
     one = state + weights * (1 + config.use_ema) * (2 if config.checkpoint_format == "diffusers" else 1)
     count = -(-steps // config.checkpointing_steps)
     if config.checkpoints_total_limit:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from shardtrain.config.checks import check_consistency
-from shardtrain.config.options import OPTIONS
+from shardtrain.config.options import OPTIONS, Invalid
 from shardtrain.config.parsing import Settings, overridden
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig, group_from
@@ -28,7 +28,7 @@ def methods_for(family: type[Family]) -> list[str]:
 def family_of(base: BaseModel) -> type[Family]:
     pipeline = base.index.get("_class_name")
     for family in FAMILIES:
-        if pipeline in (family.pipeline, *family.related_pipelines):
+        if pipeline in family.pipelines():
             return family
     raise _unsupported(f"{base.root} is a {pipeline}")
 
@@ -36,18 +36,15 @@ def family_of(base: BaseModel) -> type[Family]:
 def resolve_config(given: Settings, family: type[Family] | None) -> TrainConfig:
     """Fill in the defaults of diffusers' script for this family and method, and refuse what does not apply."""
     method = METHODS[given.get("method", TrainConfig.method)]
-    optimizer = OPTIMIZERS[given.get("optimizer", TrainConfig.optimizer)]
+    optimizer = OPTIMIZERS[given.get("optimizer", "adafactor" if given.get("use_adafactor") else "adamw")]
     support = family.support(method.requires) if family else None
     if family and not support:
         raise _unsupported(f"--method {method.name} is not available for {family.pipeline}")
-    defaults = {name: value for part in (method, family, support) if part for name, value in part.defaults.items()}
+    parts = [part for part in (method, family, support, optimizer) if part]
+    defaults = {name: value for part in parts for name, value in part.defaults.items()}
     values = overridden(defaults, _in_plain_terms(given)) | {"method": method.name, "optimizer": optimizer.name}
-    for name, owner in sorted(foreign_settings(family, method.name, optimizer.name).items()):
-        problem = f"--{name} is for {owner}, and this run is {f'{family.name} ' if family else ''}{method.name}"
-        if name in given and given[name] != OPTIONS[name].field.default:
-            raise ShardtrainError(problem)
-        if given.get(name):
-            log.warning(f"{problem}, so it has no effect")
+    run = f"{f'{family.name} ' if family else ''}{method.name} with {optimizer.name}"
+    _check_given(given, foreign_settings(family, method.name, optimizer.name), run)
     groups = [group for part in (family, support, method, optimizer) if part for group in part.settings_groups]
     filled: tuple[object, ...] = tuple(group_from(group, values) for group in groups)
     config = group_from(TrainConfig, values | {"groups": filled, "given": frozenset(given)})
@@ -57,6 +54,18 @@ def resolve_config(given: Settings, family: type[Family] | None) -> TrainConfig:
         fallback = config.instance_prompt if config.default_caption is None else config.default_caption
         return replace(config, instance_prompt=None, default_caption=fallback)
     return config
+
+
+def _check_given(given: Settings, foreign: dict[str, str], run: str) -> None:
+    for name, value in sorted(given.items()):
+        if name in foreign:
+            problem = f"--{name} is for {foreign[name]}, and this run is {run}"
+            if value != OPTIONS[name].field.default and not OPTIONS[name].was_ignored:
+                raise ShardtrainError(problem)
+            if value:
+                log.warning(f"{problem}, so it has no effect")
+        elif isinstance(value, Invalid):
+            raise ShardtrainError(f"--{name}: {value}")
 
 
 def _in_plain_terms(given: Settings) -> Settings:
@@ -132,4 +141,4 @@ def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:
 
 def _unsupported(problem: str) -> ShardtrainError:
     supported = "".join(f"\n  {family.pipeline}: {', '.join(methods_for(family))}" for family in FAMILIES)
-    return ShardtrainError(f"{problem}. What can be trained:{supported}")
+    return ShardtrainError(f"{problem}. What can be trained:{supported}\nA plug-in can add more: see docs/plugins.md.")

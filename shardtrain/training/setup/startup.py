@@ -9,17 +9,20 @@ from shardtrain.checkpoint.manifest import Export
 from shardtrain.config.batch_size import BatchSplit, batch_splits
 from shardtrain.config.idle import idle_notes
 from shardtrain.config.parsing import Settings, recorded_settings
+from shardtrain.config.plugins import installed_plugins_of
 from shardtrain.config.schema import DataSource, ModelSource, TrainConfig, group_from
 from shardtrain.data.mixture import Mixture
 from shardtrain.data.order import ORDER_VERSION
 from shardtrain.data.sources import source_name
 from shardtrain.data.stream import Visit
+from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.distributed import device as devices
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.world import World
 from shardtrain.export.pipeline import files_to_copy
 from shardtrain.families.base_model import BaseModel, find_base_model
 from shardtrain.methods.method import Blueprints, Method
+from shardtrain.methods.registry import METHODS
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.policies import require_classes
 from shardtrain.training.checkpointing import resume
@@ -79,7 +82,7 @@ def resolve_settings(given: Settings, world: World) -> tuple[TrainConfig, BaseMo
     with world.channel.together():
         if config.sharding_strategy != "auto":
             world.dims(config.sharding_strategy, config.shard_group_size)
-        OPTIMIZERS[config.optimizer].check_installed(config)
+        OPTIMIZERS[config.optimizer].check_settings(config)
         if world.is_main:
             check_paths(config)
             trackers.check_installed(config)
@@ -90,6 +93,8 @@ def configure_device(config: TrainConfig, world: World) -> None:
     dtype, cores = devices.DTYPES[config.mixed_precision], world.core_share()
     devices.configure(world.device, dtype=dtype, deterministic=config.deterministic, allow_tf32=config.allow_tf32)
     after_each_compilation(note_progress)  # All blocks compile within the first pass, which can take long.
+    if config.fp8_training:
+        devices.require_float8(world.device)
     if not devices.is_host(world.device):
         if cores < 2:
             log.warning("a rank has fewer than two cores, so its GPU will wait for it. Ask for more: --cpus-per-task.")
@@ -117,6 +122,9 @@ def settings_to_record(config: TrainConfig, start: Start) -> Settings:
     """Return what run.yaml and the checkpoints say of the run, with what the start has settled."""
     settings = recorded_settings(config, foreign_settings(family_of(start.base), config.method, config.optimizer))
     settings["seed"] = start.seed
+    parts: list[type] = [family_of(start.base), METHODS[config.method], OPTIMIZERS[config.optimizer]]
+    parts += [TRANSFORMS[name]] if (name := settings.get("conditioning_transform")) else []
+    settings["plugin"] = list(dict.fromkeys([*config.plugin, *installed_plugins_of(parts)]))
     if not config.global_batch_size:
         settings["gradient_accumulation_steps"] = start.splits[0].accumulation
         if start.splits[0].context > 1:

@@ -45,7 +45,7 @@ def start_up(settings):
     blueprints = method.make_blueprints()
     files_to_copy(method.pipeline_recipe(method.exports(blueprints)))
     cases = validation_cases(config, method.fields)
-    check_model(method, blueprints, config, [(config.resolution,) * 2], cases)
+    check_model(method, blueprints, config, [usual_bucket(method.fields, config)], cases)
 
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 12345\n"

@@ -1,0 +1,70 @@
+"""These are the names that a plug-in may use. docs/plugins.md describes them."""
+
+from typing import Any, TypeVar
+
+from shardtrain.config.family_settings import DiffusionSettings, FlowMatchingSettings
+from shardtrain.config.options import setting, settings_group
+from shardtrain.config.registry import Component, Registry
+from shardtrain.data.fields import Column, PictureField, TextField
+from shardtrain.data.transforms import TRANSFORMS, Transform
+from shardtrain.families.family import Family
+from shardtrain.families.objectives import Diffusion, FlowMatching
+from shardtrain.families.registry import FAMILIES
+from shardtrain.families.support import ControlNetSupport, FineTuningSupport, LoraSupport
+from shardtrain.families.text_to_image import TextLimit, TextToImage
+from shardtrain.methods.controlnet import ControlNet
+from shardtrain.methods.full import Full
+from shardtrain.methods.lora import Lora
+from shardtrain.methods.method import Method
+from shardtrain.methods.registry import METHODS
+from shardtrain.optim.optimizer import Optimizer
+from shardtrain.optim.registry import OPTIMIZERS
+from shardtrain.utils.errors import ShardtrainError
+
+__all__ = [
+    "Column",
+    "ControlNet",
+    "ControlNetSupport",
+    "Diffusion",
+    "DiffusionSettings",
+    "FineTuningSupport",
+    "FlowMatching",
+    "FlowMatchingSettings",
+    "Full",
+    "Lora",
+    "LoraSupport",
+    "Optimizer",
+    "PictureField",
+    "TextField",
+    "TextLimit",
+    "TextToImage",
+    "Transform",
+    "register",
+    "setting",
+    "settings_group",
+]
+
+_Class = TypeVar("_Class", bound=type[Component])
+_REGISTRIES: dict[type, Registry[Any]] = {
+    Family: FAMILIES,
+    Method: METHODS,
+    Optimizer: OPTIMIZERS,
+    Transform: TRANSFORMS,
+}
+
+
+def register(component: _Class) -> _Class:
+    """Make a family, a method, an optimizer or a conditioning transform known by its `name`. Use it as a decorator."""
+    registry = next((each for base, each in _REGISTRIES.items() if issubclass(component, base)), None)
+    title, name = component.__name__, vars(component).get("name")
+    if registry is None:
+        raise ShardtrainError(f"{title} is no family, method, optimizer or transform")
+    if not isinstance(name, str) or name != name.strip().lower():
+        raise ShardtrainError(f"{title} needs a `name` of its own, in lower case")
+    if lacking := getattr(component, "__abstractmethods__", ()):
+        raise ShardtrainError(f"{title} lacks {', '.join(sorted(lacking))}")
+    if issubclass(component, Family):
+        for other in FAMILIES:
+            if shared := {*other.pipelines()} & {*component.pipelines()}:
+                raise ShardtrainError(f"{title} would never be used: {min(shared)} belongs to the family {other.name}")
+    return registry.register(component)

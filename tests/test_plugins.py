@@ -1,0 +1,180 @@
+"""The plug-ins of docs/plugins.md run from outside the package."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+import yaml
+
+import shardtrain
+from shardtrain import ShardtrainError
+from shardtrain.cli import main
+from shardtrain.config.plugins import load_plugins
+from shardtrain.plugin import Full, TextToImage, Transform, register
+from tests.support import models
+from tests.support.inprocess import CPU, method_for, random_batch, whole_models
+from tests.support.ranks import on_ranks
+from tests.support.runs import (
+    COMMON,
+    assert_identical,
+    assert_same_training,
+    column,
+    refused,
+    stored,
+    stored_group,
+    train,
+)
+from tests.test_docs import blocks
+
+EDGES, PIXART = blocks("plugins.md", "python")
+
+
+@pytest.fixture(scope="module")
+def pixart(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pixart")
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "cross_attention_dim": 16, "caption_channels": 12}
+    transformer = diffusers.PixArtTransformer2DModel(num_layers=2, sample_size=8, out_channels=8, **sizes)
+    parts = {"vae": models.vae(), "scheduler": diffusers.DPMSolverMultistepScheduler(), **models.t5("", 12)}
+    diffusers.PixArtSigmaPipeline(transformer=transformer, **parts).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("example", ["edges", "pixart"])
+def test_an_example_trains_alike_on_one_and_two_ranks_resumes_and_gathers(
+    example, base, pixart, data, tmp_path, capsys
+):
+    (plugin := tmp_path / f"{example}.py").write_text({"edges": EDGES, "pixart": PIXART}[example])
+    settings = {"plugin": plugin, "train_data_dir": data, "checkpointing_steps": 1}
+    if example == "edges":
+        settings |= {"pretrained_model_name_or_path": base("sd"), "method": "lora_with_edges", "edge_weight": 0.5}
+    else:
+        settings |= {"pretrained_model_name_or_path": pixart, "method": "full", "pixart_tokens": 20}
+    two, one = tmp_path / "two", tmp_path / "one"
+    validation = {"validation_prompt": "a", "validation_inference_steps": 2, "num_validation_images": 1}
+    train({**settings, **validation, "output_dir": two, "precompute": "on", "center_crop": True})
+    assert (two / "validation/step-3/contact-sheet.png").exists()
+    train({**settings, "output_dir": one, "train_batch_size": 4, "center_crop": True}, ranks=1)
+    assert_same_training(
+        *(stored_group(run) for run in (two / "checkpoint-3", one / "checkpoint-3", one / "checkpoint-1"))
+    )
+    if example == "edges":
+        assert column(two, "edge_loss") == pytest.approx(column(one, "edge_loss"), rel=1e-4)
+
+    # The record alone names the plug-in again.
+    unbroken, resume = stored(two / "checkpoint-3"), ["--resume_from_checkpoint", "latest"]
+    shutil.rmtree(two / "checkpoint-3")
+    on_ranks(2, lambda: main(["train", "--config", str(two / "run.yaml"), *resume]))
+    assert_identical(stored(two / "checkpoint-3"), unbroken)
+
+    plugin.write_text("raise SystemExit('opening a checkpoint ran its plug-in')")
+    main(["inspect", str(two)])
+    assert f"plug-in     '{plugin}'" in capsys.readouterr().out
+    main(["gather", str(two), "--pipeline"] * (example == "pixart") or ["gather", str(two)])
+    if example == "edges":
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(base("sd"))
+        pipeline.load_lora_weights(two / "checkpoint-3")
+        assert any(weight.any() for name, weight in pipeline.unet.named_parameters() if "lora_B" in name)
+    else:
+        (index,) = (two / "checkpoint-3").rglob("model_index.json")
+        loaded = diffusers.PixArtSigmaPipeline.from_pretrained(index.parent).transformer.state_dict()
+        assert_identical({f"transformer.{k}": v for k, v in loaded.items()}, stored_group(two / "checkpoint-3"))
+
+
+def test_the_examples_compute_what_they_say(base, pixart):
+    settings = {"pretrained_model_name_or_path": base("sd"), "method": "lora_with_edges", "edge_weight": 0.5}
+
+    def work():
+        exec(EDGES + PIXART, {"__name__": __name__})
+        method, batch, seen = method_for(settings), random_batch(), {}
+        loaded, noised = whole_models(method), method.family.objective.noised
+        method.family.objective.noised = lambda *given: seen.setdefault("noised", noised(*given))
+        loaded["unet"].register_forward_hook(lambda _, given, output: seen.update(prediction=output[0]))
+        loss = method.loss(loaded, batch, CPU)
+        error = seen["prediction"] - seen["noised"].target
+        down, across = error[:, :, 1:] - error[:, :, :-1], error[..., 1:] - error[..., :-1]
+        edges = 0.5 * (down.square().mean() + across.square().mean())
+        torch.testing.assert_close([loss.value, loss.metrics["edge_loss"]], [error.square().mean() + edges, edges])
+
+        method = method_for({"pretrained_model_name_or_path": pixart, "method": "full"})
+        loaded, calls = whole_models(method), []
+        pipeline = diffusers.PixArtSigmaPipeline.from_pretrained(pixart)
+        for model in (loaded["transformer"], pipeline.transformer):
+            model.register_forward_pre_hook(lambda _, given, named: calls.append(named), with_kwargs=True)
+        method.loss(loaded, random_batch([" A Cat"]), CPU)
+        pipeline(**method.call_arguments(" A Cat", 16, 16), guidance_scale=1, num_inference_steps=1)
+        for name in ("encoder_hidden_states", "encoder_attention_mask"):
+            torch.testing.assert_close(calls[0][name], calls[1][name])
+
+    on_ranks(1, work)
+
+
+def test_an_unknown_model_points_to_the_page(pixart, data, tmp_path):
+    output = refused({"pretrained_model_name_or_path": pixart, "train_data_dir": data, "output_dir": tmp_path})
+    assert "is a PixArtSigmaPipeline" in output
+    assert "docs/plugins.md" in output
+
+
+def test_an_installed_plugin_needs_no_flag_and_python_starts_runs(job, tmp_path):
+    (site := tmp_path / "site/shades-1.dist-info").mkdir(parents=True)
+    (site / "METADATA").write_text("Name: shades\nVersion: 1\n")
+    (site / "entry_points.txt").write_text("[shardtrain.plugins]\nedges = shades\n")
+    (site.parent / "shades.py").write_text("from __future__ import annotations\n" + EDGES)
+    source = {"train_data_dir": job.pop("train_data_dir"), "repeats": 2}
+    settings = {**COMMON, **job, "datasets": [source], "max_train_steps": 1}
+    lora = {"method": "lora_with_edges", "controlnet_model_name_or_path": None, "output_dir": tmp_path / "lora"}
+
+    def work():
+        sys.path.append(str(site.parent))
+
+        @register
+        class Inverted(Transform):
+            name = "inverted"
+            apply = staticmethod(lambda image, strength: image.point(lambda value: 255 - value))
+            code = staticmethod(lambda name, strength: f"{name}.point(lambda value: 255 - value)")
+
+        return shardtrain.train(**settings, conditioning_transform="inverted"), shardtrain.train(**settings | lora)
+
+    assert on_ranks(2, work) == [(job["output_dir"], lora["output_dir"])] * 2
+    recorded = [
+        yaml.safe_load((run / "run.yaml").read_text())["plugin"] for run in (job["output_dir"], lora["output_dir"])
+    ]
+    assert recorded == [[], ["shades"]]
+    assert "point(lambda" in (job["output_dir"] / "README.md").read_text()
+
+
+def test_python_gets_errors_and_stops_as_values_and_can_go_on(job):
+    def work():
+        for wrong, message in (
+            ({"learning_rat": 1}, 'did you mean "learning_rate"'),
+            ({"learning_rate": -1}, "--learning_rate: -1 is not more than 0"),
+            ({"resolution": [16, 32]}, "resolution takes one value"),
+            ({"resolution": 20}, "must be a multiple of 8"),
+        ):
+            with pytest.raises(ShardtrainError, match=message):
+                shardtrain.train(**COMMON | job | wrong)
+            assert not torch.distributed.is_initialized()
+        Path(job["output_dir"]).mkdir(exist_ok=True)
+        Path(job["output_dir"], "STOP").touch()
+        assert shardtrain.train(**COMMON | job) is None
+
+    on_ranks(1, work)
+
+
+def test_mistakes_in_a_plugin_are_named(tmp_path):
+    (tmp_path / "json.py").write_text("import json\njson.loads('{')\n")
+    with pytest.raises(ShardtrainError, match=r"JSONDecodeError.*json.py, line 2"):
+        load_plugins([str(tmp_path / "json.py")])
+    hooks_of_a_family = dict.fromkeys(("encode_text", "make_objective", "predict"), print)
+    for bases, members, message in (
+        ((), {"name": "a"}, "is no family"),
+        ((Full,), {}, "needs a `name` of its own"),
+        ((Full,), {"name": "lora"}, "--method lora is already registered"),
+        ((Transform,), {"name": "a"}, "lacks apply, code"),
+        ((TextToImage,), {"name": "a", "pipeline": "FluxPipeline", **hooks_of_a_family}, "belongs to the family flux"),
+    ):
+        with pytest.raises(ShardtrainError, match=message):
+            register(type("Mine", bases, members))

@@ -1,0 +1,169 @@
+"""Each optimizer equals its reference implementation in one process, whatever the layout."""
+
+from functools import partial
+
+import prodigyopt
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import shardtrain
+from shardtrain import ShardtrainError
+from shardtrain.distributed.world import join
+from shardtrain.methods.method import LearningSettings
+from shardtrain.optim import muon
+from shardtrain.optim.registry import OPTIMIZERS
+from shardtrain.sharding.data_parallel import Sharded
+from shardtrain.sharding.replica_share import ReplicaShare
+from shardtrain.sharding.shards import gathered, local_rows
+from shardtrain.training.setup.settings import resolve_config
+from shardtrain.utils.log import show_messages
+from tests.config.test_parsing import settings_of
+from tests.support.ranks import on_ranks
+from tests.support.runs import assert_same_training, stored, stored_group, train
+
+# Some rank has no rows of several of these.
+SHAPES = {"wide": (7, 12), "tall": (13, 5), "few": (2, 9), "square": (8, 8), "embed": (6, 4), "bias": (5,)}
+SHAPES |= {"kernel": (5, 3, 3, 2), "unused": (4, 3)}
+STEPS, WARM_UP, DECAY = 25, 3, 0.05
+_PRODIGY = partial(prodigyopt.Prodigy, lr=1.0, weight_decay=DECAY)
+_COUPLED = {"decouple": False, "use_bias_correction": False, "safeguard_warmup": False, "beta3": 0.9}
+
+
+def _muon(named):
+    matrices = ("wide", "tall", "few", "square", "unused")
+    return [
+        torch.optim.Muon([named[name] for name in matrices], 0.01, DECAY, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([named[name] for name in named if name not in matrices], 0.01, weight_decay=DECAY),
+    ]
+
+
+CASES = {
+    "prodigy": (
+        {"optimizer": "prodigy"},
+        lambda named: [_PRODIGY(named.values(), use_bias_correction=True, safeguard_warmup=True)],
+    ),
+    "prodigy, coupled": (
+        {"optimizer": "prodigy", **{f"prodigy_{name}": value for name, value in _COUPLED.items()}},
+        lambda named: [_PRODIGY(named.values(), **_COUPLED)],
+    ),
+    "adafactor": (
+        {"use_adafactor": True, "learning_rate": 0.01},
+        lambda named: [
+            transformers.Adafactor(named.values(), 0.01, scale_parameter=False, relative_step=False, weight_decay=DECAY)
+        ],
+    ),
+    "muon": ({"optimizer": "muon", "learning_rate": 0.01, "mixed_precision": "bf16"}, _muon),
+}
+
+
+class Weights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        for name, shape in SHAPES.items():
+            self.register_parameter(name, nn.Parameter(torch.randn(shape) / 1000))
+
+
+def gradient(name, step):
+    """They keep a direction, so that Prodigy's step size grows, and a spike makes Adafactor clip."""
+    steady, noise = (torch.randn(SHAPES[name], generator=torch.Generator().manual_seed(n)) for n in (0, step + 1))
+    return (steady + noise / 2) * (name != "unused") * (5 if step == 9 else 1)
+
+
+def trained(settings, strategy):
+    world, model = join(), Weights()
+    dims = world.dims(strategy, 2 if strategy == "hybrid" else None)
+    if strategy != "none":
+        shardtrain.shard(model, strategy=strategy, shard_group_size=2 if strategy == "hybrid" else None)
+    schedule = {"lr_scheduler": "constant_with_warmup", "lr_warmup_steps": WARM_UP, "adam_weight_decay": DECAY}
+    config, parallel = resolve_config(settings | schedule, None), Sharded({"m": model}, defer_sync=False)
+    share, kind = ReplicaShare(parallel.parameters, dims, world), OPTIMIZERS[config.optimizer]
+    optimizer = kind(config, parallel, share, {"m": LearningSettings(config.learning_rate)}, STEPS)
+    for step in range(STEPS):
+        gradients = {name: gradient(name[2:], step)[local_rows(p)] for name, p in parallel.parameters.items()}
+        optimizer.step(gradients, 1, step)
+    for name, shard in parallel.shards.items():
+        held = sum(tensor.nbytes for tensor in optimizer.inner.state[shard].values() if tensor.ndim)
+        is_kept = name in share.names or not kind.shares_step(config)
+        assert held == kind.state_bytes(config, name, shard.shape).held * is_kept
+    return {name: gathered(parameter) for name, parameter in model.named_parameters()}
+
+
+@pytest.fixture(scope="module")
+def results():
+    def work():
+        calls, orthogonalized = [], muon.orthogonalized
+
+        def counted(matrix, dtype):
+            calls.append(len(matrix) <= matrix.shape[1])
+            return orthogonalized(matrix, dtype)
+
+        muon.orthogonalized = counted
+        found = {
+            (case, layout): trained(CASES[case][0], layout) for case in CASES for layout in ("none", "full", "hybrid")
+        }
+        return found, sum(calls)
+
+    return on_ranks(4, work)
+
+
+@pytest.mark.parametrize("layout", ["none", "full", "hybrid"])
+@pytest.mark.parametrize("case", CASES)
+def test_each_equals_its_reference(results, case, layout):
+    named = dict(Weights().named_parameters())
+    optimizers = CASES[case][1](named)
+    schedulers = [transformers.get_constant_schedule_with_warmup(each, WARM_UP) for each in optimizers]
+    for step in range(STEPS):
+        for name, parameter in named.items():
+            parameter.grad = gradient(name, step)
+        for each in (*optimizers, *schedulers):
+            each.step()
+    if "prodigy" in case:
+        assert optimizers[0].param_groups[0]["d"] > 1e-5
+    for found, _ in results:
+        for name, start in Weights().named_parameters():
+            moved = (named[name] - start).norm()
+            assert (found[case, layout][name] - named[name]).norm() <= 1e-4 * moved + 1e-8, name
+
+
+def test_each_matrix_is_orthogonalised_on_one_rank(results):
+    assert sum(calls for _, calls in results) == 5 * STEPS * 3
+    assert all(calls for _, calls in results)
+
+
+@pytest.mark.parametrize("optimizer", ["prodigy", "adafactor", "muon"])
+def test_three_ranks_equal_one_and_a_run_resumes_on_any(optimizer, base, data, tmp_path):
+    settings = {"pretrained_model_name_or_path": base("flux"), "train_data_dir": data, "method": "lora"}
+    settings |= {"optimizer": optimizer, "max_train_steps": 5, "checkpointing_steps": 3, "max_sequence_length": 8}
+    settings |= {"prodigy": {"learning_rate": 1}, "adafactor": {"adam_epsilon": None}}.get(optimizer, {})
+    three, one, again = (tmp_path / name for name in ("three", "one", "again"))
+    resumed = {"resume_from_checkpoint": three / "checkpoint-3"}
+    train({**settings, "output_dir": three}, ranks=3)
+    train({**settings, "output_dir": one, "train_batch_size": 6, "sharding_strategy": "none", "shard_frozen": "off"}, 1)
+    train(
+        {
+            **settings,
+            **resumed,
+            "output_dir": again,
+            "train_batch_size": 3,
+            "sharding_strategy": "none",
+            "shard_frozen": "off",
+        }
+    )
+    for run in (three, again):
+        ends = (stored_group(path) for path in (run / "checkpoint-5", one / "checkpoint-5", one / "checkpoint-3"))
+        assert_same_training(*ends, tolerance=1e-2)
+        assert stored(run / "checkpoint-5").keys() == stored(one / "checkpoint-5").keys()
+
+
+def test_prodigys_flags_are_checked_only_where_they_act(capsys):
+    show_messages()
+    flags = ["--prodigy_beta3", "None", "--prodigy-decouple", "false"]
+    assert resolve_config(settings_of(*flags), None).optimizer == "adamw"
+    assert "--prodigy_beta3 is for --optimizer prodigy" in capsys.readouterr().err
+    with pytest.raises(ShardtrainError, match='--prodigy_beta3: "None" is not a number'):
+        resolve_config(settings_of(*flags, "--optimizer", "Prodigy"), None)
+    with pytest.raises(ShardtrainError, match="--use_adafactor means --optimizer adafactor, not muon"):
+        resolve_config(settings_of("--use_adafactor", "--optimizer", "muon"), None)
