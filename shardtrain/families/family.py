@@ -73,7 +73,7 @@ class Family(Component, ABC):
 
     @classmethod
     def pipelines(cls) -> tuple[str, ...]:
-        return (cls.pipeline, *cls.related_pipelines)  # type: ignore[misc]
+        return (cls.pipeline, *cls.related_pipelines)
 
     @classmethod
     def support(cls, kind: type[Support]) -> type[Support] | None:

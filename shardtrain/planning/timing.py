@@ -31,7 +31,7 @@ class _Assumptions(NamedTuple):
     overlaps: bool
 
 
-_BEST, _WORST = _Assumptions(0.65, 5e-6, True), _Assumptions(0.2, 25e-6, False)
+_BEST, _WORST = _Assumptions(0.65, 5e-6, True), _Assumptions(0.2, 50e-6, False)
 
 
 def update_seconds(work: Work, traffic: Traffic, layout: Layout, cluster: Cluster, speeds: Speeds) -> list[float]:

@@ -9,6 +9,7 @@ import diffusers
 import pytest
 
 from shardtrain import ShardtrainError
+from shardtrain.data.buckets import usual_bucket
 from shardtrain.export.pipeline import files_to_copy
 from shardtrain.training.evaluation.cases import validation_cases
 from shardtrain.training.output.folder import check_paths
