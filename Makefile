@@ -9,8 +9,8 @@ SLOW := $(BIN)/pytest -m slow -s
 # Named after what was asked for, so that a change of TORCH installs again.
 INSTALLED := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d ' ' -f 1)
 
-.PHONY: install lock demo test check lint docs test-kills test-pairs test-compile test-real test-package test-slurm test-docker \
-	test-gpu test-large bench bench-checkpoints bench-data bench-plans gpu-report
+.PHONY: install lock demo test check lint docs test-kills test-pairs test-ranks test-compile test-real test-package test-slurm test-docker \
+	test-gpu test-large bench bench-checkpoints bench-data bench-ranks bench-plans bench-hours gpu-report
 
 install: $(INSTALLED)
 
@@ -52,10 +52,14 @@ test-kills: install
 	$(SLOW) tests/training/checkpointing/test_random_faults.py
 
 test-pairs: install
-	$(PYTEST) -m slow tests/methods/test_pairs.py tests/test_emulated_gpu.py
+	$(PYTEST) -m slow tests/methods/test_pairs.py tests/test_emulated_gpu.py \
+		tests/training/test_context_parallel.py tests/training/test_quantized.py tests/training/test_float8.py
+
+test-ranks: install
+	$(SLOW) tests/distributed
 
 test-compile: install
-	$(SLOW) tests/training/test_memory_options.py
+	$(SLOW) tests/training/test_memory_options.py tests/sharding/test_context_parallel.py
 
 test-real: install
 	$(SLOW) tests/slow/test_real_weights.py tests/utils/test_model_location.py
@@ -82,7 +86,13 @@ bench-checkpoints: install
 	$(BIN)/python -m benchmarks.checkpoints
 
 bench-data: install
-	$(BIN)/python benchmarks/data_scale.py
+	$(BIN)/python benchmarks/data_scale.py $(ARGS)
+
+bench-ranks: install
+	$(BIN)/python -m benchmarks.many_ranks
+
+bench-hours: install
+	$(BIN)/python -m benchmarks.hours $(ARGS)
 
 bench-plans: install
 	$(BIN)/python -m benchmarks.plans

@@ -21,8 +21,8 @@ class ControlNetSettings:
     conditioning_data_dir: str | None = setting(
         None, "A folder of conditioning images named like the images.", path=True
     )
-    conditioning_transform: Literal["canny", "gray", "blur", "downscale"] | None = setting(
-        None, "Make each conditioning image from the image itself, at a strength that is drawn at each use."
+    conditioning_transform: str | None = setting(
+        None, "Make each conditioning image from the image itself: canny, gray, blur or downscale."
     )
 
 

@@ -114,6 +114,8 @@ def load_sharded(
     """
     world = join()
     location = ModelLocation(os.fspath(name_or_path), subfolder, revision, variant, cache_dir)
+    if not world.channel.broadcast(location.is_local):
+        world.node_by_node(location.weight_files)
     seed = world.channel.broadcast(int(torch.randint(2**62, (), device="cpu"))) if adapter is not None else 0
     known = list(inspect.signature(shard).parameters)[1:]
     if shard_options.get("compute_dtype") and not shard_options.get("shard_frozen", True):

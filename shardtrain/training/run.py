@@ -66,8 +66,8 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
     # 2. The resume point, and with it the seed and the global batch.
     start = startup.find_start(config, given, base, world)
     settings = startup.settings_to_record(config, start)
+    method = world.node_by_node(lambda: make_method(config, start.base, start.seed))
     with world.channel.together():
-        method = make_method(config, start.base, start.seed)
         cases = validation_cases(config, method.fields)
 
     # 3. The data, and the models' skeletons. This is the last of what can be checked without loading a model.

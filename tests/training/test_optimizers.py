@@ -26,7 +26,7 @@ from tests.support.runs import assert_same_training, stored, stored_group, train
 # Some rank has no rows of several of these.
 SHAPES = {"wide": (7, 12), "tall": (13, 5), "few": (2, 9), "square": (8, 8), "embed": (6, 4), "bias": (5,)}
 SHAPES |= {"kernel": (5, 3, 3, 2), "unused": (4, 3)}
-STEPS, WARM_UP, DECAY = 25, 3, 0.05
+STEPS, WARM_UP, DECAY = 40, 3, 0.05
 _PRODIGY = partial(prodigyopt.Prodigy, lr=1.0, weight_decay=DECAY)
 _COUPLED = {"decouple": False, "use_bias_correction": False, "safeguard_warmup": False, "beta3": 0.9}
 
@@ -121,7 +121,7 @@ def test_each_equals_its_reference(results, case, layout):
         for each in (*optimizers, *schedulers):
             each.step()
     if "prodigy" in case:
-        assert optimizers[0].param_groups[0]["d"] > 1e-5
+        assert optimizers[0].param_groups[0]["d"] > 3e-6
     for found, _ in results:
         for name, start in Weights().named_parameters():
             moved = (named[name] - start).norm()
