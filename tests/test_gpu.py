@@ -119,6 +119,26 @@ def test_float8_follows_bf16_at_any_number_of_tokens(base, data, tmp_path, metho
         assert column(tmp_path / "float8", name) == pytest.approx(column(tmp_path / "bf16", name), rel=tolerance)
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"optimizer": "prodigy", "learning_rate": 1},
+        {"optimizer": "adafactor", "adam_epsilon": None},
+        {"optimizer": "muon"},
+        {"context_parallel_size": 2},
+    ],
+    ids=lambda option: str(next(iter(option.values()))),
+)
+def test_optimizers_and_context_parallelism_train_as_on_the_cpu(base, data, tmp_path, option):
+    settings = {**pair_settings("flux", "lora", base, data), "checkpointing_steps": 1, **option}
+    settings |= {"global_batch_size": 2, "train_batch_size": None}
+    cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
+    train({**settings, "output_dir": cpu, "context_parallel_size": None}, ranks=1)
+    train({**settings, "output_dir": gpu}, on_gpus=HAS_GPU)
+    ends = (stored_group(path) for path in (gpu / "checkpoint-3", cpu / "checkpoint-3", cpu / "checkpoint-1"))
+    assert_same_training(*ends, tolerance=2e-2)
+
+
 def test_tf32_follows_fp32(job):
     train_on_gpus({**job, "allow_tf32": True}, env={"NVIDIA_TF32_OVERRIDE": 1})
     assert column(job["output_dir"], "loss") == pytest.approx(train_controlnet({**COMMON, **job}, 4)["loss"], rel=0.01)
