@@ -8,16 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardtrain.checkpoint.folder import locate
-from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, PipelineRecipe
+from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, Export, PipelineRecipe
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.export.pipeline import files_to_copy, write_pipeline
-from shardtrain.export.writer import ExportOptions, components, source_bytes, write_components
+from shardtrain.export.comfyui import comfyui_export
+from shardtrain.export.lora_file import layers_in, lora_of
+from shardtrain.export.pipeline import files_to_copy, write_recipe
+from shardtrain.export.sources import DenoiserFinder, located_recipe
+from shardtrain.export.writer import ExportOptions, components, source_bytes, write_export
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_replace_entries
 from shardtrain.utils.log import format_bytes, log, progress_bar
+from shardtrain.utils.model_location import ModelLocation
+from shardtrain.utils.tensorfile import TensorSource
 
-# The components that a run can take from elsewhere than its base model.
-_REPLACEABLE = ("vae", "tokenizer")
+# An export, with the source of its tensors.
+_Part = tuple[Export, TensorSource]
 
 
 def gather(
@@ -27,51 +32,101 @@ def gather(
     options: ExportOptions | None = None,
     weights: str | None = None,
     pipeline: bool = False,
+    merge: bool = False,
+    for_comfyui: bool = False,
     base_model: str | None = None,
+    find_denoiser: DenoiserFinder | None = None,
+    fingerprint: Callable[[ModelLocation], str] | None = None,
     overwrite: bool = False,
 ) -> list[Path]:
-    """Write a checkpoint's models, and return their paths. `weights` is "live", "ema", or None for both."""
+    """Write a checkpoint's models, and return their paths. `weights` is "live", "ema", or None for both.
+
+    `fingerprint` hashes a model as training does, so that a merge into other weights is noticed.
+    """
     checkpoint = open_checkpoint(path)
-    manifest = checkpoint.manifest
+    manifest, uses_base = checkpoint.manifest, pipeline or merge
     if weights == "ema" and manifest.ema is None:
         raise ShardtrainError(f"{checkpoint.path} has no EMA weights: it was trained without --use_ema")
-    if base_model and not pipeline:
-        raise ShardtrainError("--base_model is only used with --pipeline")
+    if (base_model or find_denoiser) and not uses_base:
+        flag = "--base_model" if base_model else "--denoiser_name_or_path"
+        raise ShardtrainError(f"{flag} is only used with --pipeline or --merge")
+    if for_comfyui and uses_base:
+        raise ShardtrainError("--format comfyui writes a LoRA's file alone: leave out --pipeline and --merge")
     kinds = [weights == "ema"] if weights else sorted({False, manifest.ema is not None})
-    root = output_dir or (checkpoint.path / "pipeline" if pipeline else checkpoint.path)
-    inside = root.resolve().is_relative_to(checkpoint.path.resolve())
+    root = output_dir or checkpoint.path / ("merged" if merge else "pipeline" if pipeline else "")
+    _check_destination(checkpoint, root)
+
+    with _noticing_rotation(checkpoint.path):
+        around = None
+        if merge:
+            lora = lora_of(manifest, "--merge")
+            adapted = list(dict.fromkeys(layer.component for layer in layers_in(lora)))
+            recipe = located_recipe(checkpoint, root, base_model, find_denoiser, None if pipeline else adapted)
+            parts = _merged(lora, checkpoint.weights(kinds[-1]), adapted, recipe, options)
+            if fingerprint:
+                _warn_of_other_weights(checkpoint, {name: recipe.copies[name] for name in adapted}, fingerprint)
+            others = {name: location for name, location in recipe.copies.items() if name not in adapted}
+            around = replace(recipe, copies=others) if pipeline else None
+        elif pipeline:
+            around = located_recipe(checkpoint, root, base_model, find_denoiser)
+            parts = [(export, checkpoint.weights(kinds[-1])) for export in manifest.exports]
+            _warn_of_adapters(manifest.exports)
+        else:
+            exports = [comfyui_export(manifest, checkpoint.weights(False))] if for_comfyui else manifest.exports
+            wanted = replace(manifest, exports=exports)
+            parts = [(export, checkpoint.weights(ema)) for ema in kinds for export in components(wanted, ema=ema)]
+
+        paths = [export.folder or export.filename for export, _ in parts]
+        paths += [*files_to_copy(around), *around.documents] if around else []
+        names = sorted({Path(name).parts[0] for name in paths})
+        total = sum(source_bytes([export], source) for export, source in parts)
+        with writing(root, names, total, options, overwrite=overwrite or output_dir is None) as (scratch, options):
+            for export, source in parts:
+                write_export(export, source, scratch / export.folder, options, manifest)
+            if around:
+                write_recipe(around, scratch)
+    return [root] if pipeline else [root / name for name in names]
+
+
+def _check_destination(checkpoint: Checkpoint, root: Path) -> None:
+    manifest = checkpoint.manifest
     if root.resolve().is_relative_to((checkpoint.path / SHARDS).resolve()):
         raise ShardtrainError(f"{root} holds the checkpoint's own shards: choose another --output_dir")
-    if inside and manifest.total_limit and not manifest.milestone:
+    if root.resolve().is_relative_to(checkpoint.path.resolve()) and manifest.total_limit and not manifest.milestone:
         log.warning(
             f"the run keeps only its newest {manifest.total_limit} checkpoints, so if it goes on it will remove "
             f"{checkpoint.path} with these files in it. --output_dir writes them elsewhere."
         )
 
-    if pipeline:
-        recipe = _recipe(checkpoint, base_model, root)
-        kinds, exports = kinds[-1:], manifest.exports
-        paths = [*files_to_copy(recipe), *recipe.documents]
-        if adapters := [export.filename for export in exports if not export.folder]:
-            log.warning(
-                f"the pipeline is the base model, with {' and '.join(adapters)} beside it: after `from_pretrained`, "
-                "call `load_lora_weights` or `load_textual_inversion`"
-            )
-    else:
-        exports = [export for ema in kinds for export in components(checkpoint, ema=ema)]
-        paths = []
-    names = sorted({Path(name).parts[0] for name in paths + [e.folder or e.filename for e in exports]})
-    total = source_bytes(exports, checkpoint.weights(kinds[-1]))
-    with (
-        _noticing_rotation(checkpoint.path),
-        writing(root, names, total, options, overwrite=overwrite or output_dir is None) as (scratch, options),
-    ):
-        for ema in kinds:
-            if pipeline:
-                write_pipeline(checkpoint, recipe, scratch, ema=ema, options=options)
-            else:
-                write_components(checkpoint, scratch, ema=ema, options=options)
-    return [root] if pipeline else [root / name for name in names]
+
+def _merged(
+    lora: Export, adapters: TensorSource, adapted: list[str], recipe: PipelineRecipe, options: ExportOptions | None
+) -> list[_Part]:
+    # Imported only now, because importing torch takes longer than a plain export does.
+    from shardtrain.export.merge import MergedModel
+
+    dtype = options.dtype if options else None
+    models = [MergedModel(name, recipe.copies[name], lora, adapters, dtype) for name in adapted]
+    return [(model.export, model) for model in models]
+
+
+def _warn_of_other_weights(
+    checkpoint: Checkpoint, models: dict[str, ModelLocation], fingerprint: Callable[[ModelLocation], str]
+) -> None:
+    # The first release recorded none.
+    recorded = checkpoint.manifest.progress.get("base_fingerprints") or {}
+    for name, location in models.items():
+        if name in recorded and recorded[name] != fingerprint(location):
+            log.warning(f"{location} does not have the files that the LoRA was trained on. It is merged all the same.")
+
+
+def _warn_of_adapters(exports: list[Export]) -> None:
+    if adapters := [export.filename for export in exports if not export.folder]:
+        merging = ". --merge folds a LoRA in" if any(map(layers_in, exports)) else ""
+        log.warning(
+            f"the pipeline is the base model, with {' and '.join(adapters)} beside it: after `from_pretrained`, "
+            f"call `load_lora_weights` or `load_textual_inversion`{merging}"
+        )
 
 
 @contextmanager
@@ -137,33 +192,3 @@ def writing(
                 yield scratch, replace(options, on_progress=bar.update)
     except OSError as error:
         raise ShardtrainError(f"could not write to {root}: {error}") from error
-
-
-def _recipe(checkpoint: Checkpoint, base_model: str | None, root: Path) -> PipelineRecipe:
-    recipe = checkpoint.manifest.pipeline
-    if recipe is None:
-        raise ShardtrainError(f"{checkpoint.path} does not describe a pipeline")
-    copies = dict(recipe.copies)
-    for folder, location in copies.items():
-        if location.name_or_path != recipe.base:
-            # A component that came from elsewhere does not move with the base model.
-            if folder not in _REPLACEABLE:
-                raise ShardtrainError(f"{checkpoint.path} takes its {folder} from {location}, outside the base model")
-            log.warning(f"the {folder} is copied from {location}, which the checkpoint names")
-        elif base_model:
-            location = replace(location, name_or_path=base_model, revision=None)
-        # A checkpoint from another machine must not decide where downloads are written.
-        if location.cache_dir and not any(Path(location.cache_dir).glob("models--*")):
-            location = replace(location, cache_dir=None)
-        copies[folder] = location
-        try:
-            source = location.folder.resolve()
-        except ShardtrainError as error:
-            raise ShardtrainError(f"{error}. If the base model has moved, pass --base_model.") from error
-        if location.name_or_path in (base_model, recipe.base) and not replace(location, subfolder="").file(
-            "model_index.json"
-        ):
-            raise ShardtrainError(f"{location.name_or_path} is not a pipeline. Name the base model with --base_model.")
-        if root.resolve() in (source, source.parent):
-            raise ShardtrainError(f"{root} is the base model: choose another --output_dir")
-    return replace(recipe, copies=copies)

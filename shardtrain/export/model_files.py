@@ -9,7 +9,10 @@ import torch
 from torch import nn
 
 from shardtrain.checkpoint.manifest import Export
+from shardtrain.sharding.lazy_weights import LazyTensor
 from shardtrain.sharding.unwrapping import is_diffusers_model
+from shardtrain.utils.tensorfile import TensorSpec
+from shardtrain.utils.tensors import spec_of
 from shardtrain.utils.torch_internals import stock_class, unwrapped
 
 _PEFT_WRAPPED = re.compile(r"(\.(base_layer|original_module))+\.")
@@ -37,6 +40,13 @@ def model_export(model: nn.Module, folder: str, state: Mapping[str, torch.Tensor
     config = {**json.loads(stock.config.to_json_string()), "architectures": [class_name]}
     config.pop("dtype", None)  # It described the base model's file. Without it, loaders go by the weights.
     return Export(folder, "model.safetensors", keys, config)
+
+
+def stored_spec(tensor: LazyTensor) -> TensorSpec:
+    """Return the spec of a copy of a file's tensor. fp8 becomes bf16, which holds all of its values exactly."""
+    dtype = (tensor.whole() if tensor.mapped is None else tensor.mapped).dtype
+    widened = torch.bfloat16 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
+    return spec_of(torch.empty(tensor.shape, dtype=widened, device="meta"))
 
 
 def published_name(model: nn.Module, name: str) -> str:

@@ -34,12 +34,17 @@ def write_pipeline(
     ema: bool,
     options: ExportOptions | None = None,
 ) -> None:
+    for export in checkpoint.manifest.exports:
+        write_export(export, checkpoint.weights(ema), root / export.folder, options, checkpoint.manifest)
+    write_recipe(recipe, root)
+
+
+def write_recipe(recipe: PipelineRecipe, root: Path) -> None:
+    """Write all of a pipeline but its trained components."""
     for name, source in files_to_copy(recipe).items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, root / name)
         note_progress()
-    for export in checkpoint.manifest.exports:
-        write_export(export, checkpoint.weights(ema), root / export.folder, options)
     for name, document in recipe.documents.items():
         write_json(root / name, document)
 

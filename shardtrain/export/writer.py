@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardtrain.checkpoint.manifest import Export
+from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.export.lora_header import lora_header
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import write_json
 from shardtrain.utils.tensorfile import (
@@ -49,9 +50,8 @@ def is_model_weights(path: Path) -> bool:
     return _MODEL_WEIGHTS.fullmatch(path.name) is not None
 
 
-def components(checkpoint: Checkpoint, *, ema: bool) -> list[Export]:
+def components(manifest: Manifest, *, ema: bool) -> list[Export]:
     """Return the exports, as diffusers' scripts lay them out in a checkpoint."""
-    manifest = checkpoint.manifest
     if not ema:
         return manifest.exports
     return [
@@ -65,8 +65,8 @@ def components(checkpoint: Checkpoint, *, ema: bool) -> list[Export]:
 
 
 def write_components(checkpoint: Checkpoint, root: Path, *, ema: bool, options: ExportOptions | None = None) -> None:
-    for export in components(checkpoint, ema=ema):
-        write_export(export, checkpoint.weights(ema), root / export.folder, options)
+    for export in components(checkpoint.manifest, ema=ema):
+        write_export(export, checkpoint.weights(ema), root / export.folder, options, checkpoint.manifest)
 
 
 def write_all_components(path: Path, root: Path | None = None) -> None:
@@ -80,10 +80,17 @@ def source_bytes(exports: list[Export], source: TensorSource) -> int:
     return sum(source.spec(name).nbytes for export in exports for name in export.keys.values())
 
 
-def write_export(export: Export, source: TensorSource, folder: Path, options: ExportOptions | None = None) -> None:
+def write_export(
+    export: Export,
+    source: TensorSource,
+    folder: Path,
+    options: ExportOptions | None = None,
+    manifest: Manifest | None = None,
+) -> None:
+    """Write an export's files. A LoRA's header says where it came from, if there is a `manifest` to tell."""
     options = options or ExportOptions()
     files = lay_out_files(export, source.spec, options)
-    start_files(export, files, folder)
+    start_files(export, files, folder, manifest)
     for filename, contents in files.items():
         for key, spec in contents.items():
             append_chunks(folder / filename, exported_chunks(export, key, spec, source, options))
@@ -96,11 +103,11 @@ def lay_out_files(export: Export, spec_of: Callable[[str], TensorSpec], options:
     return _split(export, specs | {key: TensorSpec("F32", ()) for key in export.constants}, options.max_shard_bytes)
 
 
-def start_files(export: Export, files: Files, folder: Path) -> None:
+def start_files(export: Export, files: Files, folder: Path, manifest: Manifest | None = None) -> None:
     """Write all but the tensors' data, which is to be appended in the order of `files`."""
     folder.mkdir(parents=True, exist_ok=True)
     for filename, contents in files.items():
-        (folder / filename).write_bytes(encode_header(contents, {}))
+        (folder / filename).write_bytes(encode_header(contents, lora_header(export, contents, manifest)))
     if len(files) > 1:
         write_json(
             folder / f"{export.filename}.index.json",

@@ -1,7 +1,7 @@
 """This module finds the pipeline that training starts from: its index, and where each component is."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ import diffusers
 import transformers
 
 from shardtrain.config.schema import ModelSource
+from shardtrain.export.sources import DENOISERS
+from shardtrain.families.own_denoiser import OwnDenoiser, find_denoiser, warn_of_other_prediction
 from shardtrain.families.single_file import converted_folder
 from shardtrain.sharding.blueprint import Blueprint, empty_model
 from shardtrain.sharding.lazy_weights import pretrained_weights
@@ -34,12 +36,23 @@ class BaseModel:
     with_weights: bool = True
     # What model_index.json lists but the folder lacks, and a pipeline can do without.
     absent: tuple[str, ...] = ()
+    # What --denoiser_name_or_path names. It is among the components too.
+    own_denoiser: OwnDenoiser | None = None
     # The weight files as they were when each was first opened.
     _stamps: dict[Path, str] = field(default_factory=dict)
 
     def folders(self) -> list[str]:
         """List the components that the index names, which are the folders of a saved pipeline."""
         return _listed(self.index)
+
+    def with_own_denoiser_as(self, name: str) -> "BaseModel":
+        """Return the pipeline with the user's denoiser, if there is one, in the place of another component."""
+        if (before := self.own_denoiser) is None or before.component == name:
+            return self
+        self.component_class(name)
+        moved = replace(before, component=name, original=self.components[name])
+        components = self.components | {before.component: before.original, name: moved.location()}
+        return replace(self, components=components, own_denoiser=moved)
 
     def component_class(self, name: str) -> Any:
         if name not in self.folders():
@@ -111,6 +124,8 @@ def find_base_model(source: ModelSource, *, with_weights: bool = True) -> BaseMo
             "--model_config_name_or_path instead"
         )
     if not name:
+        if source.denoiser_name_or_path:
+            raise ShardtrainError("--denoiser_name_or_path needs a base model: pass --pretrained_model_name_or_path")
         return new_base_model(source)
     if Path(name).is_file():
         name = str(converted_folder(Path(name), source))
@@ -146,7 +161,26 @@ def open_base_model(
                 "Complete the download; or, if the pipeline can do without it, list it as [null, null]."
             )
     scheduler = read_json(components.get("scheduler", root).folder / "scheduler_config.json")
-    return BaseModel(index, scheduler, root, components, with_weights, absent)
+    base = BaseModel(index, scheduler, root, components, with_weights, absent)
+    return _with_own_denoiser(base, root, source.denoiser_name_or_path) if source.denoiser_name_or_path else base
+
+
+def _with_own_denoiser(base: BaseModel, root: ModelLocation, name_or_path: str) -> BaseModel:
+    name = next((name for name in DENOISERS if name in base.components), None)
+    if name is None:
+        raise ShardtrainError(f"--denoiser_name_or_path: {root} has no unet or transformer to replace")
+    denoiser = find_denoiser(name_or_path, name, base.components[name], with_weights=base.with_weights)
+    warn_of_other_prediction(denoiser, base.scheduler_config)
+    if denoiser.schedule:
+        log.info(f"{name_or_path} is marked with {denoiser.schedule}, which replaces the base model's setting.")
+    return replace(
+        base,
+        scheduler_config=base.scheduler_config | denoiser.schedule,
+        # The other components keep the variant, but this denoiser need not have it.
+        root=replace(root, variant=None),
+        components=base.components | {name: denoiser.location()},
+        own_denoiser=denoiser,
+    )
 
 
 def _absent_options(components: dict[str, ModelLocation], with_weights: bool) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from torch import nn
 from shardtrain.config.schema import TrainConfig
 from shardtrain.families.base_model import BaseModel
 from shardtrain.families.latents import VAE
+from shardtrain.families.own_denoiser import OwnDenoiser
 from shardtrain.utils.torch_internals import tree_map_only
 
 
@@ -52,13 +53,18 @@ def loading_code(
     options += "".join(f", {name}=None" for name in base.absent)
     if config.single_file_config and Path(source).is_file():
         options += f", config={config.single_file_config!r}"
+    classes = []
+    if denoiser := base.own_denoiser:
+        classes.append(base.index[denoiser.component][1])
+        options += f", {denoiser.component}={classes[-1]}.{_denoiser_loader(config, denoiser)}"
     if vae := config.pretrained_vae_model_name_or_path:
+        classes.append(base.index[VAE][1])
         subfolder = base.components[VAE].subfolder
         options += (
             f", vae={base.index[VAE][1]}.from_pretrained({vae!r}{f', subfolder={subfolder!r}' if subfolder else ''})"
         )
     lines = [
-        f"from diffusers import {f'{base.index[VAE][1]}, ' if vae else ''}{pipeline}",
+        f"from diffusers import {', '.join([*classes, pipeline])}",
         f"pipeline = {pipeline}.{loader}({source!r}{options}{arguments})",
     ]
     # Neither --prediction_type nor a single file's marks reach the scheduler that diffusers loads.
@@ -67,6 +73,23 @@ def loading_code(
         for key in ("prediction_type", "rescale_betas_zero_snr")
         if (value := scheduler_config.get(key))
     )
-    if schedule and (scheduler_config != base.scheduler_config or Path(source).is_file()):
+    is_marked = Path(source).is_file() or (denoiser and denoiser.schedule)
+    if schedule and (scheduler_config != base.scheduler_config or is_marked):
         lines.append(f"pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config{schedule})")
     return lines
+
+
+def _denoiser_loader(config: TrainConfig, denoiser: OwnDenoiser) -> str:
+    given, location = str(config.denoiser_name_or_path), denoiser.location()
+    options: dict[str, str | None]
+    if denoiser.stock_file:
+        base = str(config.pretrained_model_name_or_path)
+        configs = denoiser.original.name_or_path if Path(base).is_file() else base
+        call = f"from_single_file({given!r}"
+        options = {"config": configs, "subfolder": denoiser.original.subfolder, "config_revision": config.revision}
+    else:
+        # A file in a layout that diffusers does not read is loaded from its conversion.
+        call = f"from_pretrained({location.name_or_path if Path(given).is_file() else given!r}"
+        variant = location.variant if location.variant and location.has_variant() else None
+        options = {"subfolder": location.subfolder, "variant": variant}
+    return call + "".join(f", {name}={value!r}" for name, value in options.items() if value) + ")"

@@ -1,5 +1,6 @@
 """This module converts a single-file base model to a diffusers folder, once."""
 
+from collections.abc import Container
 from pathlib import Path
 
 import diffusers
@@ -12,6 +13,17 @@ from shardtrain.utils.heartbeat import grace_period
 from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
+
+# Marks that community trainers leave, and that diffusers does not read.
+_MARKS: dict[str, dict[str, object]] = {
+    "v_pred": {"prediction_type": "v_prediction"},
+    "ztsnr": {"rescale_betas_zero_snr": True},
+}
+
+
+def marked_schedule(keys: Container[str]) -> dict[str, object]:
+    """Return what the keys of a single file say of its scheduler's config."""
+    return {key: value for mark, entries in _MARKS.items() if mark in keys for key, value in entries.items()}
 
 
 def converted_folder(path: Path, config: ModelSource) -> Path:
@@ -51,12 +63,7 @@ def _convert(path: Path, config: ModelSource, target: Path) -> None:
             "pass the pipeline that it came from as --single_file_config"
         )
     source = config.single_file_config or fetch_diffusers_config(tensors)["pretrained_model_name_or_path"]
-    # Marks that community trainers leave, and that diffusers does not read.
-    marks: dict[str, dict[str, object]] = {
-        "v_pred": {"prediction_type": "v_prediction"},
-        "ztsnr": {"rescale_betas_zero_snr": True},
-    }
-    schedule = {key: value for mark, entries in marks.items() if mark in tensors for key, value in entries.items()}
+    schedule = marked_schedule(tensors)
     del tensors
     try:
         configs = ModelLocation(source, cache_dir=config.cache_dir).folder
@@ -67,7 +74,8 @@ def _convert(path: Path, config: ModelSource, target: Path) -> None:
         pipeline = pipeline_class.from_single_file(str(path), config=str(configs))
     except (SingleFileComponentError, KeyError, ValueError) as error:
         raise ShardtrainError(
-            f"{path} is not a whole {pipeline_class.__name__}: {str(error).splitlines()[0]}"
+            f"{path} is not a whole {pipeline_class.__name__}: {str(error).splitlines()[0].rstrip('.')}. "
+            "A UNet or transformer alone is for --denoiser_name_or_path."
         ) from error
     pipeline.scheduler.register_to_config(**schedule)
     pipeline.save_pretrained(target)

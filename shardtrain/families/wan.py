@@ -80,6 +80,7 @@ class Wan(TextToImage):
         settings = config.of(WanSettings)
         self._boundary = base.index.get("boundary_ratio")
         self._choose_expert(settings.expert, base)
+        base = base.with_own_denoiser_as(self.denoiser)
         self._transformer = base.config_of(self.denoiser)
         # The TI2V model has a timestep for each token, and so takes a first frame as tokens with no noise.
         self._times_tokens = bool(base.index.get("expand_timesteps"))

@@ -26,6 +26,7 @@ from shardtrain.utils.tensorfile import FLOAT_CODES
 _RESULT_PATTERNS = ("config.json", "model_index.json", "*.safetensors", "*.bin")
 _SOURCES = (
     "pretrained_model_name_or_path",
+    "denoiser_name_or_path",
     "pretrained_vae_model_name_or_path",
     "controlnet_model_name_or_path",
     "lora_model_name_or_path",
@@ -62,9 +63,11 @@ def _continues_here(run: Path, resumed: ResumePoint | None) -> bool:
 
 def check_nothing_is_lost(config: TrainConfig, base: BaseModel, resumed: ResumePoint | None) -> None:
     run = Path(config.output_dir)
+    replaced = base.folders() if METHODS[config.method].leaves_pipeline else []
     for name in _SOURCES:
         source = Path(config.flat().get(name) or "/").resolve()
-        if source == run.resolve() or (source.is_file() and source.parent == run.resolve()):
+        is_replaced = source.is_file() or (name == "denoiser_name_or_path" and source.name in replaced)
+        if source == run.resolve() or (is_replaced and source.parent == run.resolve()):
             raise ShardtrainError(
                 f"--{name} is in --output_dir {run}, where the result would replace it: choose another"
             )
@@ -73,10 +76,7 @@ def check_nothing_is_lost(config: TrainConfig, base: BaseModel, resumed: ResumeP
                 raise ShardtrainError(
                     f"--{name} is inside {checkpoint}, which this run may remove: choose another --output_dir"
                 )
-    patterns = [
-        *_RESULT_PATTERNS,
-        *(map(glob.escape, base.folders()) if METHODS[config.method].leaves_pipeline else ()),
-    ]
+    patterns = [*_RESULT_PATTERNS, *map(glob.escape, replaced)]
     checkpoints = list(checkpoints_in(run).values())
     earlier = [*checkpoints, *(path for pattern in patterns for path in run.glob(pattern))]
     # The user has already said that the earlier run may go, to a start that ended before its first save.
@@ -148,7 +148,7 @@ def write_result(config: TrainConfig, method: Method, last: Path) -> list[Path]:
                 method.family.base.check_unchanged()
             else:
                 for export in manifest.exports:
-                    write_export(export, checkpoint.weights(ema), scratch, options)
+                    write_export(export, checkpoint.weights(ema), scratch, options, manifest)
             return [run / path.relative_to(scratch) for path in sorted(scratch.rglob("*")) if path.is_file()]
     except (OSError, ShardtrainError) as error:
         raise ShardtrainError(

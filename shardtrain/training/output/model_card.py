@@ -69,9 +69,13 @@ def write_model_card(
     base = config.pretrained_model_name_or_path
     task = method.family.task
     front: dict[str, object] = {"library_name": "diffusers", "pipeline_tag": task, "tags": ["shardtrain", method.name]}
-    if base and not Path(base).exists():
-        front["base_model"] = base
-    settings = {"base_model": base, **facts}
+    denoiser = config.denoiser_name_or_path
+    if on_hub := [name for name in (base, denoiser) if name and not Path(name).exists()]:
+        front["base_model"] = on_hub if on_hub[1:] else on_hub[0]
+    settings: dict[str, object] = {"base_model": base}
+    if denoiser:
+        settings["denoiser"] = denoiser if denoiser in on_hub else Path(denoiser).name
+    settings |= facts
     settings |= {name: getattr(config, name) for name in _SETTINGS_SHOWN}
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n{_MARK}",

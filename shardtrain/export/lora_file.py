@@ -1,0 +1,54 @@
+"""This module reads the layers of a LoRA from the description of its file, with no model and no torch."""
+
+from typing import NamedTuple
+
+from shardtrain.checkpoint.manifest import Export, Manifest
+from shardtrain.utils.errors import ShardtrainError
+
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+
+
+class LoraLayer(NamedTuple):
+    # The folder of its model in a pipeline.
+    component: str
+    # Its keys in the file begin with "<prefix>.<name>".
+    prefix: str
+    name: str
+    # The keys of its tensors. Only some layers have a bias, and only DoRA has magnitudes.
+    down: str
+    up: str
+    bias: str | None
+    magnitudes: str | None
+
+    @property
+    def in_text_encoder(self) -> bool:
+        return self.prefix.startswith("text_encoder")
+
+
+def layers_in(export: Export) -> list[LoraLayer]:
+    """List the layers of a file for `load_lora_weights`. Any other file has none."""
+
+    def present(*keys: str) -> str | None:
+        return next((key for key in keys if key in export.keys), None)
+
+    def layer(stem: str) -> LoraLayer:
+        prefix, _, name = stem.partition(".")
+        component = export.keys[stem + DOWN].partition(".")[0]
+        magnitudes = present(f"{stem}.lora_magnitude_vector", f"{stem}.lora_magnitude_vector.weight")
+        return LoraLayer(component, prefix, name, stem + DOWN, stem + UP, present(f"{stem}.lora_B.bias"), magnitudes)
+
+    return [layer(key.removesuffix(DOWN)) for key in export.keys if key.endswith(DOWN)]
+
+
+def holds_lora(export: Export) -> bool:
+    """Say whether this is a LoRA's file, under any tool's key names."""
+    return any(".lora_A." in stored for stored in export.keys.values())
+
+
+def lora_of(manifest: Manifest, purpose: str) -> Export:
+    """Return a checkpoint's file for `load_lora_weights`. `purpose` begins the message if it has none."""
+    for export in manifest.exports:
+        if layers_in(export):
+            return export
+    held = " and ".join(export.folder or export.filename for export in manifest.exports) or "no result"
+    raise ShardtrainError(f"{purpose} is for a LoRA, and this checkpoint holds {held}")
