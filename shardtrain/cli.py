@@ -10,6 +10,7 @@ from typing import NoReturn
 from shardtrain import __version__
 from shardtrain.commands import gather
 from shardtrain.commands.libraries import import_plugins, quiet_libraries
+from shardtrain.commands.status import command as status
 from shardtrain.commands.train import training_settings
 from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import add_training_flags, given_settings
@@ -58,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     add_training_flags(command("train", _train, "Train, alone or under torchrun, srun or accelerate launch.", settings))
 
     gather.add_flags(command("gather", gather.run, "Turn a checkpoint into files that stock diffusers loads."))
+
+    status.add_flags(command("status", status.run, "Show how far runs have come, and whether their jobs are alive."))
 
     inspect = command("inspect", _inspect, "Print what a checkpoint holds, and verify it.")
     inspect.add_argument("checkpoint", type=Path, help="A checkpoint, or a run's folder for its newest.")

@@ -3,9 +3,11 @@
 import os
 import resource
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -143,6 +145,20 @@ def mark_queue(device: torch.device) -> Callable[[], None]:
     event = torch.cuda.Event()
     event.record()
     return event.synchronize
+
+
+def mark_time(device: torch.device) -> Any:
+    """Note when the device comes to this point of its work, which may be long after the host has. This never waits."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def seconds_between(first: Any, second: Any) -> float:
+    """Return the time between two results of `mark_time`. The device must have passed both."""
+    return second - first if isinstance(first, float) else first.elapsed_time(second) / 1000
 
 
 def use_in_this_thread(device: torch.device) -> None:

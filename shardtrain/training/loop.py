@@ -14,6 +14,7 @@ from shardtrain.training.evaluation.validation import Validator
 from shardtrain.training.hooks import around_update
 from shardtrain.training.news import News, NextUpdate
 from shardtrain.training.reporting.reporter import Reporter
+from shardtrain.training.reporting.stopwatch import Stopwatch
 from shardtrain.training.state import TrainState
 from shardtrain.training.step import check_last_weights, train_step
 
@@ -32,33 +33,39 @@ def run_loop(
     """Return with the last update on disk. Whatever is raised instead, what has been trained is saved first."""
     progress, is_prepared = state.progress, False
     news = News(stop, checkpoints, world.channel)
-    upcoming = NextUpdate(updates, news)
+    stopwatch = Stopwatch(world)
+    upcoming = NextUpdate(updates, news, stopwatch)
 
     def look_for_news() -> bool:
         if progress.step + 1 < checkpoints.total_steps:
             upcoming.load()
         return news.is_waiting()
 
-    with saving_first(state, checkpoints, reporter, world):
+    with saving_first(state, checkpoints, reporter, world), stopwatch.watching(state.models.loaded.values()):
         if progress.step == 0 and validator.due(0):
             validator.run(state)
         must_talk = True
         while progress.step < checkpoints.total_steps:
             started = time.perf_counter()
+            stopwatch.start()
             if not upcoming.batches:
                 upcoming.load()
             if must_talk:
-                news.exchange()
+                with stopwatch.waiting():
+                    news.exchange()
             update = upcoming.batches
             with around_update(state):
-                metrics, any_has_news = train_step(state, update, method, max_grad_norm, world, look_for_news)
+                pooled = train_step(state, update, method, max_grad_norm, world, stopwatch, look_for_news)
+            metrics, any_has_news = pooled.metrics, pooled.any_has_news
+            stopwatch.read()
             seconds = time.perf_counter() - started
             try:
                 progress.check_health(checkpoints.total_steps)
                 metrics |= validator.metrics(state)
             finally:
                 with news.holding_failure():
-                    reporter.log(metrics, seconds, upcoming.take_seconds_waited())
+                    reporter.log(metrics, seconds, upcoming.take_seconds_waited(), stopwatch.last)
+                    reporter.compare_ranks(pooled.data_seconds, pooled.compute_seconds)
             if progress.step == checkpoints.total_steps:
                 check_last_weights(state, update, method, world)
             if prepares := not is_prepared and math.isfinite(metrics["grad_norm"]):

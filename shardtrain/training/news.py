@@ -12,6 +12,7 @@ from shardtrain.data.batches import Batch
 from shardtrain.distributed.channel import Channel
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.training.checkpointing.schedule import Checkpoints
+from shardtrain.training.reporting.stopwatch import Stopwatch
 
 
 class News:
@@ -47,14 +48,14 @@ class News:
 class NextUpdate:
     """An update's batches are taken during the update before it, whose all-reduce can then report a failure."""
 
-    def __init__(self, updates: Iterator[list[Batch]], news: News) -> None:
-        self._updates, self._news = updates, news
+    def __init__(self, updates: Iterator[list[Batch]], news: News, stopwatch: Stopwatch) -> None:
+        self._updates, self._news, self._stopwatch = updates, news, stopwatch
         self.batches: list[Batch] = []
         self._waited = 0.0
 
     def load(self) -> None:
         started = time.perf_counter()
-        with self._news.holding_failure():
+        with self._stopwatch.loading(), self._news.holding_failure():
             self.batches = next(self._updates)
         self._waited += time.perf_counter() - started
 

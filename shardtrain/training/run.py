@@ -24,7 +24,8 @@ from shardtrain.training.output import folder, hub_upload
 from shardtrain.training.output.publish import publish
 from shardtrain.training.output.records import write_run_config
 from shardtrain.training.progress import Progress
-from shardtrain.training.reporting.reporter import Reporter
+from shardtrain.training.reporting.job_record import FAILED, FINISHED, STOPPED, JobRecorder
+from shardtrain.training.reporting.reporter import Reporter, watch_ranks
 from shardtrain.training.setup import startup
 from shardtrain.training.setup.base_content import base_fingerprints
 from shardtrain.training.setup.build import build_state
@@ -49,18 +50,25 @@ def train(given: Settings) -> Path | None:
     config, base = startup.resolve_settings(given, world)
     startup.configure_device(config, world)
     with StopRequest(world.channel, config.stop_path) as stop, folder.claimed(Path(config.output_dir), world):
+        recorder, outcome = JobRecorder(Path(config.output_dir)), FAILED
         try:
-            _run(config, given, base, world, stop)
+            _run(config, given, base, recorder, world, stop)
+            outcome = FINISHED
         except Stopped:
+            outcome = STOPPED
             # Gone, so that the next start is not stopped too. A batch script takes this as the acknowledgement.
             world.channel.on_main(lambda: config.stop_path.unlink(missing_ok=True))
             log.info("Stopped on request, with nothing lost. Repeat the command with --resume_from_checkpoint latest.")
             return None
+        finally:
+            recorder.end(outcome)
     world.channel.any(False)  # No rank leaves before the folder is free.
     return Path(config.output_dir)
 
 
-def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, stop: StopRequest) -> None:
+def _run(
+    config: TrainConfig, given: Settings, base: BaseModel, recorder: JobRecorder, world: World, stop: StopRequest
+) -> None:
     on_main, pool = world.channel.on_main, RankPool(world, stop)
 
     # 2. The resume point, and with it the seed and the global batch.
@@ -113,8 +121,11 @@ def _run(config: TrainConfig, given: Settings, base: BaseModel, world: World, st
         on_main(lambda: folder.clear_the_way(config, start.resumed))
         on_main(lambda: write_run_config(Path(config.output_dir), settings, progress.history))
         checkpoints = Checkpoints(config, template, total_steps, start.resumed, world)
+        resumed, slow_ranks = start.resumed.path if start.resumed else None, watch_ranks(world, layout.context)
         with world.channel.together():
-            reporter = Reporter(config, settings, progress, total_steps, ideal_seconds, world)
+            reporter = Reporter(
+                config, settings, progress, total_steps, ideal_seconds, resumed, recorder, slow_ranks, world
+            )
         with closing(reporter):
             validator = Validator(
                 config, method, cases, data.held_out, data.duration, start.seed, reporter, world, stop

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,9 +14,22 @@ from shardtrain.methods.method import Method
 from shardtrain.methods.update import run_passes
 from shardtrain.sharding.wrap import reshard
 from shardtrain.training.progress import DIVERGENCE_ADVICE, Diverged
+from shardtrain.training.reporting.stopwatch import Stopwatch
 from shardtrain.training.state import TrainState
 from shardtrain.utils.heartbeat import HEAD_START_SECONDS, grace_period
 from shardtrain.utils.log import log
+
+
+class Pooled(NamedTuple):
+    """This is what all ranks know after an update's all-reduce."""
+
+    metrics: dict[str, float]
+    squared_norm: float
+    any_has_news: bool
+    any_has_replaced: bool
+    # Each rank's seconds in the update before, since those of this one are not known until the device is done.
+    data_seconds: list[float]
+    compute_seconds: list[float]
 
 
 def train_step(
@@ -24,25 +38,28 @@ def train_step(
     method: Method,
     max_grad_norm: float,
     world: World,
-    look_for_news: Callable[[], bool] = lambda: False,
-) -> tuple[dict[str, float], bool]:
-    """Train on this rank's batches. Return the metrics, and whether `look_for_news` found any on any rank."""
+    stopwatch: Stopwatch,
+    look_for_news: Callable[[], bool],
+) -> Pooled:
+    """Train on this rank's batches. The result has the metrics, and says if `look_for_news` found any on any rank."""
     scale = state.progress.loss_scale or 1.0
     with grace_period(HEAD_START_SECONDS):
         own = run_passes(method, state.models.loaded, batches, state.parallel, world.device, scale)
-        gradients = state.parallel.take_gradients()
+        with stopwatch.waiting():
+            gradients = state.parallel.take_gradients()
     # This may wait for data while the device works. A rank that is stuck here gets no grace, so that it speaks first.
     has_news = look_for_news()
     replaced = [each for batch in batches for each in batch.replaced.items()]
     with grace_period(HEAD_START_SECONDS):
         # Replicas hold the same gradients, so each measures only its share of them.
         measured = [gradients[name] for name in state.share.names]
-        metrics, norm, (any_has_news, any_has_replaced) = _add_up(own, measured, [has_news, bool(replaced)], world)
-        if any_has_replaced:
+        pooled = _add_up(own, measured, (has_news, bool(replaced)), stopwatch, world)
+        metrics, norm = pooled.metrics, math.sqrt(pooled.squared_norm)
+        if pooled.any_has_replaced:
             _count_replaced(state, replaced, world)
         metrics |= {"grad_norm": norm / scale, "lr": state.optimizer.learning_rate(state.progress.step)}
         _apply(state, gradients, metrics["loss"], norm, max_grad_norm)
-    return metrics, any_has_news
+    return pooled
 
 
 def _count_replaced(state: TrainState, own: list[tuple[int, str]], world: World) -> None:
@@ -84,17 +101,26 @@ def check_last_weights(state: TrainState, batches: list[Batch], method: Method, 
 
 
 def _add_up(
-    metrics: dict[str, torch.Tensor], gradients: list[torch.Tensor], flags: list[bool], world: World
-) -> tuple[dict[str, float], float, list[bool]]:
-    """Average the metrics, measure the gradients and pool the flags in one small collective.
+    metrics: dict[str, torch.Tensor],
+    gradients: list[torch.Tensor],
+    flags: tuple[bool, bool],
+    stopwatch: Stopwatch,
+    world: World,
+) -> Pooled:
+    """Average the metrics, measure the gradients, and pool the flags and the ranks' times in one small collective.
 
     It is the only wait for the device.
     """
     norm = torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()])
     shares = [value.double() / world.size for value in metrics.values()]
-    flagged = [torch.full((), float(flag), dtype=torch.float64, device=world.device) for flag in flags]
-    sums = torch.stack([send(norm, world.device).double().square(), *shares, *flagged])
-    dist.all_reduce(sums)
+    measures = torch.stack([send(norm, world.device).double().square(), *shares])
+    # Each rank fills only its own pair of times, so that the sum holds them all.
+    times = torch.zeros(world.size, 2, dtype=torch.float64)
+    times[world.rank] = times.new_tensor([stopwatch.last.data, stopwatch.last.compute])
+    sums = torch.cat([measures, send(torch.cat([times.new_tensor(flags), times.flatten()]), world.device)])
+    with stopwatch.waiting():
+        dist.all_reduce(sums)
+    stopwatch.stop()
     squared_norm, *rest = receive(sums)
-    means, counts = rest[: len(shares)], rest[len(shares) :]
-    return dict(zip(metrics, means, strict=True)), math.sqrt(squared_norm), [count > 0 for count in counts]
+    means, (news, replaced, *seconds) = dict(zip(metrics, rest, strict=False)), rest[len(metrics) :]
+    return Pooled(means, squared_norm, news > 0, replaced > 0, seconds[::2], seconds[1::2])

@@ -1,8 +1,8 @@
 """Every use of another library's private API is here. Start here when a release breaks something."""
 
 import copy
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -244,6 +244,20 @@ def _stage_group(group: Any, start: Callable[..., Any], arrived: Callable[..., A
                 use(own)
 
     group.unshard, group.wait_for_unshard = staging_unshard, staged_wait
+
+
+@contextmanager
+def around_communication(units: Iterable[nn.Module], decorate: Callable[[Any], Any]) -> Iterator[None]:
+    """For a block, decorate the calls in which FSDP2 starts the units' collectives or waits for them. They may nest."""
+    with ExitStack() as stack:
+        for group in (group for unit in units for group in _parameter_groups(unit)):
+            for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
+                if name in vars(group):
+                    stack.callback(setattr, group, name, getattr(group, name))
+                else:
+                    stack.callback(delattr, group, name)
+                setattr(group, name, decorate(getattr(group, name)))
+        yield
 
 
 def _parameter_groups(unit: Any) -> list[Any]:

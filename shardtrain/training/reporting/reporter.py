@@ -2,22 +2,34 @@
 
 import json
 import math
+import socket
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
 
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.distributed.device import peak_memory_bytes
+from shardtrain.distributed.device import is_host, peak_memory_bytes
 from shardtrain.distributed.world import World
 from shardtrain.training.output.records import METRICS, forget_metrics_after
 from shardtrain.training.progress import Progress
+from shardtrain.training.reporting.job_record import JobRecord, JobRecorder
+from shardtrain.training.reporting.slow_ranks import SlowRanks
 from shardtrain.training.reporting.speed import profiling
+from shardtrain.training.reporting.stopwatch import Times
 from shardtrain.training.reporting.trackers import Trackers
 from shardtrain.utils.files import sync
 from shardtrain.utils.log import log, progress_bar
+
+
+def watch_ranks(world: World, context: int) -> SlowRanks:
+    """Learn the ranks' hosts now, so that naming one takes no collective later. Every rank must call this."""
+    hosts = world.channel.gather(socket.gethostname())
+    return SlowRanks([*map(sys.intern, hosts)] if world.is_main else [], on_cpu=is_host(world.device), context=context)
 
 
 class Reporter:
@@ -30,6 +42,9 @@ class Reporter:
         progress: Progress,
         total_steps: int,
         ideal_seconds: float | None,
+        resumed: Path | None,
+        recorder: JobRecorder,
+        slow_ranks: SlowRanks,
         world: World,
     ) -> None:
         self._active = world.is_main
@@ -40,12 +55,19 @@ class Reporter:
         self._path, self._has_warned = Path(config.output_dir, METRICS), False
         with self._writing_metrics():
             forget_metrics_after(self._path, progress.step)
-        self._trackers = Trackers(config, settings, progress.step)
+        self._recorder, self._slow_ranks, self._warned_of = recorder, slow_ranks, set[int]()
+        record = JobRecord.for_start(self._path.parent, resumed, asked_to_resume=bool(config.resume_from_checkpoint))
+        self._record = replace(record, first_step=progress.step, total_steps=total_steps)
+        # Once before the trackers, which can take minutes to start, and again with the ids of their new runs.
+        recorder.write(self._record)
+        self._trackers = Trackers(config, settings, progress.step, self._record.tracker_runs)
         self._stack.callback(self._trackers.close)
+        if self._record.tracker_runs:
+            recorder.write(self._record)
         self._profiler_step = self._stack.enter_context(profiling(config))
         self._bar = self._stack.enter_context(progress_bar("training", total_steps, "step", initial=progress.step))
 
-    def log(self, metrics: dict[str, float], seconds: float, data_wait_seconds: float) -> None:
+    def log(self, metrics: dict[str, float], seconds: float, data_wait_seconds: float, times: Times) -> None:
         """Report the update that has just finished."""
         if not self._active:
             return
@@ -53,6 +75,9 @@ class Reporter:
         metrics = metrics | {
             "step_seconds": seconds,
             "data_wait_seconds": data_wait_seconds,
+            "step_data_seconds": times.data,
+            "step_compute_seconds": max(0.0, seconds - times.data - times.wait),
+            "step_wait_seconds": times.wait,
             "samples_per_second": self._progress.global_batch / seconds,
             "peak_memory_bytes": peak_memory_bytes(self._device),
         }
@@ -68,6 +93,19 @@ class Reporter:
         self._bar.update()
         if step == self._bar.total:
             self._bar.close()
+
+    def compare_ranks(self, data: list[float], compute: list[float]) -> None:
+        """Take each rank's seconds in one update, and warn once of a rank that is persistently slow."""
+        if not self._active:
+            return
+        self._slow_ranks.observe(data, compute)
+        named = self._slow_ranks.named
+        for rank in sorted(named.keys() - self._warned_of):
+            log.warning(f"{named[rank]}. All ranks wait for it. `shardtrain doctor` tests the nodes.")
+            self._warned_of.add(rank)
+        if (descriptions := list(named.values())) != self._record.slow_ranks:
+            self._record.slow_ranks = descriptions
+            self._recorder.write(self._record)
 
     def log_image(self, step: int, image: Image.Image) -> None:
         self._trackers.log_image(step, image)

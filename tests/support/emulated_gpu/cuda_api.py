@@ -1,5 +1,6 @@
 """Stand-ins for `torch.cuda`, and real gloo groups where NCCL is asked for."""
 
+import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import torch.cuda.nccl
 import torch.distributed as dist
 
 from tests.support.emulated_gpu.places import gpu
-from tests.support.emulated_gpu.rules import host_groups, wait_for_device
+from tests.support.emulated_gpu.rules import EmulationError, host_groups, wait_for_device, waits
 
 
 def _nothing(*args, **kwargs):
@@ -20,8 +21,19 @@ def _wait(*args):
 
 
 class _Event:
-    __init__ = record = wait = _nothing
+    wait = _nothing
     synchronize = _wait
+
+    def __init__(self, enable_timing=False, **kwargs):
+        self._is_timed = enable_timing
+
+    def record(self, stream=None):
+        self._time, self._last_wait = time.perf_counter(), waits[-1] if waits else None
+
+    def elapsed_time(self, end):
+        if not (self._is_timed and end._is_timed) or not waits or waits[-1] is end._last_wait:
+            raise EmulationError("the host reads the time of an event that is untimed, or may not have happened")
+        return 1000 * (end._time - self._time)
 
     def query(self):
         return True

@@ -1,0 +1,110 @@
+"""This module reads what a run's folder says of the run. Any of its files may be missing, or just being replaced."""
+
+import errno
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from shardtrain.checkpoint.folder import LOCK_FILE, RUN_CONFIG, checkpoints_in
+from shardtrain.commands.status.metrics import Row, last_rows
+from shardtrain.config.options import OPTIONS
+from shardtrain.config.yaml_file import compose_yaml
+from shardtrain.training.output.records import METRICS
+from shardtrain.training.reporting.job_record import JOB_RECORD, JobRecord
+from shardtrain.utils.errors import ShardtrainError
+
+_RECENT_UPDATES = 100
+
+
+class Lock(NamedTuple):
+    # None if the file system cannot tell.
+    is_held: bool | None
+    # The last process to take it, as "process 12 on node3", and when it did.
+    owner: str
+    taken_at: float
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    settings: dict[str, Any]
+    # Why the settings are empty, if run.yaml is there but cannot be read.
+    settings_problem: str | None
+    recent: list[Row]
+    checkpoints: dict[int, Path]
+    lock: Lock | None
+    record: JobRecord | None
+
+    @staticmethod
+    def read(folder: Path) -> "Run":
+        try:
+            if not folder.is_dir():
+                raise ShardtrainError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
+            # The lock comes first. A job that ends meanwhile has then written its outcome, and is not taken for dead.
+            lock, checkpoints = _look_at_lock(folder / LOCK_FILE), checkpoints_in(folder)
+            if not (lock or checkpoints or (folder / RUN_CONFIG).is_file() or (folder / METRICS).is_file()):
+                raise ShardtrainError(f"{folder} is not a run's output_dir: it has no {RUN_CONFIG} or {METRICS}")
+            recent = last_rows(folder / METRICS, _RECENT_UPDATES) if (folder / METRICS).is_file() else []
+            settings, problem = _read_settings(folder / RUN_CONFIG)
+        except OSError as error:
+            raise ShardtrainError(f"{error.filename or folder}: {error.strerror}") from error
+        return Run(folder, settings, problem, recent, checkpoints, lock, JobRecord.read(folder))
+
+    @property
+    def label(self) -> str:
+        name = self.settings.get("run_name")
+        return f"{self.folder} ({name})" if isinstance(name, str) else str(self.folder)
+
+    @property
+    def step(self) -> int:
+        return max([0, *self.checkpoints, *(int(row["step"]) for row in self.recent[-1:])])
+
+    @property
+    def total_steps(self) -> int | None:
+        """Return None for a run of the first release whose length was given in epochs."""
+        total = self.record.total_steps if self.record else self.settings.get("max_train_steps")
+        return total if isinstance(total, int) and total > 0 else None
+
+    @property
+    def has_begun(self) -> bool:
+        """Say whether the job that last took the lock has come as far as training."""
+        written = self.written_at(JOB_RECORD if self.record else RUN_CONFIG)
+        return written is not None and (self.lock is None or written >= self.lock.taken_at)
+
+    def written_at(self, name: str) -> float | None:
+        with suppress(OSError):
+            return (self.folder / name).stat().st_mtime
+        return None
+
+
+def _look_at_lock(path: Path) -> Lock | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        is_held: bool | None = False
+        try:
+            # This only asks. Taking even a shared lock for a moment could refuse a job that is starting.
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            is_held = True if error.errno in (errno.EACCES, errno.EAGAIN) else None
+        return Lock(is_held, file.read(300).decode(errors="replace").strip(), os.fstat(file.fileno()).st_mtime)
+
+
+def _read_settings(path: Path) -> tuple[dict[str, Any], str | None]:
+    """Read the file without checking it against this release's flags, or loading the plug-ins that it names."""
+    try:
+        node = compose_yaml(path) if path.is_file() else None
+        settings = yaml.SafeLoader("").construct_document(node) if node else {}
+    except ShardtrainError as error:
+        return {}, str(error)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        return {}, f"{path}: not valid YAML: {error}"
+    if not isinstance(settings, dict):
+        return {}, f"{path}: not a mapping of settings"
+    # shardtrain records no token, but the user may have added one.
+    secret = {name for name, option in OPTIONS.items() if option.field.metadata["secret"]}
+    return {str(name): value for name, value in settings.items() if name not in secret}, None
