@@ -52,8 +52,8 @@ test-kills: install
 	$(SLOW) tests/training/checkpointing/test_random_faults.py
 
 test-pairs: install
-	$(PYTEST) -m slow tests/methods/test_pairs.py tests/test_emulated_gpu.py \
-		tests/training/test_context_parallel.py tests/training/test_quantized.py tests/training/test_float8.py
+	$(PYTEST) -m slow tests/methods tests/families tests/export tests/test_emulated_gpu.py tests/training \
+		--ignore tests/training/checkpointing/test_random_faults.py --ignore tests/training/test_memory_options.py
 
 test-ranks: install
 	$(SLOW) tests/distributed

@@ -1,22 +1,20 @@
 """This is the `shardtrain` command. Each command imports what it needs, so that `--help` and mistakes are instant."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from shardtrain import __version__
-from shardtrain.commands import gather
+from shardtrain.commands import gather, train
 from shardtrain.commands.libraries import import_plugins, quiet_libraries
 from shardtrain.commands.status import command as status
-from shardtrain.commands.train import training_settings
 from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import add_training_flags, given_settings
 from shardtrain.distributed.failure import exit_with
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
-from shardtrain.utils.log import outlive_closed_logs, show_messages
+from shardtrain.utils.log import show_messages_of_rank_zero
 
 _TAKE_SETTINGS = ("train", "plan", "check-data")
 
@@ -28,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    show_messages(os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0")
+    show_messages_of_rank_zero()
     argv = sys.argv[1:] if argv is None else argv
     try:
         if argv and argv[0] in _TAKE_SETTINGS:
@@ -56,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     settings = "%(prog)s [--config FILE] [--SETTING VALUE ...]"
-    add_training_flags(command("train", _train, "Train, alone or under torchrun, srun or accelerate launch.", settings))
+    add_training_flags(command("train", train.run, "Train, alone or under torchrun, srun or accelerate.", settings))
 
     gather.add_flags(command("gather", gather.run, "Turn a checkpoint into files that stock diffusers loads."))
 
@@ -102,17 +100,6 @@ def _parser() -> argparse.ArgumentParser:
     demo = command("demo", _demo, "Train a miniature ControlNet on two sharded CPU ranks. Needs no download.")
     demo.add_argument("--output_dir", type=Path, default=Path("demo-output"), help="Where to write (demo-output).")
     return parser
-
-
-def _train(arguments: argparse.Namespace) -> None:
-    outlive_closed_logs()
-    settings = training_settings(arguments)
-    quiet_libraries()
-    from shardtrain.distributed.world import leave
-    from shardtrain.training.run import train
-
-    train(settings)
-    leave()
 
 
 def _check_data(arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""`shardtrain.train` starts a run from Python. Its settings are read as flags are, so they get the same checks."""
+"""`shardtrain train` and `shardtrain.train` start a run. Both read their settings as flags, with the same checks."""
 
 import argparse
 import json
@@ -13,7 +13,18 @@ from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import Settings, add_training_flags, given_settings
 from shardtrain.distributed.failure import exit_with
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
-from shardtrain.utils.log import show_messages
+from shardtrain.utils.log import outlive_closed_logs, show_messages_of_rank_zero
+
+
+def run(arguments: argparse.Namespace) -> None:
+    outlive_closed_logs()
+    settings = _settings(arguments)
+    quiet_libraries()
+    from shardtrain.distributed.world import leave
+    from shardtrain.training.run import train as run_stages
+
+    run_stages(settings)
+    leave()
 
 
 def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Path | None:
@@ -32,7 +43,7 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Path
     Raises:
         ShardtrainError: for what the user can mend. Once several ranks have met, a failure ends the job instead.
     """
-    show_messages(os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0")
+    show_messages_of_rank_zero()
     argv = list(_flags({"config": config, **settings}))
     import_plugins(argv)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
@@ -44,10 +55,10 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Path
     if unknown:
         name = unknown[0].partition("=")[0].lstrip("-")
         raise ShardtrainError(f'unknown setting "{name}"{did_you_mean(name, BY_SPELLING)}')
-    return _run(training_settings(arguments))
+    return _run_in_program(_settings(arguments))
 
 
-def training_settings(arguments: argparse.Namespace) -> Settings:
+def _settings(arguments: argparse.Namespace) -> Settings:
     settings = given_settings(arguments)
     if arguments.config and settings.get("resume_from_checkpoint") and "output_dir" not in arguments:
         settings |= moved_output_dir(arguments.config, settings.get("output_dir"))
@@ -63,17 +74,17 @@ def _flags(settings: Mapping[str, Any]) -> Iterator[str]:
             yield f"--{name}={json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict) else value}"
 
 
-def _run(settings: Settings) -> Path | None:
+def _run_in_program(settings: Settings) -> Path | None:
     quiet_libraries()
     import torch.distributed as dist
 
     from shardtrain.distributed.world import leave
-    from shardtrain.training import run
+    from shardtrain.training.run import train as run_stages
 
     if dist.is_initialized():
-        return run.train(settings)  # The process group is the caller's, and so is ending it.
+        return run_stages(settings)  # The process group is the caller's, and so is ending it.
     try:
-        result = run.train(settings)
+        result = run_stages(settings)
     except BaseException as error:
         if not dist.is_initialized() or dist.get_world_size() == 1:
             leave()  # Otherwise the watchdog would end a program that goes on.

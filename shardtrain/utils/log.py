@@ -1,6 +1,7 @@
 """One rank shows the messages for the user."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -55,6 +56,11 @@ def show_messages(shown: bool = True) -> None:
     log.handlers = [_AboveProgressBar()]
     log.propagate = False
     log.setLevel(logging.INFO if shown else logging.CRITICAL)
+
+
+def show_messages_of_rank_zero() -> None:
+    """Ask the launcher for the rank, since the ranks have not met yet."""
+    show_messages(os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0")
 
 
 @contextmanager
