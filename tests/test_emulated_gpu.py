@@ -134,9 +134,11 @@ def test_fp16_with_prior_preservation_and_held_out_samples(base, data, tmp_path)
     assert json.loads((tmp_path / "out/metrics.jsonl").read_text().splitlines()[-1])["validation_loss"] > 0
 
 
-@pytest.mark.parametrize("optimizer", ["prodigy", "adafactor", "muon"])
-def test_the_other_optimizers_add_no_wait(base, data, tmp_path, optimizer):
-    settings = {**pair_settings("flux", "lora", base, data), "optimizer": optimizer, "adam_epsilon": None}
+@pytest.mark.parametrize(
+    ("optimizer", "layout"), [("prodigy", {}), ("adafactor", {}), ("muon", {}), ("muon", WHOLE)], ids=str
+)
+def test_the_other_optimizers_add_no_wait(base, data, tmp_path, optimizer, layout):
+    settings = {**pair_settings("flux", "lora", base, data), **layout, "optimizer": optimizer, "adam_epsilon": None}
     ranks = 2 if optimizer == "muon" else 1
     train({**settings, "output_dir": tmp_path, "max_train_steps": 2}, ranks=ranks, before=emulate)
     assert None not in column(tmp_path, "loss")

@@ -77,7 +77,9 @@ class ReplicaShare:
                 dist.broadcast(on_device, owner, group)
                 if on_device is not shard and owner != world.rank:
                     shard.copy_(on_device, non_blocking=True)
-        synchronize(world.device)
+        # Only the host can read a shard too early. On the device, later work queues behind the broadcasts.
+        if any(shard.is_cpu for shard in shards.values()):
+            synchronize(world.device)
 
     def owned(self, part: LocalRows) -> LocalRows:
         """Mark a checkpoint's part as one that the other replicas do not hold."""
