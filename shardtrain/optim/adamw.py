@@ -61,11 +61,12 @@ class AdamW(Optimizer):
         return eight_bit.stored_parts(name, part) if eight_bit.is_quantized(part.rows) else {name: part}
 
     def restored(self, name: str, key: str, shard: torch.Tensor, rows: slice, stored: Weights) -> torch.Tensor:
-        if self._in_8_bits and key == "step":
-            return stored[f"{name}.{key}"].whole().to(torch.float32, copy=True)  # torchao counts on the host.
-        if self._in_8_bits and eight_bit.is_quantized(
-            moment := new_8bit_moment(self.inner, shard, signed=key == "exp_avg")
-        ):
-            eight_bit.restore(f"{name}.{key}", moment, rows, stored)
-            return moment
+        if self._in_8_bits and key in self.like_weights:
+            moment = new_8bit_moment(self.inner, shard, signed=key == "exp_avg")
+            if eight_bit.is_quantized(moment):
+                eight_bit.restore(f"{name}.{key}", moment, rows, stored)
+                return moment
         return super().restored(name, key, shard, rows, stored)
+
+    def counts_on_host(self) -> bool:
+        return self._in_8_bits

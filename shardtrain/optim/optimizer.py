@@ -20,6 +20,7 @@ from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.replica_share import ReplicaShare
 from shardtrain.sharding.shards import LocalRows, local_rows
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
 from shardtrain.utils.torch_internals import scale_all
 
 
@@ -79,6 +80,7 @@ class Optimizer(Component, ABC):
             for component, (rate, weight_decay) in learning.items()
         ]
         self.inner = self.build(groups, config)
+        self._has_checked_state = False
 
     @classmethod
     def check_settings(cls, config: TrainConfig) -> None:
@@ -134,21 +136,53 @@ class Optimizer(Component, ABC):
             shard.grad = gradients[name]
         for group, peak in zip(self.inner.param_groups, self._peaks, strict=True):
             group["lr"] = peak * self._schedule(finished_steps)
+        options_before = [dict(group) for group in self.inner.param_groups]
         self.update()
         for shard in shards:
             shard.grad = None
         if self._shares_step:
             self._share.broadcast(self._weights.shards)
+        # The first checkpoint may be hours away. An optimizer may make no state while its rate is zero.
+        if not self._has_checked_state and any(group["lr"] for group in options_before):
+            self._has_checked_state = True
+            self._check_state()
+            self._warn_of_changed_options(options_before)
+
+    def _check_state(self) -> None:
+        """Refuse state that would not come back from a checkpoint as it is."""
+        for name, shard in self._shards.items():
+            entries = self.state_of(name, shard.shape)
+            for key, value in self.inner.state.get(shard, {}).items():
+                if key not in entries:
+                    raise ShardtrainError(f'--optimizer {self.name} keeps "{key}", but does not declare it')
+                shape, is_tensor = list(entries[key].shape), isinstance(value, torch.Tensor)
+                if not (is_tensor and value.dtype == torch.float32 and list(value.shape) == shape):
+                    found = (
+                        f"{value.dtype} of {list(value.shape)}" if is_tensor else f"of the type {type(value).__name__}"
+                    )
+                    raise ShardtrainError(
+                        f'--optimizer {self.name}: "{key}" of {name} must be an fp32 tensor of the shape {shape}, '
+                        f"and is {found}"
+                    )
+
+    def _warn_of_changed_options(self, before: list[dict[str, Any]]) -> None:
+        """Many packaged optimizers count their steps in their groups, where a resume would start again from zero."""
+        pairs = zip(self.inner.param_groups, before, strict=True)
+        changed = {key for group, old in pairs for key, value in group.items() if value is not old.get(key)}
+        for key in sorted(changed - {"lr"}):
+            log.warning(
+                f'--optimizer {self.name} changes "{key}" in its parameter groups, which no checkpoint holds. '
+                "If later updates depend on it, keep it in a parameter's state, or a resumed run will differ."
+            )
 
     def state(self) -> dict[str, LocalRows]:
         """Return this rank's part of the state, under the names that a checkpoint gives it."""
+        self._check_state()
         parts = {}
         for name, shard in self._shards.items():
             rows = LocalRows.of(self._weights.parameters[name])
             entries = self.state_of(name, rows.shape)
             for key, tensor in self.inner.state.get(shard, {}).items():
-                if key not in entries:
-                    raise ShardtrainError(f'--optimizer {self.name} keeps "{key}", but does not declare it')
                 shape, is_sharded = entries[key]
                 part = replace(rows, rows=tensor, shape=torch.Size(shape)) if is_sharded else LocalRows.of(tensor)
                 parts.update(self.stored_parts(f"{name}.{key}", self._share.owned(part) if self._shares_step else part))
@@ -169,4 +203,10 @@ class Optimizer(Component, ABC):
         """Read one entry of a parameter's state back."""
         source = stored[f"{name}.{key}"]
         values = source.read(rows) if self.state_of(name, shard.shape)[key].is_sharded else source.whole()
-        return values.to(shard.device, torch.float32, copy=True).contiguous()
+        device = "cpu" if key == "step" and self.counts_on_host() else shard.device
+        return values.to(device, torch.float32, copy=True).contiguous()
+
+    def counts_on_host(self) -> bool:
+        """Say where "step" belongs. torch's unfused optimizers read it, and on the device each read would be a wait."""
+        options = self.inner.defaults
+        return "foreach" in options and not (options.get("fused") or options.get("capturable"))

@@ -13,14 +13,17 @@ from shardtrain import ShardtrainError
 from shardtrain.distributed.world import join
 from shardtrain.methods.method import LearningSettings
 from shardtrain.optim import muon
+from shardtrain.optim.optimizer import Optimizer
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.data_parallel import Sharded
+from shardtrain.sharding.lazy_weights import LazyTensor
 from shardtrain.sharding.replica_share import ReplicaShare
 from shardtrain.sharding.shards import gathered, local_rows
 from shardtrain.training.setup.settings import resolve_config
 from shardtrain.utils.log import show_messages
 from tests.config.test_parsing import settings_of
-from tests.support.ranks import on_ranks
+from tests.support import emulated_gpu
+from tests.support.ranks import Job, on_ranks
 from tests.support.runs import assert_same_training, stored, stored_group, train
 
 # Some rank has no rows of several of these.
@@ -156,6 +159,67 @@ def test_three_ranks_equal_one_and_a_run_resumes_on_any(optimizer, base, data, t
         ends = (stored_group(path) for path in (run / "checkpoint-5", one / "checkpoint-5", one / "checkpoint-3"))
         assert_same_training(*ends, tolerance=1e-2)
         assert stored(run / "checkpoint-5").keys() == stored(one / "checkpoint-5").keys()
+
+
+class Packaged(Optimizer):
+    """This is a plug-in around an optimizer of torch's."""
+
+    name = "packaged"
+    like_weights, scalars, is_elementwise = ("exp_avg", "exp_avg_sq"), ("step",), True
+
+    def build(self, groups, config):
+        return torch.optim.Adam(groups)
+
+
+def stepped(kind, stored=None):
+    world = join()
+    parallel = Sharded({"m": Weights().to(world.device)}, defer_sync=False)
+    share = ReplicaShare(parallel.parameters, world.dims("none", None), world)
+    optimizer = kind(resolve_config({}, None), parallel, share, {"m": LearningSettings(0.01)}, STEPS)
+    optimizer.restore(stored or {})
+    for step in range(2):
+        optimizer.step({name: torch.ones_like(shard) for name, shard in parallel.shards.items()}, 1, step)
+    return optimizer
+
+
+def test_state_that_a_checkpoint_would_lose_is_named_at_once():
+    def work():
+        show_messages()
+        for change, message in (
+            ({"other": torch.zeros(())}, 'keeps "other", but does not declare it'),
+            ({"step": 1}, r'"step" .* must be an fp32 tensor of the shape \[\], and is of the type int'),
+            ({"exp_avg": torch.zeros(7)}, r"shape \[7, 12\], and is torch.float32 of \[7\]"),
+            ({"step": torch.tensor(1)}, "and is torch.int64"),
+        ):
+
+            class Faulty(Packaged):
+                def update(self, change=change):
+                    self.inner.state[self.inner.param_groups[0]["params"][0]] |= change
+
+            with pytest.raises(ShardtrainError, match=message):
+                stepped(Faulty)
+
+        class Counting(Packaged):
+            def update(self):
+                self.inner.param_groups[0]["k"] = self.inner.param_groups[0].get("k", 0) + 1
+
+        stepped(Packaged)
+        stepped(Counting)
+
+    with Job(work, 1) as job:
+        job.results()
+        assert job.output.count("in its parameter groups") == job.output.count('changes "k"') == 1
+
+
+def test_a_resumed_optimizer_of_torchs_still_counts_on_the_host():
+    def work():
+        emulated_gpu.install()
+        parts = {name: part.rows.cpu() for name, part in stepped(Packaged).state().items()}
+        stored = {name: LazyTensor.computed(rows.shape, rows.clone) for name, rows in parts.items()}
+        states = stepped(Packaged, stored).inner.state.values()
+        return {(each["step"].item(), each["step"].device.type, each["exp_avg"].device.type) for each in states}
+
+    assert on_ranks(1, work) == [{(4, "cpu", "cuda")}]
 
 
 def test_prodigys_flags_are_checked_only_where_they_act(capsys):
