@@ -1,9 +1,11 @@
 """These are the names that a plug-in may use. docs/plugins.md describes them."""
 
+import inspect
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 from shardtrain.config.family_settings import DiffusionSettings, FlowMatchingSettings
-from shardtrain.config.options import setting, settings_group
+from shardtrain.config.options import OPTIONS, setting, settings_group
 from shardtrain.config.registry import Component, Registry
 from shardtrain.data.fields import Column, PictureField, TextField
 from shardtrain.data.transforms import TRANSFORMS, Transform
@@ -19,7 +21,7 @@ from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.optim.optimizer import Optimizer
 from shardtrain.optim.registry import OPTIMIZERS
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
 __all__ = [
     "Column",
@@ -61,10 +63,33 @@ def register(component: _Class) -> _Class:
         raise ShardtrainError(f"{title} is no family, method, optimizer or transform")
     if not isinstance(name, str) or name != name.strip().lower():
         raise ShardtrainError(f"{title} needs a `name` of its own, in lower case")
-    if lacking := getattr(component, "__abstractmethods__", ()):
-        raise ShardtrainError(f"{title} lacks {', '.join(sorted(lacking))}")
+    _check_members(component)
     if issubclass(component, Family):
+        for support in component.supports:
+            _check_members(support)
         for other in FAMILIES:
             if shared := {*other.pipelines()} & {*component.pipelines()}:
                 raise ShardtrainError(f"{title} would never be used: {min(shared)} belongs to the family {other.name}")
     return registry.register(component)
+
+
+def _check_members(component: type[Component]) -> None:
+    """Refuse what would otherwise be dropped in silence, or fail only in the runs that come to need it."""
+    title = component.__name__
+    ours = [base for base in component.__mro__ if base.__module__.startswith("shardtrain.")]
+    declared = {
+        name for base in ours for name, kind in inspect.get_annotations(base).items() if "ClassVar" in str(kind)
+    }
+    # A support has no name, and a family's pipeline is declared as its instances' own.
+    needed = (declared - {"name"}) | ({"pipeline"} if issubclass(component, Family) else set())
+    lacking = {*getattr(component, "__abstractmethods__", ()), *(n for n in needed if not hasattr(component, n))}
+    if lacking:
+        raise ShardtrainError(f"{title} lacks {', '.join(sorted(lacking))}")
+    for group in component.settings_groups:
+        if not is_dataclass(group) or any(each.metadata and each.name not in OPTIONS for each in fields(group)):
+            raise ShardtrainError(f"{title}: {group.__name__} needs @settings_group, above its @dataclass")
+    for name in component.defaults:
+        if name not in OPTIONS:
+            raise ShardtrainError(
+                f'{title} has a default for "{name}", which is no setting{did_you_mean(name, OPTIONS)}'
+            )

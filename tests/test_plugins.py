@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import diffusers
@@ -13,7 +14,7 @@ import shardtrain
 from shardtrain import ShardtrainError
 from shardtrain.cli import main
 from shardtrain.config.plugins import load_plugins
-from shardtrain.plugin import Full, TextToImage, Transform, register
+from shardtrain.plugin import Full, LoraSupport, Optimizer, TextToImage, Transform, register, setting
 from tests.support import models
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.ranks import on_ranks
@@ -168,13 +169,24 @@ def test_mistakes_in_a_plugin_are_named(tmp_path):
     (tmp_path / "json.py").write_text("import json\njson.loads('{')\n")
     with pytest.raises(ShardtrainError, match=r"JSONDecodeError.*json.py, line 2"):
         load_plugins([str(tmp_path / "json.py")])
-    hooks_of_a_family = dict.fromkeys(("encode_text", "make_objective", "predict"), print)
+    hooks = {"name": "a", **dict.fromkeys(("encode_text", "make_objective", "predict"), print)}
+    family = {**hooks, "pipeline": "MyPipeline", "text_encoders": (), "supports": ()}
+
+    @dataclass(frozen=True)
+    class Undecorated:
+        edge_width: int = setting(1, "The width of an edge.")
+
     for bases, members, message in (
         ((), {"name": "a"}, "is no family"),
         ((Full,), {}, "needs a `name` of its own"),
         ((Full,), {"name": "lora"}, "--method lora is already registered"),
         ((Transform,), {"name": "a"}, "lacks apply, code"),
-        ((TextToImage,), {"name": "a", "pipeline": "FluxPipeline", **hooks_of_a_family}, "belongs to the family flux"),
+        ((Optimizer,), {"name": "a", "build": print}, "lacks is_elementwise"),
+        ((Full,), {"name": "a", "defaults": {"learning_rat": 1}}, 'did you mean "learning_rate"'),
+        ((Full,), {"name": "a", "settings_groups": (Undecorated,)}, "Undecorated needs @settings_group"),
+        ((TextToImage,), hooks, "lacks pipeline, supports, text_encoders"),
+        ((TextToImage,), family | {"supports": (LoraSupport,)}, "LoraSupport lacks denoiser_layers"),
+        ((TextToImage,), family | {"pipeline": "FluxPipeline"}, "belongs to the family flux"),
     ):
         with pytest.raises(ShardtrainError, match=message):
             register(type("Mine", bases, members))
