@@ -8,10 +8,11 @@ from typing import NoReturn
 
 from shardtrain import __version__
 from shardtrain.commands import gather, train
-from shardtrain.commands.libraries import import_plugins, quiet_libraries
+from shardtrain.commands.libraries import quiet_libraries
+from shardtrain.commands.settings import import_plugins, read_settings
 from shardtrain.commands.status import command as status
 from shardtrain.config.options import BY_SPELLING
-from shardtrain.config.parsing import add_training_flags, given_settings
+from shardtrain.config.parsing import add_training_flags
 from shardtrain.distributed.failure import exit_with
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import show_messages_of_rank_zero
@@ -103,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check_data(arguments: argparse.Namespace) -> None:
-    settings = given_settings(arguments)
+    settings = read_settings(arguments)
     quiet_libraries()
     from shardtrain.commands.check_data import check_data
     from shardtrain.distributed.world import leave
@@ -115,7 +116,7 @@ def _check_data(arguments: argparse.Namespace) -> None:
 def _plan(arguments: argparse.Namespace) -> None:
     from shardtrain.export.writer import parse_size
 
-    settings, memory = given_settings(arguments), parse_size(arguments.device_memory)
+    settings, memory = read_settings(arguments), parse_size(arguments.device_memory)
     for name in ("devices", "devices_per_node", "num_samples", "intra_node_bandwidth", "inter_node_bandwidth"):
         if (value := getattr(arguments, name)) is not None and not 0 < value < 1e15:
             raise ShardtrainError(f"--{name} must be more than 0, and less than 1e15")

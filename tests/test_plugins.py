@@ -1,5 +1,6 @@
 """The plug-ins of docs/plugins.md run from outside the package."""
 
+import os
 import shutil
 import sys
 from dataclasses import dataclass
@@ -163,6 +164,20 @@ def test_python_gets_errors_and_stops_as_values_and_can_go_on(job):
         assert shardtrain.train(**COMMON | job) is None
 
     on_ranks(1, work)
+
+
+def test_a_piped_config_gets_its_plugin_and_an_empty_list_overrides_it(job, tmp_path):
+    (tmp_path / "mark.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close()\n")
+
+    def work():
+        reading, writing = os.pipe()
+        os.write(writing, yaml.safe_dump({"plugin": str(tmp_path / "mark.py"), "validation_prompt": "a"}).encode())
+        os.close(writing)
+        shardtrain.train(f"/dev/fd/{reading}", **COMMON | job | {"max_train_steps": 1, "validation_prompt": []})
+
+    on_ranks(1, work)
+    assert (tmp_path / "imported").exists()
+    assert yaml.safe_load((job["output_dir"] / "run.yaml").read_text())["validation_prompt"] == []
 
 
 def test_mistakes_in_a_plugin_are_named(tmp_path):

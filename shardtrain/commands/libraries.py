@@ -4,10 +4,8 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Sequence
 from textwrap import shorten
 
-from shardtrain.config.plugins import installed_plugins, load_plugins, plugins_named_in
 from shardtrain.distributed.launchers import is_first_on_node
 from shardtrain.utils.log import log
 
@@ -31,13 +29,6 @@ class _Relay(logging.Handler):
         if message not in self._said and not _NOISE.search(message):
             self._said.add(message)
             log.warning(f"{record.name.partition('.')[0]}: {shorten(message, _MOST_CHARACTERS)}")
-
-
-def import_plugins(argv: Sequence[str]) -> None:
-    """Import the installed plug-ins, and those that a command line names."""
-    if names := [*installed_plugins(), *plugins_named_in(argv)]:
-        quiet_libraries()
-        load_plugins(names)
 
 
 def quiet_libraries() -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.checkpoint.folder import moved_output_dir
-from shardtrain.commands.libraries import import_plugins, quiet_libraries
+from shardtrain.commands.libraries import quiet_libraries
+from shardtrain.commands.settings import import_plugins, read_settings
 from shardtrain.config.options import BY_SPELLING
-from shardtrain.config.parsing import Settings, add_training_flags, given_settings
+from shardtrain.config.parsing import Settings, add_training_flags
 from shardtrain.distributed.failure import exit_with
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import outlive_closed_logs, show_messages_of_rank_zero
@@ -55,11 +56,15 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Path
     if unknown:
         name = unknown[0].partition("=")[0].lstrip("-")
         raise ShardtrainError(f'unknown setting "{name}"{did_you_mean(name, BY_SPELLING)}')
+    # No flag can say that a list is empty.
+    for name, value in settings.items():
+        if value in ([], ()) and name in BY_SPELLING and BY_SPELLING[name].is_list:
+            setattr(arguments, BY_SPELLING[name].name, [])
     return _run_in_program(_settings(arguments))
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:
-    settings = given_settings(arguments)
+    settings = read_settings(arguments)
     if arguments.config and settings.get("resume_from_checkpoint") and "output_dir" not in arguments:
         settings |= moved_output_dir(arguments.config, settings.get("output_dir"))
     return settings

@@ -76,7 +76,7 @@ class _Attention(TorchFunctionMode):
     def __init__(self, tokens: _Tokens, streams: tuple[str, ...]) -> None:
         super().__init__()
         self._tokens, self._streams = tokens, streams
-        self._has_attended = False
+        self._has_begun = self._has_attended = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._attend if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
@@ -95,11 +95,14 @@ class _Attention(TorchFunctionMode):
         return group.by_tokens(scaled_dot_product_attention(query, key, value, attn_mask, *others, **options), shares)
 
     def begin(self, arguments: _Arguments) -> None:
-        self._has_attended = False
+        self._has_begun, self._has_attended = True, False
         self.__enter__()
 
     def end(self, output: Any) -> None:
-        self.__exit__(None, None, None)
+        # An earlier hook may have raised before `begin`.
+        if self._has_begun:
+            self._has_begun = False
+            self.__exit__(None, None, None)
         # Another kernel would have attended to this rank's tokens alone, with no error.
         if output is not None and not self._has_attended:
             raise ShardtrainError('context parallelism needs the "native" attention backend of diffusers')

@@ -54,9 +54,9 @@ def _shard(model: nn.Module, placement: Placement) -> None:
 
 
 # Sharding comes last, since FSDP fixes the parameters and its hooks must stay outside what is compiled or recomputed.
-TRANSFORMS: list[Callable[[nn.Module, Placement], None]] = [_set_storage, _recompute, _compile, _divide, _shard]
+_IN_ORDER: list[Callable[[nn.Module, Placement], None]] = [_set_storage, _recompute, _compile, _divide, _shard]
 
 
 def apply_transforms(model: nn.Module, placement: Placement) -> None:
-    for transform in TRANSFORMS:
+    for transform in _IN_ORDER:
         transform(model, placement)
