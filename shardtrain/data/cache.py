@@ -10,6 +10,12 @@ from typing import NamedTuple
 
 INDEXES, ENCODINGS = "indexes", "encodings"
 _LABEL = "label.txt"
+_DIGEST = "[0-9a-f]{32}"
+# All that an index or a store has in its folder. Hidden files are unfinished writes, or the file system's own.
+_OWN_NAME = re.compile(
+    rf"{_DIGEST}\.(note|listed|checked|table|scan|scanned|wanted|part|missing|safetensors|entries|files)"
+    rf"|{re.escape(_LABEL)}|verified|refuted-.+|\..+"
+)
 # A running job renews its mark this often, so a folder that has been idle for twice as long has no job.
 MARK_SECONDS = 3600.0
 
@@ -45,15 +51,17 @@ class UseMark:
 
 
 def cached_in(root: Path) -> Iterator[Cached]:
-    """List a root's folders. Only those with a digest for a name, and with our files in them, count."""
+    """List a root's folders. Only those with a digest for a name, and with only our files in them, count."""
     for folder in sorted(root.iterdir()) if root.is_dir() else ():
-        if not re.fullmatch("[0-9a-f]{32}", folder.name) or folder.is_symlink():
+        if not re.fullmatch(_DIGEST, folder.name) or folder.is_symlink():
             continue
         with suppress(OSError):
-            files = {path: path.lstat() for path in folder.rglob("*")}
-            if (has_label := folder / _LABEL in files) or any(
-                re.fullmatch("[0-9a-f]{32}.safetensors", path.name) for path in files
-            ):
-                label = (folder / _LABEL).read_text(encoding="utf-8", errors="replace") if has_label else "encodings"
-                used = max(status.st_mtime for status in files.values())
-                yield Cached(folder, label, sum(status.st_size for status in files.values()), time.time() - used)
+            names = [path.name for path in folder.iterdir()]
+            # The first release's stores have no label.
+            is_marked = _LABEL in names or any(name.endswith(".safetensors") for name in names)
+            if not (is_marked and all(map(_OWN_NAME.fullmatch, names))):
+                continue
+            label = (folder / _LABEL).read_text(encoding="utf-8", errors="replace") if _LABEL in names else "encodings"
+            files = [path.lstat() for path in folder.rglob("*")]
+            used = max(status.st_mtime for status in files)
+            yield Cached(folder, label, sum(status.st_size for status in files), time.time() - used)
