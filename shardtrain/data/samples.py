@@ -80,12 +80,12 @@ class PictureFile(NamedTuple):
         path, status = self._find()
         return f"{path if path.startswith('/') else Path(path).absolute()}|{version(status)}"
 
-    def path(self) -> str:
-        """Return where the file is, or else where it would first be looked for."""
+    def paths(self) -> list[str]:
+        """Return where the file is, or else every place in which it may appear."""
         try:
-            return self._find()[0]
+            return [self._find()[0]]
         except BadPicture:
-            return str(self.roots[0] / self.name)
+            return list(dict.fromkeys(self._candidates()))
 
     def read(self, most: int = -1) -> bytes:
         path, status = self._find()
@@ -97,18 +97,21 @@ class PictureFile(NamedTuple):
             raise BadPicture(f"cannot be read ({error.strerror})") from error
 
     def _find(self) -> tuple[str, os.stat_result]:
+        for path in self._candidates():
+            try:
+                if stat.S_ISREG((status := os.stat(path)).st_mode):  # noqa: PTH116
+                    return path, status
+            except (FileNotFoundError, NotADirectoryError, ValueError):
+                continue
+            except OSError as error:
+                raise BadPicture(f"cannot be read ({error.strerror})") from error
+        raise BadPicture(NOT_FOUND)
+
+    def _candidates(self) -> Iterator[str]:
         # Plain strings, since pathlib would take most of the time of a restart.
         for root in self.roots:
             for spelling in self._spellings():
-                path = spelling if spelling.startswith("/") else f"{root}/{spelling}"
-                try:
-                    if stat.S_ISREG((status := os.stat(path)).st_mode):  # noqa: PTH116
-                        return path, status
-                except (FileNotFoundError, NotADirectoryError, ValueError):
-                    continue
-                except OSError as error:
-                    raise BadPicture(f"cannot be read ({error.strerror})") from error
-        raise BadPicture(NOT_FOUND)
+                yield spelling if spelling.startswith("/") else f"{root}/{spelling}"
 
     def _spellings(self) -> Iterator[str]:
         yield self.name

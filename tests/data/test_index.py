@@ -1,5 +1,6 @@
 """The index on disk: built in parts, resumed, trusted, mended, and scanned lazily."""
 
+import errno
 import io
 import shutil
 
@@ -7,10 +8,11 @@ import pytest
 from PIL import ExifTags, Image
 
 from shardtrain.data.index import checking, listing
-from shardtrain.data.samples import PictureFile
+from shardtrain.data.samples import BadPicture, PictureFile
+from shardtrain.data.sources.tar_index import TarMember
 from shardtrain.utils import text
 from shardtrain.utils.errors import ShardtrainError
-from tests.data.colours import jsonl, png, trained_on, write
+from tests.data.colours import jsonl, png, tar, trained_on, write
 from tests.support.models import write_data
 from tests.support.runs import assert_identical, column, stored, train
 
@@ -176,3 +178,42 @@ def test_nodes_with_caches_of_their_own_keep_the_index_with_the_run(job, tmp_pat
     train(job, before=hide_the_cache, env={"SHARDTRAIN_CACHE": tmp_path / "cache"})
     assert list(job["output_dir"].glob(".indexes/*/*.table"))
     assert not list((tmp_path / "cache").rglob("*.table"))
+
+
+@pytest.mark.parametrize(("written", "place"), [("sub\\a.png", "data/sub/a.png"), ("a.png", "a.png")])
+def test_a_missing_file_is_found_once_it_is_in_any_place_where_it_may_be(load, folder, monkeypatch, written, place):
+    monkeypatch.chdir(folder.parent)
+    write(folder, {"rows.jsonl": jsonl({"image": name, "text": "a"} for name in ("1.png", written))})
+    settings = {"jsonl_for_train": folder / "rows.jsonl", "pairs": False, "skip_bad_samples": True}
+    assert trained_on(load(**settings)) == [(1, "a")]
+    write(folder.parent, {place: png(77)})
+    assert trained_on(load(**settings)) == [(1, "a"), (77, "a")]
+
+
+@pytest.mark.parametrize("name", ["3.png", "3.txt"])
+def test_a_passing_fault_of_the_disk_is_not_remembered(load, folder, monkeypatch, name):
+    (folder / "metadata.jsonl").unlink()
+    write(folder, {f"{n}.txt": caption for n, caption in EXPECTED})
+    real = io.open
+
+    def failing(path, *arguments, **options):
+        if str(path).endswith(f"/{name}"):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("builtins.open", failing)
+        patch.setattr("io.open", failing)
+        assert len(load(folder, pairs=False, skip_bad_samples=True)) == COUNT - 1
+    assert sorted(trained_on(load(folder, pairs=False, skip_bad_samples=True))) == EXPECTED
+
+
+def test_a_passing_fault_while_a_shard_is_listed_is_not_remembered(load, refusal, tmp_path, monkeypatch):
+    def failing(member):
+        raise BadPicture("cannot be read (Input/output error)")
+
+    write(tmp_path, {"0.tar": tar({"a.png": png(7), "a.txt": "a"})})
+    with monkeypatch.context() as patch:
+        patch.setattr(TarMember, "read", failing)
+        assert "Input/output error" in refusal(tmp_path, pairs=False)
+    assert trained_on(load(tmp_path, pairs=False)) == [(7, "a")]

@@ -27,7 +27,7 @@ from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.log import log, recording
 
 # Raise it when the files' form changes, or when a change to reading or decoding changes what a sample becomes.
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _LISTING_SETTINGS = (
     "train_data_dir",
     "dataset_config_name",

@@ -1,7 +1,9 @@
 """The second step of indexing scans each part's pictures. A part is done again only if one of its files changes."""
 
+import errno
 import json
 import os
+import re
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,11 @@ from shardtrain.data.stamps import version_numbers
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.files import atomic_write
 from shardtrain.utils.heartbeat import note_progress
+
+# A problem that has the system's own words, such as "Input/output error", may pass without any change to the file.
+_SYSTEM_ERROR = re.compile("|".join(re.escape(os.strerror(number)) for number in errno.errorcode))
+# It stands for a part's versions, and equals those of no files.
+_CHECK_AGAIN = "unsettled"
 
 
 class Checker:
@@ -84,6 +91,8 @@ class Checker:
 
         arrays, about = self._packed([each for each in found if isinstance(each, Item)])
         about["problems"] = [each for each in found if isinstance(each, str)]
+        if any(map(_SYSTEM_ERROR.search, about["problems"])):
+            versions = _CHECK_AGAIN
         arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
         content = content_digest(arrays)
         arrays["watched"] = np.frombuffer(b"\0".join(paths), np.uint8)
@@ -99,11 +108,11 @@ class Checker:
                 watched |= dict.fromkeys(f"{image.roots[0]}/{name}" for name in captions.names)
             if any(isinstance(field, MaskField) and field.is_optional for field in fields) and not sample.values[MASK]:
                 label = image._replace(name=f"{image.name.rpartition('.')[0]}-masklabel.png")
-                watched[path := label.path()] = None
-                sample.values[MASK] = label if os.path.lexists(path) else None
+                watched |= dict.fromkeys(paths := label.paths())
+                sample.values[MASK] = label if any(map(os.path.lexists, paths)) else None
         for picture in pictures_of([sample], fields):
             if isinstance(picture, PictureFile | TarMember):
-                watched[picture.place if isinstance(picture, TarMember) else picture.path()] = None
+                watched |= dict.fromkeys([picture.place] if isinstance(picture, TarMember) else picture.paths())
         return sample
 
     def _packed(self, items: list[Item]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:

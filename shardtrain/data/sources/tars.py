@@ -49,7 +49,10 @@ def list_tar(path: Path, config: TrainConfig, fields: Fields, passed_over: Passe
             values: dict[str, Any] = {field.name: _texts(files, field, config) for field in texts_to_read(fields)}
         except Rewritten:
             raise
-        except (ValueError, BadPicture, ShardtrainError) as error:
+        except BadPicture as error:
+            # This is the shard's fault, and may pass. As a sample's it would be remembered until the shard changes.
+            raise ShardtrainError(f"{path} {error}") from error
+        except (ValueError, ShardtrainError) as error:
             yield f"{place}: {error}"
             continue
         values |= {field.name: _pictures(pictures, field) for field in picture_fields(fields)}
