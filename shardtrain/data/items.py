@@ -103,6 +103,8 @@ def _misfit(field: PictureField, value: Any, image: CheckedPicture) -> str | Non
     """Say why pictures that are sound in themselves cannot be trained on, if they cannot."""
     if isinstance(field, VideoField):
         return _too_short(field, image)
+    if moving := next((each for each in each_of(value) if each.facts.seconds), None):
+        return f'{field.label} "{moving.picture.name}" is a video, and must be a still image'
     if isinstance(field, ReferenceField):
         excess = f'image "{image.picture.name}" has {len(value)} {field.label}s, and the model takes {field.most}'
         return excess if len(value) > field.most else None

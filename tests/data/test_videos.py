@@ -14,6 +14,7 @@ from shardtrain.data.encodings import encoding_key
 from shardtrain.data.fields import video_field
 from shardtrain.data.images import to_image
 from shardtrain.data.stream import SampleStream, possible_inputs
+from shardtrain.utils.errors import ShardtrainError
 from tests.support.fields import config_and_fields, mixture_of
 from tests.support.ranks import Job
 from tests.support.videos import number_of, numbered_frames, write_video
@@ -109,6 +110,13 @@ def test_a_turned_video_goes_to_the_bucket_of_its_upright_shape(clips, tmp_path)
     write_video(tmp_path / "phone.mp4", numbered_frames(5, (64, 32)), rotation=90)
     dataset, *_ = clips(tmp_path, default_caption="", bucket_list="16,32;32,16")
     assert list(dataset.buckets) == [Bucket((16, 32), 5)]
+
+
+def test_a_video_is_refused_as_a_mask(clips, tmp_path):
+    write_video(tmp_path / "a.mp4", numbered_frames(5))
+    (tmp_path / "metadata.csv").write_text("video,mask,text\na.mp4,a.mp4,a\n")
+    with pytest.raises(ShardtrainError, match=r'mask "a\.mp4" is a video, and must be a still image'):
+        clips(tmp_path, masked_loss=True)
 
 
 def test_check_data_reports_short_and_damaged_videos_and_shows_frames(base, tmp_path):
