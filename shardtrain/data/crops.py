@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from shardtrain.data.buckets import Bucket
-from shardtrain.data.fields import IMAGE, Fields, MaskField, ReferenceField, VideoField, picture_fields, video_among
+from shardtrain.data.fields import IMAGE, MASK, Fields, MaskField, ReferenceField, picture_fields, video_among
 from shardtrain.data.images import Frame, Reading, centred, have_one_shape
 from shardtrain.data.items import CheckedPicture, Item, each_of
 from shardtrain.data.transforms import TRANSFORMS
@@ -52,21 +52,20 @@ def crops(
     item: Item, fields: Fields, bucket: Bucket, frame: Frame, window: Window | None, strength: float = 0.5
 ) -> dict[str, Any]:
     """Frame each of the item's pictures, given the image's frame. `strength` runs from 0 to 1."""
+    # An alpha channel that is a mask says what to learn, and not what to paint white.
+    alpha_is_mask = MASK in item and not item[MASK] and item.image.facts.has_alpha
+    of_image: Reading = "colours" if alpha_is_mask else "shown"
     values: dict[str, Any] = {}
     for field in picture_fields(fields):
         value = item.get(field.name, item.image)
         if field.transform:
             strengths = TRANSFORMS[field.transform].strengths
-            values[field.name] = Crop(
-                value, frame, transform=(field.transform, strengths[int(strength * len(strengths))])
-            )
+            transform = (field.transform, strengths[int(strength * len(strengths))])
+            values[field.name] = Crop(value, frame, reading=of_image, transform=transform)
         elif isinstance(field, MaskField):
-            values[field.name] = Crop(value or item.image, frame, reading="shown" if value else "alpha", is_mask=True)
-            if not value and item.image.facts.has_alpha:
-                # An alpha channel that is a mask says what to learn, and not what to paint white.
-                values[IMAGE] = values[IMAGE]._replace(reading="colours")
-        elif isinstance(field, VideoField):
-            values[field.name] = Crop(value, frame, window)
+            values[field.name] = Crop(value or item.image, frame, reading="mask" if value else "alpha", is_mask=True)
+        elif field.name == IMAGE:
+            values[field.name] = Crop(value, frame, window, of_image)
         elif isinstance(field, ReferenceField):
             values[field.name] = [
                 Crop(each, frame)

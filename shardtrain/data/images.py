@@ -36,7 +36,8 @@ _UPRIGHT = {
 
 Size = tuple[int, int]
 # A transparent image is taken as it is shown on white, or as its colours alone, or as its alpha channel.
-Reading = Literal["shown", "colours", "alpha"]
+# A "mask" is taken as its alpha channel if any of it is transparent, since on white a white stroke would vanish.
+Reading = Literal["shown", "colours", "alpha", "mask"]
 
 
 class Frame(NamedTuple):
@@ -59,7 +60,9 @@ def decode_source(source: bytes, reading: Reading = "shown") -> Image.Image:
         turn = _UPRIGHT.get(_orientation(image))
         if reading != "shown" and image.has_transparency_data:
             layers = image.convert("RGBA")
-            plain = (layers.getchannel("A") if reading == "alpha" else layers).convert("RGB")
+            alpha = layers.getchannel("A")
+            takes_alpha = reading == "alpha" or (reading == "mask" and alpha.getextrema() != (255, 255))
+            plain = (alpha if takes_alpha else layers).convert("RGB")
         else:
             plain = _plain(image)
         return plain if turn is None else plain.transpose(turn)

@@ -45,8 +45,8 @@ class Notation:
     def _write(self, name: str, value: Any) -> Any:
         match value:
             case PictureFile():
-                self.roots.setdefault(name, value.roots)
-                return value.name
+                # A mask may lie beside its image, though the others are in a folder of their own.
+                return value.name if self.roots.setdefault(name, value.roots) == value.roots else {"beside": value.name}
             case CheckedPicture():
                 return {"of": self._write(name, value.picture), "is": value.facts}
             case TarMember():
@@ -74,6 +74,8 @@ class Notation:
     def _picture(self, name: str, written: Any) -> Picture:
         if isinstance(written, str):
             return PictureFile(self.roots.get(name) or self.roots[IMAGE], written)
+        if "beside" in written:
+            return PictureFile(self.roots[IMAGE], written["beside"])
         if "tar" in written:
             return TarMember(Path(written["tar"][0]), *written["tar"][1:])
         return TableCell(self.columns[name], *written["cell"])

@@ -11,15 +11,17 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import (
     Field,
     Fields,
+    MaskField,
     PictureField,
     ReferenceField,
 )
 from shardtrain.data.samples import Entry, NameTest, PictureFile, Sample, name_test
 from shardtrain.data.sources.captions import TextLines, as_captions
-from shardtrain.data.sources.columns import find_columns, normalized
+from shardtrain.data.sources.columns import find_columns, matches, normalized
 from shardtrain.data.sources.csv_rows import Rows, csv_rows
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.log import log
 
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "train.jsonl")
 
@@ -35,6 +37,7 @@ def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fiel
         headers, rows = _json_keys(lines), _json_rows(origin, lines, name_test(fields))
     if (first := next(rows, None)) is None:
         raise ShardtrainError(f"{origin}: the file has no rows of data")
+    _warn_of_unread_masks(path.parent / "masks", headers, fields)
 
     def cell(row: dict[str, Any], column: str) -> object:
         if (value := row.get(column)) is _TWICE:
@@ -68,6 +71,13 @@ def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fiel
             yield Sample(origin, number, {name: read(cell(row, header)) for name, header, read in readers})
         except ValueError as error:
             yield f"{origin}, row {number}: {error}"
+
+
+def _warn_of_unread_masks(folder: Path, headers: list[str], fields: Fields) -> None:
+    for field in fields:
+        is_unnamed = isinstance(field, MaskField) and field.is_optional and not matches(headers, field.column)
+        if is_unnamed and folder.is_dir():
+            log.warning(f"{folder} is not read, since no column names its files. Pass it as --mask_data_dir.")
 
 
 def _json_keys(lines: Iterable[str]) -> list[str]:

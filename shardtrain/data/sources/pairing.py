@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shardtrain.data.fields import PictureField, ReferenceField
 from shardtrain.data.samples import Entry, PictureFile, Sample
+from shardtrain.utils.log import log
 
 _NUMBERED = re.compile(r"(.+)_([0-9]{1,9})\.[^.]+")
 
@@ -60,12 +61,18 @@ def paired(entries: Iterable[Entry], field: PictureField, folder: Path, files: l
             partners[name] = partners[name] + more
             ambiguous |= {name} if len({numbers[file] for file in more}) < len(more) else set()
     claims = Counter(file for name, found in partners.items() if name not in ambiguous for file in found)
+    # Where a sample may lack its picture, nothing else would show that one is misnamed.
+    if field.is_optional and (unused := sorted(set(files).difference(*partners.values()))):
+        log.warning(f'{folder}: "{unused[0]}" is named like no image, and is not used ({len(unused):,} like it in all)')
 
     roots = (folder,)
     for sample, name in zip(samples, names, strict=True):
         found = partners[name]
         if name in ambiguous:
             fault = f"has several {field.label}s{' of one name' * several} ({', '.join(found)})"
+        elif not found and field.is_optional:
+            yield sample._replace(values={**sample.values, field.name: None})
+            continue
         elif not found:
             fault = f"has no {field.label}"
         elif shared := [file for file in found if claims[file] > 1]:
