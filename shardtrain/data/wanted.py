@@ -10,9 +10,11 @@ import xxhash
 
 from shardtrain.data.crops import crops_among
 from shardtrain.data.encodings import encoding_key
+from shardtrain.data.fields import picture_fields
 from shardtrain.data.records import KEY, by_key, mapped, write_records
 from shardtrain.data.scan import digest
 from shardtrain.data.stream import SampleStream, Unlistable, possible_inputs
+from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
@@ -31,7 +33,9 @@ class Wanted:
         self.folder = sources[0].dataset.folder
         settings = [(s.dataset.fingerprint, s.fields, s.config.center_crop, s.config.random_flip) for s in sources]
         class_images = [(item.image.facts, *item.values()) for item in stream.class_items]
-        self._path = self.folder / f"{digest(repr((names, settings, class_images)))}.wanted"
+        # A plug-in's strengths may change under the same name.
+        strengths = [TRANSFORMS[f.transform].strengths for f in picture_fields(sources[0].fields) if f.transform]
+        self._path = self.folder / f"{digest(repr((names, settings, class_images, strengths)))}.wanted"
 
     def table(self, pool: RankPool) -> np.ndarray:
         """Return the entries, sorted by key. Every rank must call this, and all may raise Unlistable."""

@@ -14,6 +14,7 @@ from shardtrain.data.batches import Collator
 from shardtrain.data.images import to_image
 from shardtrain.data.stream import SampleStream
 from shardtrain.data.transforms import TRANSFORMS
+from shardtrain.data.wanted import Wanted
 from tests.data.colours import jsonl, png, tar, write
 from tests.support.fields import config_and_fields, mixture_of
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
@@ -135,6 +136,15 @@ def test_conditioning_is_made_from_the_crop_at_each_strength(batch, tmp_path):
     raw = batch(tmp_path, 2, conditioning_transform="gray", **settings)
     luma = torch.einsum("bchw,c->bhw", raw["image"], torch.tensor([0.299, 0.587, 0.114]))
     torch.testing.assert_close(raw["conditioning"][:, 1], luma, atol=1 / 255, rtol=0)
+
+
+def test_what_is_to_be_precomputed_follows_a_transforms_strengths(load, pool, tmp_path, monkeypatch):
+    settings = {"default_caption": "a", "conditioning_transform": "blur"}
+    config, fields = config_and_fields(**settings)
+    stream = SampleStream(mixture_of(load(write(tmp_path, {"a.png": png()}), **settings), fields, config), [], 0, 1)
+    assert len(Wanted(stream, ["conditioning"]).table(pool)) == 3
+    monkeypatch.setattr(TRANSFORMS["blur"], "strengths", (4, 8))
+    assert len(Wanted(stream, ["conditioning"]).table(pool)) == 2
 
 
 @pytest.mark.parametrize("transform", list(TRANSFORMS), ids=lambda transform: transform.name)
