@@ -90,6 +90,8 @@ def _fields_without_model(config: TrainConfig) -> Fields:
 
 
 def _report(mixture: Mixture, config: TrainConfig, sheet: Path) -> None:
+    if config.seed is None and any(source.config.max_train_samples for source in mixture.sources):
+        log.warning("--max_train_samples chooses by the seed, so without --seed a run takes other samples than these")
     for source in mixture.sources:
         dataset, usable = source.dataset, source.dataset.distinct_count()
         if config.datasets:
