@@ -11,12 +11,14 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from shardtrain.data.crops import Crop, crops_among
-from shardtrain.data.encodings import Encoding, EncodingStore, encoding_key
+from shardtrain.data.digests import digest
+from shardtrain.data.encoding_store import EncodingStore, encoding_key
+from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import Fields
 from shardtrain.data.images import decode_source, framed, from_image, to_image
 from shardtrain.data.items import CheckedPicture
 from shardtrain.data.samples import BadPicture
-from shardtrain.data.scan import digest, refute
+from shardtrain.data.scan import refute
 from shardtrain.data.sources.tar_index import Rewritten
 from shardtrain.data.stream import SampleStream, Visit
 from shardtrain.data.transforms import TRANSFORMS

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.buckets import Bucket
 from shardtrain.data.dataset import Dataset
+from shardtrain.data.digests import digest
 from shardtrain.data.fields import Fields
 from shardtrain.data.items import Item
-from shardtrain.data.scan import digest
 from shardtrain.utils.errors import first_few
 
 _BUCKETS_SHOWN = 40

@@ -1,6 +1,5 @@
 """Every image is decoded once before training, and what was found is remembered."""
 
-import os
 import threading
 import uuid
 from collections.abc import Sequence
@@ -9,9 +8,9 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-import xxhash
 
 from shardtrain.data import video
+from shardtrain.data.digests import digest
 from shardtrain.data.images import Size, decode_source, read_header
 from shardtrain.data.records import KEY, as_digest, as_keys, by_key, find, mapped, write_records
 from shardtrain.data.samples import BadPicture, Picture
@@ -19,7 +18,6 @@ from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
 
-_CHUNK_BYTES = 4 << 20
 # Enough for the tags and the thumbnail that a camera puts before a picture's size.
 _HEADER_BYTES = 256 << 10
 _RECORD = np.dtype([KEY, ("content", "S16"), ("size", "<u4", 2), ("seconds", "<f8"), ("has_alpha", "?")])
@@ -33,20 +31,6 @@ class Scanned(NamedTuple):
     # A video's length. An image has none.
     seconds: float = 0.0
     has_alpha: bool = False
-
-
-def digest(data: str | bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data.encode(errors="surrogatepass") if isinstance(data, str) else data)
-
-
-def file_digest(path: Path) -> str:
-    state = xxhash.xxh3_128()
-    with path.open("rb", buffering=0) as file:
-        size = min(os.fstat(file.fileno()).st_size + 1, _CHUNK_BYTES)
-        while chunk := file.read(size):
-            state.update(chunk)
-            note_progress()
-    return state.hexdigest()
 
 
 def examine(picture: Picture, *, videos: bool, lazy: bool = False) -> Scanned:

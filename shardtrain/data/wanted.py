@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 
 from shardtrain.data.crops import crops_among
-from shardtrain.data.encodings import encoding_key
+from shardtrain.data.digests import digest
+from shardtrain.data.encoding_store import encoding_key
 from shardtrain.data.fields import picture_fields
 from shardtrain.data.records import KEY, by_key, mapped, write_records
-from shardtrain.data.scan import digest
 from shardtrain.data.stream import SampleStream, Unlistable, possible_inputs
 from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.distributed.parallel_map import RankPool

@@ -10,7 +10,7 @@ from shardtrain.cli import main
 from shardtrain.data.batches import Collator
 from shardtrain.data.buckets import Bucket
 from shardtrain.data.dataset import load_dataset
-from shardtrain.data.encodings import encoding_key
+from shardtrain.data.encoding_store import encoding_key
 from shardtrain.data.fields import video_field
 from shardtrain.data.images import to_image
 from shardtrain.data.stream import SampleStream, possible_inputs

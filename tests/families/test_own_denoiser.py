@@ -15,8 +15,7 @@ from shardtrain import ShardtrainError
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.cli import main
 from shardtrain.config.schema import ModelSource
-from shardtrain.data.encodings import weights_digest
-from shardtrain.data.scan import digest
+from shardtrain.data.digests import digest, weights_digest
 from shardtrain.families.base_model import find_base_model
 from shardtrain.families.denoiser_file import DenoiserFile
 from shardtrain.sharding.blueprint import empty_model

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.cache import INDEXES, note_use
+from shardtrain.data.digests import digest
 from shardtrain.data.fields import Fields, extra_pictures, video_among
 from shardtrain.data.index.checking import Checker
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.notation import Notation
 from shardtrain.data.index.table import ABOUT, join_parts
 from shardtrain.data.samples import Entry, PassedOver
-from shardtrain.data.scan import digest, refutations
+from shardtrain.data.scan import refutations
 from shardtrain.data.sources import Found, find_source, outline, source_name
 from shardtrain.data.sources.tables import load_table, picture_columns
 from shardtrain.data.stamps import require_unchanged, stamps_of

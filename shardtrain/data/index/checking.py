@@ -15,13 +15,14 @@ from safetensors.numpy import save
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.buckets import Bucket, bucket_of, identity_of
+from shardtrain.data.digests import digest
 from shardtrain.data.fields import CAPTION, MASK, MaskField, video_among
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.notation import Notation
 from shardtrain.data.items import Item, checked, pictures_of
 from shardtrain.data.repeats import repeats_of
 from shardtrain.data.samples import CaptionFiles, PictureFile, Sample
-from shardtrain.data.scan import Scanner, digest, refutations
+from shardtrain.data.scan import Scanner, refutations
 from shardtrain.data.sources.captions import with_captions_read
 from shardtrain.data.sources.tar_index import TarMember
 from shardtrain.data.stamps import version_numbers

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.digests import digest
 from shardtrain.data.fields import (
     Field,
     Fields,
@@ -16,7 +17,6 @@ from shardtrain.data.fields import (
     ReferenceField,
 )
 from shardtrain.data.samples import BadPicture, Entry, PassedOver, Picture, PictureFile, Sample
-from shardtrain.data.scan import digest
 from shardtrain.data.sources.captions import as_captions
 from shardtrain.data.sources.columns import find_columns
 from shardtrain.data.sources.folders import data_files, images_among

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardtrain.data.digests import digest
 from shardtrain.data.samples import BadPicture, check_size
-from shardtrain.data.scan import digest
 from shardtrain.data.stamps import file_stamp
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, cache_folder

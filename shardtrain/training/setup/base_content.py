@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from shardtrain.data.encodings import weights_digest
-from shardtrain.data.scan import digest
+from shardtrain.data.digests import digest, weights_digest
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.families.family import Family
 from shardtrain.utils.model_location import ModelLocation

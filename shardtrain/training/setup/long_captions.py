@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from shardtrain.config.method_settings import TextualInversionSettings
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.digests import digest, file_digest
 from shardtrain.data.fields import TextField, text_fields
 from shardtrain.data.items import Item
 from shardtrain.data.mixture import Mixture, Source
-from shardtrain.data.scan import digest, file_digest
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.families.family import CAPTIONS
 from shardtrain.families.text_to_image import TextToImage

@@ -12,7 +12,7 @@ import transformers
 from shardtrain import __version__
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.buckets import Bucket
-from shardtrain.data.scan import digest
+from shardtrain.data.digests import digest
 from shardtrain.families.family import CAPTIONS
 from shardtrain.families.text_to_image import TextToImage
 from shardtrain.methods.method import Blueprints, Method

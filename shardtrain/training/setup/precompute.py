@@ -13,7 +13,7 @@ import torch
 
 from shardtrain.data.batches import batched, load_value
 from shardtrain.data.cache import note_use
-from shardtrain.data.encodings import EncodingStore
+from shardtrain.data.encoding_store import EncodingStore
 from shardtrain.data.records import as_digest, mapped, write_records
 from shardtrain.data.stamps import require_unchanged
 from shardtrain.data.wanted import WANTED

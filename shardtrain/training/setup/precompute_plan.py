@@ -8,9 +8,9 @@ import numpy as np
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.cache import ENCODINGS
-from shardtrain.data.encodings import EncodingStore, verify, weights_digest
+from shardtrain.data.digests import digest, file_digest, weights_digest
+from shardtrain.data.encoding_store import EncodingStore, verify
 from shardtrain.data.fields import Field
-from shardtrain.data.scan import digest, file_digest
 from shardtrain.data.stamps import stamps_of
 from shardtrain.data.stream import SampleStream, Unlistable
 from shardtrain.data.wanted import Wanted

@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from shardtrain.cli import main
-from shardtrain.data import encodings
+from shardtrain.data import encoding_store as encodings
 from shardtrain.data.batches import Collator
 from shardtrain.data.buckets import usual_bucket
 from shardtrain.data.dataset import load_class_images, load_dataset
