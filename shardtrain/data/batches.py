@@ -181,6 +181,8 @@ def updates(
         batch_size=None,
         sampler=positions[dims.data_index(world.rank) * micro_batch :: per_pass],
         num_workers=num_workers,
+        # Workers inherit the plug-ins and the mapped indexes. From Python 3.14 on, forking is not the default.
+        multiprocessing_context="fork" if num_workers else None,
         worker_init_fn=ignore_stop_signals,
         pin_memory=uses_pinned_memory(world.device),
         generator=torch.Generator(),

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import xxhash
 
-from shardtrain.data.stamps import version
 from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.stamps import version
 
 _CHUNK_BYTES = 4 << 20
 

@@ -18,10 +18,10 @@ from shardtrain.data.crops import Crop
 from shardtrain.data.digests import digest
 from shardtrain.data.encodings import Encoding, stacked
 from shardtrain.data.records import KEY, as_digest, as_keys, by_key, find, mapped, write_records
-from shardtrain.data.stamps import version
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.stamps import version
 
 # A file is written when it is this large, or this old, which is the most that a kill can lose.
 _FILE_BYTES = 256 << 20

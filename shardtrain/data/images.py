@@ -65,6 +65,9 @@ def decode_source(source: bytes, reading: Reading = "shown") -> Image.Image:
             plain = (alpha if takes_alpha else layers).convert("RGB")
         else:
             plain = _plain(image)
+        # Segmentation tools write 1 for what counts, which would otherwise weigh 1/255.
+        if reading == "mask" and plain.mode == "RGB" and np.max(plain.getextrema()) == 1:
+            plain = plain.point(lambda value: 255 if value else 0)
         return plain if turn is None else plain.transpose(turn)
 
 

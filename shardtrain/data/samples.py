@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from shardtrain.data.fields import IMAGE, Fields, video_among
-from shardtrain.data.stamps import version
 from shardtrain.utils.errors import did_you_mean
 from shardtrain.utils.log import log
+from shardtrain.utils.stamps import version
 
 NOT_FOUND = "not found"
 # A picture is read whole, so that the bytes that are hashed are those that are decoded.

@@ -15,10 +15,11 @@ from shardtrain.families.single_file import converted_folder
 from shardtrain.sharding.blueprint import Blueprint, empty_model
 from shardtrain.sharding.lazy_weights import pretrained_weights
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import read_json, stamp
+from shardtrain.utils.files import read_json
 from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
+from shardtrain.utils.stamps import lenient_stamp
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 # Neither training nor sampling needs these, and downloads often leave them out.
@@ -76,7 +77,7 @@ class BaseModel:
         self.check_unchanged()
         blueprint = self.blueprint_at(self.component_class(name), self.components[name])
         if self.with_weights:
-            self._stamps |= {path: stamp(path) for path in self.components[name].weight_files().parts}
+            self._stamps |= {path: lenient_stamp(path) for path in self.components[name].weight_files().parts}
         blueprint.model.requires_grad_(False)
         return blueprint
 
@@ -95,7 +96,7 @@ class BaseModel:
     def check_unchanged(self) -> None:
         """Refuse to go on with other weights than those that the run began with."""
         for path, before in self._stamps.items():
-            if not path.exists() or stamp(path) != before:
+            if not path.exists() or lenient_stamp(path) != before:
                 raise ShardtrainError(f"{path}, of the base model, has been moved or changed since this run began")
 
     def tokenizer(self, name: str) -> Any:

@@ -13,9 +13,10 @@ from shardtrain.families.denoiser_file import DenoiserFile
 from shardtrain.families.single_file import marked_schedule
 from shardtrain.sharding.blueprint import empty_model
 from shardtrain.utils.errors import ShardtrainError, first_few
-from shardtrain.utils.files import atomic_write, cache_folder, read_json, stamp, write_json
+from shardtrain.utils.files import atomic_write, cache_folder, read_json, write_json
 from shardtrain.utils.log import format_bytes, log
 from shardtrain.utils.model_location import ModelLocation
+from shardtrain.utils.stamps import file_stamp
 from shardtrain.utils.tensorfile import encode_header, widest_first, write_file
 from shardtrain.utils.tensors import bytes_of
 
@@ -87,7 +88,7 @@ def warn_of_other_prediction(denoiser: OwnDenoiser, scheduler_config: dict[str, 
 
 def _converted(path: Path, file: DenoiserFile, config: dict[str, Any]) -> Path:
     """Return the folder in the user's cache, made now if this version of the file has none."""
-    version = f"{stamp(path.resolve())}|{json.dumps(config, sort_keys=True)}"
+    version = f"{file_stamp(path.resolve())}|{json.dumps(config, sort_keys=True)}"
     folder = cache_folder("converted") / xxhash.xxh3_64_hexdigest(version.encode(errors="replace"))
     if folder.is_dir():
         return folder

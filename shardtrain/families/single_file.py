@@ -8,11 +8,12 @@ import xxhash
 
 from shardtrain.config.schema import ModelSource
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import atomic_write, cache_folder, read_json, stamp
+from shardtrain.utils.files import atomic_write, cache_folder, read_json
 from shardtrain.utils.heartbeat import grace_period
 from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
+from shardtrain.utils.stamps import file_stamp
 
 # Marks that community trainers leave, and that diffusers does not read.
 _MARKS: dict[str, dict[str, object]] = {
@@ -31,7 +32,7 @@ def converted_folder(path: Path, config: ModelSource) -> Path:
     if path.suffix not in (".safetensors", ".ckpt"):
         raise ShardtrainError(f"{path}: a base model is a folder, a Hub id, or a .safetensors or .ckpt file")
     refuse_lfs_pointer(path)
-    key = xxhash.xxh3_64_hexdigest(f"{stamp(path.resolve())}|{config.single_file_config}".encode(errors="replace"))
+    key = xxhash.xxh3_64_hexdigest(f"{file_stamp(path.resolve())}|{config.single_file_config}".encode(errors="replace"))
     folder = cache_folder("converted") / key
     if not folder.is_dir():
         log.info(f"Converting {path} to {folder}. This is done once, and holds the whole model in host memory.")

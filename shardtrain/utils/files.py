@@ -117,9 +117,3 @@ def cache_folder(name: str) -> Path:
     """Return a folder for what can be computed again. Deleting it loses only time."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtrain"
     return Path(os.environ.get("SHARDTRAIN_CACHE") or home) / name
-
-
-def stamp(path: Path) -> str:
-    """Return a text that changes when the file does, without reading the file."""
-    status = path.stat()
-    return f"{path.absolute()}|{status.st_size}|{status.st_mtime_ns}"

@@ -96,6 +96,12 @@ def test_an_image_with_no_mask_counts_whole_until_it_gets_one(batch, tmp_path):
     assert batch(shard, 1, **settings)["mask"].unique().tolist() == [0]
 
 
+def test_a_mask_of_zeros_and_ones_counts_fully(batch, tmp_path):
+    write(tmp_path, {"a.png": png()})
+    Image.new("L", Image.open(tmp_path / "a.png").size, 1).save(tmp_path / "a-masklabel.png")
+    assert batch(tmp_path, 1, pairs=False, default_caption="a", masked_loss=True)["mask"].unique().tolist() == [1]
+
+
 @pytest.mark.parametrize("family", ["sd", "flux2", "wan"])
 def test_masked_out_latents_get_no_gradient_and_the_others_get_theirs(family, base, data):
     def gradient(**settings):

@@ -1,5 +1,6 @@
 """--denoiser_name_or_path, as a folder and as a single file."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -116,6 +117,15 @@ def test_flux_files_as_they_are_shared(base, tmp_path, prefix, dtype, norms):
     file = {name.replace(".scale", norms): t.to(dtype) for name, t in in_bfl_layout(state, prefix).items()}
     file |= {"vae.decoder.weight": torch.ones(2)} if prefix else {}
     assert_identical(found_weights(base("flux"), saved(file, tmp_path / "tuned.safetensors")), state)
+
+
+def test_a_file_that_is_replaced_with_the_same_size_and_time_is_converted_again(base, tmp_path):
+    state = as_fp32(tuned(base("flux") / "transformer", torch.float32))
+    path = saved(state, tmp_path / "tuned.safetensors")
+    found_weights(base("flux"), path)
+    before, other = path.stat(), {name: tensor + 1 for name, tensor in state.items()}
+    os.utime(saved(other, path), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_identical(found_weights(base("flux"), path), other)
 
 
 @pytest.mark.slow

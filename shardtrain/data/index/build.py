@@ -21,11 +21,11 @@ from shardtrain.data.samples import Entry, PassedOver
 from shardtrain.data.scan import refutations
 from shardtrain.data.sources import Found, find_source, outline, source_name
 from shardtrain.data.sources.tables import load_table, picture_columns
-from shardtrain.data.stamps import require_unchanged, stamps_of
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.log import log, recording
+from shardtrain.utils.stamps import require_unchanged, stamps_of
 
 # Raise it when the files' form changes, or when a change to reading or decoding changes what a sample becomes.
 _INDEX_VERSION = 2

@@ -25,10 +25,10 @@ from shardtrain.data.samples import CaptionFiles, PictureFile, Sample
 from shardtrain.data.scan import Scanner, refutations
 from shardtrain.data.sources.captions import with_captions_read
 from shardtrain.data.sources.tar_index import TarMember
-from shardtrain.data.stamps import version_numbers
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.files import atomic_write
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.stamps import version_numbers
 
 # A problem that has the system's own words, such as "Input/output error", may pass without any change to the file.
 _SYSTEM_ERROR = re.compile("|".join(re.escape(os.strerror(number)) for number in errno.errorcode))

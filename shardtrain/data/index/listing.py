@@ -24,12 +24,12 @@ from shardtrain.data.sources.folders import list_folder, with_pictures_from
 from shardtrain.data.sources.metadata import list_metadata
 from shardtrain.data.sources.tables import list_table
 from shardtrain.data.sources.tars import list_tar
-from shardtrain.data.stamps import file_stamp
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write
 from shardtrain.utils.log import PATIENCE_SECONDS, log, progress_bar
 from shardtrain.utils.seeds import derive_seed
+from shardtrain.utils.stamps import file_stamp
 
 # Parts start small and grow, so that every rank gets some of a small source, and a large one has few.
 _SMALLEST_PART, _LARGEST_PART = 32, 8192

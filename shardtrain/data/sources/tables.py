@@ -20,10 +20,10 @@ from shardtrain.data.samples import BadPicture, Entry, PassedOver, Picture, Pict
 from shardtrain.data.sources.captions import as_captions
 from shardtrain.data.sources.columns import find_columns
 from shardtrain.data.sources.folders import data_files, images_among
-from shardtrain.data.stamps import file_stamp
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import grace_period, note_progress
 from shardtrain.utils.lfs import IS_LFS_POINTER, is_lfs_pointer
+from shardtrain.utils.stamps import file_stamp
 
 _ROWS_AT_ONCE = 8192
 _TABLE_NAME = re.compile(r"(^|[/._-])(train|data|metadata)[/._0-9-]")

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from shardtrain.data.digests import digest
 from shardtrain.data.samples import BadPicture, check_size
-from shardtrain.data.stamps import file_stamp
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.lfs import IS_LFS_POINTER, is_lfs_pointer
+from shardtrain.utils.stamps import file_stamp
 
 _CHUNK_BYTES = 1 << 20
 

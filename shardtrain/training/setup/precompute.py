@@ -15,7 +15,6 @@ from shardtrain.data.batches import batched, load_value
 from shardtrain.data.cache import note_use
 from shardtrain.data.encoding_store import EncodingStore
 from shardtrain.data.records import as_digest, mapped, write_records
-from shardtrain.data.stamps import require_unchanged
 from shardtrain.data.wanted import WANTED
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import StopRequest
@@ -24,6 +23,7 @@ from shardtrain.sharding.wrap import is_sharded
 from shardtrain.training.models import ModelSet
 from shardtrain.training.setup.precompute_plan import EncodingPlan
 from shardtrain.utils.log import progress_bar
+from shardtrain.utils.stamps import require_unchanged
 from shardtrain.utils.torch_internals import tree_map_only
 
 # Batches are always filled up, since kernels round differently at other sizes, and a restart should give the same bits.

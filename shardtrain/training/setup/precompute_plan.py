@@ -11,7 +11,6 @@ from shardtrain.data.cache import ENCODINGS
 from shardtrain.data.digests import digest, file_digest, weights_digest
 from shardtrain.data.encoding_store import EncodingStore, verify
 from shardtrain.data.fields import Field
-from shardtrain.data.stamps import stamps_of
 from shardtrain.data.stream import SampleStream, Unlistable
 from shardtrain.data.wanted import Wanted
 from shardtrain.distributed.parallel_map import RankPool
@@ -26,6 +25,7 @@ from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import cache_folder
 from shardtrain.utils.log import format_bytes, log, progress_bar
 from shardtrain.utils.model_location import SMALL_SUFFIXES
+from shardtrain.utils.stamps import stamps_of
 
 # Raise it when a change to decoding or encoding makes stored entries wrong.
 _ENCODING_VERSION = 2

@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from shardtrain.cli import main
-from shardtrain.data import encoding_store as encodings
+from shardtrain.data import encoding_store
 from shardtrain.data.batches import Collator
 from shardtrain.data.buckets import usual_bucket
 from shardtrain.data.dataset import load_class_images, load_dataset
@@ -169,10 +169,10 @@ def test_a_damaged_file_is_rebuilt_and_a_dead_jobs_leavings_are_removed(run):
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(ShardtrainError, match=r"cannot be read.* it will be rebuilt"):
         result.collate(result.stream.visits(range(7)), 7)
-    store = encodings.EncodingStore(folder)
+    store = encoding_store.EncodingStore(folder)
     store.write_index()
     assert store.lacks(
-        as_keys([encodings.encoding_key([visit.image]) for visit in result.stream.visits(range(7))])
+        as_keys([encoding_store.encoding_key([visit.image]) for visit in result.stream.visits(range(7))])
     ).all()
 
     path.unlink()
@@ -197,15 +197,15 @@ def test_damaged_data_is_rebuilt_at_the_start_and_sound_files_are_not_read_again
     assert "images yes (7 of 7" in result.said
     assert_pairs_hold(result, base("sd"), data)
 
-    read, real = [], encodings._read
-    monkeypatch.setattr(encodings, "_read", lambda path, *rest: read.append(path) or real(path, *rest))
+    read, real = [], encoding_store._read
+    monkeypatch.setattr(encoding_store, "_read", lambda path, *rest: read.append(path) or real(path, *rest))
     shutil.rmtree(folder / "verified")
     assert [run().added, run().added] == [(0, 0)] * 2
     assert read == list(folder.glob("*.safetensors"))
 
 
 def test_damage_that_leaves_no_trace_stops_the_run_and_the_next_start_rebuilds_it(run, monkeypatch):
-    monkeypatch.setattr(encodings, "version", lambda status: "")
+    monkeypatch.setattr(encoding_store, "version", lambda status: "")
     result = run()
     (path,) = result.stores["captions"].folder.glob("*.safetensors")
     content = bytearray(path.read_bytes())
@@ -343,7 +343,7 @@ def before_each_image(action):
             return real(*arguments)
 
         VaeCodec.encode = encode_pixels
-        encodings._FILE_SECONDS, precompute._PIXELS_AT_ONCE = 0, 1
+        encoding_store._FILE_SECONDS, precompute._PIXELS_AT_ONCE = 0, 1
         sys.stderr.isatty = lambda: True  # A log file gets a line of progress only every half minute.
 
     return plant

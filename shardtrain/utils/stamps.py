@@ -22,6 +22,12 @@ def file_stamp(path: Path) -> str:
         raise ShardtrainError(f"{path}: {error.strerror}") from error
 
 
+def lenient_stamp(path: Path) -> str:
+    """Leave out the change time, which a new link or a chmod moves too. That must not end a run that is under way."""
+    status = path.stat()
+    return f"{status.st_size}|{status.st_mtime_ns}"
+
+
 def stamps_of(paths: Iterable[Path]) -> dict[Path, str]:
     """Each rank needs its own, since nodes may have their own copies of the files."""
     return {path: file_stamp(path) for path in paths}
