@@ -49,7 +49,7 @@ class Muon(Optimizer):
             each.gradient.lerp_(each.state["momentum"].lerp_(each.gradient, 1 - _MOMENTUM), _MOMENTUM)
             each.shard.grad = None
         self.inner.step()
-        directions = self._share.map_whole(
+        directions = self._shard_group.map_whole(
             partial(orthogonalized, dtype=self._dtype),
             [each.gradient for each in matrices],
             [each.whole_shape for each in matrices],

@@ -18,6 +18,7 @@ from shardtrain.optim.schedules import schedule
 from shardtrain.sharding.data_parallel import DataParallel
 from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.replica_share import ReplicaShare
+from shardtrain.sharding.shard_group import ShardGroup
 from shardtrain.sharding.shards import LocalRows, local_rows
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
@@ -62,11 +63,12 @@ class Optimizer(Component, ABC):
         config: TrainConfig,
         weights: DataParallel,
         share: ReplicaShare,
+        shard_group: ShardGroup,
         learning: Mapping[str, LearningSettings],
         total_steps: int,
     ) -> None:
         """`learning` has an entry for each component that trains, the denoiser or its ControlNet first."""
-        self._config, self._weights, self._share = config, weights, share
+        self._config, self._weights, self._share, self._shard_group = config, weights, share, shard_group
         self._shares_step = self.shares_step(config)
         self._shards = {name: weights.shards[name] for name in (share.names if self._shares_step else weights.shards)}
         self._peaks = [settings.rate for settings in learning.values()]
@@ -112,7 +114,7 @@ class Optimizer(Component, ABC):
 
     def sum_over_shards(self, values: torch.Tensor) -> torch.Tensor:
         """Add up each rank's terms of sums that span whole tensors. Every rank must call this."""
-        return self._share.sum_over_shards(values)
+        return self._shard_group.sum(values)
 
     def parameters(self) -> Iterator[Parameter]:
         """Yield what this rank updates. State that is missing starts as zeros."""

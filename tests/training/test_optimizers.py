@@ -18,6 +18,7 @@ from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.data_parallel import Sharded
 from shardtrain.sharding.lazy_weights import LazyTensor
 from shardtrain.sharding.replica_share import ReplicaShare
+from shardtrain.sharding.shard_group import ShardGroup
 from shardtrain.sharding.shards import gathered, local_rows
 from shardtrain.training.setup.settings import resolve_config
 from shardtrain.utils.log import show_messages
@@ -83,7 +84,8 @@ def trained(settings, strategy):
     schedule = {"lr_scheduler": "constant_with_warmup", "lr_warmup_steps": WARM_UP, "adam_weight_decay": DECAY}
     config, parallel = resolve_config(settings | schedule, None), Sharded({"m": model}, defer_sync=False)
     share, kind = ReplicaShare(parallel.parameters, dims, world), OPTIMIZERS[config.optimizer]
-    optimizer = kind(config, parallel, share, {"m": LearningSettings(config.learning_rate)}, STEPS)
+    learning = {"m": LearningSettings(config.learning_rate)}
+    optimizer = kind(config, parallel, share, ShardGroup(dims, world), learning, STEPS)
     for step in range(STEPS):
         gradients = {name: gradient(name[2:], step)[local_rows(p)] for name, p in parallel.parameters.items()}
         optimizer.step(gradients, 1, step)
@@ -174,8 +176,9 @@ class Packaged(Optimizer):
 def stepped(kind, stored=None):
     world = join()
     parallel = Sharded({"m": Weights().to(world.device)}, defer_sync=False)
-    share = ReplicaShare(parallel.parameters, world.dims("none", None), world)
-    optimizer = kind(resolve_config({}, None), parallel, share, {"m": LearningSettings(0.01)}, STEPS)
+    dims = world.dims("none", None)
+    share, group = ReplicaShare(parallel.parameters, dims, world), ShardGroup(dims, world)
+    optimizer = kind(resolve_config({}, None), parallel, share, group, {"m": LearningSettings(0.01)}, STEPS)
     optimizer.restore(stored or {})
     for step in range(2):
         optimizer.step({name: torch.ones_like(shard) for name, shard in parallel.shards.items()}, 1, step)

@@ -7,6 +7,7 @@ from shardtrain.distributed.world import World
 from shardtrain.optim.ema import Ema
 from shardtrain.planning.job import Job
 from shardtrain.sharding.replica_share import ReplicaShare
+from shardtrain.sharding.shard_group import ShardGroup
 from shardtrain.training.models import ModelSet
 from shardtrain.training.progress import Progress
 from shardtrain.training.state import TrainState
@@ -29,6 +30,6 @@ def build_state(
     scale = progress.global_batch if config.scale_lr else 1
     learning = {name: job.method.learning_settings(name) for name in models.trained}
     learning = {name: settings._replace(rate=scale * settings.rate) for name, settings in learning.items()}
-    optimizer = job.optimizer(config, parallel, share, learning, total_steps)
+    optimizer = job.optimizer(config, parallel, share, ShardGroup(dims, world), learning, total_steps)
     ema = Ema(parallel, share, config, world.device) if config.use_ema else None
     return TrainState(models, exports, parallel, share, optimizer, progress, ema)
