@@ -12,6 +12,7 @@ from shardtrain.distributed import device
 from shardtrain.families import draws
 from shardtrain.training import step
 from shardtrain.training.hooks import add_update_hook
+from shardtrain.training.reporting.stopwatch import Stopwatch
 from tests.support import emulated_gpu
 from tests.support.faults import alter_losses
 from tests.support.pairs import pair_settings, validation_settings, with_quick
@@ -176,6 +177,8 @@ def _save_before_the_copy_has_arrived():
     emulated_gpu.install()
     device.synchronize = lambda device: None
     step.receive = torch._C.TensorBase.tolist
+    # Reading the update's times without a wait would be caught first.
+    Stopwatch.read = lambda self: None
 
 
 @pytest.mark.parametrize(

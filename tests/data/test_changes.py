@@ -2,9 +2,10 @@
 
 import pytest
 
-from shardtrain.data import samples, scan, stamps
+from shardtrain.data import samples, scan
 from shardtrain.data.buckets import Bucket
 from shardtrain.data.index import checking, listing
+from shardtrain.utils import stamps
 from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import bmp, rewrite, tar, trained_on, write
 

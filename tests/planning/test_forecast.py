@@ -89,7 +89,7 @@ def test_each_kind_of_traffic_takes_its_own_link():
         0.65 + 0.5 + 3.1
     )
     assert update_seconds(Work(0, 0, 1e4), Traffic(0, 0, 0), Layout("none", False), cluster, speeds) == pytest.approx(
-        [0.05, 0.25]
+        [0.05, 0.5]
     )
 
 

@@ -91,7 +91,12 @@ def test_a_closed_log_and_a_full_disk_under_the_records_end_nothing(job):
         if step == 3:
             os.kill(os.getpid(), signal.SIGHUP)
 
-    train({**job, "max_train_steps": 9, "checkpointing_steps": 2}, 1, before=lambda r: before_updates(close_the_log))
+    def lose_the_terminal(rank):
+        # Under nohup the tests would inherit an ignored SIGHUP, which a run respects.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        before_updates(close_the_log)
+
+    train({**job, "max_train_steps": 9, "checkpointing_steps": 2}, 1, before=lose_the_terminal)
     assert steps_in(run) == [2, 3]
 
     def fill_the_disk(step):
