@@ -76,7 +76,8 @@ def pair_settings(family, method, base, data):
     elif method in ("full", "lora") and family not in ("unconditional", *VIDEO):
         settings |= {"train_text_encoder": True, "text_encoder_lr": 5e-3}
     if method == "lora":
-        settings |= {"rank": 4, "lora_alpha": 16}
+        # With the lower strength, three updates would not change a pixel of Qwen-Image's.
+        settings |= {"rank": 4, "lora_alpha": 64 if family == "qwen_image" else 16}
     if method == "textual_inversion":
         settings |= {"placeholder_token": WORD, "initializer_token": "a", "num_vectors": 2}
     if (family, method) == ("flux", "controlnet"):

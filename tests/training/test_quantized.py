@@ -208,7 +208,7 @@ def test_the_plan_counts_the_same_arithmetic(base, flags):
         settings |= {"pretrained_model_name_or_path": str(base("flux")), "method": "lora", "resolution": 16}
         job, config = planned_job({**settings, "max_sequence_length": 8, "recompute": "full"}, cluster)
         estimator = Estimator(job, config, cluster)
-        return estimator.update_flops(choose_layout(estimator, config)[0])
+        return estimator.work(choose_layout(estimator, config)[0]).model_flops
 
     cluster = Cluster(1, 1, 2**34)
-    assert flops(**flags) == flops()
+    assert flops(**flags) == flops() > 0
