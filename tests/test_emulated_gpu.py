@@ -1,8 +1,10 @@
 """The CUDA branches, on an emulated device: no host tensor among the device's, and one wait in each update."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,11 +12,12 @@ import torch
 from shardtrain.cli import main
 from shardtrain.distributed import device
 from shardtrain.families import draws
+from shardtrain.sharding.data_parallel import Sharded
 from shardtrain.training import step
 from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.reporting.stopwatch import Stopwatch
 from tests.support import emulated_gpu
-from tests.support.faults import alter_losses
+from tests.support.faults import alter_losses, before_calls, before_updates
 from tests.support.pairs import pair_settings, validation_settings, with_quick
 from tests.support.ranks import Job
 from tests.support.reference import train_controlnet
@@ -45,6 +48,9 @@ def one_wait(state):
     emulated_gpu.waits.clear()
     yield
     waits = [wait for wait in emulated_gpu.waits if not wait.startswith(STOCK_WAITS)]
+    if waits != emulated_gpu.waits:
+        # Where stock code waits in every pass, so may the count of a batch's padding.
+        waits = [wait for wait in waits if wait != "attention.py:_count_hidden"]
     if MASKED_ASSIGNMENT[0] in waits:
         waits = [wait for wait in waits if not wait.endswith(MASKED_ASSIGNMENT)]
     # In its first pass, FSDP pads and moves shards.
@@ -145,12 +151,34 @@ def test_the_other_optimizers_add_no_wait(base, data, tmp_path, optimizer, layou
     assert None not in column(tmp_path, "loss")
 
 
+def test_accumulating_offloaded_gradients_waits_no_more_in_later_passes_than_in_the_first(job):
+    def count_waits(rank):
+        emulated_gpu.install()
+        before_calls(Sharded, "_run_pass", lambda *_: print(f"\nwaited {len(emulated_gpu.waits)}") if rank else None)
+
+    settings = {**job, "cpu_offload": True, "train_batch_size": 1, "gradient_accumulation_steps": 4}
+    waited = [int(count) for count in re.findall(r"waited (\d+)", train(settings, before=count_waits))][4:8]
+    assert len({after - before for before, after in pairwise(waited)}) == 1
+    reference = train_controlnet({**COMMON, **job}, 8)
+    assert_same_training(stored_group(job["output_dir"] / "checkpoint-3"), reference["weights"], reference["start"])
+
+
+def test_timing_an_update_makes_no_new_events(job):
+    def count_events(rank):
+        emulated_gpu.install()
+        before_updates(lambda step: print(f"\nevents {emulated_gpu.events.count('timed')}") if rank else None)
+
+    counts = re.findall(r"events (\d+)", train({**job, "max_train_steps": 5}, before=count_events))
+    assert counts[-1] == counts[-2] != "0"
+
+
 def test_doctor(tmp_path):
     def work():
-        from shardtrain.commands.doctor import network, ranks
+        from shardtrain.commands.doctor import attention, network, ranks, rehearsal
 
         emulated_gpu.install()
         ranks._GPU_MATRIX_SIDE, network._GPU_VALUES, network._SLOW_SHARE = 64, 1024, 0
+        attention._SHAPES, rehearsal._TIMED_STEPS, rehearsal.LEAST_GAIN = {"a small": (1, 32, 2, 16)}, 4, 0
         with pytest.raises(SystemExit):  # Two cores are too few for two GPUs.
             main(["doctor", "--output_dir", str(tmp_path)])
 
@@ -160,12 +188,17 @@ def test_doctor(tmp_path):
         assert [checks.get(name, {}).get("passed") for name in ("bandwidth", "transport", "training")] == [True] * 3, (
             job.output
         )
+        assert "\n  --cuda_graphs on: " in job.output
+    attention = checks["attention"]["details"]
+    assert [attention[name]["passed"] for name in ("flash", "cudnn", "flash3")] == [True, True, False]
+    assert "needs FlashAttention-3 installed" in attention["flash3"]["refusal"]
+    assert checks["CUDA graphs"]["details"]["relative_errors"]["eager"] == 0
     assert "Emulated H100" in checks["ranks"]["summary"]
 
 
 def _leave_noise_on_the_host():
     emulate(0)
-    draws.send = lambda tensor, device: tensor
+    draws.send_all = lambda tensors, device: tensors
 
 
 def _read_each_loss():

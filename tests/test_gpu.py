@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import shardtrain
 from shardtrain.distributed.device import has_float8
 from shardtrain.distributed.world import join
 from tests.library.test_recipes import RECIPES, UNET, batch, run
+from tests.support import emulated_gpu, models
 from tests.support.pairs import PAIRS, pair_settings, validation_settings
 from tests.support.ranks import on_ranks
 from tests.support.reference import train_controlnet
@@ -22,6 +24,8 @@ REHEARSING = "SHARDTRAIN_TEST_GPUS_ON_CPU" in os.environ
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (HAS_GPU or REHEARSING), reason="needs a GPU")]
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
+# An older FSDP cannot shard quantised weights.
+WHOLE_BYTES = {} if torch.__version__ >= "2.12" else {"shard_frozen": "off"}
 LAYOUTS = {
     "sharded": (2, {"validation_mode": "sharded", "recompute": "full"}),
     "grad_op, deferred": (2, {"sharding_strategy": "grad_op", "gradient_accumulation_steps": 2}),
@@ -97,6 +101,7 @@ def test_half_precision_validates_and_resumes_bit_identically(job, data, precisi
     ids=["int8, sharded", "fp8, whole", "nf4, streamed"],
 )
 def test_a_quantised_base_trains_as_on_the_cpu(base, data, tmp_path, format_name, ranks, layout):
+    layout = layout | WHOLE_BYTES
     settings = {**pair_settings("flux", "lora", base, data), "quantize_frozen": format_name, "checkpointing_steps": 1}
     cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
     train({**settings, **WHOLE, "output_dir": cpu, "train_batch_size": 4}, ranks=1)
@@ -111,7 +116,7 @@ def test_a_quantised_base_trains_as_on_the_cpu(base, data, tmp_path, format_name
 def test_float8_follows_bf16_at_any_number_of_tokens(base, data, tmp_path, method, format_name):
     if not on_ranks(1, lambda: has_float8(join().device), on_gpus=HAS_GPU)[0]:
         pytest.skip("this GPU has no float8")
-    settings = {**pair_settings("flux", method, base, data), "quantize_frozen": format_name}
+    settings = {**pair_settings("flux", method, base, data), "quantize_frozen": format_name, **WHOLE_BYTES}
     settings |= {"mixed_precision": "bf16", "learning_rate": 1e-5, "max_sequence_length": 7}
     train_on_gpus({**settings, "output_dir": tmp_path / "bf16"})
     train_on_gpus({**settings, "output_dir": tmp_path / "float8", "fp8_training": True})
@@ -137,6 +142,86 @@ def test_optimizers_and_context_parallelism_train_as_on_the_cpu(base, data, tmp_
     train({**settings, "output_dir": gpu}, on_gpus=HAS_GPU)
     ends = (stored_group(path) for path in (gpu / "checkpoint-3", cpu / "checkpoint-3", cpu / "checkpoint-1"))
     assert_same_training(*ends, tolerance=2e-2)
+
+
+def emulate_in_rehearsal(rank):
+    if not HAS_GPU:
+        emulated_gpu.install()
+
+
+def two_runs(settings, option, folder, ranks=1):
+    """Train without and with `option`. Return the second run's output, and the weights for `assert_same_training`."""
+    settings = {**WHOLE, "checkpointing_steps": 1, "max_train_steps": 4, **settings}
+    for name, own in (("plain", {}), ("tuned", option)):
+        run = {**settings, **own, "output_dir": folder / name}
+        output = train(run, ranks, before=emulate_in_rehearsal, on_gpus=HAS_GPU, timeout=400)
+    paths = ("tuned/checkpoint-4", "plain/checkpoint-4", "plain/checkpoint-1")
+    return output, [stored_group(folder / path) for path in paths]
+
+
+GRAPHED = {
+    "controlnet": ("sdxl", "controlnet", 1, {"use_ema": True, "mixed_precision": "bf16"}),
+    "two ranks, accumulating": ("sd", "full", 2, {"gradient_accumulation_steps": 2, "recompute": "selective"}),
+    "dropout, fp16": ("sd", "lora", 1, {"lora_dropout": 0.2, "recompute": "full", "mixed_precision": "fp16"}),
+    "transformer": ("flux", "lora", 1, {"recompute": "all_but_attention", "mixed_precision": "bf16"}),
+    "video": ("wan", "lora", 1, {"precompute": "on", "num_frames": 5}),
+}
+
+
+@pytest.mark.parametrize(("family", "method", "ranks", "settings"), GRAPHED.values(), ids=GRAPHED)
+def test_graphs_give_the_bits_of_eager(base, data, tmp_path, family, method, ranks, settings):
+    settings = {**pair_settings(family, method, base, data), **validation_settings(family, method, data), **settings}
+    output, weights = two_runs({**settings, "deterministic": True}, {"cuda_graphs": "on"}, tmp_path, ranks)
+    assert "Replaying CUDA graphs" in output
+    assert "CUDA graphs are off" not in output
+    assert_identical(*weights[:2])
+
+
+def test_graphs_pass_their_check_with_kernels_that_do_not_repeat_exactly(job, tmp_path):
+    output, weights = two_runs({**job, "mixed_precision": "bf16"}, {"cuda_graphs": "on"}, tmp_path)
+    assert "CUDA graphs are off" not in output
+    assert_same_training(*weights, 0.1)
+
+
+def test_graphs_that_cannot_be_captured_leave_the_device_usable(base, data, tmp_path):
+    settings = {**pair_settings("z_image", "lora", base, data), "lora_dropout": 0.2, "deterministic": True}
+    output, weights = two_runs(settings, {"cuda_graphs": "on"}, tmp_path)
+    assert output.count("CUDA graphs are off") == 1
+    assert_identical(*weights[:2])
+
+
+@pytest.mark.parametrize("backend", ["cudnn", "flash3"])
+def test_an_attention_backend_passes_its_check_and_gives_flashs_gradients(base, data, tmp_path, backend):
+    if backend == "flash3" and not find_spec("flash_attn_interface"):
+        pytest.skip("FlashAttention-3 is not installed")
+    settings = {**pair_settings("flux", "full", base, data), "mixed_precision": "bf16", "learning_rate": 1e-5}
+    output, _ = two_runs({**settings, "recompute": "all_but_attention"}, {"attention_backend": backend}, tmp_path)
+    assert "Every other shape is checked too" in output
+    assert "Another kernel" not in output
+    assert column(tmp_path / "tuned", "grad_norm") == pytest.approx(column(tmp_path / "plain", "grad_norm"), rel=0.05)
+
+
+@pytest.mark.parametrize("recompute", [{}, {"recompute": "all_but_attention", "recompute_blocks": 3}], ids=str)
+def test_compiled_blocks_follow_eager(base, data, tmp_path, recompute):
+    settings = {**WHOLE, **pair_settings("flux", "lora", base, data), "checkpointing_steps": 1}
+    train_on_gpus({**settings, "output_dir": tmp_path / "eager"}, 1)
+    train_on_gpus({**settings, **recompute, "compile": True, "output_dir": tmp_path / "compiled"}, 1, timeout=400)
+    paths = ("compiled/checkpoint-3", "eager/checkpoint-3", "eager/checkpoint-1")
+    assert_same_training(*(stored_group(tmp_path / path) for path in paths), 1e-2)
+
+
+def test_8bit_adam_follows_adam(data, tmp_path):
+    pipeline = models.sd()
+    pipeline.register_modules(unet=models.unet(block_out_channels=(32, 64)))
+    pipeline.save_pretrained(tmp_path / "base")
+    settings = {"pretrained_model_name_or_path": tmp_path / "base", "train_data_dir": data, "method": "full"}
+    settings |= {"checkpointing_steps": 1, "learning_rate": 1e-3}
+    train_on_gpus({**settings, "output_dir": tmp_path / "adam"})
+    # On the CPU, compiling torchao's update for each shape would take minutes.
+    env = {} if HAS_GPU else {"TORCHDYNAMO_DISABLE": 1}
+    train_on_gpus({**settings, "use_8bit_adam": True, "output_dir": tmp_path / "8bit"}, timeout=400, env=env)
+    paths = ("8bit/checkpoint-3", "adam/checkpoint-3", "adam/checkpoint-1")
+    assert_same_training(*(stored_group(tmp_path / path) for path in paths), 0.1)
 
 
 def test_tf32_follows_fp32(job):

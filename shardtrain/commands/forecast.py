@@ -16,7 +16,7 @@ from shardtrain.planning.auto import predictions
 from shardtrain.planning.estimator import Estimator, Prediction, Traffic, Work
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.planning.timing import MATMUL_SHARE, Speeds, update_seconds
-from shardtrain.planning.tracing import Tracer
+from shardtrain.planning.traces import Traces
 from shardtrain.training.progress import Duration
 from shardtrain.training.setup.disk import disk_use
 from shardtrain.training.setup.settings import allowed_contexts
@@ -100,14 +100,15 @@ def forecast(
         rates = [batch / each / devices for each in seconds]
         first_rates = first_rates or rates
         low, high = sorted(rate / first for rate, first in zip(rates, first_rates, strict=True))
-        name = f"{layout.strategy}, recompute {layout.recompute}" + f", context {layout.context}" * (layout.context > 1)
+        name = f"{layout.strategy}, recompute {layout.recomputation}"
+        name += f", context {layout.context}" * (layout.context > 1)
         hours = " to ".join(f"{each * updates(batch) / 3600:.3g}" for each in seconds)
         flops = work.model_flops * devices * updates(batch)
         efficiency = f"{low:.0%} to {high:.0%}"
         rows[devices] = f"{batch:>7}{updates(batch):>12,}{flops:>10.2g}{hours:>22}{efficiency:>14}  {name}"
 
     steps = updates(estimator.splits[0].global_batch(planned))
-    disk, stored = disk_use(job, config, steps), _encoding_bytes(job, config, data)
+    disk, stored = disk_use(job, config, steps), _encoding_bytes(estimator.traces, job, config, data)
     yield (
         f"\n{samples:,} samples, in {steps:,} updates. Disk: {disk.checkpoints:,} x "
         f"{format_bytes(disk.checkpoint_bytes)} of checkpoints, {format_bytes(disk.result_bytes)} of trained weights, "
@@ -126,8 +127,8 @@ def forecast(
     )
 
 
-def _encoding_bytes(job: Job, config: TrainConfig, data: Mixture | int) -> int:
-    fields, tracer = job.method.fields, Tracer(job.method, job.blueprints, config, job.bucket)
+def _encoding_bytes(traces: Traces, job: Job, config: TrainConfig, data: Mixture | int) -> int:
+    fields = job.method.fields
 
     def entries(field: Field) -> int:
         if isinstance(data, int):
@@ -139,6 +140,6 @@ def _encoding_bytes(job: Job, config: TrainConfig, data: Mixture | int) -> int:
 
     def each(field: Field) -> int:
         """The example has all of a sample's references, and the data's are counted one by one."""
-        return tracer.encoding_bytes(field) // len(field.apart([job.bucket.references]))
+        return traces.encoding_bytes(field, job.bucket.frames) // len(field.apart([job.bucket.references]))
 
     return sum(entries(field) * each(field) for field in fields if field.encoder in job.precomputed_encoders)

@@ -14,7 +14,8 @@ def inspect(checkpoint: Checkpoint) -> Iterator[str]:
     manifest = checkpoint.manifest
     yield f"checkpoint  {checkpoint.path}{' (a milestone)' if manifest.milestone else ''}"
     yield f"step        {manifest.step}"
-    yield "layout      " + ", ".join(f"{name} {value}" for name, value in manifest.layout.items() if value is not None)
+    layout = {name: value for name, value in manifest.layout.items() if value is not None and name != "traced"}
+    yield "layout      " + ", ".join(f"{name} {value}" for name, value in layout.items())
     for plugin in manifest.run_config.get("plugin") or ():
         yield f"plug-in     {plugin!r}"
     for export in manifest.exports:

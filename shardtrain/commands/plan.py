@@ -103,7 +103,7 @@ def _layouts(estimator: Estimator, job: Job, config: TrainConfig) -> Iterator[st
         f"{estimator.splits[0].global_batch(cluster.ranks)} samples an update, "
         f"on {cluster.ranks} x {cluster.device_bytes / 2**30:.1f} GiB ({cluster.ranks_on_node} a node). Predicted:\n"
     )
-    yield f"{'layout':<44}{'recompute':<10}{'batch':>7}" + "".join(f"{name:>8}" for name in _COLUMNS)
+    yield f"{'layout':<44}{'recompute':<23}{'batch':>7}" + "".join(f"{name:>8}" for name in _COLUMNS)
     for prediction in predictions(estimator, config):
         yield _row(prediction, cluster)
     yield f"\n{_LEGEND}\n"
@@ -137,4 +137,4 @@ def _row(prediction: Prediction, cluster: Cluster) -> str:
         f"{layout.micro_batch} x {layout.accumulation}",
         "fits" if prediction.fits(cluster) else "too large",
     )
-    return f"{name:<44}{layout.recompute:<10}{batch:>7}{columns}  {verdict}"
+    return f"{name:<44}{layout.recomputation:<23}{batch:>7}{columns}  {verdict}"

@@ -20,7 +20,7 @@ def selective_obstacle(config: TrainConfig) -> str | None:
 
 def check_consistency(config: TrainConfig) -> None:
     if config.recompute == "selective" and (obstacle := selective_obstacle(config)):
-        raise ShardtrainError(f"--recompute selective does not work with {obstacle}: choose --recompute full")
+        raise ShardtrainError(f"--recompute selective does not work with {obstacle}: choose all_but_attention or full")
     if (config.wrap_policy == "classes") != bool(config.wrap_classes):
         raise ShardtrainError("--wrap_policy classes and --wrap_classes go together")
     if config.wrap_policy == "classes" and config.wrap_min_params:

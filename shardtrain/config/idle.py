@@ -54,6 +54,8 @@ def idle_settings(config: TrainConfig) -> dict[str, str]:
         idle["keep_tokens"] = "without --shuffle_caption or --caption_tag_dropout_rate"
     if config.optimizer == "prodigy":
         idle["text_encoder_lr"] = "with --optimizer prodigy, which finds one step size for all that trains"
+    if config.recompute == "off":
+        idle["recompute_blocks"] = "with --recompute off"
     if config.lr_scheduler == "constant":
         idle["lr_warmup_steps"] = "with --lr_scheduler constant: choose constant_with_warmup"
     if base := config.pretrained_model_name_or_path:

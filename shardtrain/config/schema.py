@@ -234,10 +234,16 @@ class TrainConfig(DataSource, ModelSource):
     mixed_precision: Literal["no", "bf16", "fp16"] = setting(
         "no", "The precision of computation and of frozen weights."
     )
-    recompute: Literal["auto", "off", "selective", "full"] = setting(
+    recompute: Literal["auto", "off", "selective", "all_but_attention", "full"] = setting(
         "auto",
         "Activation checkpointing, in frozen models too. selective keeps the results of matrix products, convolutions "
-        "and attention; auto recomputes the least that fits.",
+        "and attention, and all_but_attention only attention's; auto recomputes the least that fits.",
+    )
+    recompute_blocks: int | None = setting(
+        None,
+        "Recompute only the first so many blocks of each denoiser. By default that is all of them, or with "
+        "--recompute auto as few as fit.",
+        at_least=1,
     )
     gradient_checkpointing: bool = setting(False, "The same as --recompute full.")
     defer_gradient_sync: Literal["auto", "on", "off"] = setting(
@@ -245,6 +251,16 @@ class TrainConfig(DataSource, ModelSource):
     )
     cpu_offload: bool = setting(False, "Keep sharded weights, gradients and the optimizer in host memory.")
     compile: bool = setting(False, "Compile the blocks of the denoiser and the ControlNet.")
+    cuda_graphs: Literal["auto", "on", "off"] = setting(
+        "auto",
+        "Replay the forward and backward pass as a CUDA graph, where no model is sharded. auto is off, since graphs "
+        "have not yet run on a real GPU; `shardtrain doctor` tries them on yours.",
+    )
+    attention_backend: Literal["auto", "flash", "flash3", "cudnn"] = setting(
+        "auto",
+        "The attention kernel on CUDA. auto is flash, torch's FlashAttention-2. flash3 and cudnn are used for each "
+        "shape whose gradients they get right in a check.",
+    )
     accelerate_config: str | None = setting(None, "An accelerate config file to take FSDP settings from.", path=True)
     allow_tf32: bool = setting(False, "Allow TF32 matrix products on CUDA.")
     deterministic: bool = setting(False, "Use only repeatable kernels, so that CUDA runs are bit-identical.")
@@ -364,6 +380,11 @@ class TrainConfig(DataSource, ModelSource):
         """Return the widths and heights of --bucket_list."""
         pairs = [pair.split(",") for pair in (self.bucket_list or "").split(";") if pair.strip()]
         return tuple((int(width), int(height)) for height, width in pairs) if self.aspect_ratio_buckets else ()
+
+    @property
+    def wants_cuda_graphs(self) -> bool:
+        """Whether to try graphs. `auto` does not, until they have passed on a real GPU."""
+        return self.cuda_graphs == "on"
 
     @property
     def stop_path(self) -> Path:

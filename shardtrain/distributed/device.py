@@ -4,18 +4,24 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from torch.nn.attention import activate_flash_attention_impl
 
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.torch_internals import empty_pinned_cache
+from shardtrain.utils.torch_internals import empty_pinned_cache, is_tracing, tree_map_only
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Uncapturable(RuntimeError):
+    """The reason why a pass cannot be replayed as a CUDA graph."""
 
 
 def claim_device(local_rank: int) -> torch.device:
@@ -76,6 +82,18 @@ def configure(device: torch.device, *, dtype: torch.dtype, deterministic: bool, 
         torch.set_float32_matmul_precision("high")
 
 
+def activate_flash3(device: torch.device) -> None:
+    """Put FlashAttention-3 behind torch's flash kernel, in this whole process."""
+    if torch.cuda.get_device_properties(device).major != 9:
+        raise ShardtrainError(
+            f"--attention_backend flash3 needs a Hopper GPU, which {torch.cuda.get_device_name()} is not"
+        )
+    try:
+        activate_flash_attention_impl("FA3")
+    except (ImportError, RuntimeError) as error:
+        raise ShardtrainError(f"--attention_backend flash3 needs FlashAttention-3 installed: {error}") from error
+
+
 def has_float8(device: torch.device) -> bool:
     """Say whether the device has float8 matrix products. torch emulates them on the CPU."""
     properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
@@ -124,8 +142,25 @@ def uses_pinned_memory(device: torch.device) -> bool:
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy to the device without making the host wait for the work queued there."""
     if tensor.is_cpu and uses_pinned_memory(device):
+        if torch.cuda.is_current_stream_capturing():
+            raise Uncapturable("the loss sends a tensor from the host, whose values a graph would freeze")
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+def send_all(tree: Any, device: torch.device) -> Any:
+    """Send every tensor in nested lists, tuples and dicts."""
+    return tree_map_only(torch.Tensor, lambda tensor: send(tensor, device), tree)
+
+
+def constant(values: Sequence[float], device: torch.device) -> torch.Tensor:
+    """Return values that stay on the device, so that no pass has to send them."""
+    return send(torch.tensor(values), device) if is_tracing() else _kept(tuple(values), device)
+
+
+@cache
+def _kept(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    return send(torch.tensor(values), device)
 
 
 def receive(tensor: torch.Tensor) -> list[float]:
@@ -147,11 +182,28 @@ def mark_queue(device: torch.device) -> Callable[[], None]:
     return event.synchronize
 
 
-def mark_time(device: torch.device) -> Any:
-    """Note when the device comes to this point of its work, which may be long after the host has. This never waits."""
+@contextmanager
+def beside_queue(mark: Any = None) -> Iterator[None]:
+    """Queue a block's work on a second CUDA stream, to start at the event `mark`, or else after all queued so far."""
+    stream = _side_stream()
+    stream.wait_event(mark or torch.cuda.current_stream().record_event())
+    with torch.cuda.stream(stream):
+        yield
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def mark_time(device: torch.device, spare: Any = None) -> Any:
+    """Note when the device comes to this point of its work, which may be long after the host has. This never waits.
+
+    `spare` is an earlier result that is no longer needed, whose event is then used again.
+    """
     if device.type != "cuda":
         return time.perf_counter()
-    event = torch.cuda.Event(enable_timing=True)
+    event = spare or torch.cuda.Event(enable_timing=True)
     event.record()
     return event
 

@@ -1,6 +1,9 @@
-"""This module says how much host memory is left, and tunes its allocator."""
+"""This module says how much host memory is left, and tunes its allocator and the garbage collector."""
 
 import ctypes
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -42,3 +45,25 @@ def available_host_bytes(membership: Path = Path("/proc/self/cgroup"), cgroups: 
             except (OSError, ValueError):
                 continue  # No limit at this level: the file is absent, or says "max".
     return min(room)
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Leave the objects that exist now out of garbage collection for a block.
+
+    Walking them takes 0.4 s, which would fall into another update on each rank, and hold up all of the others.
+    """
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def collect_garbage() -> None:
+    """Free every cycle, also among frozen objects."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()

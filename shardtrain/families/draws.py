@@ -1,11 +1,14 @@
 """These random tensors belong to a sample, whichever rank and batch it is in."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
-from shardtrain.distributed.device import send
+from shardtrain.distributed.device import send_all
 from shardtrain.utils.seeds import derive_seed
+
+T = TypeVar("T")
 
 
 class Draws:
@@ -19,5 +22,13 @@ class Draws:
         """Draw once for each sample, and stack the draws on the CPU."""
         return torch.stack([draw(torch.Generator().manual_seed(derive_seed(seed, purpose))) for seed in self._seeds])
 
+    def on_host(self, make: Callable[["Draws"], T]) -> T:
+        """Return on the device the tensors that `make` computes on the CPU, from the draws that it is given.
+
+        A CUDA graph keeps `make` and calls it for every batch, so it must not refer to any tensor of this batch.
+        """
+        return send_all(make(self), self.device)
+
     def normal(self, purpose: str, shape: Sequence[int]) -> torch.Tensor:
-        return send(self.each(purpose, lambda generator: torch.randn(tuple(shape), generator=generator)), self.device)
+        size = tuple(shape)
+        return self.on_host(lambda draws: draws.each(purpose, lambda generator: torch.randn(size, generator=generator)))

@@ -9,8 +9,7 @@ import torch
 from shardtrain.data.batches import Batch
 from shardtrain.data.encodings import Encoding, stacked
 from shardtrain.data.fields import Fields
-from shardtrain.distributed.device import send
-from shardtrain.utils.torch_internals import tree_map_only
+from shardtrain.distributed.device import send_all
 
 Models = Mapping[str, Any]
 
@@ -31,7 +30,7 @@ class Encoder:
     reads_on_host: bool = False
 
     def run(self, models: Models, device: torch.device, inputs: Sequence[Any]) -> Encoding:
-        return self.encode(models, device, *(inputs if self.reads_on_host else _sent(inputs, device)))
+        return self.encode(models, device, *(inputs if self.reads_on_host else send_all(inputs, device)))
 
 
 def encode_batch(
@@ -41,14 +40,10 @@ def encode_batch(
     encodings = {}
     for field in fields:
         if field.name in batch.encoded:
-            encodings[field.name] = _sent(batch.encoded[field.name], device)
+            encodings[field.name] = send_all(batch.encoded[field.name], device)
         elif field.encoder:
             calls = field.apart([batch.raw[name] for name in field.encoder_inputs])
             encodings[field.name] = field.joined([encoders[field.encoder].run(models, device, each) for each in calls])
         else:
-            encodings[field.name] = {"raw": _sent(batch.raw[field.name], device)}
+            encodings[field.name] = {"raw": send_all(batch.raw[field.name], device)}
     return encodings
-
-
-def _sent(value: Any, device: torch.device) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: send(tensor, device), value)

@@ -57,6 +57,8 @@ class Family(Component, ABC):
     # How a user takes the sample from a call of the pipeline.
     sample_code: ClassVar[str] = "image = {}.images[0]"
     guidance_argument: ClassVar[str] = "guidance_scale"
+    # If captions are padded to the longest in a batch, the argument by which the attention modules learn of that.
+    padding_mask: ClassVar[str | None] = None
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         self._config, self._seed, self.base = config, seed, base

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from shardtrain.data.encodings import Encoding
-from shardtrain.distributed.device import send
+from shardtrain.distributed.device import constant
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Encoder, Models
 
@@ -105,10 +105,10 @@ class VaeCodec(LatentCodec):
         config = self.vae_config
         if self.shifts:
             latents = latents - (config.get("shift_factor") or 0)
-        statistics = [config.get(key) for key in ("latents_mean", "latents_std")]
+        statistics: list[Any] = [config.get(key) for key in ("latents_mean", "latents_std")]
         if self.standardizes and None not in statistics:
             shape = (-1, *[1] * (latents.ndim - 2))
-            offset, spread = (send(torch.tensor(values).view(shape), latents.device) for values in statistics)
+            offset, spread = (constant(values, latents.device).view(shape) for values in statistics)
             latents = (latents - offset) / spread
         return latents * config.get("scaling_factor", 1.0)
 

@@ -10,7 +10,6 @@ from diffusers import DDPMScheduler
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
 
 from shardtrain.config.family_settings import DiffusionSettings, FlowMatchingSettings
-from shardtrain.distributed.device import send
 from shardtrain.families.draws import Draws
 from shardtrain.utils.errors import ShardtrainError
 
@@ -50,9 +49,8 @@ class Diffusion:
 
     def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
         settings, shape = self._settings, clean.shape[1:]
-        timesteps = draws.each("timestep", self._draw_timestep)
-        variance = self._signal_variance[timesteps]
-        signal, sigma = (_per_sample(send(v.sqrt(), draws.device), clean) for v in (variance, 1 - variance))
+        timesteps, signal, sigma, weights = draws.on_host(self._draw_levels)
+        signal, sigma = _per_sample(signal, clean), _per_sample(sigma, clean)
         noise = draws.normal("noise", shape)
         if settings.noise_offset:
             noise = noise + settings.noise_offset * draws.normal("noise offset", (shape[0], *[1] * len(shape[1:])))
@@ -60,10 +58,13 @@ class Diffusion:
         if settings.input_perturbation:
             added = noise + settings.input_perturbation * draws.normal("perturbation", shape)
         target = signal * noise - sigma * clean if self._predicts_velocity else noise
-        weights = self._loss_weights(variance / (1 - variance))
-        return Noised(
-            signal * clean + sigma * added, send(timesteps, draws.device), target, send(weights, draws.device)
-        )
+        return Noised(signal * clean + sigma * added, timesteps, target, weights)
+
+    def _draw_levels(self, draws: Draws) -> tuple[torch.Tensor, ...]:
+        """Return each sample's timestep, the factors of its signal and its noise, and its weight in the loss."""
+        timesteps = draws.each("timestep", self._draw_timestep)
+        variance = self._signal_variance[timesteps]
+        return timesteps, variance.sqrt(), (1 - variance).sqrt(), self._loss_weights(variance / (1 - variance))
 
     def _draw_timestep(self, generator: torch.Generator) -> torch.Tensor:
         if self._odds is None:
@@ -138,6 +139,13 @@ class FlowMatching:
         self._settings = settings
 
     def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
+        shift = self._shift_for(clean) if self._settings.dynamic_shift else self._shift
+        sigma, weights = draws.on_host(partial(self._draw_levels, shift))
+        velocity = draws.normal("noise", clean.shape[1:]) - clean
+        return Noised(clean + _per_sample(sigma, clean) * velocity, sigma * self._steps, velocity, weights)
+
+    def _draw_levels(self, shift: float, draws: Draws) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return each sample's noise level, and its weight in the loss."""
         settings = self._settings
         position = draws.each(
             "timestep",
@@ -152,14 +160,11 @@ class FlowMatching:
         )
         count = len(self._trained)
         level = 1 - (self._trained[0] + (position * count).floor().clamp(0, count - 1)) / self._steps
-        sigma = _shifted(level, self._shift_for(clean) if settings.dynamic_shift else self._shift)
+        sigma = _shifted(level, shift)
         weights = compute_loss_weighting_for_sd3(settings.weighting_scheme, sigma)
         if self._loss_on_latent:
             weights = weights * sigma**2  # An error in the velocity moves the predicted latent sigma times as far.
-        sigma = send(sigma, draws.device)
-        velocity = draws.normal("noise", clean.shape[1:]) - clean
-        noisy = clean + _per_sample(sigma, clean) * velocity
-        return Noised(noisy, sigma * self._steps, velocity, send(weights, draws.device))
+        return sigma, weights
 
     def _shift_for(self, latents: torch.Tensor) -> float:
         mu = self._mu(math.prod(latents.shape[2:]) // self._patch**2)

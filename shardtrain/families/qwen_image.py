@@ -65,6 +65,7 @@ class QwenImage(LanguageModelFamily):
     supports: ClassVar[tuple[type[Support], ...]] = (_ControlNet, DreamBoothFineTuning, AttentionLora)
     codec_class = _OneFrameCodec
     collate_text = staticmethod(listed)
+    padding_mask = "encoder_hidden_states_mask"
     guidance_argument = "true_cfg_scale"
 
     @cached_property
@@ -96,7 +97,7 @@ class QwenImage(LanguageModelFamily):
         """Return the arguments that the transformer and a ControlNet both take."""
         images, texts = self.with_references(inputs), inputs.encodings[CAPTION]["tokens"]
         lengths, mask = [len(text) for text in texts], None
-        if len(set(lengths)) > 1:  # Attention is faster with no mask.
+        if len(set(lengths)) > 1:
             mask = send(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None], inputs.noisy.device)
         return {
             "hidden_states": packed_together(images),

@@ -17,13 +17,13 @@ from shardtrain.checkpoint.manifest import PipelineRecipe
 from shardtrain.config.family_settings import FlowMatchingSettings, TextLengthSettings, WanSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data import video
-from shardtrain.data.encodings import Encoding, listed
+from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import CAPTION, IMAGE, Fields, video_field
 from shardtrain.data.images import to_image
 from shardtrain.distributed.device import send
 from shardtrain.families.base_model import BaseModel
 from shardtrain.families.encoders import Encoder, Models
-from shardtrain.families.family import IMAGES, Inputs
+from shardtrain.families.family import CAPTIONS, IMAGES, Inputs
 from shardtrain.families.latents import VAE, VaeCodec
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.support import FineTuningSupport, LoraSupport
@@ -67,7 +67,6 @@ class Wan(TextToImage):
     denoiser = "transformer"
     text_encoders = ("text_encoder",)
     supports = (FineTuningSupport, _Lora)
-    collate_text = staticmethod(listed)
     codec_class = _VideoCodec
     codec: _VideoCodec
     sample_suffix = ".mp4"
@@ -136,6 +135,7 @@ class Wan(TextToImage):
 
     def make_encoders(self) -> dict[str, Encoder]:
         encoders = super().make_encoders()
+        encoders[CAPTIONS] = replace(encoders[CAPTIONS], collate=self._collate_padded)
         if not self._from_image or self._times_tokens:
             return encoders
         clip = replace(encoders[IMAGES], encode=self._encode_with_start, reads_on_host=True)
@@ -186,6 +186,13 @@ class Wan(TextToImage):
         states = models["text_encoder"](ids, mask).last_hidden_state
         return {"tokens": [row[: sum(used)] for row, used in zip(states, tokens.attention_mask, strict=True)]}
 
+    def _collate_padded(self, stored: list[Encoding]) -> Encoding:
+        """Pad stored captions on the host, so that all batches have one shape and one CUDA graph serves them."""
+        return {"tokens": self._padded([encoding["tokens"] for encoding in stored])}
+
+    def _padded(self, texts: Iterable[torch.Tensor]) -> torch.Tensor:
+        return torch.stack([pad(text, (0, 0, 0, self._length - len(text))) for text in texts])
+
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         clip, latents, timesteps = inputs.encodings[IMAGE], inputs.noisy, inputs.timesteps
         count, _, frames, height, width = latents.shape
@@ -199,11 +206,10 @@ class Wan(TextToImage):
         elif self._from_image:
             known = is_first.view(-1, 1, 1).expand(count, self.codec.frame_step, frames, height, width)
             latents = torch.cat([latents, known.to(self.dtype), self._mode(clip["start"])], dim=1)
-        texts = [pad(text, (0, 0, 0, self._length - len(text))) for text in inputs.encodings[CAPTION]["tokens"]]
         return models[self.denoiser](
             hidden_states=latents,
             timestep=timesteps,
-            encoder_hidden_states=torch.stack(texts),
+            encoder_hidden_states=self._padded(inputs.encodings[CAPTION]["tokens"]),
             encoder_hidden_states_image=clip.get("seen"),
             return_dict=False,
             **extra,

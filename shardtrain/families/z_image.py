@@ -75,6 +75,7 @@ class ZImage(LanguageModelFamily):
     pipeline = "ZImagePipeline"
     supports = (_ControlNet, DreamBoothFineTuning, AttentionLora)
     collate_text = staticmethod(listed)
+    padding_mask = "attention_mask"
 
     def make_codec(self) -> VaeCodec:
         return replace(super().make_codec(), shifts=True)

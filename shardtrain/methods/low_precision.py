@@ -26,8 +26,11 @@ def quantize_frozen(
     models: Mapping[str, nn.Module], family: Family, config: TrainConfig, stored: Collection[str], *, token_tables: bool
 ) -> None:
     """Quantise what is frozen, except the `stored` tensors, which checkpoints and exports hold."""
-    if torch.__version__ < "2.12":
-        raise ShardtrainError(f"--quantize_frozen needs torch 2.12: the FSDP of {torch.__version__} cannot shard bytes")
+    if config.shard_frozen == "on" and not can_shard_frozen(config):
+        raise ShardtrainError(
+            f"--quantize_frozen with --shard_frozen on needs torch 2.12: the FSDP of {torch.__version__} cannot shard "
+            "bytes. Leave the frozen weights whole."
+        )
     for name, model in models.items():
         if _is_quantized(name, family, config):
             kept = {id(tensor) for key, tensor in model.state_dict(keep_vars=True).items() if f"{name}.{key}" in stored}
@@ -37,6 +40,10 @@ def quantize_frozen(
             f"--quantize_frozen {config.quantize_frozen} has nothing to quantise: with --method {config.method}, "
             "this run has no frozen denoiser or text encoder. Leave the flag out."
         )
+
+
+def can_shard_frozen(config: TrainConfig) -> bool:
+    return config.quantize_frozen == "no" or torch.__version__ >= "2.12"
 
 
 def _is_quantized(name: str, family: Family, config: TrainConfig) -> bool:

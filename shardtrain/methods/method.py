@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch.nn.functional import adaptive_avg_pool2d
 
 from shardtrain.checkpoint.manifest import Export, PipelineRecipe
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
-from shardtrain.data.fields import IMAGE, MASK, Fields, with_mask
-from shardtrain.distributed.device import send
+from shardtrain.data.fields import Fields, with_mask
 from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models, encode_batch
+from shardtrain.families.encoders import Models
 from shardtrain.families.family import Family, Inputs
 from shardtrain.families.support import Support
+from shardtrain.methods.loss import Loss, denoising_loss, to_device
 from shardtrain.methods.low_precision import quantize_frozen, train_in_float8
 from shardtrain.sharding.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
@@ -30,12 +29,6 @@ CAPTION_SETTINGS: tuple[str, ...] = ("caption_column", "default_caption", "propo
 CAPTION_SETTINGS += ("shuffle_caption", "caption_tag_dropout_rate", "keep_tokens")
 DREAMBOOTH_SETTINGS = ("instance_data_dir", "instance_prompt", "with_prior_preservation", "train_text_encoder")
 FINE_TUNING_DEFAULTS = {"train_batch_size": 16, "learning_rate": 1e-4, "num_train_epochs": 100, "center_crop": False}
-
-
-class Loss(NamedTuple):
-    value: torch.Tensor
-    # Other scalars to log. They are averaged over an update's passes and ranks, as the loss is.
-    metrics: Mapping[str, torch.Tensor] = {}
 
 
 class LearningSettings(NamedTuple):
@@ -106,32 +99,7 @@ class Method(Component, ABC):
 
     def loss(self, models: Models, batch: Batch, device: torch.device) -> Loss:
         """Compute the denoising loss on one batch. Nothing in it may make the host wait for the device."""
-        family, draws = self.family, Draws(batch.seeds, device)
-        encodings = encode_batch(family.encoders, self.fields, models, batch, device)
-        noised = family.objective.noised(family.codec.latents(encodings[IMAGE], draws), draws)
-        inputs = Inputs(noised.noisy.to(family.dtype), noised.timesteps, encodings, send(batch.geometry, device))
-        prediction = self.predict(models, inputs, draws).float()
-        if prediction.shape != noised.target.shape:
-            raise ShardtrainError(
-                f"{family.base.root}: its {family.denoiser} predicts a shape of {list(prediction.shape[1:])} for "
-                f"latents of {list(noised.target.shape[1:])}, so there is no loss to take"
-            )
-        errors = family.squared_errors(prediction, noised.target)
-        if MASK in encodings:
-            # A video's mask holds for all of its frames.
-            mask = adaptive_avg_pool2d(encodings[MASK]["raw"], (errors.shape[-2], errors.shape[-1]))
-            errors = errors * mask.view(len(mask), *[1] * (errors.ndim - 3), *mask.shape[2:])
-        shares = send(batch.loss_weights, device)
-        loss = (errors.flatten(1).mean(dim=1) * noised.loss_weights * shares).sum()
-        terms = {}
-        for name, term in self.loss_terms(prediction, noised.target, inputs).items():
-            if term.shape != shares.shape or name == "loss":
-                raise ShardtrainError(
-                    f'--method {self.name}: the loss term "{name}" needs a name of its own and one value for each of '
-                    f"the {len(shares)} samples, and has the shape {list(term.shape)}"
-                )
-            terms[name] = (term * shares).sum()
-        return Loss(sum(terms.values(), loss), terms)
+        return denoising_loss(self, models, to_device(self, models, batch, device), Draws(batch.seeds, device))
 
     def loss_terms(self, prediction: torch.Tensor, target: torch.Tensor, inputs: Inputs) -> Mapping[str, torch.Tensor]:
         """Return what is added to each sample's loss. Each term is logged under its name."""

@@ -1,20 +1,19 @@
-"""These are the forward and backward passes of one update, which training runs and the planner traces."""
+"""The forward and backward passes of one update, which training runs and the planner traces."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from shardtrain.data.batches import Batch
 from shardtrain.distributed.device import seed_global_generators
-from shardtrain.families.encoders import Models
-from shardtrain.methods.method import Method
+from shardtrain.methods.loss import Loss
 from shardtrain.sharding.data_parallel import DataParallel
 from shardtrain.utils.seeds import derive_seed
 
 
 def run_passes(
-    method: Method,
-    models: Models,
+    loss_of: Callable[[Batch], Loss],
     batches: list[Batch],
     parallel: DataParallel,
     device: torch.device,
@@ -24,12 +23,16 @@ def run_passes(
     totals: dict[str, torch.Tensor] = {}
 
     def forward(batch: Batch) -> torch.Tensor:
-        # Dropout draws from the global generators. Seeded here, they need no place in a checkpoint.
-        seed_global_generators(derive_seed(batch.seeds[0], "dropout"), device)
-        loss, metrics = method.loss(models, batch, device)
+        seed_dropout(batch, device)
+        loss, metrics = loss_of(batch)
         for name, value in {"loss": loss, **metrics}.items():
             totals[name] = totals.get(name, 0) + value.detach() / len(batches)
         return loss / len(batches) * scale
 
     parallel.accumulate_gradients([partial(forward, batch) for batch in batches])
     return totals
+
+
+def seed_dropout(batch: Batch, device: torch.device) -> None:
+    """Seed the global generators, which dropout draws from. They then need no place in a checkpoint."""
+    seed_global_generators(derive_seed(batch.seeds[0], "dropout"), device)

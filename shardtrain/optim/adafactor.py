@@ -9,7 +9,10 @@ import torch
 
 from shardtrain.config.optimizer_settings import WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.optim.optimizer import Optimizer, Parameter, StateEntry
+from shardtrain.distributed.device import constant
+from shardtrain.optim.lists import ParameterList, in_lists
+from shardtrain.optim.optimizer import Optimizer, StateEntry
+from shardtrain.utils import foreach
 
 _EPSILON, _DECAY_EXPONENT = 1e-30, -0.8
 
@@ -31,41 +34,61 @@ class Adafactor(Optimizer):
         return torch.optim.Optimizer(groups, {"weight_decay": config.of(WeightDecaySettings).adam_weight_decay})
 
     def update(self) -> None:
-        parameters = list(self.parameters())
-        weight = (parameters[0].state["step"] + 1) ** _DECAY_EXPONENT
-        column_means = {each.name: means for each in parameters if (means := _accumulate(each, weight)) is not None}
-        if matrices := [each.name for each in parameters if each.shard.ndim == 2]:
-            totals = self.sum_over_shards(torch.cat([column_means[name] for name in matrices]))
-            column_means.update(
-                zip(matrices, totals.split([len(column_means[name]) for name in matrices]), strict=True)
-            )
-        for each in parameters:
-            _normalize(each, column_means.get(each.name), weight)
-        squares = self.sum_over_shards(torch.stack([each.gradient.square().sum() for each in parameters]))
-        for (_, shape, shard, direction, _, group), square in zip(parameters, squares, strict=True):
-            # An update whose root mean square is over one is scaled down to that.
-            direction /= (square / shape.numel()).sqrt().clamp(min=1)
-            shard.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])
+        parameters = ParameterList(self.parameters())
+        foreach.add_(parameters.state("step"), 1)
+        weight = parameters[0].state["step"] ** _DECAY_EXPONENT
+        for vectors in in_lists([each for each in parameters if each.shard.ndim < 2]):
+            _normalize_vectors(vectors, weight)
+        lists = in_lists(parameters, by_shape=True)
+        if factored := [each for each in lists if each[0].shard.ndim >= 2]:
+            self._update_factors(factored, weight)
+            for each in factored:
+                _normalize_matrices(each)
+        self._apply(lists)
+
+    def _update_factors(self, lists: list[ParameterList], weight: torch.Tensor) -> None:
+        rows, columns = [], []
+        for each in lists:
+            squares = torch.stack(each.gradients).square_()
+            rows.append(squares.mean(dim=-1))
+            columns.append(squares.sum(dim=-2))
+        foreach.div_(columns, [each[0].whole_shape[-2] for each in lists])
+        if spanning := [means for means, each in zip(columns, lists, strict=True) if each[0].shard.ndim == 2]:
+            totals = self.sum_over_shards(torch.cat([means.flatten() for means in spanning]))
+            foreach.copy_(spanning, foreach.views_like(totals, spanning))
+        averages = [tensor for key in ("row_means", "column_means") for each in lists for tensor in each.state(key)]
+        _average(averages, [means for stacked in (*rows, *columns) for means in stacked], weight)
+
+    def _apply(self, lists: list[ParameterList]) -> None:
+        """Step along the normalised gradients. One whose root mean square is over one is scaled down to that."""
+        parameters = ParameterList(parameter for each in lists for parameter in each)
+        squares = torch.stack(foreach.norm(parameters.gradients, 2, torch.float64)).square()
+        counts = constant([float(each.whole_shape.numel()) for each in parameters], squares.device)
+        sizes = (self.sum_over_shards(squares) / counts).sqrt().clamp(min=1).float()
+        foreach.mul_(parameters.shards, [1 - each.group["lr"] * each.group["weight_decay"] for each in parameters])
+        for each, size in zip(lists, sizes.split(list(map(len, lists))), strict=True):
+            directions = torch.stack(each.gradients).div_(size.view(-1, *[1] * each[0].shard.ndim))
+            foreach.add_(each.shards, directions.unbind(), alpha=-each[0].group["lr"])
 
 
-def _accumulate(parameter: Parameter, weight: torch.Tensor) -> torch.Tensor | None:
-    """Update what needs no other rank, and return this rank's terms of the new column means."""
-    state, squares = parameter.state, parameter.gradient.square().add_(_EPSILON)
-    state["step"] += 1
-    if squares.ndim < 2:
-        state["exp_avg_sq"].lerp_(squares, weight)
-        return None
-    state["row_means"].lerp_(squares.mean(dim=-1), weight)
-    return squares.sum(dim=-2) / parameter.whole_shape[-2]
+def _average(averages: list[torch.Tensor], squares: list[torch.Tensor], weight: torch.Tensor) -> None:
+    """Move each average towards its squares, which are overwritten. torch's own takes no weight on the device."""
+    foreach.add_(squares, _EPSILON)
+    foreach.mul_(squares, weight)
+    foreach.mul_(averages, 1 - weight)
+    foreach.add_(averages, squares)
 
 
-def _normalize(parameter: Parameter, column_means: torch.Tensor | None, weight: torch.Tensor) -> None:
-    """Divide the gradient by the root of its second moment."""
-    state, gradient = parameter.state, parameter.gradient
-    if column_means is None:
-        gradient /= state["exp_avg_sq"].sqrt()
-        return
-    columns = state["column_means"].lerp_(column_means, weight)
+def _normalize_vectors(vectors: ParameterList, weight: torch.Tensor) -> None:
+    """Update the second moments, and divide the gradients by their roots."""
+    _average(vectors.state("exp_avg_sq"), foreach.mul(vectors.gradients, vectors.gradients), weight)
+    foreach.div_(vectors.gradients, foreach.sqrt(vectors.state("exp_avg_sq")))
+
+
+def _normalize_matrices(alike: ParameterList) -> None:
+    """Divide gradients of one shape by the roots of their second moments."""
+    rows, columns = (torch.stack(alike.state(key)) for key in ("row_means", "column_means"))
     # The mean of all squares is that of the column means too, and those are whole on every rank.
-    gradient /= (state["row_means"] / columns.mean(dim=-1, keepdim=True)).sqrt().unsqueeze(-1)
-    gradient /= columns.sqrt().unsqueeze(-2)
+    rows /= columns.mean(dim=-1, keepdim=True)
+    foreach.sqrt_([rows, columns])
+    foreach.div_(alike.gradients, (rows.unsqueeze(-1) * columns.unsqueeze(-2)).unbind())

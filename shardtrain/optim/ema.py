@@ -10,14 +10,14 @@ import torch
 from diffusers.training_utils import EMAModel
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.distributed.device import is_host, mark_queue, use_in_this_thread
+from shardtrain.distributed.device import beside_queue, is_host, mark_queue, use_in_this_thread
 from shardtrain.distributed.host_buffers import host_buffers
 from shardtrain.sharding.data_parallel import DataParallel
 from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.replica_share import ReplicaShare
 from shardtrain.sharding.shards import LocalRows, local, local_rows
+from shardtrain.utils import foreach
 from shardtrain.utils.threads import in_background
-from shardtrain.utils.torch_internals import copy_all, lerp_all
 
 
 class Ema:
@@ -44,22 +44,27 @@ class Ema:
             power=config.ema_power,
         )
 
+    def wait(self) -> None:
+        """Call this before the weights change. An offloaded average reads them while the next passes run."""
+        self._settled()
+
     def update(self) -> None:
         self._stock.optimization_step += 1
         weight = 1 - self._stock.get_decay(self._stock.optimization_step)
         averages = list(self._settled().values())
         if self._landing:
-            copy_all(self._landing, self._live, non_blocking=True)
-            wait_for_copies = mark_queue(self._device)
+            with beside_queue():
+                foreach.copy_(self._landing, self._live, non_blocking=True)
+                wait_for_copies = mark_queue(self._device)
 
             def average() -> None:
                 use_in_this_thread(self._device)
                 wait_for_copies()
-                lerp_all(averages, self._landing, weight)
+                foreach.lerp_(averages, self._landing, weight)
 
             self._pending = in_background("ema", average)
         elif averages:
-            lerp_all(averages, self._live, weight)
+            foreach.lerp_(averages, self._live, weight)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

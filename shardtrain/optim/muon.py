@@ -3,7 +3,6 @@
 torch's own step takes only whole matrices, so every rank would have to gather and orthogonalise all of them.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,9 @@ import torch
 from shardtrain.config.optimizer_settings import AdamSettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.optim.adamw import AdamW, adam_options
+from shardtrain.optim.lists import ParameterList, in_lists
 from shardtrain.optim.optimizer import Optimizer, StateEntry
+from shardtrain.utils import foreach
 
 _MOMENTUM = 0.95
 # Each Newton-Schulz iteration applies this odd polynomial to the singular values.
@@ -42,30 +43,36 @@ class Muon(Optimizer):
         return torch.optim.AdamW(groups, **adam_options(config), fused=True)
 
     def update(self) -> None:
-        matrices = [each for each in self.parameters() if "momentum" in each.state]
-        # Matrices of like size are worked on at the same time, so that no rank waits long.
-        matrices.sort(key=lambda each: each.whole_shape.numel())
+        matrices = ParameterList(each for each in self.parameters() if "momentum" in each.state)
         for each in matrices:
-            each.gradient.lerp_(each.state["momentum"].lerp_(each.gradient, 1 - _MOMENTUM), _MOMENTUM)
             each.shard.grad = None
         self.inner.step()
+        if not matrices:
+            return
+        foreach.lerp_(matrices.state("momentum"), matrices.gradients, 1 - _MOMENTUM)
+        foreach.lerp_(matrices.gradients, matrices.state("momentum"), _MOMENTUM)
+        foreach.mul_(matrices.shards, [1 - each.group["lr"] * each.group["weight_decay"] for each in matrices])
+        # Stacks of like size are worked on at the same time, so that no rank waits long.
+        lists = in_lists(matrices, by_shape=True, shards=self._shard_group.size)
+        lists.sort(key=lambda each: len(each) * each[0].whole_shape.numel())
+        # The rows come first in a stack, since they are what the ranks share out.
         directions = self._shard_group.map_whole(
-            partial(orthogonalized, dtype=self._dtype),
-            [each.gradient for each in matrices],
-            [each.whole_shape for each in matrices],
+            lambda stack: orthogonalized(stack.transpose(0, 1), self._dtype).transpose(0, 1),
+            (torch.stack(each.gradients, dim=1) for each in lists),
+            [torch.Size([each[0].whole_shape[0], len(each), each[0].whole_shape[1]]) for each in lists],
         )
-        for (_, shape, shard, _, _, group), direction in zip(matrices, directions, strict=True):
-            size = _ADAM_SIZE * max(shape) ** 0.5
-            shard.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"] * size)
+        for alike, stack in zip(lists, directions, strict=True):
+            size = _ADAM_SIZE * max(alike[0].whole_shape) ** 0.5
+            foreach.add_(alike.shards, stack.transpose(0, 1).contiguous().unbind(), alpha=-alike[0].group["lr"] * size)
 
 
-def orthogonalized(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Return the matrix with all of its singular values near one, computed in `dtype`."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalized(matrix.T, dtype).T
-    wide = matrix.to(dtype)
-    wide = wide / wide.norm().clamp(min=1e-7)
+def orthogonalized(matrices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return a stack of matrices with all of their singular values near one, computed in `dtype`."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalized(matrices.mT, dtype).mT
+    wide = matrices.to(dtype)
+    wide = wide / wide.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
-        gram = wide @ wide.T
-        wide = wide.addmm(gram.addmm(gram, gram, beta=_CUBIC, alpha=_QUINTIC), wide, beta=_LINEAR)
-    return wide.to(matrix.dtype)
+        gram = wide.bmm(wide.mT)
+        wide = wide.baddbmm(gram.baddbmm(gram, gram, beta=_CUBIC, alpha=_QUINTIC), wide, beta=_LINEAR)
+    return wide.to(matrices.dtype)

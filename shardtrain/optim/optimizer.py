@@ -20,9 +20,9 @@ from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.replica_share import ReplicaShare
 from shardtrain.sharding.shard_group import ShardGroup
 from shardtrain.sharding.shards import LocalRows, local_rows
+from shardtrain.utils import foreach
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
-from shardtrain.utils.torch_internals import scale_all
 
 
 class StateBytes(NamedTuple):
@@ -133,7 +133,7 @@ class Optimizer(Component, ABC):
         """Apply `gradients` times `factor`. Every rank must call this."""
         shards = list(self._shards.values())
         if factor != 1 and shards:
-            scale_all([gradients[name] for name in self._shards], factor)
+            foreach.mul_([gradients[name] for name in self._shards], factor)
         for name, shard in self._shards.items():
             shard.grad = gradients[name]
         for group, peak in zip(self.inner.param_groups, self._peaks, strict=True):

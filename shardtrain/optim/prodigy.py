@@ -10,7 +10,9 @@ import torch
 from shardtrain.config.optimizer_settings import AdamSettings, ProdigySettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.optim.adamw import adam_options
+from shardtrain.optim.lists import ParameterList, in_lists
 from shardtrain.optim.optimizer import Optimizer, Parameter
+from shardtrain.utils import foreach
 from shardtrain.utils.log import log
 
 # The first estimate of the distance to the solution, which can only grow.
@@ -52,8 +54,9 @@ class Prodigy(Optimizer):
         # Both sums are in units of the first distance, or fp32 could not hold their terms.
         weight = distance / _FIRST_DISTANCE
         sum_weight = weight * (distance if settings.prodigy_safeguard_warmup else step_size)
-        terms = [self._accumulate(each, distance, sum_weight, beta3) for each in parameters]
-        progress, denominator = self.sum_over_shards(torch.stack(terms).view(-1, 2).sum(dim=0, dtype=torch.float64))
+        lists = in_lists(parameters)
+        terms = [self._accumulate(each, distance, sum_weight, beta3) for each in lists]
+        progress, denominator = self.sum_over_shards(torch.stack(terms).sum(dim=0, dtype=torch.float64))
         numerator = beta3 * shared["numerator"] + weight * step_size * progress
 
         # Until there is a gradient, nothing happens. Asking whether there is one would be a wait for the device.
@@ -62,11 +65,16 @@ class Prodigy(Optimizer):
         shared["numerator"].copy_(numerator)
         shared["step"] += has_begun
         backwards, epsilon = -step_size * has_begun, distance * first_group["eps"]
-        for _, _, shard, _, state, group in parameters:
-            direction = state["exp_avg"] / state["exp_avg_sq"].sqrt().add_(epsilon)
+        for each in lists:
+            directions = each.gradients  # They are not needed again, and lend their memory.
+            roots = foreach.sqrt(each.state("exp_avg_sq"))
+            foreach.add_(roots, epsilon, alpha=1)  # Without alpha, torch would read `epsilon` on the host.
+            foreach.copy_(directions, each.state("exp_avg"))
+            foreach.div_(directions, roots)
             if settings.prodigy_decouple:
-                direction.add_(shard, alpha=group["weight_decay"])
-            shard.addcmul_(direction, backwards)
+                foreach.add_(directions, each.shards, alpha=each[0].group["weight_decay"])
+            foreach.mul_(directions, backwards)
+            foreach.add_(each.shards, directions)
 
     def _start(self, parameters: list[Parameter]) -> None:
         for each in parameters:
@@ -76,15 +84,26 @@ class Prodigy(Optimizer):
         parameters[0].state["distance"].fill_(_FIRST_DISTANCE)
 
     def _accumulate(
-        self, parameter: Parameter, distance: torch.Tensor, sum_weight: torch.Tensor, beta3: float
+        self, parameters: ParameterList, distance: torch.Tensor, sum_weight: torch.Tensor, beta3: float
     ) -> torch.Tensor:
-        """Update a parameter's averages, and return its terms of the distance's numerator and denominator."""
-        _, _, shard, gradient, state, group = parameter
+        """Update the averages, and return the parameters' terms of the distance's numerator and denominator."""
+        shards, gradients, group = parameters.shards, parameters.gradients, parameters[0].group
+        sums, squares = parameters.state("gradient_sum"), parameters.state("exp_avg_sq")
         if not self._settings.prodigy_decouple:
-            gradient.add_(shard, alpha=group["weight_decay"])
-        progress = torch.dot(gradient.flatten(), (state["start"] - shard).flatten())
-        state["gradient_sum"].mul_(beta3).addcmul_(gradient, sum_weight)
-        gradient *= distance
-        state["exp_avg"].lerp_(gradient, 1 - group["betas"][0])
-        state["exp_avg_sq"].mul_(group["betas"][1]).addcmul_(gradient, gradient, value=1 - group["betas"][1])
-        return torch.stack([progress, state["gradient_sum"].abs().sum()])
+            foreach.add_(gradients, shards, alpha=group["weight_decay"])
+        flat = gradients[0].new_empty(sum(map(torch.numel, gradients)))
+        scratch = foreach.views_like(flat, gradients)
+        foreach.copy_(scratch, parameters.state("start"))
+        foreach.add_(scratch, shards, alpha=-1)
+        foreach.mul_(scratch, gradients)
+        progress = flat.sum()
+
+        foreach.copy_(scratch, gradients)
+        flat *= sum_weight
+        foreach.add_(scratch, sums, alpha=beta3)
+        foreach.copy_(sums, scratch)
+        foreach.mul_(gradients, distance)
+        foreach.lerp_(parameters.state("exp_avg"), gradients, 1 - group["betas"][0])
+        foreach.mul_(squares, group["betas"][1])
+        foreach.addcmul_(squares, gradients, gradients, value=1 - group["betas"][1])
+        return torch.stack([progress, flat.abs_().sum()])

@@ -6,6 +6,7 @@ from itertools import groupby, product
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.checks import selective_obstacle
 from shardtrain.config.schema import TrainConfig
+from shardtrain.methods.low_precision import can_shard_frozen
 from shardtrain.planning.job import Cluster
 from shardtrain.planning.layout import Layout
 from shardtrain.sharding.recompute import RECOMPUTE_MODES
@@ -24,7 +25,8 @@ def candidates(config: TrainConfig, splits: list[BatchSplit], cluster: Cluster) 
         options = product(modes if context == splits[0].context else modes[-1:], _shardings(config, cluster), alike)
         for recompute, (strategy, frozen, group), split in options:
             for deferred in _deferrals(config, strategy, split.accumulation):
-                yield Layout(strategy, frozen, group, config.validation_mode, deferred, recompute, *split)
+                blocks = None if recompute == "off" else config.recompute_blocks
+                yield Layout(strategy, frozen, group, config.validation_mode, deferred, recompute, *split, blocks)
 
 
 def _deferrals(config: TrainConfig, strategy: str, accumulation: int) -> tuple[bool, ...]:
@@ -49,7 +51,7 @@ def _shardings(config: TrainConfig, cluster: Cluster) -> list[tuple[str, bool, i
     if config.sharding_strategy != "auto":
         order = [(config.sharding_strategy, False), (config.sharding_strategy, True)]
         order = [entry for entry in order if entry != ("none", True)]
-    if config.shard_frozen != "auto":
+    if config.shard_frozen != "auto" or not can_shard_frozen(config):
         wanted = config.shard_frozen == "on"
         order = [entry for entry in order if entry[1] == wanted] or [("full", wanted)]
     return [(strategy, frozen, group if strategy == "hybrid" else None) for strategy, frozen in order]
@@ -70,9 +72,11 @@ def next_flag(
         (in_validation and layout.validation_mode == "summon", "--validation_mode sharded"),
         (layout.defer_gradient_sync, "--defer_gradient_sync off"),
         (config.mixed_precision == "no", "--mixed_precision bf16"),
+        (config.wants_cuda_graphs and layout.strategy == "none", "--cuda_graphs off"),
+        (layout.recompute_blocks and not in_validation, f"--recompute {layout.recompute} with no --recompute_blocks"),
         (layout.recompute != "full" and not in_validation, "--recompute full"),
         (layout.strategy != "full", "--sharding_strategy full"),
-        (not layout.shard_frozen and ranks > 1, "--shard_frozen on"),
+        (not layout.shard_frozen and ranks > 1 and can_shard_frozen(config), "--shard_frozen on"),
         (config.use_ema and not (config.offload_ema or config.cpu_offload), "--offload_ema"),
         (
             smaller and not in_validation,

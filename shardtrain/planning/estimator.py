@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import NamedTuple
 
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.schema import TrainConfig
+from shardtrain.planning.candidates import candidates
 from shardtrain.planning.footprint import Footprint, footprint
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.planning.layout import Layout
-from shardtrain.planning.placement import uses_fsdp
-from shardtrain.planning.tracing import Stretch, Trace, Tracer
+from shardtrain.planning.placement import graph_obstacle, uses_fsdp
+from shardtrain.planning.traces import SAMPLING, Request, Traces, training_request
+from shardtrain.planning.tracing import Stretch, Trace
 from shardtrain.planning.units import UnitName, Units, UnitSize
+from shardtrain.sharding.float8 import frozen_float8_layers
+from shardtrain.sharding.policies import innermost_blocks
 from shardtrain.sharding.replicated import BUCKET_BYTES
 
 
@@ -60,17 +63,41 @@ class Prediction:
 class Estimator:
     """This adds exact sums for weights and state to a traced pass, and replays a layout's collectives on it."""
 
-    def __init__(self, job: Job, config: TrainConfig, cluster: Cluster) -> None:
+    def __init__(self, job: Job, config: TrainConfig, cluster: Cluster, traces: Traces | None = None) -> None:
         self.splits, self.bucket, self.cluster = job.splits, job.bucket, cluster
         self._job, self._config, self._family = job, config, job.method.family
-        self._units = Units(self._family, job.models, config)
+        self.traces = traces or Traces(job, config)
         makes_samples = config.num_validation_images and (config.validation_prompt or not self._family.tokenizers)
         # Whether the run ever brings all of its models together outside an update.
         self._validates = bool(makes_samples or config.with_prior_preservation or config.validation_samples)
-        tracer = Tracer(job.method, job.blueprints, config, job.bucket)
-        # Tracing a large model takes seconds, so each is done at most once.
-        self._trace = cache(partial(tracer.training_pass, self._units.names, job.precomputed_encoders))
-        self._sampling_bytes = cache(tracer.sampling_bytes)
+
+    @property
+    def _units(self) -> Units:
+        return self.traces.units
+
+    @property
+    def blocks(self) -> int:
+        """About how many blocks the largest denoiser could recompute."""
+        return max(len(innermost_blocks(self._job.models[name])) for name in self._job.method.denoisers)
+
+    @property
+    def has_frozen_float8(self) -> bool:
+        return any(map(frozen_float8_layers, self._job.models.values()))
+
+    def likely_traces(self) -> Iterator[Request]:
+        """Yield what predicting each of the layouts in turn would trace."""
+        for layout in candidates(self._config, self.splits, self.cluster):
+            yield training_request(layout, self._traced_size(layout))
+            yield from [SAMPLING] * self._validates
+
+    def _trace(self, layout: Layout, size: int) -> Trace:
+        trace = self.traces.get(training_request(layout, size), self.likely_traces())
+        return trace.with_encoders(self._job.precomputed_encoders)
+
+    def _traced_size(self, layout: Layout) -> int:
+        """All grows linearly with the micro-batch, so only the largest and the smallest are ever traced."""
+        sizes = self._micro_batches(layout)
+        return layout.micro_batch if layout.micro_batch == max(sizes) else min(sizes)
 
     def elsewhere(self, cluster: Cluster, splits: list[BatchSplit]) -> "Estimator":
         """Return the estimator of this job on other devices. It shares the traces, which hold for any."""
@@ -82,21 +109,15 @@ class Estimator:
         return footprint(self._job, self._config, layout, self.cluster.dims(layout))
 
     def work(self, layout: Layout) -> Work:
-        traced = self._trace(layout.recompute, self._micro_batches(layout)[-1], layout.context)
         return Work(
             self._in_update(layout, lambda trace: trace.model_flops),
             self._in_update(layout, lambda trace: trace.repeated_flops),
-            traced.operations * layout.accumulation,
+            self._trace(layout, self._traced_size(layout)).operations * layout.accumulation,
         )
 
     def _in_update(self, layout: Layout, count: Callable[[Trace], int]) -> float:
-        traced = self._micro_batches(layout)[-1]
-        return (
-            count(self._trace(layout.recompute, traced, layout.context))
-            / traced
-            * layout.micro_batch
-            * layout.accumulation
-        )
+        size = self._traced_size(layout)
+        return count(self._trace(layout, size)) / size * layout.micro_batch * layout.accumulation
 
     def _micro_batches(self, layout: Layout) -> list[int]:
         return [split.micro_batch for split in self.splits if split.context == layout.context]
@@ -107,31 +128,42 @@ class Estimator:
         sizes = self._units.sizes(layout, cluster.dims(layout).shard)
         if (state := held.resident + held.gradients) > cluster.device_bytes:
             return Prediction(with_validation_mode(layout, "sharded"), held, state, 0, None)
-        beside = held.resident + held.unloaded + (self._sampling_bytes() if self._validates else 0)
+        stretches = self._stretches(layout)
+        graphs = self._graph_bytes(layout, held, stretches)
+        sampling = self.traces.get(SAMPLING, self.likely_traces()) if self._validates else 0
+        beside = held.resident + held.unloaded + graphs + sampling
         fits_whole = beside + held.summoned + _on_host(held, cluster) <= cluster.budget
         layout = with_validation_mode(layout, "summon" if fits_whole or not held.summoned else "sharded")
         gathered = held.summoned if layout.validation_mode == "summon" else _gathered_in_sampling(layout, sizes)
-        stretches = self._stretches(layout)
         if uses_fsdp(self._config, layout):
             peak = max(self._sharded_bytes(layout, held, sizes, stretches))
             sent = self._sharded_traffic(layout, sizes, stretches)
         else:
             peak = max(self._replicated_bytes(layout, held, stretches))
+            if graphs:
+                # A graph is checked against eager passes, whose gradients are copied. Its own memory stays meanwhile.
+                peak = graphs + _largest_pass(stretches) + held.gradients
             sent = 0.0, 2 * held.gradients * _ring_share(cluster.ranks)
         traffic = Traffic(*sent, self._in_update(layout, lambda trace: trace.context_bytes))
         return Prediction(layout, held, held.resident + peak, beside + gathered if self._validates else 0, traffic)
 
     def _stretches(self, layout: Layout) -> list[Stretch]:
-        """Activations grow linearly with the micro-batch, so only the smallest and the largest are traced."""
-        largest, smallest = max(self._micro_batches(layout)), min(self._micro_batches(layout))
-        low = self._trace(layout.recompute, smallest, layout.context).stretches
-        if layout.micro_batch == smallest:
+        size, largest = self._traced_size(layout), max(self._micro_batches(layout))
+        low = self._trace(layout, size).stretches
+        if layout.micro_batch == size:
             return low
-        share = (layout.micro_batch - smallest) / (largest - smallest)
+        share = (layout.micro_batch - size) / (largest - size)
         return [
             a._replace(activation_bytes=round(a.activation_bytes + share * (b.activation_bytes - a.activation_bytes)))
-            for a, b in zip(low, self._trace(layout.recompute, largest, layout.context).stretches, strict=True)
+            for a, b in zip(low, self._trace(layout, largest).stretches, strict=True)
         ]
+
+    def _graph_bytes(self, layout: Layout, held: Footprint, stretches: list[Stretch]) -> int:
+        """Add up what CUDA graphs hold for the whole run: the gradients, and one pool for the largest pass."""
+        config, on_host = self._config, self.cluster.shares_host_memory
+        if not config.wants_cuda_graphs or graph_obstacle(self._job.method, config, layout, on_host=on_host):
+            return 0
+        return held.gradients + _largest_pass(stretches)
 
     def _replicated_bytes(self, layout: Layout, held: Footprint, stretches: list[Stretch]) -> Iterator[int]:
         """Yield what each stretch holds beyond the resident state."""
@@ -196,6 +228,11 @@ class Estimator:
 def with_validation_mode(layout: Layout, mode: str) -> Layout:
     """Settle a validation mode that the user has left to us."""
     return replace(layout, validation_mode=mode) if layout.validation_mode == "auto" else layout
+
+
+def _largest_pass(stretches: list[Stretch]) -> int:
+    """Return the most that a pass of whole models holds beside the gradients' buckets."""
+    return max(stretch.activation_bytes + min(BUCKET_BYTES, stretch.gradient_values) for stretch in stretches)
 
 
 def _on_host(held: Footprint, cluster: Cluster) -> int:

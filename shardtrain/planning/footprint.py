@@ -12,6 +12,7 @@ from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, uses_fsdp
 from shardtrain.sharding.data_parallel import trained_parameters
+from shardtrain.sharding.float8 import frozen_float8_layers
 from shardtrain.sharding.replica_share import assign_owners
 
 
@@ -53,6 +54,8 @@ def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims)
     for name, model in job.models.items():
         wrapped = bool(placement_of(name, model, family, config, layout).shard_options)
         own_whole = sum(buffer.nbytes for buffer in model.buffers())
+        if layout.keeps_float8:
+            own_whole += sum(2 * layer.weight.numel() for layer in frozen_float8_layers(model))
         own_sharded = 0
         for parameter in model.parameters():
             size = 4 if parameter.requires_grad else value_bytes(parameter, family.storage_dtype(name))
@@ -80,7 +83,9 @@ def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims)
     stored = trained + sum(state.stored for state in states.values())
     staging = stored // dims.replicas + ema if config.async_checkpointing else 0
     if config.cpu_offload:
-        return Footprint(whole, 0, 0, 0, sharded + trained + optimizer + ema, staging, unloaded, summoned)
+        # With accumulation, a pass's gradients arrive beside the sum of the earlier ones.
+        gradients = trained * min(layout.accumulation, 2)
+        return Footprint(whole, 0, 0, 0, sharded + gradients + optimizer + ema, staging, unloaded, summoned)
     # An offloaded EMA has as much again in pinned buffers.
     device_ema, host = (0, 2 * ema) if config.offload_ema else (ema, 0)
     return Footprint(whole + sharded, trained, optimizer, device_ema, host, staging, unloaded, summoned)

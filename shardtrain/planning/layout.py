@@ -18,16 +18,26 @@ class Layout:
     accumulation: int = 1
     # The ranks that share each sample. The micro-batch is that of their group.
     context: int = 1
+    # How many of each denoiser's blocks are recomputed, if not all.
+    recompute_blocks: int | None = None
+    # Whether --fp8_training keeps the frozen weights in float8 too, and so need not cast them in every pass.
+    keeps_float8: bool = False
 
     def flags(self) -> str:
         group = f" --shard_group_size {self.shard_group_size}" if self.shard_group_size else ""
         deferred = " --defer_gradient_sync on" if self.defer_gradient_sync else ""
         context = f" --context_parallel_size {self.context}" if self.context > 1 else ""
+        blocks = f" --recompute_blocks {self.recompute_blocks}" if self.recompute_blocks else ""
         return (
             f"--sharding_strategy {self.strategy}{group} --shard_frozen {'on' if self.shard_frozen else 'off'} "
-            f"--validation_mode {self.validation_mode}{deferred} --recompute {self.recompute}{context} "
+            f"--validation_mode {self.validation_mode}{deferred} --recompute {self.recompute}{blocks}{context} "
             f"--train_batch_size {self.micro_batch} --gradient_accumulation_steps {self.accumulation}"
         )
+
+    @property
+    def recomputation(self) -> str:
+        """What is recomputed, in few words."""
+        return f"{self.recompute} x {self.recompute_blocks}" if self.recompute_blocks else self.recompute
 
     def to_manifest(self) -> dict[str, Any]:
         """These keys are part of the checkpoint format, whatever the fields come to be called."""
@@ -41,6 +51,8 @@ class Layout:
             "micro_batch": self.micro_batch,
             "accumulation": self.accumulation,
             "context": self.context,
+            "recompute_blocks": self.recompute_blocks,
+            "keeps_float8": self.keeps_float8,
         }
 
     @staticmethod
@@ -56,4 +68,6 @@ class Layout:
             stored.get("micro_batch", run_config["train_batch_size"]),
             stored.get("accumulation", run_config["gradient_accumulation_steps"]),
             stored.get("context", 1),
+            stored.get("recompute_blocks"),
+            stored.get("keeps_float8", False),
         )

@@ -5,6 +5,7 @@ from torch import nn
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.families.family import Family
+from shardtrain.methods.method import Method
 from shardtrain.planning.layout import Layout
 from shardtrain.sharding.policies import Policy, block_policy, size_policy
 from shardtrain.sharding.shards import trains
@@ -14,6 +15,17 @@ from shardtrain.sharding.transforms import Placement
 def uses_fsdp(config: TrainConfig, layout: Layout) -> bool:
     """What is neither sharded nor offloaded does not pay for FSDP."""
     return layout.strategy != "none" or config.cpu_offload
+
+
+def graph_obstacle(method: Method, config: TrainConfig, layout: Layout, *, on_host: bool) -> str | None:
+    """Return what rules out CUDA graphs before any is tried, if anything does."""
+    obstacles = [
+        (on_host, "there is no GPU"),
+        (type(method).loss is not Method.loss, f"--method {method.name} has a `loss` of its own"),
+        (uses_fsdp(config, layout), "they need --sharding_strategy none, and no --cpu_offload"),
+        (layout.context > 1, "they do not work with context parallelism"),
+    ]
+    return next((reason for applies, reason in obstacles if applies), None)
 
 
 def wrap_policy(config: TrainConfig) -> Policy:
@@ -48,7 +60,9 @@ def placement_of(
         frozen_dtype=family.storage_dtype(name),
         # Gradients flow through the denoiser even when it is frozen.
         recompute=layout.recompute if is_trained or name == family.denoiser else "off",
+        recompute_blocks=layout.recompute_blocks,
         compile=config.compile and is_denoiser,
+        padding_mask=family.padding_mask if is_denoiser else None,
         context=context if is_denoiser else None,
         shard_options=shard_options if is_wrapped and uses_fsdp(config, layout) else {},
     )

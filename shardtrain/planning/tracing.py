@@ -1,8 +1,8 @@
 """This module runs the real models on fake tensors, which have shapes but no memory."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from torch import nn
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
 from shardtrain.data.buckets import Bucket
-from shardtrain.data.fields import IMAGE, Field
+from shardtrain.data.encodings import Encoding
+from shardtrain.data.fields import IMAGE
 from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.families.encoders import encode_batch
 from shardtrain.methods.method import Blueprints, Method
@@ -25,11 +26,12 @@ from shardtrain.sharding.data_parallel import DataParallel, ForwardPass
 from shardtrain.sharding.float8 import float8_layers
 from shardtrain.sharding.loading import assign
 from shardtrain.sharding.quantizing import quantized_layers
+from shardtrain.sharding.shards import trains
 from shardtrain.sharding.transforms import apply_transforms
 from shardtrain.utils.heartbeat import note_progress
-from shardtrain.utils.torch_internals import FakeTensorMode, in_backward_pass, tree_leaves
+from shardtrain.utils.torch_internals import FakeTensorMode, in_backward_pass, tree_leaves, tree_map_only
 
-_CPU = torch.device("cpu")
+_CPU, _PLAIN = torch.device("cpu"), Layout("none", False)
 
 
 class Stretch(NamedTuple):
@@ -45,69 +47,117 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """This is one forward and backward pass of the whole models. It holds for any sharding."""
+    """One forward and backward pass of the whole models. It holds for any sharding."""
 
     stretches: list[Stretch]
     model_flops: int
     repeated_flops: int
     operations: int
     # What the rank sends to the others of its context group.
-    context_bytes: int
+    context_bytes: int = 0
+    # The frozen encoders are traced apart, by their names, since they may be precomputed.
+    encoders: Mapping[str, "Trace"] = field(default_factory=dict)
+    # What they make of one sample, by field.
+    encoding_bytes: Mapping[str, int] = field(default_factory=dict)
+
+    def with_encoders(self, precomputed: Collection[str]) -> "Trace":
+        """Return the pass as it runs: after each encoder that is not precomputed."""
+        parts = [*(trace for name, trace in self.encoders.items() if name not in precomputed), self]
+        return Trace(
+            [stretch for part in parts for stretch in part.stretches],
+            sum(part.model_flops for part in parts),
+            self.repeated_flops,
+            sum(part.operations for part in parts),
+            self.context_bytes,
+        )
+
+
+class _Encoded(NamedTuple):
+    # By field, as meta tensors.
+    encodings: dict[str, Encoding]
+    traces: dict[str, Trace]
 
 
 class Tracer:
-    """This traces copies of the blueprints, and leaves those as they are."""
+    """Traces copies of the blueprints, and leaves those as they are. `bucket` is the one that takes the most memory."""
 
-    def __init__(self, method: Method, blueprints: Blueprints, config: TrainConfig, bucket: Bucket) -> None:
+    def __init__(
+        self, method: Method, blueprints: Blueprints, config: TrainConfig, bucket: Bucket, units: list[UnitName]
+    ) -> None:
         self._method, self._family, self._blueprints, self._config = method, method.family, blueprints, config
-        self._example = partial(method.family.example_batch, method.fields, bucket=bucket)
+        self._bucket, self._units = bucket, units
+        encoders = self._family.encoders
+        self._frozen = [
+            name for name in encoders if not any(trains(blueprints[m].model) for m in encoders[name].models)
+        ]
+        self._encoded: dict[tuple[int, Bucket], _Encoded] = {}
 
-    def training_pass(
-        self, units: list[UnitName], precomputed: Collection[str], recompute: str, size: int, context: int
-    ) -> Trace:
+    def training_pass(self, recompute: str, blocks: int | None, size: int, context: int) -> Trace:
         """Trace the first rank of a context group, which has the most tokens."""
-        group = ContextGroup(context)
-        with self._faked(self._blueprints, recompute, group if context > 1 else None) as models:
-            batch = self._batch(models, size * (2 if self._config.with_prior_preservation else 1), precomputed)
+        size *= 2 if self._config.with_prior_preservation else 1
+        group, encoded = ContextGroup(context), self._encode(size, self._bucket)
+        layout = Layout("none", False, recompute=recompute, recompute_blocks=blocks)
+        with self._faked(self._blueprints, layout, group if context > 1 else None) as models:
+            batch = self._batch(size, self._bucket)
             with _meter(models) as meter:
                 _discount_recomputation(models, meter)
-                recorder = _Recorder(models, units, meter)
-                run_passes(self._method, models, [batch], recorder, _CPU)
-        return Trace(recorder.stretches, meter.model_flops, meter.repeated_flops, meter.operations, group.sent_bytes)
+                recorder = _Recorder(models, self._units, meter)
+                run_passes(lambda batch: self._method.loss(models, batch, _CPU), [batch], recorder, _CPU)
+                trace = recorder.trace()
+        sizes = {name: _bytes(encoding) // size for name, encoding in encoded.encodings.items()}
+        return replace(trace, context_bytes=group.sent_bytes, encoders=encoded.traces, encoding_bytes=sizes)
 
-    def forward_pass(self) -> None:
-        """Compute the loss on one sample, only to see whether it raises."""
-        batch = self._example(1)
+    def forward_pass(self, bucket: Bucket) -> dict[str, int]:
+        """Compute the loss on one sample, to see whether it raises. Return the size of each frozen encoding."""
+        encoded = self._encode(1, bucket)
         with self._faked(self._blueprints) as models, torch.no_grad():
-            self._method.loss(models, batch, _CPU)
+            self._method.loss(models, self._batch(1, bucket), _CPU)
+        return {name: _bytes(encoding) for name, encoding in encoded.encodings.items()}
 
     def sampling_bytes(self) -> int:
         """Measure the activations of making one sample: a denoising step with guidance, then decoding."""
+        self._encode(2, self._bucket)
         with self._faked(self._blueprints) as models, torch.no_grad():
-            batch = self._batch(models, 2, self._family.encoders)
+            batch = self._batch(2, self._bucket)
+            batch = batch._replace(
+                encoded=encode_batch(self._family.encoders, self._method.fields, models, batch, _CPU)
+            )
             with _meter(models) as meter:
                 self._method.loss(models, batch, _CPU)
-                if IMAGE in batch.encoded:
-                    self._family.codec.decode_one(models, batch.encoded[IMAGE])
+                self._family.codec.decode_one(models, batch.encoded[IMAGE])
         return meter.peak_bytes
 
-    def encoding_bytes(self, field: Field) -> int:
-        """Measure what the field's encoder makes of one sample."""
-        encoders = self._family.encoders
-        with self._faked(encoders[field.encoder or ""].models) as models, torch.no_grad():
-            encoding = encode_batch(encoders, (field,), models, self._example(1), _CPU)[field.name]
-        return sum(tensor.nbytes for tensor in tree_leaves(encoding))
+    def encoding_bytes(self, name: str, bucket: Bucket) -> int:
+        """Measure what a frozen encoder makes of one sample's field."""
+        return _bytes(self._encode(1, bucket).encodings[name])
+
+    def _encode(self, size: int, bucket: Bucket) -> _Encoded:
+        """Trace the frozen encoders, unless that has been done for such a batch."""
+        if (size, bucket) not in self._encoded:
+            encoded, encoders, fields = _Encoded({}, {}), self._family.encoders, self._method.fields
+            for name in self._frozen:
+                with self._faked(encoders[name].models) as models, torch.no_grad():
+                    batch = self._family.example_batch(fields, size, bucket)
+                    with _meter(models) as meter:
+                        recorder = _Recorder(models, self._units, meter)
+                        own = encode_batch(encoders, tuple(f for f in fields if f.encoder == name), models, batch, _CPU)
+                        encoded.traces[name] = recorder.trace()
+                encoded.encodings.update(_empty_like(own, "meta"))
+            self._encoded[size, bucket] = encoded
+        return self._encoded[size, bucket]
+
+    def _batch(self, size: int, bucket: Bucket) -> Batch:
+        batch = self._family.example_batch(self._method.fields, size, bucket)
+        return batch._replace(encoded=_empty_like(self._encoded[size, bucket].encodings, "cpu"))
 
     @contextmanager
     def _faked(
-        self, names: Collection[str], recompute: str = "off", context: ContextGroup | None = None
+        self, names: Collection[str], layout: Layout = _PLAIN, context: ContextGroup | None = None
     ) -> Iterator[dict[str, Any]]:
         models = {name: self._blueprints[name].copy().model for name in names}
         for name, model in models.items():
-            placement = placement_of(
-                name, model, self._family, self._config, Layout("none", False, recompute=recompute), context
-            )
-            apply_transforms(model, replace(placement, compile=False, shard_options={}))
+            placement = placement_of(name, model, self._family, self._config, layout, context)
+            apply_transforms(model, replace(placement, compile=False, padding_mask=None, shard_options={}))
             # In a run, the trained weights are cast for computing too.
             nn.Module.to(model, placement.frozen_dtype)
         with FakeTensorMode(allow_non_fake_inputs=True):
@@ -115,10 +165,13 @@ class Tracer:
                 assign(model, lambda name, empty: torch.empty(empty.shape, dtype=empty.dtype), _CPU)
             yield models
 
-    def _batch(self, models: dict[str, Any], size: int, precomputed: Collection[str]) -> Batch:
-        batch, stored = self._example(size), tuple(f for f in self._method.fields if f.encoder in precomputed)
-        with torch.no_grad():
-            return batch._replace(encoded=encode_batch(self._family.encoders, stored, models, batch, _CPU))
+
+def _empty_like(tree: Any, device: str) -> Any:
+    return tree_map_only(torch.Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device=device), tree)
+
+
+def _bytes(encoding: Encoding) -> int:
+    return sum(tensor.nbytes for tensor in tree_leaves(encoding))
 
 
 def _meter(models: dict[str, Any]) -> Meter:
@@ -145,19 +198,24 @@ class _Recorder(DataParallel):
 
     def __init__(self, models: dict[str, Any], units: list[UnitName], meter: Meter) -> None:
         super().__init__(models)
-        self.stretches: list[Stretch] = []
+        self._stretches: list[Stretch] = []
         self._meter = meter
         self._unit: UnitName | None = None
         self._is_backward = False
         self._gradient_values = 0
         self._callers: list[UnitName | None] = []
         self._reached: set[UnitName] = set()
-        for unit in units:
+        for unit in (unit for unit in units if unit.component in models):
             module = models[unit.component].get_submodule(unit.path)
             module.register_forward_pre_hook(partial(self._enter, unit))
             module.register_forward_hook(partial(self._leave, unit))
         for parameter in self.parameters.values():
             parameter.register_post_accumulate_grad_hook(self._drop_gradient)
+
+    def trace(self) -> Trace:
+        """End the last stretch, and return what was recorded."""
+        self._move_to(None)
+        return Trace(self._stretches, self._meter.model_flops, self._meter.repeated_flops, self._meter.operations)
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
         """Each gradient was dropped as it came."""
@@ -165,11 +223,10 @@ class _Recorder(DataParallel):
 
     def _run_pass(self, forward: ForwardPass, *, is_last: bool) -> None:
         forward().backward()
-        self._move_to(None)
 
     def _move_to(self, unit: UnitName | None) -> None:
         note_progress()
-        self.stretches.append(Stretch(self._unit, self._is_backward, self._meter.take_peak(), self._gradient_values))
+        self._stretches.append(Stretch(self._unit, self._is_backward, self._meter.take_peak(), self._gradient_values))
         self._unit, self._is_backward = unit, in_backward_pass()
 
     def _enter(self, unit: UnitName, module: nn.Module, arguments: Any) -> None:

@@ -2,19 +2,19 @@
 
 from torch import nn
 
-from shardtrain.sharding.policies import block_policy
-from shardtrain.utils.torch_internals import allow_recompiles
+from shardtrain.sharding.policies import innermost_blocks
+from shardtrain.utils.torch_internals import allow_recompiles, keep_sizes_apart
 
-# A UNet's blocks come in many shapes, and each bucket multiplies them. Past the limit a block runs uncompiled.
+# A UNet's blocks come in many widths, and each is compiled on its own. Past the limit a block runs uncompiled.
 _RECOMPILES = 256
 
 
-def compile_blocks(model: nn.Module) -> None:
-    """Compile the model's blocks in place. Classes and state-dict keys stay as they are."""
+def compile_blocks(model: nn.Module, *, dynamic: bool = False) -> None:
+    """Compile the model's blocks in place. Classes and state-dict keys stay as they are.
+
+    With `dynamic`, one compilation serves inputs of any size. Otherwise that takes one more for each size that changes.
+    """
     allow_recompiles(_RECOMPILES)
-    blocks = block_policy(min_params=1)(model)
-    assert not isinstance(blocks, bool)
-    chosen = set(blocks)
-    for block in chosen:
-        if not chosen.intersection(list(block.modules())[1:]):
-            block.compile()
+    keep_sizes_apart()
+    for block in innermost_blocks(model):
+        block.compile(dynamic=dynamic or None)

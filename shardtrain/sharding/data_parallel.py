@@ -60,12 +60,15 @@ class Sharded(DataParallel):
     """This drives models that FSDP has wrapped.
 
     If `defer_sync`, whole gradients accumulate on each rank and gathered weights stay until an update's last pass.
+    `offloaded` says that the gradients go from a device to the host.
     """
 
-    def __init__(self, models: Mapping[str, nn.Module], *, defer_sync: bool) -> None:
+    def __init__(self, models: Mapping[str, nn.Module], *, defer_sync: bool, offloaded: bool = False) -> None:
         super().__init__(models)
         self._models = list(models.values())
-        self._defer_sync = defer_sync
+        self._defer_sync, self._is_offloaded = defer_sync, offloaded
+        # The gradients that have been taken off the parameters in this update.
+        self._sums: dict[str, torch.Tensor] = {}
         self._has_run = False
         self._is_syncing = True
 
@@ -78,13 +81,19 @@ class Sharded(DataParallel):
             for name, parameter in self.parameters.items():
                 self.shards[name].data = local(parameter)  # FSDP may move a shard when it first runs, to pad or pin it.
         loss.backward()
+        # FSDP would wait for each parameter's copy to the host, if it found a gradient there to add it to.
+        if is_last or self._is_offloaded:
+            self._collect()
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
-        gradients = {}
+        sums, self._sums = self._sums, {}
+        return {name: sums[name] if name in sums else torch.zeros_like(shard) for name, shard in self.shards.items()}
+
+    def _collect(self) -> None:
         for name, parameter in self.parameters.items():
-            gradient, parameter.grad = parameter.grad, None
-            gradients[name] = torch.zeros_like(self.shards[name]) if gradient is None else local(gradient)
-        return gradients
+            if (gradient := parameter.grad) is not None:
+                parameter.grad = None
+                self._sums[name] = self._sums[name].add_(local(gradient)) if name in self._sums else local(gradient)
 
     def _set_syncing(self, syncing: bool) -> None:
         """Only an update's last pass needs to cross between replicas."""

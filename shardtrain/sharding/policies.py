@@ -126,6 +126,14 @@ def own_parameters(units: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, list
         yield unit, own
 
 
+def innermost_blocks(model: nn.Module) -> list[nn.Module]:
+    """Return the resnet and transformer blocks that hold no other."""
+    blocks = block_policy(min_params=1)(model)
+    assert not isinstance(blocks, bool)
+    chosen = dict.fromkeys(blocks)
+    return [block for block in chosen if chosen.keys().isdisjoint(list(block.modules())[1:])]
+
+
 def block_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules inside the model's repeated blocks, by their names in the model."""
     inside = {module for block in _outermost_blocks(model) for module in block.modules()}

@@ -5,8 +5,9 @@ precision, whose rounding differs from that of the sharded layouts.
 """
 
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,13 +15,26 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardtrain.distributed.cuda_graphs import mark_in_graph
+from shardtrain.distributed.device import beside_queue
 from shardtrain.distributed.world import World
 from shardtrain.sharding.data_parallel import DataParallel, ForwardPass
-from shardtrain.utils.torch_internals import copy_all, parameter_table, views_like
+from shardtrain.utils import foreach
+from shardtrain.utils.torch_internals import parameter_table
 
 # DDP's default: large enough for an all-reduce to reach its bandwidth, and small enough to start early.
 BUCKET_BYTES = 25 << 20
 _BUCKETS_AT_LEAST = 4
+
+
+@dataclass
+class CapturedBucket:
+    """What a CUDA graph does to one bucket."""
+
+    # The event after which the bucket holds the graph's gradients.
+    mark: Any = None
+    # How many of its gradients the graph does not compute.
+    missing: int = 0
 
 
 class Replicated(DataParallel):
@@ -46,7 +60,9 @@ class Replicated(DataParallel):
         self._order: list[_Bucket] = []
         self._completed: list[_Bucket] = []
         self._reductions: list[Any] = []
-        self._is_reducing = False
+        self._is_reducing = self._is_marking = False
+        # Whether the buckets are kept for CUDA graphs, and an update has several passes.
+        self._accumulates = False
         # Held weakly, since a parameter that kept this object alive through its hook would never be freed.
         proxy = weakref.proxy(self)
         for index, bucket in enumerate(self._buckets):
@@ -56,7 +72,7 @@ class Replicated(DataParallel):
     @contextmanager
     def computing(self) -> Iterator[None]:
         if self._casts:
-            copy_all(self._casts, list(self.shards.values()))
+            foreach.copy_(self._casts, list(self.shards.values()))
         for table, key, _, cast in self._swaps:
             table[key] = cast
         try:
@@ -65,19 +81,73 @@ class Replicated(DataParallel):
             for table, key, master, _ in self._swaps:
                 table[key] = master
 
+    def keep_buckets(self, *, accumulates: bool) -> None:
+        """Keep the gradients in the same memory from now on, as CUDA graphs need."""
+        self._accumulates = accumulates
+        for bucket in self._buckets:
+            bucket.keep()
+
+    def gradient_buckets(self) -> list[torch.Tensor]:
+        return [bucket.sum for bucket in self._buckets]
+
+    def zero_gradients(self) -> None:
+        """Clear the kept buckets."""
+        foreach.zero_(self.gradient_buckets())
+
+    def accumulate_gradients(self, passes: Sequence[ForwardPass]) -> None:
+        if self._accumulates:
+            self.zero_gradients()  # One graph serves every pass, so the first adds to the buckets too.
+        self._empty_buckets()
+        super().accumulate_gradients(passes)
+
+    @contextmanager
+    def pass_alone(self, *, marked: bool = False) -> Iterator[list[CapturedBucket]]:
+        """Collect the gradients of a block's pass in the kept buckets, with no collective.
+
+        If it is `marked`, for a capture, the list is filled with what `note_replay` needs.
+        """
+        captured: list[CapturedBucket] = []
+        self._empty_buckets()
+        self._begin_pass(is_reducing=False)
+        self._is_marking = marked
+        try:
+            yield captured
+            missing = [bucket.awaited for bucket in self._buckets]
+            self._end_pass()
+            captured += map(CapturedBucket, (bucket.mark for bucket in self._buckets), missing)
+        finally:
+            self._is_marking = False
+            for bucket in self._buckets:
+                bucket.drop_gradients()  # A failed pass leaves some.
+
+    def note_replay(self, captured: list[CapturedBucket]) -> None:
+        """Start reducing what a replay in this pass is filling, each bucket as soon as the device has filled it."""
+        for bucket, done in zip(self._buckets, captured, strict=True):
+            bucket.is_empty, bucket.mark, bucket.awaited = False, done.mark, done.missing
+        self._start_reductions()
+
     def _run_pass(self, forward: ForwardPass, *, is_last: bool) -> None:
-        self._is_reducing = is_last and self._world.size > 1
-        self._completed = []
-        for bucket in self._buckets:
-            bucket.awaited = len(bucket.parameters)
+        self._begin_pass(is_reducing=is_last and self._world.size > 1)
         forward().backward()
-        for bucket in self._buckets:
-            if bucket.awaited:
-                self._complete(bucket)  # It has a parameter that the loss does not reach.
+        self._end_pass()
         if not self._order:
             indices = self._world.channel.broadcast([self._buckets.index(bucket) for bucket in self._completed])
             self._order = [self._buckets[index] for index in indices]
             self._start_reductions()
+
+    def _empty_buckets(self) -> None:
+        for bucket in self._buckets:
+            bucket.is_empty = not self._accumulates
+
+    def _begin_pass(self, *, is_reducing: bool) -> None:
+        self._is_reducing, self._completed = is_reducing, []
+        for bucket in self._buckets:
+            bucket.awaited = len(bucket.parameters)
+
+    def _end_pass(self) -> None:
+        for bucket in self._buckets:
+            if bucket.awaited:
+                self._complete(bucket)  # It has a parameter that the loss does not reach.
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
         for reduction in self._reductions:
@@ -93,6 +163,7 @@ class Replicated(DataParallel):
 
     def _complete(self, bucket: "_Bucket") -> None:
         bucket.collect()
+        bucket.mark = mark_in_graph() if self._is_marking else None
         self._completed.append(bucket)
         self._start_reductions()
 
@@ -101,7 +172,8 @@ class Replicated(DataParallel):
             for bucket in self._order[len(self._reductions) :]:
                 if bucket.awaited:
                     break
-                self._reductions.append(dist.all_reduce(bucket.sum, dist.ReduceOp.AVG, async_op=True))
+                with beside_queue(bucket.mark) if bucket.mark else nullcontext():
+                    self._reductions.append(dist.all_reduce(bucket.sum, dist.ReduceOp.AVG, async_op=True))
 
 
 class _Bucket:
@@ -111,26 +183,43 @@ class _Bucket:
         self._size = sum(parameter.numel() for parameter in self.parameters)
         # How many of this pass's gradients have not arrived.
         self.awaited = 0
-        # The update's gradients so far. It exists only from the backward pass to the optimizer's step.
+        # The update's gradients so far. Unless it is kept, it exists only from the backward pass to the step.
         self.sum: Any = None
         self._views: list[torch.Tensor] = []
+        self._is_kept = False
+        # Whether the next gradients replace the sum, and are not added to it.
+        self.is_empty = True
+        # If a graph fills the sum, the event at which it has.
+        self.mark: Any = None
+
+    def keep(self) -> None:
+        self.sum, self._views = self._allocate()
+        self._is_kept = True
 
     def collect(self) -> None:
         """Move the parameters' gradients into the sum."""
-        flat = torch.empty(self._size, dtype=torch.float32, device=self.parameters[0].device)
-        views = views_like(flat, self.parameters)
-        copy_all(views, [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
-        for parameter in self.parameters:
-            parameter.grad = None
-        if self.sum is None:
+        flat, views = (self.sum, self._views) if self.is_empty and self._is_kept else self._allocate()
+        foreach.copy_(views, [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
+        self.drop_gradients()
+        if self.is_empty:
             self.sum, self._views = flat, views
         else:
             self.sum.add_(flat)
-        self.awaited = 0
+        self.is_empty, self.awaited = False, 0
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def take(self) -> Iterator[tuple[str, torch.Tensor]]:
-        views, self.sum, self._views = self._views, None, []
+        views = self._views
+        if not self._is_kept:
+            self.sum, self._views = None, []
         return zip(self._names, views, strict=True)
+
+    def _allocate(self) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        flat = torch.empty(self._size, dtype=torch.float32, device=self.parameters[0].device)
+        return flat, foreach.views_like(flat, self.parameters)
 
 
 def _bucketed(parameters: dict[str, nn.Parameter]) -> list[dict[str, nn.Parameter]]:

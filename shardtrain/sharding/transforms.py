@@ -1,6 +1,5 @@
 """A model on the meta device goes through these transforms, in this order, before it gets its weights."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +7,8 @@ import torch
 from torch import nn
 
 from shardtrain.distributed.context_group import ContextGroup
+from shardtrain.sharding.attention import route_attention
+from shardtrain.sharding.attention_kernels import Attend
 from shardtrain.sharding.compiling import compile_blocks
 from shardtrain.sharding.context_parallel import divide_tokens
 from shardtrain.sharding.loading import set_storage_dtypes
@@ -22,7 +23,14 @@ class Placement:
 
     frozen_dtype: torch.dtype
     recompute: str = "off"
+    # How many blocks are recomputed, if not all.
+    recompute_blocks: int | None = None
     compile: bool = False
+    # Whether the model will see inputs of several sizes.
+    varying_shapes: bool = False
+    # See `route_attention`.
+    attention_kernel: Attend | None = None
+    padding_mask: str | None = None
     # The ranks among which the model's tokens are divided, if they are.
     context: ContextGroup | None = None
     # The arguments of `shard`. A model with none stays whole.
@@ -35,17 +43,22 @@ def _set_storage(model: nn.Module, placement: Placement) -> None:
 
 
 def _recompute(model: nn.Module, placement: Placement) -> None:
-    checkpoint_activations(model, placement.recompute)
+    checkpoint_activations(model, placement.recompute, placement.recompute_blocks)
 
 
 def _compile(model: nn.Module, placement: Placement) -> None:
     if placement.compile:
-        compile_blocks(model)
+        compile_blocks(model, dynamic=placement.varying_shapes)
 
 
 def _divide(model: nn.Module, placement: Placement) -> None:
     if placement.context:
         divide_tokens(model, placement.context)
+
+
+def _route(model: nn.Module, placement: Placement) -> None:
+    # A rank of a context group sees only its own part of the mask.
+    route_attention(model, placement.attention_kernel, None if placement.context else placement.padding_mask)
 
 
 def _shard(model: nn.Module, placement: Placement) -> None:
@@ -54,7 +67,7 @@ def _shard(model: nn.Module, placement: Placement) -> None:
 
 
 # Sharding comes last, since FSDP fixes the parameters and its hooks must stay outside what is compiled or recomputed.
-_IN_ORDER: list[Callable[[nn.Module, Placement], None]] = [_set_storage, _recompute, _compile, _divide, _shard]
+_IN_ORDER = (_set_storage, _recompute, _compile, _divide, _route, _shard)
 
 
 def apply_transforms(model: nn.Module, placement: Placement) -> None:

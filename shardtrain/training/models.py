@@ -1,15 +1,15 @@
 """This module loads the run's models on this rank, and lets frozen encoders come and go."""
 
-import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import is_host, release_cached_memory, require_float8
-from shardtrain.distributed.host import tune_allocator
+from shardtrain.distributed.host import collect_garbage, tune_allocator
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.families.family import Family
@@ -17,8 +17,10 @@ from shardtrain.methods.low_precision import describe_precision, frozen_blueprin
 from shardtrain.methods.method import Blueprints
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, uses_fsdp
+from shardtrain.sharding.attention_kernels import CheckedKernel
 from shardtrain.sharding.blueprint import Blueprint
 from shardtrain.sharding.data_parallel import DataParallel, Sharded
+from shardtrain.sharding.float8 import cast_frozen_weights
 from shardtrain.sharding.loading import materialize
 from shardtrain.sharding.replicated import Replicated
 from shardtrain.sharding.shards import trains
@@ -36,8 +38,10 @@ class ModelSet:
         layout: Layout,
         world: World,
         stop: StopRequest,
+        *,
+        varying_shapes: bool = False,
     ) -> None:
-        self._family, self._config, self._layout = family, config, layout
+        self._family, self._config, self.layout = family, config, layout
         # Whether samples are made with the sharded models, by all ranks at once.
         self.samples_in_lockstep = layout.validation_mode == "sharded"
         self.names = list(blueprints)
@@ -49,6 +53,9 @@ class ModelSet:
         self._world = world
         self._stop = stop
         self._context = world.context_group(layout.context) if layout.context > 1 else None
+        is_checked = config.attention_backend in ("flash3", "cudnn") and not is_host(world.device)
+        self._kernel = CheckedKernel(config.attention_backend) if is_checked else None
+        self._varying_shapes = varying_shapes
         if config.fp8_training:
             with world.channel.together():
                 require_float8(world.device)
@@ -64,10 +71,9 @@ class ModelSet:
             first_time = name in self._blueprints
             with self._world.channel.together():
                 blueprint = self._blueprints.pop(name, None) or frozen_blueprint(self._family, name, self._config)
-            apply_transforms(
-                blueprint.model,
-                placement_of(name, blueprint.model, self._family, self._config, self._layout, self._context),
-            )
+            placement = placement_of(name, blueprint.model, self._family, self._config, self.layout, self._context)
+            placement = replace(placement, attention_kernel=self._kernel, varying_shapes=self._varying_shapes)
+            apply_transforms(blueprint.model, placement)
             with (
                 self._world.channel.together(),
                 progress_bar(f"loading {name}", len(blueprint.weights), "tensor", delay=PATIENCE_SECONDS) as bar,
@@ -84,7 +90,7 @@ class ModelSet:
     def unload(self, names: Iterable[str]) -> None:
         for name in list(names):
             self.loaded.pop(name, None)
-        gc.collect()  # FSDP's state refers back to its modules.
+        collect_garbage()  # FSDP's state refers back to its modules.
         release_cached_memory(self._world.device)
 
     @contextmanager
@@ -99,10 +105,16 @@ class ModelSet:
             if leaving := [name for name in borrowed if name in visitors]:
                 self.unload(leaving)
 
+    def settle_frozen_weights(self) -> None:
+        """Do what need be done only once for weights that will not change again."""
+        for model in self.loaded.values() if self.layout.keeps_float8 else ():
+            cast_frozen_weights(model)
+
     def data_parallel(self) -> DataParallel:
         """Call this once, after the models that train are loaded."""
-        if uses_fsdp(self._config, self._layout):
-            return Sharded(dict(self.loaded), defer_sync=self._layout.defer_gradient_sync)
+        if uses_fsdp(self._config, self.layout):
+            offloaded = self._config.cpu_offload and not is_host(self._world.device)
+            return Sharded(dict(self.loaded), defer_sync=self.layout.defer_gradient_sync, offloaded=offloaded)
         return Replicated(self.loaded, self._family.dtype, self._world)
 
 

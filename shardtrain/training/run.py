@@ -31,8 +31,7 @@ from shardtrain.training.setup.base_content import base_fingerprints
 from shardtrain.training.setup.build import build_state
 from shardtrain.training.setup.class_images import class_images
 from shardtrain.training.setup.disk import check_disk_space
-from shardtrain.training.setup.layout import decide_layout, devices_of, earlier_layout, out_of_memory_advice
-from shardtrain.training.setup.model_check import check_model
+from shardtrain.training.setup.layout import Planner, out_of_memory_advice
 from shardtrain.training.setup.precompute import fill_stores
 from shardtrain.training.setup.precompute_plan import plan_encodings
 from shardtrain.training.setup.preflight import check_same_job
@@ -82,33 +81,37 @@ def _run(
     data = startup.load_data(config, given, method, start, pool)
     total_steps = data.duration.total_steps
     blueprints, exports = startup.make_skeletons(config, method, world)
-    on_main(lambda: check_model(method, blueprints, config, [*data.mixture.buckets], cases))
     job = Job(method, blueprints, OPTIMIZERS[config.optimizer], start.splits, data.mixture.largest_bucket())
+    planner = Planner(job, config, start.resumed, settings, pool, world)
+    planner.check_model([*data.mixture.buckets], cases)
     fresh = Progress(start.global_batch, data.fingerprint, base_fingerprints(method.family, pool), start.order_version)
     with world.channel.together():
         stored, progress = continue_from(start.resumed, fresh, settings, total_steps, blueprints, exports)
     progress.use_loss_scaling(config.mixed_precision == "fp16")
     on_main(lambda: check_disk_space(job, config, total_steps - start.step))
     repository = on_main(lambda: hub_upload.create_repository(config)) if config.push_to_hub else None
-    class_items = class_images(job, config, start.seed, pool, world, stop)
+    class_items = class_images(job, config, start.seed, planner.traces, pool, world, stop)
     stream = SampleStream(data.mixture, class_items, start.seed, start.global_batch, start.order_version)
     positions = range(progress.position, total_steps * start.global_batch)
 
     # 4. What is precomputed.
-    plans = plan_encodings(job, config, stream, positions.stop, pool, world)
+    plans = plan_encodings(job, config, stream, positions.stop, planner.traces, pool, world)
     job = replace(job, precomputed_encoders=frozenset(plans))
 
     # 5. The layout.
-    layout, ideal_seconds = decide_layout(job, config, earlier_layout(start.resumed, settings, world), world)
+    layout, ideal_seconds, layout_record = planner.decide(job)
+    del planner  # It holds the skeletons, which are about to get weights.
     dims = world.dims(layout.strategy, layout.shard_group_size, layout.context)
 
     # 6. The models and their state.
-    models = ModelSet(method.family, blueprints, config, layout, world, stop)
+    varying_shapes = len(data.mixture.buckets) > 1 or method.family.padding_mask is not None
+    models = ModelSet(method.family, blueprints, config, layout, world, stop, varying_shapes=varying_shapes)
     with out_of_memory_advice(config, layout, job.splits, lambda: models.is_sampling, world):
         stores = fill_stores(plans, models, config.image_interpolation_mode, pool, world, stop)
         state = build_state(job, config, models, exports, progress, total_steps, dims, world)
         with world.channel.together():
             state.restore(stored)
+            models.settle_frozen_weights()
         del stored, plans  # They hold mapped files.
         stop.raise_if_agreed()
 
@@ -117,7 +120,7 @@ def _run(
             f"Training {method.family.name} {method.name} for {total_steps:,} updates of {start.global_batch} "
             f"samples, on {world.size} x {world.device.type}, with seed {start.seed}."
         )
-        template = manifest_template(config, method, exports, devices_of(world) | layout.to_manifest(), settings)
+        template = manifest_template(config, method, exports, layout_record, settings)
         on_main(lambda: folder.clear_the_way(config, start.resumed))
         on_main(lambda: write_run_config(Path(config.output_dir), settings, progress.history))
         checkpoints = Checkpoints(config, template, total_steps, start.resumed, world)

@@ -8,6 +8,7 @@ import torch
 
 from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, Export
 from shardtrain.checkpoint.restore import CheckpointTensors
+from shardtrain.methods.graphs import GraphedPasses
 from shardtrain.optim.ema import Ema
 from shardtrain.optim.optimizer import Optimizer
 from shardtrain.sharding.data_parallel import DataParallel
@@ -33,6 +34,7 @@ class TrainState:
     optimizer: Optimizer
     progress: Progress
     ema: Ema | None = None
+    graphs: GraphedPasses | None = None
     # While this is set, the tensors may belong to no one step, and must not be saved.
     is_changing: bool = False
 
@@ -78,5 +80,5 @@ class TrainState:
 
     def release(self) -> None:
         """Free the device, at the end of the run."""
-        del self.ema, self.optimizer, self.parallel
+        del self.ema, self.optimizer, self.parallel, self.graphs
         self.models.unload(self.models.names)

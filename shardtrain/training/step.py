@@ -10,6 +10,7 @@ import torch.distributed as dist
 from shardtrain.data.batches import Batch
 from shardtrain.distributed.device import receive, send
 from shardtrain.distributed.world import World
+from shardtrain.methods.graphs import warn_of_eager
 from shardtrain.methods.method import Method
 from shardtrain.methods.update import run_passes
 from shardtrain.sharding.wrap import reshard
@@ -27,6 +28,7 @@ class Pooled(NamedTuple):
     squared_norm: float
     any_has_news: bool
     any_has_replaced: bool
+    any_graph_failed: bool
     # Each rank's seconds in the update before, since those of this one are not known until the device is done.
     data_seconds: list[float]
     compute_seconds: list[float]
@@ -42,9 +44,12 @@ def train_step(
     look_for_news: Callable[[], bool],
 ) -> Pooled:
     """Train on this rank's batches. The result has the metrics, and says if `look_for_news` found any on any rank."""
-    scale = state.progress.loss_scale or 1.0
+    scale, graphs = state.progress.loss_scale or 1.0, state.graphs
     with grace_period(HEAD_START_SECONDS):
-        own = run_passes(method, state.models.loaded, batches, state.parallel, world.device, scale)
+        if graphs:
+            graphs.prepare(batches, scale)
+        loss_of = graphs.loss if graphs else lambda batch: method.loss(state.models.loaded, batch, world.device)
+        own = run_passes(loss_of, batches, state.parallel, world.device, scale)
         with stopwatch.waiting():
             gradients = state.parallel.take_gradients()
     # This may wait for data while the device works. A rank that is stuck here gets no grace, so that it speaks first.
@@ -53,10 +58,14 @@ def train_step(
     with grace_period(HEAD_START_SECONDS):
         # Replicas hold the same gradients, so each measures only its share of them.
         measured = [gradients[name] for name in state.share.names]
-        pooled = _add_up(own, measured, (has_news, bool(replaced)), stopwatch, world)
+        pooled = _add_up(own, measured, (has_news, bool(replaced), bool(graphs and graphs.failure)), stopwatch, world)
         metrics, norm = pooled.metrics, math.sqrt(pooled.squared_norm)
         if pooled.any_has_replaced:
             _count_replaced(state, replaced, world)
+        if graphs and pooled.any_graph_failed:
+            warn_of_eager(next(filter(None, world.channel.gather(graphs.failure))))
+            graphs.release()
+            state.graphs = None
         metrics |= {"grad_norm": norm / scale, "lr": state.optimizer.learning_rate(state.progress.step)}
         _apply(state, gradients, metrics["loss"], norm, max_grad_norm)
     return pooled
@@ -79,6 +88,8 @@ def _apply(
     with state.changing():
         if loss_is_finite and gradients_are_finite:
             clip = min(1.0, max_grad_norm / (norm / scale + 1e-6)) if max_grad_norm else 1.0
+            if state.ema:
+                state.ema.wait()
             optimizer.step(gradients, clip / scale, progress.step)
             if state.ema:
                 state.ema.update()
@@ -103,7 +114,7 @@ def check_last_weights(state: TrainState, batches: list[Batch], method: Method, 
 def _add_up(
     metrics: dict[str, torch.Tensor],
     gradients: list[torch.Tensor],
-    flags: tuple[bool, bool],
+    flags: tuple[bool, bool, bool],
     stopwatch: Stopwatch,
     world: World,
 ) -> Pooled:
@@ -122,5 +133,5 @@ def _add_up(
         dist.all_reduce(sums)
     stopwatch.stop()
     squared_norm, *rest = receive(sums)
-    means, (news, replaced, *seconds) = dict(zip(metrics, rest, strict=False)), rest[len(metrics) :]
-    return Pooled(means, squared_norm, news > 0, replaced > 0, seconds[::2], seconds[1::2])
+    means, (news, replaced, failed, *seconds) = dict(zip(metrics, rest, strict=False)), rest[len(metrics) :]
+    return Pooled(means, squared_norm, news > 0, replaced > 0, failed > 0, seconds[::2], seconds[1::2])

@@ -1,12 +1,15 @@
-"""Every use of another library's private API is here. Start here when a release breaks something."""
+"""Every use of another library's private API is here or in `foreach`. Start here when a release breaks something."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.fx.experimental._config
 from torch import nn
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import (
@@ -50,27 +53,11 @@ _HOOK_TABLES = (
 _HOOK_SOURCES = (
     "torch.distributed.fsdp",
     "shardtrain.sharding.agreement",
+    "shardtrain.sharding.attention",
     "shardtrain.sharding.context_parallel",
     "shardtrain.sharding.guards",
     "shardtrain.export.accelerate_checks",
 )
-
-
-def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
-def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
-    torch._foreach_lerp_(tensors, ends, weight)
-
-
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor], *, non_blocking: bool = False) -> None:
-    torch._foreach_copy_(targets, sources, non_blocking)
-
-
-def views_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Cut `flat` into consecutive views with the shapes of `tensors`."""
-    return list(torch._utils._unflatten_dense_tensors(flat, tensors))
 
 
 def local_shard(tensor: DTensor) -> torch.Tensor:
@@ -99,6 +86,24 @@ def empty_pinned_cache() -> None:
 def allow_recompiles(limit: int) -> None:
     torch._dynamo.config.recompile_limit = limit
     torch._dynamo.config.accumulated_recompile_limit = 8 * limit
+
+
+def keep_sizes_apart() -> None:
+    """Stop the compiler from taking sizes that happen to be equal for one, which the next bucket would disprove."""
+    torch.fx.experimental._config.use_duck_shape = False
+
+
+def keep_compiled_code_in(folder: Path) -> None:
+    """Move Inductor's and Triton's caches, unless the user has. torch itself sets the variable to its default."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+
+
+def argument_of(operation: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return an argument of a dispatched operation, or None if it was left at its default."""
+    return (dict(zip((each.name for each in operation._schema.arguments), args, strict=False)) | kwargs).get(name)
 
 
 def after_each_compilation(action: Callable[[], None]) -> None:
@@ -247,11 +252,13 @@ def _stage_group(group: Any, start: Callable[..., Any], arrived: Callable[..., A
 
 
 @contextmanager
-def around_communication(units: Iterable[nn.Module], decorate: Callable[[Any], Any]) -> Iterator[None]:
-    """For a block, decorate the calls in which FSDP2 starts the units' collectives or waits for them. They may nest."""
+def around_communication(
+    units: Iterable[nn.Module], decorate: Callable[[Any], Any], *, with_starts: bool
+) -> Iterator[None]:
+    """For a block, decorate the calls in which FSDP2 waits for collectives, or starts them too. They may nest."""
     with ExitStack() as stack:
         for group in (group for unit in units for group in _parameter_groups(unit)):
-            for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
+            for name in (*["unshard"] * with_starts, "wait_for_unshard", "post_backward", "finalize_backward"):
                 if name in vars(group):
                     stack.callback(setattr, group, name, getattr(group, name))
                 else:

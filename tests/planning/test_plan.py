@@ -1,6 +1,8 @@
+import math
 import re
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 import diffusers
@@ -14,10 +16,11 @@ from shardtrain.cli import main
 from shardtrain.commands.plan import planned_job
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.distributed import device
+from shardtrain.planning import auto
 from shardtrain.planning.auto import choose_layout, predictions
 from shardtrain.planning.candidates import candidates
 from shardtrain.planning.estimator import Estimator
-from shardtrain.planning.job import Cluster
+from shardtrain.planning.job import USABLE_SHARE, Cluster
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.tracing import Tracer
 from shardtrain.sharding.shards import local_bytes
@@ -25,7 +28,7 @@ from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.setup.settings import resolve_config
 from tests.support import models
 from tests.support.faults import before_calls
-from tests.support.runs import COMMON, flags, train
+from tests.support.runs import COMMON, column, flags, train
 from tests.support.traffic import Traffic
 
 GIB = 2**30
@@ -86,9 +89,10 @@ def measure_updates(rank):
         },
         {"method": "lora", "gradient_accumulation_steps": 3},
         {"method": "full", "recompute": "selective"},
+        {"method": "full", "recompute": "all_but_attention", "recompute_blocks": 6},
         {"method": "full", "sharding_strategy": "none", "shard_frozen": "off", "recompute": "full", "use_ema": True},
     ],
-    ids=["sharded", "whole", "deferred", "lora", "selective", "whole, recomputing"],
+    ids=["sharded", "whole", "deferred", "lora", "selective", "some blocks", "whole, recomputing"],
 )
 def test_predictions_are_within_a_tenth_of_a_real_run(mid_size, data, tmp_path, settings):
     settings = {**COMMON, "pretrained_model_name_or_path": str(mid_size), "resolution": 48, **settings}
@@ -142,13 +146,17 @@ def sd15(tmp_path_factory):
 
 @pytest.fixture
 def chosen(sd15, monkeypatch):
-    """`chosen(gib, ...)` is the layout for SD 1.5. Each trace is made once, since the device does not affect it."""
+    """`chosen(gib, ...)` is the layout for SD 1.5, with all blocks or none recomputed.
+
+    Each trace is made once, since the device does not affect it.
+    """
+    monkeypatch.setattr(auto, "_MOST_TRIES", 0)
     traces, trace = {}, Tracer.training_pass
     monkeypatch.setattr(Tracer, "sampling_bytes", lambda self: GIB)
     monkeypatch.setattr(
         Tracer,
         "training_pass",
-        lambda self, units, *key: traces.get(key) or traces.setdefault(key, trace(self, units, *key)),
+        lambda self, *key: traces.get(key) or traces.setdefault(key, trace(self, *key)),
     )
 
     @cache
@@ -173,8 +181,8 @@ def test_auto_shards_and_recomputes_no_more_than_memory_demands(chosen):
         ("off", "full", True),
     ]
     assert seen[-1] == ("full", "full", True)
-    crowded = [chosen(gib, train_batch_size=8, sharding_strategy="none").recompute for gib in range(40, 8, -1)]
-    assert list(dict.fromkeys(crowded)) == ["off", "selective", "full"]
+    crowded = [chosen(gib / 4, train_batch_size=8, sharding_strategy="none").recompute for gib in range(160, 32, -1)]
+    assert list(dict.fromkeys(crowded)) == ["off", "selective", "all_but_attention", "full"]
     assert layouts[-1].validation_mode == "sharded"
     assert chosen(8, ranks=64) == Layout("hybrid", False, 8)
     assert chosen(10, gradient_accumulation_steps=4).defer_gradient_sync
@@ -182,6 +190,55 @@ def test_auto_shards_and_recomputes_no_more_than_memory_demands(chosen):
     earlier = Layout("full", True, None, "sharded", recompute="full")
     assert chosen(80, earlier=earlier) == earlier
     assert chosen(80, earlier=earlier, sharding_strategy="grad_op").strategy == "grad_op"
+
+
+def test_auto_recomputes_few_more_blocks_than_it_must_and_a_resume_keeps_them(base):
+    settings = {"pretrained_model_name_or_path": str(base("flux")), "method": "lora", "resolution": 128}
+    estimator, config = estimator_for({**settings, "max_sequence_length": 8, "train_batch_size": 8}, Cluster(1, 1, GIB))
+    whole = Layout("none", False, recompute="all_but_attention", micro_batch=8)
+    needs = [estimator.predict(replace(whole, recompute_blocks=n + 1)).peak for n in range(estimator.blocks)]
+    fewest = next(
+        n for n, need in enumerate(needs, 1) if need < estimator.predict(replace(whole, recompute="selective")).peak
+    )
+    estimator.cluster = Cluster(1, 1, math.ceil(needs[fewest - 1] / USABLE_SHARE) + 1)
+    layout = choose_layout(estimator, config)[0]
+    assert layout.recompute == "all_but_attention"
+    assert fewest <= layout.recompute_blocks <= fewest + 1
+    stored = Layout.from_manifest(layout.to_manifest(), config.flat())
+    assert choose_layout(estimator, config, stored) == (layout, "as in the checkpoint")
+
+
+def test_graphs_and_kept_float8_weights_count_and_the_latter_only_if_they_fit(base):
+    settings = {"pretrained_model_name_or_path": str(base("flux")), "method": "lora", "resolution": 64}
+    settings |= {"max_sequence_length": 8, "train_batch_size": 2, "recompute": "off"}
+    plain, whole = estimator_for(settings, Cluster(1, 1, GIB))[0], Layout("none", False, micro_batch=2)
+    eager, graphed = (
+        each.predict(whole) for each in (plain, estimator_for({**settings, "cuda_graphs": "on"}, plain.cluster)[0])
+    )
+    assert graphed.peak - graphed.held.resident == pytest.approx(2 * (eager.peak - eager.held.resident), rel=0.05)
+
+    estimator, config = estimator_for({**settings, "fp8_training": True}, plain.cluster)
+    without, keeping = (estimator.predict(replace(whole, keeps_float8=keeps)).peak for keeps in (False, True))
+    for room, keeps in ((keeping, True), ((keeping + without) // 2, False)):
+        estimator.cluster = Cluster(1, 1, math.ceil(room / USABLE_SHARE) + 1)
+        assert choose_layout(estimator, config)[0] == replace(whole, keeps_float8=keeps)
+
+
+def test_the_ranks_share_the_traces_out_and_none_is_made_twice_or_on_a_resume(mid_size, data, tmp_path):
+    def report_traces(rank):
+        device.memory_bytes = lambda *_: 2**30
+        for name in ("training_pass", "forward_pass", "sampling_bytes", "encoding_bytes"):
+            before_calls(Tracer, name, lambda _, __, *given, name=name: print(f"\ntraced {rank} {name}{given}"))
+
+    settings = {"pretrained_model_name_or_path": mid_size, "train_data_dir": data, "output_dir": tmp_path / "out"}
+    settings |= {"resolution": 48, "peak_tflops": 1, "precompute": "on", "validation_samples": 2, "max_train_steps": 1}
+    output = train(settings, before=report_traces, env={"SHARDTRAIN_CACHE": tmp_path / "cache"})
+    assert sorted(re.findall(r"traced (.*)", output)) == ["0 training_pass('off', None, 2, 1)", "1 sampling_bytes()"]
+
+    resumed = {**settings, "resume_from_checkpoint": "latest", "max_train_steps": 2}
+    resumed["precompute_dir"] = tmp_path / "cache/encodings"
+    assert "traced" not in train(resumed, before=report_traces, env={"SHARDTRAIN_CACHE": tmp_path / "empty"})
+    assert all(column(tmp_path / "out", "model_flops_utilization"))
 
 
 def test_a_global_batch_gets_the_largest_micro_batch_that_fits(chosen):
@@ -235,6 +292,6 @@ def test_plan_prints_each_layout_and_a_recommendation_that_trains(job, capsys):
 @pytest.mark.parametrize("obstacle", [{"compile": True}, {"wrap_policy": "size"}])
 def test_selective_recomputation_is_neither_chosen_nor_accepted_where_it_would_go_wrong(obstacle):
     layouts = candidates(resolve_config(obstacle, None), [BatchSplit(1, 1)], Cluster(2, 2, GIB))
-    assert {layout.recompute for layout in layouts} == {"off", "full"}
+    assert {layout.recompute for layout in layouts} == {"off", "all_but_attention", "full"}
     with pytest.raises(ShardtrainError, match=f"selective does not work with --{next(iter(obstacle))}"):
         resolve_config({**obstacle, "recompute": "selective"}, None)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from shardtrain.methods.method import Loss, Method
+from shardtrain.methods.loss import Loss
+from shardtrain.methods.method import Method
 from shardtrain.training.hooks import add_update_hook
 
 

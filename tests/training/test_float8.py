@@ -14,9 +14,11 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from shardtrain import ShardtrainError
 from shardtrain.methods.low_precision import train_in_float8
-from shardtrain.sharding.float8 import float8_layers, use_float8
+from shardtrain.sharding import float8
+from shardtrain.sharding.float8 import cast_frozen_weights, float8_layers, use_float8
 from tests.sharding.test_quantizing import Stack, quantized_copy
 from tests.support import emulated_gpu
+from tests.support.faults import before_calls, before_updates
 from tests.support.inprocess import method_for
 from tests.support.pairs import pair_settings, validation_settings
 from tests.support.runs import assert_same_training, column, distance, refused, train
@@ -35,7 +37,7 @@ def output_and_gradients(model, inputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["trained", "frozen", "quantized"])
+@pytest.mark.parametrize("kind", ["trained", "frozen", "frozen, cast once", "quantized"])
 def test_a_layer_gives_the_bits_of_torchaos_own(dtype, kind):
     model = plain = Stack(nn.Linear(32, 48)).to(dtype).requires_grad_(kind == "trained")
     if kind == "quantized":
@@ -43,6 +45,8 @@ def test_a_layer_gives_the_bits_of_torchaos_own(dtype, kind):
         plain.blocks[0][0].weight.copy_(model.blocks[0][0].weight)
     plain, inputs = deepcopy(plain), torch.randn(3, 7, 32, dtype=dtype, requires_grad=True)
     assert use_float8(model) == 1
+    if kind == "frozen, cast once":
+        cast_frozen_weights(model)
     torch.testing.assert_close(
         output_and_gradients(model, inputs), output_and_gradients(torchaos(plain), inputs), rtol=0, atol=0
     )
@@ -126,7 +130,7 @@ def test_layouts_agree_and_stay_close_to_plain_training(base, data, tmp_path, me
 def test_blocks_compile_whole_and_train_alike(base, data, tmp_path, flags):
     def without_graph_breaks(rank):
         compile_module = nn.Module.compile
-        nn.Module.compile = lambda module: compile_module(module, backend="aot_eager", fullgraph=True)
+        nn.Module.compile = lambda module, **_: compile_module(module, backend="aot_eager", fullgraph=True)
 
     settings = {**pair_settings("flux", "lora", base, data), **WHOLE, **flags, "checkpointing_steps": 1}
     train({**settings, "output_dir": tmp_path / "eager"}, ranks=1)
@@ -166,3 +170,14 @@ def test_a_missing_torchao_is_named(base, monkeypatch):
 def test_a_model_with_no_layer_to_convert_is_refused():
     with pytest.raises(ShardtrainError, match="nothing to convert"):
         train_in_float8([Stack(nn.Linear(24, 32))])
+
+
+@pytest.mark.parametrize("layout", [WHOLE, {}], ids=["whole", "sharded"])
+def test_a_frozen_weight_is_cast_once_unless_it_is_sharded(base, data, tmp_path, layout):
+    def report_casts(rank):
+        before_calls(float8, "_for_output", lambda *_: print("\ncast"))
+        before_updates(lambda step: print("\nupdate"))
+
+    settings = {**pair_settings("flux", "lora", base, data), **layout, "fp8_training": True, "output_dir": tmp_path}
+    at_start, _, later = train(settings, 1, before=report_casts).partition("\nupdate")
+    assert ("\ncast" in at_start, "\ncast" in later) == (layout == WHOLE, layout != WHOLE)

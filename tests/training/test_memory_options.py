@@ -8,11 +8,13 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardtrain.sharding.data_parallel import trained_parameters
+from shardtrain.sharding.recompute import RECOMPUTE_MODES
 from shardtrain.training.hooks import add_update_hook
 from tests.support import models
 from tests.support.faults import alter_losses
@@ -74,25 +76,28 @@ def test_8bit_adam_follows_adam_and_resumes(base, data, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_blocks_train_alike_and_export_stock_keys(base, data, tmp_path, backend):
+@pytest.mark.parametrize(
+    "recompute",
+    [{"gradient_checkpointing": True}, {"recompute": "all_but_attention", "recompute_blocks": 3}],
+    ids=["full", "all but attention in three blocks"],
+)
+def test_compiled_blocks_train_alike_and_export_stock_keys(base, data, tmp_path, backend, recompute):
     def choose_backend(rank):
         def counting(graph, inputs, **options):
             print("compiled a graph")
             return torch._dynamo.lookup_backend(backend)(graph, inputs)
 
         compile_module = torch.nn.Module.compile
-        torch.nn.Module.compile = lambda module: compile_module(module, backend=counting)
+        torch.nn.Module.compile = lambda module, **options: compile_module(module, backend=counting, **options)
 
     settings = {
         **pair_settings("flux", "full", base, data),
         **validation_settings("flux", "full", data),
-        "gradient_checkpointing": True,
         "checkpointing_steps": 1,
     }
     train({**settings, "output_dir": tmp_path / "eager"})
-    output = train(
-        {**settings, "output_dir": tmp_path / "compiled", "compile": True}, before=choose_backend, timeout=550
-    )
+    compiled = {**settings, **recompute, "output_dir": tmp_path / "compiled", "compile": True}
+    output = train(compiled, before=choose_backend, timeout=550)
     assert "compiled a graph" in output
     assert_same_training(weights(tmp_path / "compiled"), weights(tmp_path / "eager"), weights(tmp_path / "eager", 1))
     file = "transformer/diffusion_pytorch_model.safetensors"
@@ -101,6 +106,36 @@ def test_compiled_blocks_train_alike_and_export_stock_keys(base, data, tmp_path,
         json.loads((tmp_path / "compiled/transformer/config.json").read_text())["_class_name"]
         == "FluxTransformer2DModel"
     )
+
+
+@pytest.mark.slow
+def test_blocks_compile_once_for_all_buckets_and_not_again_after_a_requeue(base, tmp_path):
+    def report_compilations(rank):
+        @contextmanager
+        def report(state):
+            yield
+            counters = torch._dynamo.utils.counters
+            print(f"\ngraphs {counters['stats']['unique_graphs']} misses {counters['inductor']['fxgraph_cache_miss']}")
+
+        add_update_hook(report)
+
+    (tmp_path / "data").mkdir()
+    for number, size in enumerate([(16, 16), (16, 24), (32, 16), (32, 24)]):
+        Image.new("RGB", size, (60 * number, 0, 0)).save(tmp_path / f"data/{number}.png")
+    settings = {"pretrained_model_name_or_path": base("flux"), "method": "lora", "max_sequence_length": 8}
+    settings |= {"train_data_dir": tmp_path / "data", "default_caption": "a", "bucket_list": "16,16;24,16;16,32;24,32"}
+    settings |= {"compile": True, "train_batch_size": 1, "output_dir": tmp_path / "out"}
+    found = []
+    for number, more in enumerate([{"max_train_steps": 4}, {"max_train_steps": 8, "resume_from_checkpoint": "latest"}]):
+        (tmp_path / f"node-{number}").mkdir()
+        env = {"TMPDIR": tmp_path / f"node-{number}", "SHARDTRAIN_CACHE": tmp_path / "cache"}
+        output = train({**settings, **more}, 1, before=report_compilations, env=env, timeout=550)
+        found.append([tuple(map(int, pair)) for pair in re.findall(r"graphs (\d+) misses (\d+)", output)])
+    assert "4 samples (1 at" in output
+    assert len(set(found[0])) == 1
+    assert min(found[0][0]) > 0
+    assert found[1][-1][1] == 0
+    assert any((tmp_path / "cache/compiled").rglob("*.py"))
 
 
 def test_frozen_blocks_that_no_gradient_reaches_run_and_gather_once(job):
@@ -162,7 +197,7 @@ def test_running_out_of_memory_names_the_next_flag(job):
 def test_recomputing_gives_the_same_bits_and_selective_repeats_no_matrix_product(base, data, family, method):
     method = method_for(pair_settings(family, method, base, data))
     found = {}
-    for mode in ("off", "selective", "full"):
+    for mode in RECOMPUTE_MODES:
         loaded = whole_models(method, mode)
         with FlopCounterMode(display=False) as counter:
             method.loss(loaded, random_batch(), CPU).value.backward()

@@ -1,5 +1,6 @@
 """Each optimizer equals its reference implementation in one process, whatever the layout."""
 
+from collections import Counter
 from functools import partial
 
 import prodigyopt
@@ -7,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardtrain
 from shardtrain import ShardtrainError
@@ -29,14 +31,14 @@ from tests.support.runs import assert_same_training, stored, stored_group, train
 
 # Some rank has no rows of several of these.
 SHAPES = {"wide": (7, 12), "tall": (13, 5), "few": (2, 9), "square": (8, 8), "embed": (6, 4), "bias": (5,)}
-SHAPES |= {"kernel": (5, 3, 3, 2), "unused": (4, 3)}
+SHAPES |= {"kernel": (5, 3, 3, 2), "unused": (4, 3), "wide2": (7, 12), "wide3": (7, 12), "kernel2": (5, 3, 3, 2)}
 STEPS, WARM_UP, DECAY = 40, 3, 0.05
 _PRODIGY = partial(prodigyopt.Prodigy, lr=1.0, weight_decay=DECAY)
 _COUPLED = {"decouple": False, "use_bias_correction": False, "safeguard_warmup": False, "beta3": 0.9}
 
 
 def _muon(named):
-    matrices = ("wide", "tall", "few", "square", "unused")
+    matrices = ("wide", "wide2", "wide3", "tall", "few", "square", "unused")
     return [
         torch.optim.Muon([named[name] for name in matrices], 0.01, DECAY, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([named[name] for name in named if name not in matrices], 0.01, weight_decay=DECAY),
@@ -72,7 +74,8 @@ class Weights(nn.Module):
 
 def gradient(name, step):
     """They keep a direction, so that Prodigy's step size grows, and a spike makes Adafactor clip."""
-    steady, noise = (torch.randn(SHAPES[name], generator=torch.Generator().manual_seed(n)) for n in (0, step + 1))
+    seeds = (1000 * list(SHAPES).index(name) + n for n in (0, step + 1))
+    steady, noise = (torch.randn(SHAPES[name], generator=torch.Generator().manual_seed(seed)) for seed in seeds)
     return (steady + noise / 2) * (name != "unused") * (5 if step == 9 else 1)
 
 
@@ -101,9 +104,9 @@ def results():
     def work():
         calls, orthogonalized = [], muon.orthogonalized
 
-        def counted(matrix, dtype):
-            calls.append(len(matrix) <= matrix.shape[1])
-            return orthogonalized(matrix, dtype)
+        def counted(stack, dtype):
+            calls.append(len(stack) * (stack.shape[1] <= stack.shape[2]))
+            return orthogonalized(stack, dtype)
 
         muon.orthogonalized = counted
         found = {
@@ -134,7 +137,7 @@ def test_each_equals_its_reference(results, case, layout):
 
 
 def test_each_matrix_is_orthogonalised_on_one_rank(results):
-    assert sum(calls for _, calls in results) == 5 * STEPS * 3
+    assert sum(calls for _, calls in results) == 7 * STEPS * 3
     assert all(calls for _, calls in results)
 
 
@@ -234,3 +237,34 @@ def test_prodigys_flags_are_checked_only_where_they_act(capsys):
         resolve_config(settings_of(*flags, "--optimizer", "Prodigy"), None)
     with pytest.raises(ShardtrainError, match="--use_adafactor means --optimizer adafactor, not muon"):
         resolve_config(settings_of("--use_adafactor", "--optimizer", "muon"), None)
+
+
+def test_a_step_for_256_tensors_launches_under_200_operations():
+    """The tensors are those of 16 transformer blocks. Muon's matrix products are counted apart."""
+    shapes = [(32, 32), (32,)] * 4 + [(128, 32), (128,), (32, 128), (32,), (192, 32), (192,), (8,), (8,)]
+
+    class Launches(TorchDispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.counts = Counter()
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.counts["products" if "bmm" in func.__name__ else "others"] += not func.is_view
+            return func(*args, **(kwargs or {}))
+
+    def count(name):
+        world, model = join(), nn.ParameterList(torch.randn(shape) for shape in shapes * 16)
+        config, parallel = resolve_config({"optimizer": name}, None), Sharded({"m": model}, defer_sync=False)
+        dims = world.dims("none", None)
+        share, learning = ReplicaShare(parallel.parameters, dims, world), {"m": LearningSettings(1e-3)}
+        optimizer = OPTIMIZERS[name](config, parallel, share, ShardGroup(dims, world), learning, 2)
+        for step in range(2):
+            gradients = {key: torch.randn_like(shard) for key, shard in parallel.shards.items()}
+            with Launches() as launches:
+                optimizer.step(gradients, 0.5, step)
+        return launches.counts
+
+    (counts,) = on_ranks(1, lambda: {name: count(name) for name in ("prodigy", "adafactor", "muon")})
+    print(counts)
+    assert all(0 < each["others"] < 200 for each in counts.values())
+    assert counts["muon"]["products"] == 4 * 5 * 3, "three in each of five iterations, for each of four shapes"

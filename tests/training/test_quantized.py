@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.torch_version import TorchVersion
 
 from shardtrain import ShardtrainError
 from shardtrain.commands.plan import planned_job
 from shardtrain.planning.auto import choose_layout
+from shardtrain.planning.candidates import candidates
 from shardtrain.planning.estimator import Estimator
 from shardtrain.planning.job import Cluster
 from shardtrain.sharding.shards import local_bytes
@@ -212,3 +214,13 @@ def test_the_plan_counts_the_same_arithmetic(base, flags):
 
     cluster = Cluster(1, 1, 2**34)
     assert flops(**flags) == flops() > 0
+
+
+def test_an_fsdp_that_cannot_shard_bytes_leaves_a_quantised_base_whole(base, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0"))
+    settings = {"pretrained_model_name_or_path": str(base("flux")), "method": "lora", "quantize_frozen": "int8"}
+    for more in ({}, {"cpu_offload": True}, {"sharding_strategy": "full"}):
+        job, config = planned_job({**settings, **more}, cluster := Cluster(8, 8, 2**30))
+        assert {layout.shard_frozen for layout in candidates(config, job.splits, cluster)} == {False}
+    with pytest.raises(ShardtrainError, match=r"--shard_frozen on needs torch 2\.12"):
+        planned_job({**settings, "shard_frozen": "on"}, cluster)

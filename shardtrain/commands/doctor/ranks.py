@@ -70,8 +70,8 @@ def check_speed(world: World) -> Finding:
     large, small = (torch.ones(size, size, dtype=dtype, device=world.device) for size in (side, 8))
     world.channel.any(False)  # All start together, as they would in training.
     own = {
-        "tflops": 2 * side**3 * _rate(lambda: torch.mm(large, large), 4, world.device) / 1e12,
-        "launches_per_second": _rate(lambda: torch.mm(small, small), 200, world.device),
+        "tflops": 2 * side**3 * rate(lambda: torch.mm(large, large), 4, world.device) / 1e12,
+        "launches_per_second": rate(lambda: torch.mm(small, small), 200, world.device),
     }
     ranks: dict[str, Any] = dict(zip(rank_names(world), world.channel.gather(own), strict=True))
     checks = (
@@ -92,7 +92,7 @@ def check_speed(world: World) -> Finding:
     return Finding(f"{median(tflops):.3g} TFLOP/s a rank ({min(tflops):.3g} to {max(tflops):.3g})", problems, ranks)
 
 
-def _rate(work: Callable[[], object], burst: int, device: torch.device) -> float:
+def rate(work: Callable[[], object], burst: int, device: torch.device) -> float:
     """Return calls a second, in the best of a few windows."""
     rates = []
     for _ in range(_WINDOWS):

@@ -1,24 +1,30 @@
 """This module trains a miniature ControlNet on all ranks, and compares it with one process on the CPU."""
 
+import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 
 import torch
 
 from shardtrain.checkpoint.manifest import MODEL
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.restore import stored_weights
-from shardtrain.commands.doctor.finding import Finding
+from shardtrain.commands.doctor.finding import LEAST_GAIN, Finding
 from shardtrain.config.parsing import Settings, to_yaml
 from shardtrain.demo.circles import SIZE, circles, write_dataset
 from shardtrain.demo.miniature import untrained_pipeline
 from shardtrain.distributed.world import World
+from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.run import train
+from shardtrain.training.state import TrainState
 from shardtrain.utils.log import silenced
 
-_STEPS = 4
+_STEPS, _TIMED_STEPS = 4, 12
 # Of the distance that the weights moved. Rounding gives about 1e-5, and one rank's lost gradients over 1e-1.
 _TOLERANCE = 5e-3
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "SLURM_", "TORCHELASTIC_", "ACCELERATE_", "FSDP_")
@@ -46,10 +52,57 @@ def check_training(folder: Path, world: World) -> Finding:
     return world.channel.on_main(lambda: _compare(folder))
 
 
+def check_graphs(folder: Path, world: World) -> Finding:
+    """Train the job of `check_training` again, eagerly and with CUDA graphs. Every rank must call this."""
+    settings = _job(folder, world.size) | {"sharding_strategy": "none", "checkpointing_steps": _STEPS}
+    settings |= {"max_train_steps": _TIMED_STEPS, "precompute": "on"}
+    failures: list[str | None] = []
+
+    @contextmanager
+    def note_failure(state: TrainState) -> Iterator[None]:
+        graphs = state.graphs
+        yield
+        failures.append(graphs.failure if graphs else None)
+
+    remove_hook = add_update_hook(note_failure)
+    with silenced():
+        for mode in ("off", "on"):
+            train({**settings, "cuda_graphs": mode, "output_dir": str(folder / f"graphs-{mode}")})
+    remove_hook()
+    if failure := next(filter(None, world.channel.gather(next(filter(None, failures), None))), None):
+        return Finding(f"not usable here: {failure}", details={"passed": False})
+    return world.channel.on_main(lambda: _compare_graphs(folder))
+
+
+def _compare_graphs(folder: Path) -> Finding:
+    errors = {"eager": _error(folder, "graphs-on", "graphs-off"), "the CPU": _error(folder, "graphs-on", "alone")}
+    speed = _step_seconds(folder / "graphs-off") / _step_seconds(folder / "graphs-on")
+    passed = all(error <= _TOLERANCE for error in errors.values())
+    distances = " and ".join(f"from {name} by {error:.1e}" for name, error in errors.items())
+    gain = f"{speed:.2f}x on a miniature model, which is the most that a real one can gain"
+    return Finding(
+        f"the weights differ {distances} of the way moved; {gain if passed else 'WRONG, do not use them'}",
+        details={"passed": passed, "relative_errors": errors, "speed": speed},
+        flags={"--cuda_graphs on": gain} if passed and speed >= LEAST_GAIN else {},
+    )
+
+
+def _step_seconds(run: Path) -> float:
+    """Return the usual time of an update, after those that capture and check a graph."""
+    rows = (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    return median(json.loads(row)["step_seconds"] for row in rows[2:])
+
+
 def _write_job(folder: Path, ranks: int) -> Settings:
     untrained_pipeline().save_pretrained(folder / "base")
     write_dataset(folder / "data", circles()[:8])
-    settings = {
+    alone = {"output_dir": str(folder / "alone"), "train_batch_size": 2 if ranks % 8 else 16}
+    (folder / "alone.yaml").write_text(to_yaml(_job(folder, ranks) | alone), encoding="utf-8")
+    return _job(folder, ranks)
+
+
+def _job(folder: Path, ranks: int) -> Settings:
+    return {
         "pretrained_model_name_or_path": str(folder / "base"),
         "train_data_dir": str(folder / "data"),
         "resolution": SIZE,
@@ -64,9 +117,6 @@ def _write_job(folder: Path, ranks: int) -> Settings:
         "precompute": "off",
         "report_to": ("none",),
     }
-    alone = {"output_dir": str(folder / "alone"), "train_batch_size": 2 if ranks % 8 else 16}
-    (folder / "alone.yaml").write_text(to_yaml(settings | alone), encoding="utf-8")
-    return settings
 
 
 def _compare(folder: Path) -> Finding:
@@ -76,17 +126,22 @@ def _compare(folder: Path) -> Finding:
     alone = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if alone.returncode:
         return Finding("no reference", [f"one process on the CPU could not train. Mend that first:\n{alone.stderr}"])
-    start, reference, found = (
-        _weights(folder / run / f"checkpoint-{step}")
-        for run, step in (("alone", 1), ("alone", _STEPS), ("sharded", _STEPS))
-    )
-    error = ((found - reference).norm() / (reference - start).norm()).item()
+    error = _error(folder, "sharded", "alone")
     summary = f"trained sharded, saved, resumed and validated; differs from one process by {error:.1e} of the way moved"
     problem = (
         "the sharded run's weights are wrong. Do not train here: run `doctor` on single nodes to find a faulty one, "
         "and report it to us if all of them fail."
     )
     return Finding(summary, [] if error <= _TOLERANCE else [problem], {"relative_error": error})
+
+
+def _error(folder: Path, run: str, reference: str) -> float:
+    """Return the distance between two runs' weights, as a share of the way that they have moved."""
+    start, expected, found = (
+        _weights(folder / name / f"checkpoint-{step}")
+        for name, step in (("alone", 1), (reference, _STEPS), (run, _STEPS))
+    )
+    return ((found - expected).norm() / (expected - start).norm()).item()
 
 
 def _weights(checkpoint: Path) -> torch.Tensor:

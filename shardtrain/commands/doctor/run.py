@@ -7,7 +7,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
-from shardtrain.commands.doctor import folder, network, ranks, rehearsal
+from shardtrain.commands.doctor import attention, folder, network, ranks, rehearsal
 from shardtrain.commands.doctor.finding import Finding
 from shardtrain.distributed.device import is_host
 from shardtrain.distributed.world import World, join
@@ -27,10 +27,12 @@ def doctor(output_dir: Path) -> bool:
     world = join(_TIMEOUT_SECONDS)
     show_messages(world.is_main)
     report = _Report(output_dir / REPORT, world)
-    if not is_host(world.device):
+    if has_gpu := not is_host(world.device):
         report.say(f"Each rank's NCCL log is on its own node. Rank 0's is {nccl_log}\n")
     report.run("ranks", lambda: ranks.check_ranks(world))
     report.run("speed", lambda: ranks.check_speed(world))
+    if has_gpu:
+        report.run("attention", lambda: attention.check_attention(world))
     report.run("bandwidth", lambda: network.check_bandwidth(world))
     report.run("transport", lambda: network.check_transport(nccl_log, world))
     if report.run("shared folder", lambda: folder.check_sharing(output_dir, world)):
@@ -39,7 +41,9 @@ def doctor(output_dir: Path) -> bool:
         can_write = report.run("write speed", lambda: folder.check_writing(scratch, world))
         report.run("locks", lambda: folder.check_locks(scratch, world))
         if report.run("renames", lambda: folder.check_renames(scratch, world)) and can_write:
-            report.run("training", lambda: rehearsal.check_training(scratch, world))
+            trains = report.run("training", lambda: rehearsal.check_training(scratch, world))
+            if trains and has_gpu:
+                report.run("CUDA graphs", lambda: rehearsal.check_graphs(scratch, world))
         world.channel.any(False)
         world.channel.on_main(lambda: shutil.rmtree(scratch, ignore_errors=True))
     return report.finish()
@@ -66,6 +70,9 @@ class _Report:
         self._write(passed=not failed)
         verdict = f"Failed: {', '.join(failed)}." if failed else "All checks passed."
         skipped = "" if "training" in self._checks else " The checks that depend on these did not run."
+        gains = [f"  {flag}: {gain}" for check in self._checks.values() for flag, gain in check["flags"].items()]
+        if gains:
+            self.say("\n".join(["\nThese flags passed here, and were faster:", *gains]))
         self.say(f"\n{verdict}{skipped} The report is {self._path}")
         return not failed
 

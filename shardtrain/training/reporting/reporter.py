@@ -18,8 +18,8 @@ from shardtrain.distributed.world import World
 from shardtrain.training.output.records import METRICS, forget_metrics_after
 from shardtrain.training.progress import Progress
 from shardtrain.training.reporting.job_record import JobRecord, JobRecorder
+from shardtrain.training.reporting.profiling import profiling
 from shardtrain.training.reporting.slow_ranks import SlowRanks
-from shardtrain.training.reporting.speed import profiling
 from shardtrain.training.reporting.stopwatch import Times
 from shardtrain.training.reporting.trackers import Trackers
 from shardtrain.utils.files import sync

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from shardtrain.distributed.device import mark_time, seconds_between
+from shardtrain.distributed.device import is_host, mark_time, seconds_between
 from shardtrain.distributed.world import World
 from shardtrain.sharding.wrap import fsdp_units
 from shardtrain.utils.torch_internals import around_communication
@@ -34,14 +34,19 @@ class Stopwatch:
         self._kind: str | None = None
         # Each mark ends a stretch of the given kind.
         self._marks: list[tuple[str, Any]] = []
+        # Those of earlier updates. Making a CUDA event costs more than recording one.
+        self._spares: list[Any] = []
 
     def watching(self, models: Iterable[nn.Module]) -> AbstractContextManager[None]:
         """Count FSDP's collectives as waiting. Otherwise every rank's passes would take as long as the slowest's."""
         units = [] if self._is_alone else [unit for model in models for unit in fsdp_units(model)]
-        return around_communication(units, self._timing("wait"))
+        # On CUDA an all-gather starts on a stream of its own, and holds nothing up until it is waited for.
+        return around_communication(units, self._timing("wait"), with_starts=is_host(self._device))
 
     def start(self) -> None:
-        self._kind, self._marks = "compute", [("compute", mark_time(self._device))]
+        self._spares += [mark for _, mark in self._marks]
+        self._kind, self._marks = "compute", []
+        self._mark("compute")
 
     def loading(self) -> AbstractContextManager[None]:
         return self._timing("data")
@@ -64,10 +69,13 @@ class Stopwatch:
         if self._kind != "compute":
             yield
             return
-        self._marks.append(("compute", mark_time(self._device)))
+        self._mark("compute")
         self._kind = kind
         try:
             yield
         finally:
             self._kind = "compute"
-        self._marks.append((kind, mark_time(self._device)))
+        self._mark(kind)
+
+    def _mark(self, kind: str) -> None:
+        self._marks.append((kind, mark_time(self._device, self._spares.pop() if self._spares else None)))

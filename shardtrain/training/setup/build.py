@@ -2,11 +2,16 @@
 
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.config.schema import TrainConfig
+from shardtrain.distributed.device import is_host
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.distributed.world import World
+from shardtrain.methods.graphs import GraphedPasses, warn_of_eager
 from shardtrain.optim.ema import Ema
 from shardtrain.planning.job import Job
+from shardtrain.planning.placement import graph_obstacle
+from shardtrain.sharding.data_parallel import DataParallel
 from shardtrain.sharding.replica_share import ReplicaShare
+from shardtrain.sharding.replicated import Replicated
 from shardtrain.sharding.shard_group import ShardGroup
 from shardtrain.training.models import ModelSet
 from shardtrain.training.progress import Progress
@@ -32,4 +37,19 @@ def build_state(
     learning = {name: settings._replace(rate=scale * settings.rate) for name, settings in learning.items()}
     optimizer = job.optimizer(config, parallel, share, ShardGroup(dims, world), learning, total_steps)
     ema = Ema(parallel, share, config, world.device) if config.use_ema else None
-    return TrainState(models, exports, parallel, share, optimizer, progress, ema)
+    return TrainState(
+        models, exports, parallel, share, optimizer, progress, ema, _graphs(job, config, models, parallel, world)
+    )
+
+
+def _graphs(
+    job: Job, config: TrainConfig, models: ModelSet, parallel: DataParallel, world: World
+) -> GraphedPasses | None:
+    if not config.wants_cuda_graphs:
+        return None
+    if obstacle := graph_obstacle(job.method, config, models.layout, on_host=is_host(world.device)):
+        warn_of_eager(obstacle)
+        return None
+    assert isinstance(parallel, Replicated)
+    parallel.keep_buckets(accumulates=models.layout.accumulation > 1)
+    return GraphedPasses(job.method, models.loaded, parallel, world.device, exact=config.deterministic)

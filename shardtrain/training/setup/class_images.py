@@ -14,6 +14,7 @@ from shardtrain.distributed.world import World
 from shardtrain.planning.auto import choose_layout
 from shardtrain.planning.estimator import Estimator
 from shardtrain.planning.job import Job
+from shardtrain.planning.traces import Traces
 from shardtrain.training.evaluation.sampling import Request, Sampler
 from shardtrain.training.models import ModelSet
 from shardtrain.training.setup.layout import cluster_of, out_of_memory_advice
@@ -23,7 +24,7 @@ from shardtrain.utils.seeds import derive_seed
 
 
 def class_images(
-    job: Job, config: TrainConfig, seed: int, pool: RankPool, world: World, stop: StopRequest
+    job: Job, config: TrainConfig, seed: int, traces: Traces, pool: RankPool, world: World, stop: StopRequest
 ) -> Sequence[Item]:
     """Return the class images, making any that are lacking. Every rank must call this."""
     if not config.with_prior_preservation:
@@ -40,14 +41,15 @@ def class_images(
         requests = [
             Request(config.class_prompt or "", {}, size, derive_seed(seed, name), folder / name) for name in names
         ]
-        _sample(requests, job, config, world, stop)
+        _sample(requests, job, config, traces, world, stop)
     return load_class_images(config, job.method.fields, pool)
 
 
-def _sample(requests: list[Request], job: Job, config: TrainConfig, world: World, stop: StopRequest) -> None:
+def _sample(
+    requests: list[Request], job: Job, config: TrainConfig, traces: Traces, world: World, stop: StopRequest
+) -> None:
     """The run's own layout depends on the data, so these copies of the models get one of their own."""
-    cluster = cluster_of(world)
-    layout, _ = world.channel.on_main(lambda: choose_layout(Estimator(job, config, cluster), config))
+    layout, _ = choose_layout(Estimator(job, config, cluster_of(world), traces), config)
     copies = {name: blueprint.copy() for name, blueprint in job.blueprints.items()}
     models = ModelSet(job.method.family, copies, config, layout, world, stop)
     with out_of_memory_advice(config, layout, job.splits, lambda: True, world):

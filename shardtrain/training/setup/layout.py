@@ -1,21 +1,27 @@
-"""This stage settles how the run is spread over its devices. Rank 0 decides, for the smallest of them."""
+"""This stage settles how the run is spread over its devices. It is decided for the smallest of them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.buckets import Bucket
 from shardtrain.distributed import device as devices
+from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.world import World
-from shardtrain.planning.auto import choose_layout
+from shardtrain.planning.auto import choose_layout, layout_without_tracing
 from shardtrain.planning.candidates import next_flag
 from shardtrain.planning.estimator import Estimator
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.planning.layout import Layout
+from shardtrain.planning.traces import Traces, Untraceable
+from shardtrain.sharding.data_parallel import trained_parameters
 from shardtrain.training.checkpointing.resume import ResumePoint
-from shardtrain.training.reporting.speed import ideal_step_seconds
+from shardtrain.training.evaluation.cases import Case
+from shardtrain.training.setup.model_check import check_passes, shapes_digest, unchecked_buckets
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
@@ -30,19 +36,15 @@ _DECIDES_MEMORY = (
     "quantize_frozen",
     "use_ema",
     "use_8bit_adam",
+    "fp8_training",
+    "cuda_graphs",
 )
 
 
-class Decision(NamedTuple):
-    layout: Layout
-    # How long an update would take at the device's peak, if that is known.
-    ideal_seconds: float | None
-
-
 def cluster_of(world: World) -> Cluster:
-    """Every rank must call this."""
+    """Return the same on every rank, each of which must call this."""
     memory = min(world.channel.gather(devices.memory_bytes(world.device, world.ranks_on_node)))
-    return Cluster(world.size, world.ranks_on_node, memory, devices.is_host(world.device))
+    return world.channel.broadcast(Cluster(world.size, world.ranks_on_node, memory, devices.is_host(world.device)))
 
 
 def devices_of(world: World) -> dict[str, Any]:
@@ -51,26 +53,78 @@ def devices_of(world: World) -> dict[str, Any]:
     return {"ranks": world.size, "device": world.device.type, "device_gib": round(memory / 2**30)}
 
 
-def earlier_layout(resumed: ResumePoint | None, settings: Settings, world: World) -> Layout | None:
-    if resumed and resumed.checkpoint:
-        manifest = resumed.checkpoint.manifest
-        before, now = manifest.layout | manifest.run_config, devices_of(world) | settings
-        if all(before.get(name, now.get(name)) == now.get(name) for name in _DECIDES_MEMORY):
-            return Layout.from_manifest(manifest.layout, manifest.run_config)
+class Decision(NamedTuple):
+    layout: Layout
+    # How long an update would take at the device's peak, if that is known.
+    ideal_seconds: float | None
+    # What a checkpoint records of the devices, the layout and the traces.
+    record: dict[str, Any]
+
+
+class Planner:
+    """The stages that trace the models. The ranks share the traces out, and every rank must call each method."""
+
+    def __init__(
+        self,
+        job: Job,
+        config: TrainConfig,
+        resumed: ResumePoint | None,
+        settings: Settings,
+        pool: RankPool,
+        world: World,
+    ) -> None:
+        self.traces = Traces(job, config, pool)
+        self._job, self._config, self._world, self._cluster = job, config, world, cluster_of(world)
+        manifest = resumed.checkpoint.manifest if resumed and resumed.checkpoint else None
+        self._earlier = world.channel.on_main(lambda: _earlier_layout(manifest, settings, world) if manifest else None)
+        self._peak_flops = world.channel.broadcast(_peak_flops(config, world))
+        # What earlier traces found, by a digest of all that it depends on, so that a resume repeats none.
+        self._stored: dict[str, float] = manifest.layout.get("traced", {}) if manifest else {}
+        self._found: dict[str, float] = {}
+
+    def check_model(self, buckets: list[Bucket], cases: list[Case]) -> None:
+        """Raise if the configs, the data and the flags disagree."""
+        job, config = self._job, self._config
+        unchecked, digests = self._world.channel.on_main(
+            lambda: unchecked_buckets(job, config, buckets, cases, list(self._stored))
+        )
+        if unchecked:
+            estimator = Estimator(job, config, self._cluster, self.traces)
+            will_trace = self._peak_flops or not layout_without_tracing(estimator, config, self._earlier)
+            check_passes(job, unchecked, self.traces, list(estimator.likely_traces()) if will_trace else [])
+        self._found |= dict.fromkeys(digests, 1.0)
+
+    def decide(self, job: Job) -> Decision:
+        """Settle the layout, now that `job` says what is precomputed."""
+        estimator = Estimator(job, self._config, self._cluster, self.traces)
+        layout, reason = choose_layout(estimator, self._config, self._earlier)
+        log.info(f"Layout: {layout.flags()} ({reason})")
+        flops = self._model_flops(job, layout, estimator) if self._peak_flops else None
+        record = devices_of(self._world) | layout.to_manifest() | {"traced": self._found}
+        return Decision(layout, flops and flops / self._peak_flops, record)
+
+    def _model_flops(self, job: Job, layout: Layout, estimator: Estimator) -> float | None:
+        trained = sorted(trained_parameters(job.models))
+        key = shapes_digest(job, job.bucket, sorted(job.precomputed_encoders), layout.to_manifest(), trained)
+        key = self._world.channel.broadcast(key)
+        try:
+            self._found[key] = self._stored.get(key) or estimator.work(layout).model_flops
+        except Untraceable as error:
+            log.warning(f"utilisation will not be reported: {error}")
+        return self._found.get(key)
+
+
+def _earlier_layout(manifest: Manifest, settings: Settings, world: World) -> Layout | None:
+    # A checkpoint that does not name --cuda_graphs was trained without them.
+    before, now = {"cuda_graphs": "auto"} | manifest.layout | manifest.run_config, devices_of(world) | settings
+    if all(before.get(name, now.get(name)) == now.get(name) for name in _DECIDES_MEMORY):
+        return Layout.from_manifest(manifest.layout, manifest.run_config)
     return None
 
 
-def decide_layout(job: Job, config: TrainConfig, earlier: Layout | None, world: World) -> Decision:
-    """Every rank must call this."""
-    cluster = cluster_of(world)
-
-    def decide() -> Decision:
-        estimator = Estimator(job, config, cluster)
-        layout, reason = choose_layout(estimator, config, earlier)
-        log.info(f"Layout: {layout.flags()} ({reason})")
-        return Decision(layout, ideal_step_seconds(estimator, layout, config, world.device))
-
-    return world.channel.on_main(decide)
+def _peak_flops(config: TrainConfig, world: World) -> float | None:
+    known = devices.half_precision_tflops(world.device) if config.mixed_precision != "no" else None
+    return (tflops := config.peak_tflops or known) and tflops * 1e12
 
 
 @contextmanager

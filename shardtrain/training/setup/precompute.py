@@ -16,6 +16,7 @@ from shardtrain.data.cache import note_use
 from shardtrain.data.encoding_store import EncodingStore
 from shardtrain.data.records import as_digest, mapped, write_records
 from shardtrain.data.wanted import WANTED
+from shardtrain.distributed.device import is_host
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
@@ -27,6 +28,7 @@ from shardtrain.utils.stamps import require_unchanged
 from shardtrain.utils.torch_internals import tree_map_only
 
 # Batches are always filled up, since kernels round differently at other sizes, and a restart should give the same bits.
+# A CPU gains nothing from a batch, and would keep the other ranks waiting for seconds, so it takes one at a time.
 _SAMPLES_AT_ONCE = 8
 # Large images go fewer at a time, so that the encoder's activations stay within a few GiB.
 _PIXELS_AT_ONCE = 2**21
@@ -90,7 +92,7 @@ def _encode(
     def load(entry: np.void) -> list[Any]:
         return [load_value(value, interpolation) for value in plan.wanted.inputs_of(entry)]
 
-    runs = pool.on_main(lambda: _runs(missing))
+    runs = pool.on_main(lambda: _runs(missing, 1 if is_host(world.device) else _SAMPLES_AT_ONCE))
 
     def mine() -> Iterator[tuple[np.ndarray, int]]:
         """Yield each of this rank's batches, with the size that it is filled up to."""
@@ -122,8 +124,8 @@ def _encode(
         plan.store.flush()
 
 
-def _runs(entries: np.ndarray) -> list[tuple[int, int, int]]:
+def _runs(entries: np.ndarray, most: int) -> list[tuple[int, int, int]]:
     """Return where the entries of each shape start and end, and how many of them make a batch."""
     starts = np.unique(entries["shape"], return_index=True)[1].tolist()
-    sizes = [max(1, min(_SAMPLES_AT_ONCE, _PIXELS_AT_ONCE // max(1, int(entries["pixels"][at])))) for at in starts]
+    sizes = [max(1, min(most, _PIXELS_AT_ONCE // max(1, int(entries["pixels"][at])))) for at in starts]
     return list(zip(starts, [*starts[1:], len(entries)], sizes, strict=True))

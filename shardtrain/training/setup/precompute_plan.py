@@ -10,7 +10,6 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.cache import ENCODINGS
 from shardtrain.data.digests import digest, file_digest, weights_digest
 from shardtrain.data.encoding_store import EncodingStore, verify
-from shardtrain.data.fields import Field
 from shardtrain.data.stream import SampleStream, Unlistable
 from shardtrain.data.wanted import Wanted
 from shardtrain.distributed.parallel_map import RankPool
@@ -18,7 +17,7 @@ from shardtrain.distributed.shared_folders import ranks_not_sharing
 from shardtrain.distributed.world import World
 from shardtrain.families.encoders import Encoder
 from shardtrain.planning.job import Job
-from shardtrain.planning.tracing import Tracer
+from shardtrain.planning.traces import Traces
 from shardtrain.sharding.quantizing import quantized_layers
 from shardtrain.sharding.shards import trains
 from shardtrain.utils.errors import ShardtrainError, first_few
@@ -55,7 +54,7 @@ class _Declined(Exception):
 
 
 def plan_encodings(
-    job: Job, config: TrainConfig, stream: SampleStream, samples: int, pool: RankPool, world: World
+    job: Job, config: TrainConfig, stream: SampleStream, samples: int, traces: Traces, pool: RankPool, world: World
 ) -> dict[str, EncodingPlan]:
     """Return a plan for each encoder that is to be precomputed, and say what was chosen. Every rank must call this.
 
@@ -66,7 +65,7 @@ def plan_encodings(
         if config.precompute == "on":
             raise ShardtrainError("--precompute on: this model has no encoders")
         return {}
-    planner, plans, notes = _Planner(job, config, stream, samples, pool, world), {}, []
+    planner, plans, notes = _Planner(job, config, stream, samples, traces, pool, world), {}, []
     for name, encoder in sorted(encoders.items()):
         if any(trains(job.models[model]) for model in encoder.models):
             # Even `on` can then only mean the others.
@@ -92,10 +91,17 @@ def plan_encodings(
 
 class _Planner:
     def __init__(
-        self, job: Job, config: TrainConfig, stream: SampleStream, samples: int, pool: RankPool, world: World
+        self,
+        job: Job,
+        config: TrainConfig,
+        stream: SampleStream,
+        samples: int,
+        traces: Traces,
+        pool: RankPool,
+        world: World,
     ) -> None:
         self._method, self._config, self._stream, self._world = job.method, config, stream, world
-        self._job, self._pool = job, pool
+        self._job, self._traces, self._pool = job, traces, pool
         self._visits = samples * stream.visits_per_position
         self._promised_bytes = 0
         self.root = Path(config.precompute_dir or cache_folder(ENCODINGS))
@@ -119,18 +125,11 @@ class _Planner:
         if missing and is_auto and self._visits * len(fields) < _AUTO_LEAST_USES * missing:
             raise _Declined("this run is too short to use them again")
         if missing:
-            needed = on_main(lambda: self._bytes_for(fields[0], lengths))
+            # Every entry is taken to be as large as the largest, except that a short clip counts as short.
+            needed = sum(count * self._traces.encoding_bytes(fields[0], frames) for frames, count in lengths.items())
             self._reserve(needed, _AUTO_DISK_SHARE if is_auto else 1)
         label = f"{name} encoded for {self._method.family.base.root}"
         return EncodingPlan(encoder, store, label, wanted, entries, missing, needed, weights)
-
-    def _bytes_for(self, field: Field, lengths: dict[int, int]) -> int:
-        """Take every entry to be as large as the largest, except that a short clip counts as short."""
-        job, total = self._job, 0
-        for frames, count in lengths.items():
-            tracer = Tracer(job.method, job.blueprints, self._config, job.bucket._replace(frames=frames))
-            total += count * tracer.encoding_bytes(field)
-        return total
 
     def _store(self, encoder: Encoder, interpolation: str | None) -> EncodingStore:
         channel = self._world.channel

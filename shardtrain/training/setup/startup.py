@@ -34,9 +34,10 @@ from shardtrain.training.setup.long_captions import warn_of_long_captions
 from shardtrain.training.setup.settings import allowed_contexts, family_of, foreign_settings, resolve_config
 from shardtrain.training.setup.sources import load_mixture
 from shardtrain.utils.errors import ShardtrainError, first_few
+from shardtrain.utils.files import cache_folder
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
-from shardtrain.utils.torch_internals import after_each_compilation
+from shardtrain.utils.torch_internals import after_each_compilation, keep_compiled_code_in
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,16 @@ def configure_device(config: TrainConfig, world: World) -> None:
     after_each_compilation(note_progress)  # All blocks compile within the first pass, which can take long.
     if config.fp8_training:
         devices.require_float8(world.device)
-    if not devices.is_host(world.device):
+    if config.compile:
+        # Not in /tmp, which a requeue leaves behind. Nodes that wrote the same file over NFS would break each other.
+        keep_compiled_code_in(cache_folder("compiled") / f"node-{world.rank // world.ranks_on_node}")
+    if devices.is_host(world.device):
+        if config.attention_backend in ("flash3", "cudnn"):
+            log.warning(f"--attention_backend {config.attention_backend} has no effect without a GPU")
+    else:
+        if config.attention_backend == "flash3":
+            with world.channel.together():
+                devices.activate_flash3(world.device)
         if cores < 2:
             log.warning("a rank has fewer than two cores, so its GPU will wait for it. Ask for more: --cpus-per-task.")
         if config.cpu_offload or config.offload_ema:

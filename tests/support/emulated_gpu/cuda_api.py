@@ -1,15 +1,19 @@
 """Stand-ins for `torch.cuda`, and real gloo groups where NCCL is asked for."""
 
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
 import torch.cuda.nccl
 import torch.distributed as dist
 
+from tests.support.emulated_gpu import graphs, rules
 from tests.support.emulated_gpu.places import gpu
 from tests.support.emulated_gpu.rules import EmulationError, host_groups, wait_for_device, waits
+
+# One entry for each event that has been made.
+events = []
 
 
 def _nothing(*args, **kwargs):
@@ -24,10 +28,13 @@ class _Event:
     wait = _nothing
     synchronize = _wait
 
-    def __init__(self, enable_timing=False, **kwargs):
-        self._is_timed = enable_timing
+    def __init__(self, enable_timing=False, external=False, **kwargs):
+        self._is_timed, self.is_external, self.passed_by = enable_timing, external, None
+        events.append("timed" if enable_timing else "untimed")
 
     def record(self, stream=None):
+        if rules.capturing and self.is_external:
+            rules.capturing[0].mark(self)
         self._time, self._last_wait = time.perf_counter(), waits[-1] if waits else None
 
     def elapsed_time(self, end):
@@ -40,8 +47,14 @@ class _Event:
 
 
 class _Stream:
-    __init__ = wait_event = wait_stream = _nothing
+    __init__ = wait_stream = _nothing
     synchronize = _wait
+    follows_marks = False
+
+    def wait_event(self, event):
+        self.follows_marks = getattr(event, "is_external", False)
+        if self.follows_marks and rules.queue and event.passed_by is not rules.queue[0]:
+            rules.run_queue(until=event)
 
     def is_capturing(self):
         return False
@@ -50,28 +63,44 @@ class _Stream:
         return _Event()
 
 
+@contextmanager
+def _on_stream(stream):
+    beside = [stream] * getattr(stream, "follows_marks", False)
+    rules.other_stream.extend(beside)
+    try:
+        yield
+    finally:
+        del rules.other_stream[: len(beside)]
+
+
+def _seed(seed):
+    if rules.capturing:
+        raise EmulationError("the generator is seeded during a capture")
+
+
 def patch():
     stream = _Stream()
     answers = {
         "is_available": True,
         "is_initialized": True,
         "is_bf16_supported": True,
-        "is_current_stream_capturing": False,
         "device_count": 8,
         "current_device": gpu().index,
         "current_stream": stream,
         "get_device_name": "Emulated H100",
         "get_device_properties": SimpleNamespace(total_memory=80 << 30, major=9, minor=0),
         "max_memory_allocated": 0,
-        "stream": nullcontext(),
+        "get_sync_debug_mode": 0,
         "device": nullcontext(),
-        **dict.fromkeys(
-            ("set_device", "empty_cache", "manual_seed", "manual_seed_all", "get_rng_state", "set_rng_state")
-        ),
+        **dict.fromkeys(("set_device", "empty_cache", "manual_seed_all", "get_rng_state", "set_rng_state")),
+        **dict.fromkeys(("graph_pool_handle", "set_sync_debug_mode")),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
     torch.cuda.Stream, torch.cuda.Event, torch.cuda.synchronize = _Stream, _Event, _wait
+    torch.cuda.CUDAGraph, torch.cuda.graph = graphs.Graph, graphs.capture
+    torch.cuda.stream, torch.cuda.manual_seed = _on_stream, _seed
+    torch.cuda.is_current_stream_capturing = lambda: bool(rules.capturing)
     torch.cuda.nccl.version = lambda: (0, 0, 0)
     torch.accelerator.current_stream = torch.cuda.current_stream
     torch._C._host_emptyCache = _nothing

@@ -27,6 +27,8 @@ from tests.support.emulated_gpu.places import (
 waits = []
 # The names of the process groups that really were asked for as gloo.
 host_groups = set()
+# The graph being captured, the replay that has not run to its end, and the other stream that is current, if any.
+capturing, queue, other_stream = [], [], []
 # Host storages that a copy from the device may not have reached yet.
 _in_flight = weakref.WeakSet()
 
@@ -38,7 +40,21 @@ class EmulationError(RuntimeError):
     pass
 
 
+def run_queue(until=None):
+    """Run what is left of the latest replay, or only as far as one of its marks."""
+    if queue and threading.current_thread() is threading.main_thread():
+        replay = queue.pop()
+        for mark in replay:
+            mark.passed_by = replay
+            if mark is until:
+                queue.append(replay)
+                break
+
+
 def wait_for_device():
+    if capturing and threading.current_thread() is threading.main_thread():
+        raise EmulationError("called a synchronizing CUDA operation")
+    run_queue()
     _in_flight.clear()
     stack = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
     # gloo's reduce-scatter copies out of a buffer of its own, which no operation has labelled.
@@ -68,6 +84,8 @@ class CudaRules(TorchDispatchMode):
             return NotImplemented  # It comes back as operations on the local tensors.
         kwargs = kwargs or {}
         inputs = _real_tensors((*args, *kwargs.values()))
+        if queue and not other_stream and any(map(on_device, inputs)):
+            run_queue()
         if not requested_place():
             _check(func, args, kwargs, inputs)
         existing = {tensor.untyped_storage() for tensor in inputs}

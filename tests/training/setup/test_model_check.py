@@ -11,9 +11,12 @@ import pytest
 from shardtrain import ShardtrainError
 from shardtrain.data.buckets import usual_bucket
 from shardtrain.export.pipeline import files_to_copy
+from shardtrain.optim.adamw import AdamW
+from shardtrain.planning.job import Job
+from shardtrain.planning.traces import Traces
 from shardtrain.training.evaluation.cases import validation_cases
 from shardtrain.training.output.folder import check_paths
-from shardtrain.training.setup.model_check import check_model
+from shardtrain.training.setup.model_check import check_passes, unchecked_buckets
 from tests.support import models
 from tests.support.inprocess import config_and_method
 from tests.support.pairs import pair_settings, validation_settings
@@ -46,7 +49,8 @@ def start_up(settings):
     blueprints = method.make_blueprints()
     files_to_copy(method.pipeline_recipe(method.exports(blueprints)))
     cases = validation_cases(config, method.fields)
-    check_model(method, blueprints, config, [usual_bucket(method.fields, config)], cases)
+    job = Job(method, blueprints, AdamW, [], usual_bucket(method.fields, config))
+    check_passes(job, unchecked_buckets(job, config, [job.bucket], cases, [])[0], Traces(job, config), [])
 
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 12345\n"

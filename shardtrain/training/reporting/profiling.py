@@ -1,30 +1,13 @@
-"""This module profiles a run, and finds what share of the device's arithmetic it uses."""
+"""Profiling a run with --profile."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from torch import profiler
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.distributed.device import half_precision_tflops
-from shardtrain.planning.estimator import Estimator
-from shardtrain.planning.layout import Layout
 from shardtrain.utils.log import log
-
-
-def ideal_step_seconds(estimator: Estimator, layout: Layout, config: TrainConfig, device: torch.device) -> float | None:
-    """Return how long an update's arithmetic would take at the device's peak, if that is known."""
-    peak = config.peak_tflops or (half_precision_tflops(device) if config.mixed_precision != "no" else None)
-    if peak is None:
-        return None
-    try:
-        flops = estimator.work(layout).model_flops
-    except RuntimeError as error:
-        log.warning(f"utilisation will not be reported, since the model could not be traced: {error}")
-        return None
-    return flops / (peak * 1e12)
 
 
 @contextmanager

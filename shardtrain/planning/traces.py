@@ -1,0 +1,116 @@
+"""A job's traces. Each takes seconds, so it is made once, and the ranks of a run make several at a time."""
+
+import traceback
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.buckets import Bucket
+from shardtrain.data.fields import Field
+from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.planning.job import Job
+from shardtrain.planning.layout import Layout
+from shardtrain.planning.tracing import Trace, Tracer
+from shardtrain.planning.units import Units
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.torch_internals import UNTRACEABLE
+
+# The name of a method of `Tracer`, and its arguments.
+Request = tuple[Any, ...]
+SAMPLING: Request = ("sampling_bytes",)
+
+
+def training_request(layout: Layout, size: int) -> Request:
+    return ("training_pass", layout.recompute, layout.recompute_blocks, size, layout.context)
+
+
+def forward_request(bucket: Bucket) -> Request:
+    return ("forward_pass", bucket)
+
+
+class Failure(NamedTuple):
+    """Why a trace could not be made. It is an error only once the trace is needed."""
+
+    message: str
+    # Whether the model merely needs real values, which is no fault of its own.
+    needs_values: bool
+
+
+class Untraceable(ShardtrainError):
+    pass
+
+
+class Traces:
+    """With a `pool`, all ranks must ask for the same traces in the same order."""
+
+    def __init__(self, job: Job, config: TrainConfig, pool: RankPool | None = None) -> None:
+        self._job, self._config, self._pool = job, config, pool
+        self._results: dict[Request, Any] = {}
+
+    @cached_property
+    def units(self) -> Units:
+        return Units(self._job.method.family, self._job.models, self._config)
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self._job.method, self._job.blueprints, self._config, self._job.bucket, self.units.names)
+
+    def fetch(self, needed: Iterable[Request], likely: Iterable[Request] = ()) -> None:
+        """Make the `needed` traces that are missing. Ranks that would only wait for them make `likely` ones."""
+        missing = [request for request in dict.fromkeys(needed) if request not in self._results]
+        if self._pool and missing:
+            others = (each for each in dict.fromkeys(likely) if each not in self._results and each not in missing)
+            missing += islice(others, -len(missing) % self._pool.size)
+            made = self._pool.map(self._make, missing, "tracing the models", threaded=False, unit="pass")
+        else:
+            made = list(map(self._make, missing))
+        self._results.update(zip(missing, made, strict=True))
+
+    def get(self, request: Request, likely: Iterable[Request] = ()) -> Any:
+        if failure := self.failure(request, likely):
+            raise self.error(failure, self._job.bucket)
+        return self._results[request]
+
+    def failure(self, request: Request, likely: Iterable[Request] = ()) -> Failure | None:
+        self.fetch([request], likely)
+        return result if isinstance(result := self._results[request], Failure) else None
+
+    def error(self, failure: Failure, bucket: Bucket) -> ShardtrainError:
+        model = self._job.method.family.base.root or self._config.model_config_name_or_path
+        if failure.needs_values:
+            return Untraceable(f"{model} cannot be traced, so give the layout's flags yourself. {failure.message}")
+        return Untraceable(f"{model} cannot train at {bucket} with these settings. {failure.message}")
+
+    def encoding_bytes(self, field: Field, frames: int) -> int:
+        """Return what the field's encoder makes of one sample. Any pass at that size has measured it on its way."""
+        bucket = self._job.bucket._replace(frames=frames)
+        for request, result in self._results.items():
+            if isinstance(result, Trace) and bucket == self._job.bucket:
+                if field.name in result.encoding_bytes:
+                    return result.encoding_bytes[field.name]
+            elif request == forward_request(bucket) and not isinstance(result, Failure):
+                return result[field.name]
+        return self.get(("encoding_bytes", field.name, bucket))
+
+    def _make(self, request: Request) -> Any:
+        name, *arguments = request
+        try:
+            return getattr(self._tracer, name)(*arguments)
+        except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
+            message = f"{_place(error, self._job.models)}: {' '.join(str(error).split())[:400]}"
+            return Failure(message, isinstance(error, UNTRACEABLE))
+
+
+def _place(error: Exception, models: Mapping[str, Any]) -> str:
+    """Name the model, and the layer in it, that the error came from."""
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [caller for caller in callers if isinstance(caller, torch.nn.Module)]
+    if not modules:
+        return "Its parts do not fit together"
+    component = next((name for name, model in models.items() if type(model) is type(modules[0])), "model")
+    layer = next((name for name, module in modules[0].named_modules() if module is modules[-1]), "")
+    return f"Its {component} fails{f' in {layer}' if layer else ''}"
