@@ -1,7 +1,8 @@
 """What users come from: a plain accelerate DDP loop with the recipe of diffusers' ControlNet example.
 
 It gets the allocator settings that shardtrain uses on the CPU, which would otherwise count in our favour. With
---pure it times only the forward and backward pass, with no encoders, communication or optimizer.
+--stored_encodings it runs its encoders once before the first update, as shardtrain does. With --pure it times only the
+forward and backward pass, with no encoders, communication or optimizer.
 """
 
 import argparse
@@ -9,14 +10,27 @@ import json
 import time
 from itertools import chain, repeat
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from diffusers import ControlNetModel, DDPMScheduler, DiffusionPipeline
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 
 from shardtrain.distributed.host import tune_allocator
+
+
+def _joined(samples: list[Any]) -> Any:
+    """Make a batch of samples that are alike nests of tensors."""
+    if isinstance(samples[0], dict):
+        return {key: _joined([sample[key] for sample in samples]) for key in samples[0]}
+    return (
+        tuple(map(_joined, map(list, zip(*samples, strict=True))))
+        if isinstance(samples[0], tuple)
+        else torch.cat(samples)
+    )
 
 
 def main() -> None:
@@ -27,6 +41,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--mixed_precision", default="no")
     parser.add_argument("--pure", action="store_true")
+    parser.add_argument("--stored_encodings", action="store_true")
     options = parser.parse_args()
 
     accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision=options.mixed_precision)
@@ -71,17 +86,31 @@ def main() -> None:
             "added_cond_kwargs": {"text_embeds": encoded[2], "time_ids": sizes},
         }
 
+    def distributions(names: list[str]) -> torch.Tensor:
+        return pipeline.vae.encode(2 * pixels(names) - 1).latent_dist.parameters
+
+    with torch.no_grad():
+        # They stay on the device, which is the best case for a plain loop.
+        stored = {
+            row["file_name"]: (distributions([row["file_name"]]), text_conditions([row["text"]]))
+            for row in (rows if options.stored_encodings else [])
+        }
+
     options.output_dir.mkdir(parents=True, exist_ok=True)
     conditions: dict[str, object] = {}
     started = time.perf_counter()
     for step, batch in zip(range(1, options.max_train_steps + 1), chain.from_iterable(repeat(loader)), strict=False):
         with torch.no_grad():
+            if stored:
+                encoded, conditions = _joined([stored[name] for name in batch["file_name"]])
+            elif step == 1 or not options.pure:
+                encoded = distributions(batch["file_name"])
+                # The SDXL example computes its text embeddings beforehand, so here they are not timed either.
+                if "added_cond_kwargs" not in conditions:
+                    conditions = text_conditions(batch["text"])
             if step == 1 or not options.pure:
-                latents = pipeline.vae.encode(2 * pixels(batch["file_name"]) - 1).latent_dist.sample()
-                latents, control = latents * pipeline.vae.config.scaling_factor, pixels(batch["conditioning_image"])
-            # The SDXL example computes its text embeddings beforehand, so here they are not timed either.
-            if step == 1 or not (options.pure or "added_cond_kwargs" in conditions):
-                conditions = text_conditions(batch["text"])
+                latents = DiagonalGaussianDistribution(encoded).sample() * pipeline.vae.config.scaling_factor
+                control = pixels(batch["conditioning_image"])
         noise, timesteps = torch.randn_like(latents), torch.randint(1000, (len(latents),), device=device)
         noisy = scheduler.add_noise(latents, noise, timesteps)
         with accelerator.autocast():

@@ -5,13 +5,14 @@ run and the bare loop take turns, update by update, in the same processes, so th
 """
 
 import argparse
+import math
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise, product
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 from benchmarks.processes import work_folder
 from shardtrain.commands.libraries import quiet_libraries
@@ -66,9 +67,16 @@ def compare(base: Path, layout: str, precision: str, ema: bool, steps: int, worl
     return pairs[_WARM_UP_STEPS:]
 
 
+def _median_with_interval(values: list[float]) -> tuple[float, float, float]:
+    """Return the median between the order statistics that enclose the true one with 95% confidence."""
+    ordered = sorted(values)
+    outside = max(0, math.floor((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2) - 1)
+    return ordered[outside], median(ordered), ordered[-1 - outside]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--layouts", nargs="+", choices=_LAYOUTS, default=list(_LAYOUTS))
     options, world, folder = parser.parse_args(), join(), work_folder()
     world.channel.on_main(lambda: write_dataset(folder / "host-bound-data", circles()[:4]))
@@ -76,7 +84,7 @@ def main() -> None:
         base = folder / f"narrow-{model}"
         world.channel.on_main(lambda base=base: write_pipeline(base.name, base, weights=True))  # type: ignore[misc]
         pairs = compare(base, layout, precision, ema, options.steps, world)
-        low, middle, high = quantiles(ours / bare for ours, bare in pairs)
+        low, middle, high = _median_with_interval([ours / bare for ours, bare in pairs])
         ours, bare = (1000 * median(seconds) for seconds in zip(*pairs, strict=True))
         if world.is_main:
             case = f"{world.size} | {layout} | {model} | {'fp32' if precision == 'no' else precision} | {ema}"

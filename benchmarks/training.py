@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -42,8 +43,10 @@ _WARM_UP_STEPS = 2
 _OBSERVED = ["-m", "benchmarks.observed"]
 _OURS = ["-m", "shardtrain", "train", "--seed=0", "--report_to=none"]
 _SHARDED = [*_OURS, "--sharding_strategy=full", "--shard_frozen=on"]
+_GRAPHS = [*_OURS, "--cuda_graphs=on"]
 VARIANTS = {
     "baseline": [*_OBSERVED, str(Path(__file__).with_name("baseline.py"))],
+    "same-encodings": [*_OBSERVED, str(Path(__file__).with_name("baseline.py")), "--stored_encodings"],
     "pure": ["-m", "benchmarks.baseline", "--pure"],
     "default": _OURS,
     "no-precompute": [*_OURS, "--precompute=off"],
@@ -57,22 +60,41 @@ VARIANTS = {
     "cpu-offload": [*_SHARDED, "--cpu_offload"],
     "8bit-adam": [*_OURS, "--use_8bit_adam"],
     "compile": [*_OURS, "--compile"],
+    "graphs": _GRAPHS,
+    "graphs-cudnn": [*_GRAPHS, "--attention_backend=cudnn"],
+    "graphs-compile": [*_GRAPHS, "--compile"],
+    "graphs-profiled": [*_GRAPHS, "--profile"],
+    "cudnn": [*_OURS, "--attention_backend=cudnn"],
+    "flash3": [*_OURS, "--attention_backend=flash3"],
+    "expandable-segments": [
+        "--no-python",
+        "env",
+        "PYTORCH_ALLOC_CONF=expandable_segments:True",
+        sys.executable,
+        *_OURS,
+    ],
+    "all-but-attention": [*_OURS, "--recompute=all_but_attention"],
     "tf32": [*_OURS, "--allow_tf32"],
     "loader-workers": [*_OURS, "--dataloader_num_workers=2"],
 }
-_USUAL = ["baseline", "default", "no-precompute", "smallest", "pure"]
+_USUAL = ["baseline", "same-encodings", "default", "pure"]
 
 
 @dataclass(frozen=True)
 class Result:
     step_seconds: float
     first_step_seconds: float
+    # From the launch to the exit, if the run was left to end.
+    job_seconds: float | None
     peak_bytes: int
     # By each rank in an update. Only gloo's traffic shows on the loopback interface.
     sent_bytes: float
 
 
-def measure(arguments: list[str], preset: Preset, folder: Path, seconds: float = math.inf) -> Result:
+def measure(
+    arguments: list[str], preset: Preset, folder: Path, seconds: float = math.inf, *, to_the_end: bool = False
+) -> Result:
+    """Time one run, with cold caches."""
     run = folder / "run"
     for stale in (run, folder / "cache"):
         shutil.rmtree(stale, ignore_errors=True)
@@ -89,10 +111,10 @@ def measure(arguments: list[str], preset: Preset, folder: Path, seconds: float =
     marks: list[tuple[float, int]] = []
 
     def note_updates(seconds: float) -> bool:
-        """Say whether all are logged. The final save is not waited for, since it can take minutes."""
+        """Say whether to stop. The final save of a large model can take minutes."""
         if (count := len(_rows(run))) > len(marks):
             marks.append((seconds, loopback_bytes()))
-        return count >= preset.steps
+        return count >= preset.steps and not to_the_end
 
     if "--gradient_accumulation_steps=2" in arguments:
         shared["train_batch_size"] = preset.batch // 2
@@ -101,6 +123,7 @@ def measure(arguments: list[str], preset: Preset, folder: Path, seconds: float =
     return Result(
         step_seconds=median(row["step_seconds"] for row in rows[_WARM_UP_STEPS:]),
         first_step_seconds=marks[0][0],
+        job_seconds=watched.seconds if to_the_end else None,
         peak_bytes=int(rows[-1]["peak_memory_bytes"]) if torch.cuda.is_available() else watched.peak_bytes_a_process,
         sent_bytes=(marks[-1][1] - marks[0][1]) / max(1, len(marks) - 1) / preset.ranks,
     )
@@ -122,13 +145,10 @@ def main() -> None:
     parser.add_argument(
         "--stock_script", type=Path, help="diffusers' train_controlnet.py, as the reference. It needs torchvision."
     )
-    parser.add_argument("--prepare", nargs="+", choices=PRESETS, help="Only write these presets' models and data.")
+    parser.add_argument(
+        "--whole_job", action="store_true", help="Let each run save its result and exit, and time that."
+    )
     options = parser.parse_args()
-    if options.prepare:
-        for name in options.prepare:
-            prepare(PRESETS[name], work_folder())
-        print("written")
-        return
     if options.steps is not None and options.steps <= _WARM_UP_STEPS:
         parser.error(f"--steps must be more than the {_WARM_UP_STEPS} of the warm-up")
     if options.preset == _HOST_BOUND:
@@ -145,13 +165,13 @@ def main() -> None:
     results: dict[str, list[Result]] = {name: [] for name in variants}
     for _ in range(options.rounds):
         for name, arguments in variants.items():
-            results[name].append(measure(arguments, preset, folder))
+            results[name].append(measure(arguments, preset, folder, to_the_end=options.whole_job))
             print(name, results[name][-1], flush=True)
     _print_table(results, preset)
 
 
 def _host_bound(steps: int | None) -> None:
-    print("| Ranks | Layout | Model | Precision | EMA | Ours, ms | Bare, ms | Ratio (quartiles) |")
+    print("| Ranks | Layout | Model | Precision | EMA | Ours, ms | Bare, ms | Median ratio (95% interval) |")
     print("|--:|---|---|---|---|--:|--:|--:|", flush=True)
     runs = {_RANKS: ["default", "sharded"], 1: ["default"]} if _RANKS > 1 else {1: ["default", "sharded"]}
     for ranks, layouts in runs.items():
@@ -178,19 +198,29 @@ def prepare(preset: Preset, work: Path) -> None:
 
 
 def _print_table(results: dict[str, list[Result]], preset: Preset) -> None:
-    reference, pure = next(iter(results.values())), results.get("pure")
-    print("\n| Run | Samples/s | Speed | GiB a rank | Memory | First step, s | MiB sent | Pure share |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    def ratios(name: str, other: str, measure: str) -> str:
+        """Return the other's figure over this one's, within each round."""
+        pairs = [
+            (getattr(a, measure), getattr(b, measure))
+            for a, b in zip(results.get(other, []), results[name], strict=False)
+        ]
+        return spread([a / b for a, b in pairs]) if pairs and all(map(all, pairs)) else "-"
+
+    first = next(iter(results))
+    headings = ["Samples/s", "Speed", "Speed against the same encodings", "Share of the limit", "GiB a rank", "Memory"]
+    headings += ["First update done, s", "Its ratio", "Whole job, s", "Its speed", "MiB sent"]
+    print(f"\n| Run | {' | '.join(headings)} |\n|---|{'--:|' * len(headings)}")
     for name, runs in results.items():
-        paired = list(zip(runs, reference, strict=True))
         columns = [
             spread([preset.batch * preset.ranks / run.step_seconds for run in runs]),
-            spread([other.step_seconds / run.step_seconds for run, other in paired]),
+            *(ratios(name, other, "step_seconds") for other in (first, "same-encodings", "pure")),
             f"{median(run.peak_bytes for run in runs) / GIB:.2f}",
-            spread([run.peak_bytes / other.peak_bytes for run, other in paired]),
+            ratios(first, name, "peak_bytes"),
             f"{median(run.first_step_seconds for run in runs):.0f}",
+            ratios(first, name, "first_step_seconds"),
+            f"{median(run.job_seconds or math.nan for run in runs):.0f}",
+            ratios(name, first, "job_seconds"),
             "-" if torch.cuda.is_available() else f"{median(run.sent_bytes for run in runs) / 2**20:.0f}",
-            f"{median(p.step_seconds / r.step_seconds for p, r in zip(pure, runs, strict=True)):.0%}" if pure else "-",
         ]
         print(f"| {name} | {' | '.join(columns)} |")
 
