@@ -5,6 +5,7 @@ from disk. Recomputed work does not count.
 """
 
 import argparse
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ from torch.nn.attention import restore_flash_attention_impl
 
 from benchmarks.processes import GIB
 from shardtrain.distributed import device as devices
-from shardtrain.distributed.host import collect_garbage
 from shardtrain.families.flux import Flux
 from shardtrain.families.support import LoraSupport
 from shardtrain.families.wan import Wan
@@ -164,7 +164,7 @@ def main() -> None:
     print("| Flags | Seconds | Speed | TFLOP/s | Of the peak | Gradient norm | GiB |\n|---|--:|--:|--:|--:|--:|--:|")
     for options in _options(model):
         torch.compiler.reset()
-        collect_garbage()
+        gc.collect()
         try:
             if not devices.is_host(device):
                 torch.cuda.reset_peak_memory_stats()

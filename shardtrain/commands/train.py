@@ -1,6 +1,7 @@
 """`shardtrain train` and `shardtrain.train` start a run. Both read their settings as flags, with the same checks."""
 
 import argparse
+import gc
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -20,10 +21,13 @@ from shardtrain.utils.log import outlive_closed_logs, show_messages_of_rank_zero
 def run(arguments: argparse.Namespace) -> None:
     outlive_closed_logs()
     settings = _settings(arguments)
+    gc.disable()  # Collecting garbage among the libraries' objects would take a fifth of the time to import them.
     quiet_libraries()
     from shardtrain.distributed.world import leave
     from shardtrain.training.run import train as run_stages
 
+    gc.freeze()
+    gc.enable()
     run_stages(settings)
     leave()
 

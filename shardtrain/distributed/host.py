@@ -49,21 +49,12 @@ def available_host_bytes(membership: Path = Path("/proc/self/cgroup"), cgroups: 
 
 @contextmanager
 def frozen_heap() -> Iterator[None]:
-    """Leave the objects that exist now out of garbage collection for a block.
+    """Leave the objects that exist now out of garbage collection for a block. Make no model before it.
 
-    Walking them takes 0.4 s, which would fall into another update on each rank, and hold up all of the others.
+    Walking the libraries' objects takes 0.4 s, which would hold up all ranks, in another update for each.
     """
     gc.freeze()
     try:
         yield
     finally:
         gc.unfreeze()
-
-
-def collect_garbage() -> None:
-    """Free every cycle, also among frozen objects."""
-    was_frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    gc.collect()
-    if was_frozen:
-        gc.freeze()

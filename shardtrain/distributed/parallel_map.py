@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import progress_bar
+from shardtrain.utils.threads import in_background
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -64,6 +66,12 @@ class RankPool:
                 yield begun.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def begin(self, work: Callable[[Job], Result], jobs: Sequence[Job], description: str) -> Callable[[], list[Result]]:
+        """Start this rank's share of a few long jobs in the background. The result then does what `map` would."""
+        numbers = range(len(jobs))
+        begun = {n: in_background(description, partial(work, jobs[n])) for n in numbers[self._world.rank :: self.size]}
+        return lambda: self.map(lambda number: begun[number].result(), numbers, description, threaded=False)
 
     def map(
         self,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 from shardtrain.config.batch_size import BatchSplit
@@ -84,14 +85,18 @@ class Estimator:
     def has_frozen_float8(self) -> bool:
         return any(map(frozen_float8_layers, self._job.models.values()))
 
-    def likely_traces(self) -> Iterator[Request]:
+    def first_traces(self) -> list[Request]:
+        """List what predicting the fastest layout traces."""
+        return list(islice(self._likely_traces(), 1 + self._validates))
+
+    def _likely_traces(self) -> Iterator[Request]:
         """Yield what predicting each of the layouts in turn would trace."""
         for layout in candidates(self._config, self.splits, self.cluster):
             yield training_request(layout, self._traced_size(layout))
             yield from [SAMPLING] * self._validates
 
     def _trace(self, layout: Layout, size: int) -> Trace:
-        trace = self.traces.get(training_request(layout, size), self.likely_traces())
+        trace = self.traces.get(training_request(layout, size), self._likely_traces())
         return trace.with_encoders(self._job.precomputed_encoders)
 
     def _traced_size(self, layout: Layout) -> int:
@@ -130,7 +135,7 @@ class Estimator:
             return Prediction(with_validation_mode(layout, "sharded"), held, state, 0, None)
         stretches = self._stretches(layout)
         graphs = self._graph_bytes(layout, held, stretches)
-        sampling = self.traces.get(SAMPLING, self.likely_traces()) if self._validates else 0
+        sampling = self.traces.get(SAMPLING, self._likely_traces()) if self._validates else 0
         beside = held.resident + held.unloaded + graphs + sampling
         fits_whole = beside + held.summoned + _on_host(held, cluster) <= cluster.budget
         layout = with_validation_mode(layout, "summon" if fits_whole or not held.summoned else "sharded")

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 
 from shardtrain.data.batches import Batch
-from shardtrain.distributed.host import frozen_heap
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.methods.method import Method
@@ -42,11 +41,7 @@ def run_loop(
             upcoming.load()
         return news.is_waiting()
 
-    with (
-        saving_first(state, checkpoints, reporter, world),
-        stopwatch.watching(state.models.loaded.values()),
-        frozen_heap(),
-    ):
+    with saving_first(state, checkpoints, reporter, world), stopwatch.watching(state.models.loaded.values()):
         if progress.step == 0 and validator.due(0):
             validator.run(state)
         must_talk = True

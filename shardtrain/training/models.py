@@ -1,5 +1,6 @@
 """This module loads the run's models on this rank, and lets frozen encoders come and go."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +10,7 @@ import torch
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import is_host, release_cached_memory, require_float8
-from shardtrain.distributed.host import collect_garbage, tune_allocator
+from shardtrain.distributed.host import tune_allocator
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.families.family import Family
@@ -90,7 +91,7 @@ class ModelSet:
     def unload(self, names: Iterable[str]) -> None:
         for name in list(names):
             self.loaded.pop(name, None)
-        collect_garbage()  # FSDP's state refers back to its modules.
+        gc.collect()  # FSDP's state refers back to its modules.
         release_cached_memory(self._world.device)
 
     @contextmanager

@@ -8,6 +8,7 @@ from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Collator, updates
 from shardtrain.data.stream import SampleStream
+from shardtrain.distributed.host import frozen_heap
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import World, join
@@ -27,7 +28,7 @@ from shardtrain.training.progress import Progress
 from shardtrain.training.reporting.job_record import FAILED, FINISHED, STOPPED, JobRecorder
 from shardtrain.training.reporting.reporter import Reporter, watch_ranks
 from shardtrain.training.setup import startup
-from shardtrain.training.setup.base_content import base_fingerprints
+from shardtrain.training.setup.base_content import begin_fingerprints
 from shardtrain.training.setup.build import build_state
 from shardtrain.training.setup.class_images import class_images
 from shardtrain.training.setup.disk import check_disk_space
@@ -65,6 +66,7 @@ def train(given: Settings) -> Path | None:
     return Path(config.output_dir)
 
 
+@frozen_heap()
 def _run(
     config: TrainConfig, given: Settings, base: BaseModel, recorder: JobRecorder, world: World, stop: StopRequest
 ) -> None:
@@ -82,9 +84,10 @@ def _run(
     total_steps = data.duration.total_steps
     blueprints, exports = startup.make_skeletons(config, method, world)
     job = Job(method, blueprints, OPTIMIZERS[config.optimizer], start.splits, data.mixture.largest_bucket())
+    base_hashes = begin_fingerprints(method.family, pool)
     planner = Planner(job, config, start.resumed, settings, pool, world)
     planner.check_model([*data.mixture.buckets], cases)
-    fresh = Progress(start.global_batch, data.fingerprint, base_fingerprints(method.family, pool), start.order_version)
+    fresh = Progress(start.global_batch, data.fingerprint, base_hashes(), start.order_version)
     with world.channel.together():
         stored, progress = continue_from(start.resumed, fresh, settings, total_steps, blueprints, exports)
     progress.use_loss_scaling(config.mixed_precision == "fp16")

@@ -1,6 +1,6 @@
 """This module hashes the base model, so that a resume can tell whether it is still the same."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from shardtrain.data.digests import digest, weights_digest
@@ -9,18 +9,23 @@ from shardtrain.families.family import Family
 from shardtrain.utils.model_location import ModelLocation
 
 
-def base_fingerprints(family: Family, pool: RankPool) -> dict[str, str]:
-    """Return a hash of the weights of each model that the run reads. Every rank must call this."""
+def begin_fingerprints(family: Family, pool: RankPool) -> Callable[[], dict[str, str]]:
+    """Start hashing the weights of each model that the run reads, and return a function that waits for the hashes.
+
+    Every rank must call both.
+    """
     names = [name for name in (family.denoiser, *family.encoder_models) if name in family.base.components]
     with pool.together():
         files: list[tuple[str, Path]] = [
             (name, path) for name in names for path in family.base.components[name].weight_files().parts
         ]
-    hashes = pool.map(weights_digest, [path for _, path in files], "hashing the base model")
-    return {
-        name: _combined(content for (owner, _), content in zip(files, hashes, strict=True) if owner == name)
-        for name in names
-    }
+    finish = pool.begin(weights_digest, [path for _, path in files], "hashing the base model")
+
+    def fingerprints() -> dict[str, str]:
+        hashes = list(zip(files, finish(), strict=True))
+        return {name: _combined(content for (owner, _), content in hashes if owner == name) for name in names}
+
+    return fingerprints
 
 
 def fingerprint_at(location: ModelLocation) -> str:

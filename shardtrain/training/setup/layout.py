@@ -91,7 +91,7 @@ class Planner:
         if unchecked:
             estimator = Estimator(job, config, self._cluster, self.traces)
             will_trace = self._peak_flops or not layout_without_tracing(estimator, config, self._earlier)
-            check_passes(job, unchecked, self.traces, list(estimator.likely_traces()) if will_trace else [])
+            check_passes(job, unchecked, self.traces, estimator.first_traces() if will_trace else [])
         self._found |= dict.fromkeys(digests, 1.0)
 
     def decide(self, job: Job) -> Decision:
