@@ -4,10 +4,12 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch.optim.adamw import adamw
 
 from shardtrain.config.optimizer_settings import AdamSettings, EightBitSettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.optim import eight_bit
+from shardtrain.optim.lists import by_group
 from shardtrain.optim.optimizer import Optimizer, StateBytes
 from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.shards import LocalRows
@@ -45,6 +47,7 @@ class AdamW(Optimizer):
 
     def build(self, groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
         self._in_8_bits = config.of(EightBitSettings).use_8bit_adam
+        self._lists: list[tuple[dict[str, Any], Any, list[Any]]] = []
         if self._in_8_bits:
             from torchao.optim import AdamW8bit
 
@@ -52,10 +55,21 @@ class AdamW(Optimizer):
         return torch.optim.AdamW(groups, **adam_options(config), fused=True)
 
     def update(self) -> None:
-        # torchao compiles its update, and would compile it again for each new number.
-        for group in self.inner.param_groups if self._in_8_bits else ():
-            group["lr"] = torch.tensor(group["lr"])
-        super().update()
+        if self._in_8_bits:
+            # torchao compiles its update, and would compile it again for each new number.
+            for group in self.inner.param_groups:
+                group["lr"] = torch.tensor(group["lr"])
+            self.inner.step()
+            return
+        # torch's `step` would collect these lists anew each time, while the device waits.
+        self._lists = self._lists or [
+            (each[0].group, each.shards, [each.state(key) for key in (*self.like_weights, "step")])
+            for each in by_group(self.parameters())
+        ]
+        for group, shards, (averages, squares, steps) in self._lists:
+            (beta1, beta2), gradients = group["betas"], [shard.grad for shard in shards]
+            options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
+            adamw(shards, gradients, averages, squares, [], steps, beta1=beta1, beta2=beta2, **options)
 
     def stored_parts(self, name: str, part: LocalRows) -> dict[str, LocalRows]:
         return eight_bit.stored_parts(name, part) if eight_bit.is_quantized(part.rows) else {name: part}

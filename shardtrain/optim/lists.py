@@ -12,7 +12,7 @@ _MOST_VALUES, _MOST_SHARE = 64 << 20, 1 / 6
 
 
 class ParameterList(list[Parameter]):
-    """Parameters of one parameter group."""
+    """Parameters, with their tensors as lists."""
 
     @property
     def shards(self) -> list[torch.Tensor]:
@@ -24,6 +24,13 @@ class ParameterList(list[Parameter]):
 
     def state(self, key: str) -> list[torch.Tensor]:
         return [each.state[key] for each in self]
+
+
+def by_group(parameters: Iterable[Parameter]) -> list[ParameterList]:
+    groups: dict[int, ParameterList] = {}
+    for each in parameters:
+        groups.setdefault(id(each.group), ParameterList()).append(each)
+    return list(groups.values())
 
 
 def in_lists(parameters: list[Parameter], *, by_shape: bool = False, shards: int = 1) -> list[ParameterList]:

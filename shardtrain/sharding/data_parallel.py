@@ -55,6 +55,13 @@ class DataParallel(ABC):
         units end, and weight decay would otherwise follow that.
         """
 
+    def to_measure(self, gradients: dict[str, torch.Tensor], own: list[str]) -> list[torch.Tensor]:
+        """Return this rank's share of the gradients' values, such that each value is in one rank's share.
+
+        Replicas hold the same gradients. `own` names the tensors that this rank looks after for them.
+        """
+        return [gradients[name] for name in own]
+
 
 class Sharded(DataParallel):
     """This drives models that FSDP has wrapped.

@@ -155,6 +155,12 @@ class Replicated(DataParallel):
         self._reductions.clear()
         return {name: gradient for bucket in self._buckets for name, gradient in bucket.take()}
 
+    def to_measure(self, gradients: dict[str, torch.Tensor], own: list[str]) -> list[torch.Tensor]:
+        """Return a slice of each bucket, which costs the host far less than a list of all the tensors."""
+        rank, ranks = self._world.rank, self._world.size
+        spans = ((bucket, bucket.size * rank // ranks, bucket.size * (rank + 1) // ranks) for bucket in self._buckets)
+        return [gradients[bucket.names[0]].as_strided((end - start,), (1,), start) for bucket, start, end in spans]
+
     def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
         bucket = self._buckets[index]
         bucket.awaited -= 1
@@ -179,8 +185,8 @@ class Replicated(DataParallel):
 class _Bucket:
     def __init__(self, members: dict[str, nn.Parameter]) -> None:
         self.parameters: list[torch.Tensor] = list(members.values())
-        self._names = list(members)
-        self._size = sum(parameter.numel() for parameter in self.parameters)
+        self.names = list(members)
+        self.size = sum(parameter.numel() for parameter in self.parameters)
         # How many of this pass's gradients have not arrived.
         self.awaited = 0
         # The update's gradients so far. Unless it is kept, it exists only from the backward pass to the step.
@@ -215,10 +221,10 @@ class _Bucket:
         views = self._views
         if not self._is_kept:
             self.sum, self._views = None, []
-        return zip(self._names, views, strict=True)
+        return zip(self.names, views, strict=True)
 
     def _allocate(self) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        flat = torch.empty(self._size, dtype=torch.float32, device=self.parameters[0].device)
+        flat = torch.empty(self.size, dtype=torch.float32, device=self.parameters[0].device)
         return flat, foreach.views_like(flat, self.parameters)
 
 

@@ -17,6 +17,7 @@ from shardtrain.sharding.wrap import reshard
 from shardtrain.training.progress import DIVERGENCE_ADVICE, Diverged
 from shardtrain.training.reporting.stopwatch import Stopwatch
 from shardtrain.training.state import TrainState
+from shardtrain.utils import foreach
 from shardtrain.utils.heartbeat import HEAD_START_SECONDS, grace_period
 from shardtrain.utils.log import log
 
@@ -56,8 +57,7 @@ def train_step(
     has_news = look_for_news()
     replaced = [each for batch in batches for each in batch.replaced.items()]
     with grace_period(HEAD_START_SECONDS):
-        # Replicas hold the same gradients, so each measures only its share of them.
-        measured = [gradients[name] for name in state.share.names]
+        measured = state.parallel.to_measure(gradients, state.share.names)
         pooled = _add_up(own, measured, (has_news, bool(replaced), bool(graphs and graphs.failure)), stopwatch, world)
         metrics, norm = pooled.metrics, math.sqrt(pooled.squared_norm)
         if pooled.any_has_replaced:
@@ -122,16 +122,16 @@ def _add_up(
 
     It is the only wait for the device.
     """
-    norm = torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()])
-    shares = [value.double() / world.size for value in metrics.values()]
-    measures = torch.stack([send(norm, world.device).double().square(), *shares])
+    norm = torch.stack(foreach.norm(gradients)).norm() if gradients else torch.zeros(())
     # Each rank fills only its own pair of times, so that the sum holds them all.
-    times = torch.zeros(world.size, 2, dtype=torch.float64)
-    times[world.rank] = times.new_tensor([stopwatch.last.data, stopwatch.last.compute])
-    sums = torch.cat([measures, send(torch.cat([times.new_tensor(flags), times.flatten()]), world.device)])
+    times = [0.0] * 2 * world.size
+    times[2 * world.rank : 2 * world.rank + 2] = stopwatch.last.data, stopwatch.last.compute
+    measures = [send(norm, world.device).double().square(), *metrics.values()]
+    sums = torch.cat([torch.stack(measures), send(torch.tensor([*flags, *times], dtype=torch.float64), world.device)])
     with stopwatch.waiting():
         dist.all_reduce(sums)
     stopwatch.stop()
     squared_norm, *rest = receive(sums)
-    means, (news, replaced, failed, *seconds) = dict(zip(metrics, rest, strict=False)), rest[len(metrics) :]
+    means = {name: total / world.size for name, total in zip(metrics, rest, strict=False)}
+    news, replaced, failed, *seconds = rest[len(metrics) :]
     return Pooled(means, squared_norm, news > 0, replaced > 0, failed > 0, seconds[::2], seconds[1::2])

@@ -59,6 +59,8 @@ class Trackers:
             with self._dropping_on_failure(name):
                 if name == "wandb":
                     tracker.log({_WANDB_AXIS: step, **metrics})
+                elif name == "tensorboard":
+                    _log_to_tensorboard(tracker.writer, step, metrics)
                 else:
                     tracker.log(metrics, step=step)
 
@@ -99,6 +101,15 @@ def _start_tensorboard(project: str, folder: Path, start: int, settings: dict[st
     tracker.start()
     tracker.store_init_configuration(settings)
     return tracker
+
+
+def _log_to_tensorboard(writer: Any, step: int, metrics: dict[str, float]) -> None:
+    """Write one event. `add_scalar` would write one for each metric, with a checksum that Python computes."""
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+    writer.file_writer.add_summary(Summary(value=values), step)
+    writer.flush()
 
 
 def _start_wandb(config: TrainConfig, folder: Path, run_id: str | None, settings: dict[str, str]) -> tuple[Any, str]:
