@@ -52,14 +52,14 @@ test-kills: install
 	$(SLOW) tests/training/checkpointing/test_random_faults.py
 
 test-pairs: install
-	$(PYTEST) -m slow tests/methods tests/families tests/export tests/test_emulated_gpu.py tests/training \
+	$(PYTEST) -m slow tests/methods tests/families tests/export tests/test_emulated_gpu.py tests/test_cuda_graphs.py tests/training \
 		--ignore tests/training/checkpointing/test_random_faults.py --ignore tests/training/test_memory_options.py
 
 test-ranks: install
 	$(SLOW) tests/distributed
 
 test-compile: install
-	$(SLOW) tests/training/test_memory_options.py tests/sharding/test_context_parallel.py
+	$(SLOW) tests/training/test_memory_options.py tests/sharding/test_context_parallel.py tests/sharding/test_recompute.py
 
 test-real: install
 	$(SLOW) tests/slow/test_real_weights.py tests/utils/test_model_location.py

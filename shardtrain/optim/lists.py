@@ -33,17 +33,20 @@ def by_group(parameters: Iterable[Parameter]) -> list[ParameterList]:
     return list(groups.values())
 
 
-def in_lists(parameters: list[Parameter], *, by_shape: bool = False, shards: int = 1) -> list[ParameterList]:
+def in_lists(
+    parameters: list[Parameter], *, by_shape: bool = False, whole_on: int | None = None
+) -> list[ParameterList]:
     """Divide parameters by their groups, and by their shapes if asked. All ranks of a shard group get the same lists.
 
-    With `shards`, there are at least that many lists of each kind where possible, and they are smaller to match.
+    `whole_on` is the size of a shard group whose ranks each put a list together. There are then that many lists of
+    each kind where possible, and none is large.
     """
     kinds: dict[object, list[Parameter]] = {}
     for each in parameters:
         kinds.setdefault((id(each.group), by_shape and each.whole_shape), []).append(each)
-    most, lists = max(_MOST_VALUES, _values(parameters) * _MOST_SHARE / shards), []
+    most, lists = max(_MOST_VALUES, 0 if whole_on else _values(parameters) * _MOST_SHARE), []
     for members in kinds.values():
-        limit = filled = min(most, math.ceil(_values(members) / shards))
+        limit = filled = min(most, math.ceil(_values(members) / (whole_on or 1)))
         for each in members:
             if filled >= limit:
                 lists.append(ParameterList())

@@ -53,7 +53,7 @@ class Muon(Optimizer):
         foreach.lerp_(matrices.gradients, matrices.state("momentum"), _MOMENTUM)
         foreach.mul_(matrices.shards, [1 - each.group["lr"] * each.group["weight_decay"] for each in matrices])
         # Stacks of like size are worked on at the same time, so that no rank waits long.
-        lists = in_lists(matrices, by_shape=True, shards=self._shard_group.size)
+        lists = in_lists(matrices, by_shape=True, whole_on=self._shard_group.size)
         lists.sort(key=lambda each: len(each) * each[0].whole_shape.numel())
         # The rows come first in a stack, since they are what the ranks share out.
         directions = self._shard_group.map_whole(

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardtrain.sharding.attention_kernels import Attend
 
@@ -33,8 +34,8 @@ class _Router(TorchFunctionMode):
         super().__init__()
         self._kernel, self._padding_mask = kernel, padding_mask
         self._is_active = False
-        # The latest mask, and how many tokens it hides in each sample. All of a pass's blocks get the same tensor.
-        self._mask: torch.Tensor | None = None
+        # How many tokens each mask hides in each sample. A pass gives its blocks the same few masks, also to recompute.
+        self._counts = WeakTensorKeyDictionary()
         self._hidden: list[int] = []
 
     def before(self, module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
@@ -49,8 +50,9 @@ class _Router(TorchFunctionMode):
 
     @torch.compiler.disable
     def _begin(self, mask: torch.Tensor | None) -> None:
-        if mask is not self._mask:
-            self._mask, self._hidden = mask, [] if mask is None else _count_hidden(mask)
+        if mask is not None and mask not in self._counts:
+            self._counts[mask] = _count_hidden(mask)
+        self._hidden = [] if mask is None else self._counts[mask]
         self._is_active = True
         self.__enter__()
 

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from shardtrain.distributed.device import receive, seeded, use_in_this_thread
 from shardtrain.utils.log import log
+from shardtrain.utils.torch_internals import in_backward_pass
 
 # It takes a query, a key and a value, and the options of `scaled_dot_product_attention`.
 Attend = Callable[..., torch.Tensor]
@@ -61,7 +62,8 @@ class CheckedKernel:
         # FlashAttention has one kernel for all lengths.
         sizes = [(t.shape, t.stride()) if self._backend == "cudnn" else t.shape[-1] for t in (query, key, value)]
         shape = (query.dtype, options.get("is_causal", False), *sizes)
-        if shape not in self._is_sound and len(self._is_sound) < _MOST_SHAPES:
+        # In a backward pass, the check's own would wait for the very thread that waits for the check.
+        if shape not in self._is_sound and len(self._is_sound) < _MOST_SHAPES and not in_backward_pass():
             self._is_sound[shape] = self._check([query, key, value], options)
         return (self._attend if self._is_sound.get(shape) else self._fallback)(query, key, value, **options)
 

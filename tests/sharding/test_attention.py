@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from diffusers import ZImageTransformer2DModel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -10,6 +11,7 @@ from shardtrain.families.encoders import encode_batch
 from shardtrain.sharding import attention_kernels
 from shardtrain.sharding.attention import route_attention
 from shardtrain.sharding.attention_kernels import TOLERANCE, cudnn_attention, error_against_fp32
+from shardtrain.sharding.recompute import RECOMPUTE_MODES, checkpoint_activations
 from shardtrain.sharding.shards import trains
 from tests.support import emulated_gpu
 from tests.support import models as tiny
@@ -26,7 +28,7 @@ class MaskedCalls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("recompute", ["off", "all_but_attention", "full"])
+@pytest.mark.parametrize("recompute", RECOMPUTE_MODES)
 @pytest.mark.parametrize("pair", [("qwen_image", "lora"), ("qwen_image", "controlnet"), ("z_image", "full")], ids=str)
 def test_captions_of_different_lengths_need_no_mask_and_give_the_stock_gradients(base, data, pair, recompute):
     method = method_for(pair_settings(*pair, base, data) | {"max_sequence_length": 96})
@@ -44,6 +46,21 @@ def test_captions_of_different_lengths_need_no_mask_and_give_the_stock_gradients
             loss.backward()
         assert bool(masked.count) != is_routed
         found.append([loss, *(p.grad for model in trained for p in model.parameters() if p.grad is not None)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_selective_recomputation_of_blocks_that_share_one_of_several_masks():
+    """The real Z-Image has two blocks for the captions alone, before those for all tokens."""
+    sizes = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 8, "axes_dims": [8, 4, 4], "in_channels": 4}
+    model = tiny.perturbed(ZImageTransformer2DModel(n_layers=2, n_refiner_layers=2, **sizes))
+    inputs, found = (list(torch.randn(2, 4, 1, 4, 4)), torch.rand(2), [torch.randn(5, 8), torch.randn(40, 8)]), []
+    for name in ("x_pad_token", "cap_pad_token"):
+        torch.nn.init.normal_(getattr(model, name))
+    for _ in range(2):
+        loss = torch.stack(model(*inputs, return_dict=False)[0]).square().mean()
+        found.append(torch.autograd.grad(loss, list(model.parameters())))
+        checkpoint_activations(model, "selective")
+        route_attention(model, None, "attention_mask")
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
 
 

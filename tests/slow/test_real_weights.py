@@ -5,10 +5,13 @@ import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from shardtrain.demo.circles import circles, write_dataset
+from tests.support import emulated_gpu
 from tests.support.reference import batches, draw, images
 from tests.support.runs import COMMON, column, train
 
 MODEL = "google/ddpm-cifar10-32"
+TUNED = {"sharding_strategy": "none", "shard_frozen": "off", "cuda_graphs": "on", "attention_backend": "cudnn"}
+TUNED |= {"recompute": "all_but_attention", "recompute_blocks": 8}
 
 
 def loss_of(unet, scheduler, clean, noise, timesteps):
@@ -17,7 +20,8 @@ def loss_of(unet, scheduler, clean, noise, timesteps):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_first_losses_match_a_plain_loop_and_the_held_out_loss_falls(tmp_path):
+@pytest.mark.parametrize("tuned", [False, True], ids=["sharded", "tuned, on the emulated GPU"])
+def test_first_losses_match_a_plain_loop_and_the_held_out_loss_falls(tmp_path, tuned):
     data, held_out = tmp_path / "data", tmp_path / "held-out"
     write_dataset(data, circles()[:64])
     write_dataset(held_out, circles()[64:96])
@@ -35,7 +39,10 @@ def test_first_losses_match_a_plain_loop_and_the_held_out_loss_falls(tmp_path):
         "num_validation_images": 1,
         "validation_inference_steps": 5,
     }
-    train(settings, timeout=1500)
+    emulate = (lambda rank: emulated_gpu.install()) if tuned else None
+    output = train(settings | (TUNED if tuned else {}), timeout=1500, before=emulate)
+    assert ("Replaying CUDA graphs" in output) == tuned
+    assert "CUDA graphs are off" not in output
 
     unet, scheduler = UNet2DModel.from_pretrained(MODEL), DDPMScheduler.from_pretrained(MODEL)
     torch.manual_seed(0)

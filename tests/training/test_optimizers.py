@@ -15,7 +15,8 @@ from shardtrain import ShardtrainError
 from shardtrain.distributed.world import join
 from shardtrain.methods.method import LearningSettings
 from shardtrain.optim import muon
-from shardtrain.optim.optimizer import Optimizer
+from shardtrain.optim.lists import in_lists
+from shardtrain.optim.optimizer import Optimizer, Parameter
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.data_parallel import Sharded
 from shardtrain.sharding.lazy_weights import LazyTensor
@@ -268,3 +269,10 @@ def test_a_step_for_256_tensors_launches_under_200_operations():
     print(counts)
     assert all(0 < each["others"] < 200 for each in counts.values())
     assert counts["muon"]["products"] == 4 * 5 * 3, "three in each of five iterations, for each of four shapes"
+
+
+def test_a_list_that_one_rank_puts_together_stays_small_however_large_the_model():
+    group, shape = {}, torch.Size([3072, 3072])
+    matrices = [Parameter(str(number), shape, None, None, {}, group) for number in range(1000)]
+    assert max(map(len, in_lists(matrices, by_shape=True, whole_on=1))) * shape.numel() < 80e6
+    assert list(map(len, in_lists(matrices[:8], by_shape=True, whole_on=4))) == [2] * 4

@@ -55,7 +55,7 @@ def check_training(folder: Path, world: World) -> Finding:
 def check_graphs(folder: Path, world: World) -> Finding:
     """Train the job of `check_training` again, eagerly and with CUDA graphs. Every rank must call this."""
     settings = _job(folder, world.size) | {"sharding_strategy": "none", "checkpointing_steps": _STEPS}
-    settings |= {"max_train_steps": _TIMED_STEPS, "precompute": "on"}
+    settings |= {"max_train_steps": _TIMED_STEPS, "precompute": "on", "precompute_dir": str(folder / "encodings")}
     failures: list[str | None] = []
 
     @contextmanager

@@ -137,7 +137,9 @@ def out_of_memory_advice(
         if not devices.is_out_of_memory(error):
             raise
         flag = next_flag(config, layout, world.size, splits, in_validation=is_sampling())
+        sizes, is_cuda, _ = str(error).partition(". If reserved")
+        fragments = " If much is reserved but unallocated, set PYTORCH_ALLOC_CONF=expandable_segments:True."
         raise ShardtrainError(
             f"rank {world.rank} ran out of memory with {layout.flags()}. Try {flag}; `shardtrain plan` shows "
-            f"what fits. ({str(error).partition('. If reserved')[0]})"
+            f"what fits. ({sizes}){fragments if is_cuda else ''}"
         ) from error
