@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from safetensors import SafetensorError
@@ -26,6 +27,9 @@ from shardtrain.utils.torch_internals import current_names, expected_surplus
 
 # The attention layers of early diffusers files, among them SD 1.x's VAE.
 _OLD_ATTENTION = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", ".to_out.0.": ".proj_attn."}
+_ROWS_AT_ONCE = 4096
+
+_untied: WeakSet[nn.Module] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -58,18 +62,18 @@ Weights = dict[str, LazyTensor]
 
 
 def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
-    """Return the weights at `location` under the names that `model` uses. Refuse them unless they fit it."""
+    """Return the weights at `location` under the names that `model` uses. Refuse them unless they fit it.
+
+    Parameters that the config ties, but for which the files hold different values, are untied in `model`.
+    """
     stored: Weights = {}
     for path in location.weight_files().parts:
         stored.update(file_weights(path))
     state = model.state_dict(keep_vars=True)
     stored = dict(zip(current_names(model, stored, state), stored.values(), strict=True))
-    found = {
-        id(tensor): stored[spelling]
-        for name, tensor in state.items()
-        for spelling in _spellings(name)
-        if spelling in stored
-    }
+    named = {name: stored[spelling] for name in state for spelling in _spellings(name) if spelling in stored}
+    _untie_what_differs(model, state, named)
+    found = {id(state[name]): lazy for name, lazy in named.items()}
     problems = []
     for name, tensor in state.items():
         if id(tensor) not in found:
@@ -87,6 +91,31 @@ def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
     if unused := [key for key in stored if key not in known and not harmless.search(key)]:
         log.warning(f"{location}: the {type(model).__name__} of its config has no use for {first_few(unused, 3)}")
     return {name: found[id(tensor)] for name, tensor in state.items() if id(tensor) in found}
+
+
+def _untie_what_differs(model: nn.Module, state: dict[str, torch.Tensor], stored: Weights) -> None:
+    """Believe the files over the config, as `from_pretrained` does. A config that omits the key ties by default."""
+    first: dict[torch.Tensor, LazyTensor] = {}
+    for name, lazy in stored.items():
+        tensor = state[name]
+        if isinstance(tensor, nn.Parameter) and not _are_equal(first.setdefault(tensor, lazy), lazy):
+            owner, _, key = name.rpartition(".")
+            state[name] = nn.Parameter(torch.empty_like(tensor), tensor.requires_grad)
+            setattr(model.get_submodule(owner), key, state[name])
+            _untied.add(model)
+
+
+def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
+    if one is other or one.shape != other.shape:
+        return one is other
+    chunks = (
+        slice(start, start + _ROWS_AT_ONCE) for start in range(0, one.shape[0] if one.shape else 1, _ROWS_AT_ONCE)
+    )
+    return all(torch.equal(one.read(rows), other.read(rows)) for rows in chunks)
+
+
+def was_untied(model: nn.Module) -> bool:
+    return model in _untied
 
 
 def _spellings(name: str) -> Iterator[str]:

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import threading
@@ -10,8 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import shardtrain
+from shardtrain.sharding import lazy_weights
 from shardtrain.sharding.blueprint import InitRecorder, pretrained_blueprint
 from shardtrain.sharding.lazy_weights import file_weights
+from shardtrain.sharding.loading import materialize
 from shardtrain.sharding.shards import local_bytes
 from shardtrain.utils.model_location import ModelLocation
 from tests.support import models
@@ -168,3 +171,31 @@ def test_rows_are_read_from_the_file_and_not_faulted_in(tmp_path):
     assert torch.equal(rows, tensors["matrix"][1024:2048])
     assert weights["scalar"].whole() == 3
     assert weights["matrix"].read(slice(4096, 4096)).shape == (0, 256)
+
+
+@pytest.mark.parametrize("head", ["absent", "equal", "different", "different in its last row"])
+@pytest.mark.parametrize("says", [True, None], ids=["tied", "no key"])
+def test_a_head_is_tied_or_not_as_from_pretrained_has_it(base, tmp_path, monkeypatch, says, head):
+    monkeypatch.setattr(lazy_weights, "_ROWS_AT_ONCE", 100)
+    folder = shutil.copytree(base("flux2") / "text_encoder", tmp_path / "encoder")
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    del config["tie_word_embeddings"]
+    (folder / "config.json").write_text(json.dumps(config | ({"tie_word_embeddings": says} if says else {})))
+    table, key = (next(key for key in tensors if part in key) for part in ("embed_tokens", "lm_head"))
+    if head == "absent":
+        del tensors[key]
+    elif head != "different":
+        tensors[key] = tensors[table].clone()
+        tensors[key][-1] += head != "equal"
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    model_class = transformers.Mistral3ForConditionalGeneration
+    blueprint, stock = (
+        pretrained_blueprint(model_class, ModelLocation(str(folder))),
+        model_class.from_pretrained(folder),
+    )
+    materialize(blueprint, torch.device("cpu"))
+    assert_identical(blueprint.model.state_dict(), stock.state_dict())
+    assert torch.equal(blueprint.model.get_input_embeddings().weight, tensors[table])
+    assert len(list(blueprint.model.parameters())) == len(list(stock.parameters()))
+    assert lazy_weights.was_untied(blueprint.model) == head.startswith("different")

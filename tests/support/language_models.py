@@ -153,6 +153,8 @@ def flux2():
         tie_word_embeddings=False,
     )
     encoder = transformers.Mistral3ForConditionalGeneration(config)
+    # The real config does not say, which means tied, although the real files hold two different tensors.
+    encoder.config.tie_word_embeddings = True
     return diffusers.Flux2Pipeline(text_encoder=encoder, tokenizer=processor, **_flux2_parts(guidance=True))
 
 

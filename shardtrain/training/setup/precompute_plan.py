@@ -18,6 +18,7 @@ from shardtrain.distributed.world import World
 from shardtrain.families.encoders import Encoder
 from shardtrain.planning.job import Job
 from shardtrain.planning.traces import Traces
+from shardtrain.sharding.lazy_weights import was_untied
 from shardtrain.sharding.quantizing import quantized_layers
 from shardtrain.sharding.shards import trains
 from shardtrain.utils.errors import ShardtrainError, first_few
@@ -145,6 +146,8 @@ class _Planner:
         arithmetic: tuple[object, ...] = (self._world.device.type, self._config.allow_tf32)
         if any(quantized_layers(self._job.models[name]) for name in encoder.models):
             arithmetic += (self._config.quantize_frozen,)
+        if any(was_untied(self._job.models[name]) for name in encoder.models):
+            arithmetic += ("untied",)  # A store without this was filled with the wrong table of tokens.
         identity = (_ENCODING_VERSION, self._method.family.name, contents, arithmetic, encoder.options, interpolation)
         return EncodingStore(self.root / digest(repr(identity)), encoder.collate)
 
