@@ -109,7 +109,7 @@ def test_a_stop_during_precompute_keeps_what_is_encoded(job, tmp_path):
         return lambda rank: before_calls(EncodingStore, "add", note)
 
     train(settings, before=note_images(stop=True))
-    assert len(encoded.read_text().splitlines()) == 16, "one batch on each rank"
+    assert len(encoded.read_text().splitlines()) == 2, "one image on each rank"
     assert column(job["output_dir"], "step") == []
     train(settings, before=note_images(stop=False))
     keys = encoded.read_text().splitlines()

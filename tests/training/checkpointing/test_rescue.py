@@ -13,7 +13,7 @@ from huggingface_hub import HfApi
 from shardtrain.checkpoint import saver, storage
 from shardtrain.checkpoint.folder import checkpoints_in
 from shardtrain.families.family import Family
-from shardtrain.optim.optimizer import Optimizer
+from shardtrain.optim.adamw import AdamW
 from shardtrain.training.checkpointing import rescue
 from shardtrain.training.evaluation import sampling
 from tests.support.faults import alter_losses, before_calls, before_updates, fail_at
@@ -58,7 +58,7 @@ def test_a_failure_within_an_update_saves_only_while_the_weights_are_untouched(j
     output = refused(job, 2, before=lambda rank: fail_at(UNet2DConditionModel, "forward", 3, out_of_memory))
     assert "ran out of memory" in output
     assert steps_in(job["output_dir"]) == [2]
-    refused({**job, "output_dir": tmp_path / "half"}, before=lambda rank: fail_at(Optimizer, "update", 3))
+    refused({**job, "output_dir": tmp_path / "half"}, before=lambda rank: fail_at(AdamW, "update", 3))
     assert steps_in(tmp_path / "half") == []
 
 

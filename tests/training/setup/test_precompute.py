@@ -32,6 +32,7 @@ from shardtrain.families.latents import VaeCodec
 from shardtrain.optim.adamw import AdamW
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
+from shardtrain.planning.traces import Traces
 from shardtrain.training.models import ModelSet
 from shardtrain.training.setup import precompute, precompute_plan
 from shardtrain.training.setup.precompute_plan import plan_encodings
@@ -71,7 +72,7 @@ def run(base, data, pool, tmp_path, caplog, monkeypatch):
         before = entries(store)
         caplog.clear()
         with caplog.at_level(logging.INFO, log.name):
-            plans = plan_encodings(job, config, stream, samples, pool, world)
+            plans = plan_encodings(job, config, stream, samples, Traces(job, config, pool), pool, world)
         once_planned()
         models = ModelSet(method.family, job.blueprints, config, Layout("none", False), world, stop)
         stores = precompute.fill_stores(plans, models, config.image_interpolation_mode, pool, world, stop)
@@ -115,6 +116,7 @@ def test_images_go_in_full_batches_and_their_bits_do_not_depend_on_their_company
 
     batches, encode = [], VaeCodec.encode
     monkeypatch.setattr(VaeCodec, "encode", lambda *args: batches.append(len(args[-1])) or encode(*args))
+    monkeypatch.setattr(precompute, "is_host", lambda device: False)  # The CPU takes one image at a time.
     folder = write_data(tmp_path / "data", 11)
     run(train_data_dir=folder, precompute_dir=tmp_path / "at once")
     assert batches == [1, 8, 8], "one traced image for the size of an encoding, and then full batches"
