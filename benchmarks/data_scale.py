@@ -56,16 +56,16 @@ def write_data(folder: Path, rows: int) -> None:
 class PrivateMemory(threading.Thread):
     """This samples the process's own memory. Mapped files are the page cache's, and a node's ranks share them."""
 
-    def __init__(self) -> None:
+    def __init__(self, interval: float = 0.05) -> None:
         super().__init__(daemon=True)
-        self._process = psutil.Process()
+        self._process, self._interval = psutil.Process(), interval
         self._first = self._most = self._now()
         self.start()
 
     def run(self) -> None:
         while True:
             self.added()
-            time.sleep(0.05)
+            time.sleep(self._interval)
 
     def added(self) -> int:
         self._most = max(self._most, self._now())

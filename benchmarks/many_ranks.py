@@ -53,11 +53,11 @@ class Job:
 def sdxl_job(folder: Path, ranks: int) -> Job:
     import diffusers
 
-    from benchmarks.architectures import ARCHITECTURES
+    from benchmarks.architectures import ARCHITECTURES, config_of
     from shardtrain.export.model_files import model_export
     from shardtrain.sharding.blueprint import empty_model
 
-    unet = empty_model(diffusers.UNet2DConditionModel, ARCHITECTURES["sdxl"].models["unet"][1])
+    unet = empty_model(diffusers.UNet2DConditionModel, config_of(ARCHITECTURES["sdxl"], "unet"))
     state = unet.state_dict(keep_vars=True)
     shapes = {f"unet.{name}": torch.Size([len(tensor), *[1] * (tensor.ndim - 1)]) for name, tensor in state.items()}
     return Job(folder, ranks, model_export(unet, "unet", state, "unet."), shapes)

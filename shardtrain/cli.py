@@ -16,8 +16,9 @@ from shardtrain.config.parsing import add_training_flags
 from shardtrain.distributed.failure import exit_with
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import show_messages_of_rank_zero
+from shardtrain.utils.terminal import printable_message
 
-_TAKE_SETTINGS = ("train", "plan", "check-data")
+_TAKE_SETTINGS = ("train", "plan", "check-data", "doctor")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -90,13 +91,12 @@ def _parser() -> argparse.ArgumentParser:
     cache.add_argument("--older_than", type=float, metavar="DAYS", help="Remove what no run has used for so long.")
     cache.add_argument("--max_size", help="Remove the longest idle, until the rest takes at most this, such as 500GB.")
 
-    doctor = command("doctor", _doctor, "Check the devices, network and shared folder of a job, under its launcher.")
-    doctor.add_argument(
-        "--output_dir",
-        type=Path,
-        default=Path("doctor-output"),
-        help="The folder to check, and to report in (doctor-output).",
+    summary = (
+        "Check the devices, network and shared folder of a job, under its launcher. With "
+        "--pretrained_model_name_or_path, compare how training and the stock pipeline drive that model instead. The "
+        "report goes to --output_dir (doctor-output)."
     )
+    add_training_flags(command("doctor", _doctor, summary, settings))
 
     demo = command("demo", _demo, "Train a miniature ControlNet on two sharded CPU ranks. Needs no download.")
     demo.add_argument("--output_dir", type=Path, default=Path("demo-output"), help="Where to write (demo-output).")
@@ -138,7 +138,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
     from shardtrain.export.gather import open_checkpoint
 
     for line in inspect(open_checkpoint(arguments.checkpoint)):
-        print(line, flush=True)
+        print(printable_message(line), flush=True)
 
 
 def _cache(arguments: argparse.Namespace) -> None:
@@ -149,15 +149,19 @@ def _cache(arguments: argparse.Namespace) -> None:
         raise ShardtrainError("--older_than must be at least 0, and --max_size needs a unit")
     most = parse_size(arguments.max_size) if arguments.max_size else None
     for line in list_and_prune(arguments.precompute_dir, arguments.older_than, most):
-        print(line, flush=True)
+        print(printable_message(line), flush=True)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
+    # Not the folder of a config's run, which is no place for a check.
+    settings, folder = read_settings(arguments), Path(getattr(arguments, "output_dir", "doctor-output"))
+    if (others := settings.keys() - {"output_dir"}) and "pretrained_model_name_or_path" not in others:
+        raise ShardtrainError(f"--{min(others)} is for the check of a model: pass --pretrained_model_name_or_path")
     quiet_libraries()
-    from shardtrain.commands.doctor.run import doctor
+    from shardtrain.commands.doctor.run import doctor, doctor_for_model
     from shardtrain.distributed.world import leave
 
-    passed = doctor(arguments.output_dir)
+    passed = doctor_for_model(settings, folder) if others else doctor(folder)
     leave()
     if not passed:
         sys.exit(1)

@@ -47,10 +47,7 @@ def base(tmp_path_factory):
 
     @cache
     def saved(family):
-        folder = tmp_path_factory.mktemp(family)
-        torch.manual_seed(0)
-        models.PIPELINES[family]().save_pretrained(folder)
-        return folder
+        return models.write(family, tmp_path_factory.mktemp(family))
 
     return saved
 

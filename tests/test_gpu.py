@@ -211,9 +211,7 @@ def test_compiled_blocks_follow_eager(base, data, tmp_path, recompute):
 
 
 def test_8bit_adam_follows_adam(data, tmp_path):
-    pipeline = models.sd()
-    pipeline.register_modules(unet=models.unet(block_out_channels=(32, 64)))
-    pipeline.save_pretrained(tmp_path / "base")
+    models.write("sd", tmp_path / "base", unet={"block_out_channels": [32, 64]})
     settings = {"pretrained_model_name_or_path": tmp_path / "base", "train_data_dir": data, "method": "full"}
     settings |= {"checkpointing_steps": 1, "learning_rate": 1e-3}
     train_on_gpus({**settings, "output_dir": tmp_path / "adam"})

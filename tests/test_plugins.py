@@ -1,6 +1,7 @@
 """The plug-ins of docs/plugins.md run from outside the package."""
 
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from shardtrain.config.plugins import load_plugins
 from shardtrain.plugin import Full, LoraSupport, Optimizer, TextToImage, Transform, register, setting
 from tests.support import models
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
-from tests.support.ranks import on_ranks
+from tests.support.ranks import Job, on_ranks
 from tests.support.runs import (
     COMMON,
     assert_identical,
@@ -32,6 +33,17 @@ from tests.support.runs import (
 from tests.test_docs import blocks
 
 EDGES, PIXART = blocks("plugins.md", "python")
+SHADE = """
+import helper
+from shardtrain.plugin import Transform, register
+
+
+@register
+class Shade(Transform):
+    name = "shade"
+    apply = staticmethod(lambda image, strength: image.point(lambda value: helper.LEVEL + 10))
+    code = staticmethod(lambda name, strength: name)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +52,9 @@ def pixart(tmp_path_factory):
     torch.manual_seed(0)
     sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "cross_attention_dim": 16, "caption_channels": 12}
     transformer = diffusers.PixArtTransformer2DModel(num_layers=2, sample_size=8, out_channels=8, **sizes)
-    parts = {"vae": models.vae(), "scheduler": diffusers.DPMSolverMultistepScheduler(), **models.t5("", 12)}
+    parts = {"vae": models.vae(), "scheduler": diffusers.DPMSolverMultistepScheduler()}
+    parts |= {"text_encoder": models.part("flux", "text_encoder_2", d_model=12)}
+    parts |= {"tokenizer": models.part("flux", "tokenizer_2")}
     diffusers.PixArtSigmaPipeline(transformer=transformer, **parts).save_pretrained(folder)
     return folder
 
@@ -205,3 +219,32 @@ def test_mistakes_in_a_plugin_are_named(tmp_path):
     ):
         with pytest.raises(ShardtrainError, match=message):
             register(type("Mine", bases, members))
+
+
+@pytest.mark.parametrize("fault", ["", "caption.lower().strip()"])
+def test_doctor_compares_a_plugins_family_with_its_stock_pipeline(pixart, tmp_path, fault):
+    (tmp_path / "pixart.py").write_text(PIXART.replace(fault, "caption[1:]") if fault else PIXART)
+    model = ["--plugin", str(tmp_path / "pixart.py"), "--pretrained_model_name_or_path", str(pixart)]
+    with Job(lambda: main(["doctor", *model, "--resolution", "16", "--output_dir", str(tmp_path)]), 1) as job:
+        assert (job.wait() == [0]) == (not fault), job.output
+        assert re.search(rf"{'FAILED' if fault else 'ok'} +text embeddings", job.output)
+
+
+@pytest.mark.parametrize("edited", ["shade.py", "helper.py"])
+def test_encodings_are_made_again_after_a_plugin_was_edited(job, tmp_path, edited):
+    (tmp_path / "helper.py").write_text("LEVEL = 10\n")
+    (tmp_path / "shade.py").write_text(SHADE)
+    settings = {**job, "pretrained_model_name_or_path": models.write("sd3", tmp_path / "sd3"), "max_sequence_length": 8}
+    settings |= {"controlnet_model_name_or_path": None, "plugin": tmp_path / "shade.py", "center_crop": True}
+    settings |= {"conditioning_transform": "shade", "precompute": "on", "precompute_dir": tmp_path / "store"}
+
+    def losses(name, **others):
+        train(
+            settings | {"output_dir": tmp_path / name} | others, 1, before=lambda rank: sys.path.append(str(tmp_path))
+        )
+        return column(tmp_path / name, "loss")
+
+    before = losses("before")
+    (tmp_path / edited).write_text((tmp_path / edited).read_text().replace("10", "110"))
+    assert losses("after") == pytest.approx(losses("live", precompute="off"), rel=1e-5)
+    assert column(tmp_path / "after", "loss") != before

@@ -32,13 +32,15 @@ from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import join
 from shardtrain.families.base_model import find_base_model
+from shardtrain.families.text_to_image import REFERENCE_SETTINGS
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.training.setup.long_captions import warn_of_long_captions
-from shardtrain.training.setup.settings import family_of, make_method, resolve_config
+from shardtrain.training.setup.settings import family_of, make_method, methods_for, resolve_config
 from shardtrain.training.setup.sources import load_mixture
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log, show_messages
+from shardtrain.utils.terminal import printable
 
 _SAMPLES_SHOWN = 16
 _IMAGES_ACROSS = 4
@@ -74,9 +76,12 @@ def check_data(given: Settings, sheet: Path) -> None:
 def _resolve(given: Settings) -> tuple[TrainConfig, Method | None]:
     source = group_from(ModelSource, given)
     if not (source.pretrained_model_name_or_path or source.model_config_name_or_path):
-        return resolve_config(given, None), None
+        sources = [given, *given.get("datasets", ())]
+        # No ControlNet takes clips or references.
+        is_tuned = any(name in each for each in sources for name in ("num_frames", *REFERENCE_SETTINGS))
+        return resolve_config(({"method": "lora"} if is_tuned else {}) | given, None), None
     base = find_base_model(source, with_weights=False)
-    config = resolve_config(given, family_of(base))
+    config = resolve_config({"method": methods_for(family_of(base))[0]} | given, family_of(base))
     return config, make_method(config, base, seed=0)
 
 
@@ -96,7 +101,7 @@ def _report(mixture: Mixture, config: TrainConfig, sheet: Path) -> None:
         dataset, usable = source.dataset, source.dataset.distinct_count()
         if config.datasets:
             share = f"{mixture.share_of(source):.1%} of the updates"
-            print(f"{source_name(source.config)} at {source.config.resolution}: {share}")
+            print(f"{printable(source_name(source.config))} at {source.config.resolution}: {share}")
         print(f"{usable:,} of {usable + len(dataset.skipped):,} samples are usable:")
         for bucket, items in dataset.buckets.items():
             small = dataset.enlarged[bucket]
@@ -104,7 +109,7 @@ def _report(mixture: Mixture, config: TrainConfig, sheet: Path) -> None:
         if config.masked_loss:
             print(f"{dataset.masked:,} have a mask or an alpha channel.")
         if dataset.skipped and source.config.skip_bad_samples:
-            print("Skipped:\n  " + "\n  ".join(dataset.skipped))
+            print("Skipped:\n  " + "\n  ".join(map(printable, dataset.skipped)))
     if sum(source.dataset.distinct_count() for source in mixture.sources) < len(mixture):
         print(f"With repeats, an epoch has {len(mixture):,}.")
     try:
@@ -112,7 +117,7 @@ def _report(mixture: Mixture, config: TrainConfig, sheet: Path) -> None:
         _sample_sheet(mixture, config).save(sheet, "PNG")
     except OSError as error:
         raise ShardtrainError(f"cannot write {sheet}: {error.strerror}") from error
-    print(f"Samples as the model will see them: {sheet}", flush=True)
+    print(f"Samples as the model will see them: {printable(str(sheet))}", flush=True)
 
 
 def _sample_sheet(mixture: Mixture, config: TrainConfig) -> Image.Image:

@@ -111,7 +111,7 @@ def forecast(
     disk, stored = disk_use(job, config, steps), _encoding_bytes(estimator.traces, job, config, data)
     yield (
         f"\n{samples:,} samples, in {steps:,} updates. Disk: {disk.checkpoints:,} x "
-        f"{format_bytes(disk.checkpoint_bytes)} of checkpoints, {format_bytes(disk.result_bytes)} of trained weights, "
+        f"{format_bytes(disk.checkpoint_bytes)} of checkpoints, {format_bytes(disk.result_bytes)} for the result, "
         f"and up to {format_bytes(stored)} of encodings."
     )
     if not rows:

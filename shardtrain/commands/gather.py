@@ -7,6 +7,7 @@ from pathlib import Path
 from shardtrain.commands.libraries import quiet_libraries
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.model_location import ModelLocation
+from shardtrain.utils.terminal import printable
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
             overwrite=arguments.overwrite,
         )
     for path in written:
-        print(f"Wrote {path}")
+        print(f"Wrote {printable(str(path))}")
 
 
 def _fingerprint(location: ModelLocation) -> str:

@@ -17,7 +17,7 @@ from shardtrain.families.base_model import find_base_model
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.planning.auto import choose_layout, predictions
-from shardtrain.planning.candidates import next_flag
+from shardtrain.planning.candidates import advice_for, next_flag
 from shardtrain.planning.estimator import Estimator, Prediction
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.sharding.shards import trains
@@ -26,16 +26,16 @@ from shardtrain.training.setup.sources import load_mixture, source_configs
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
-_COLUMNS = ("weights", "grads", "optim", "ema", "activ", "peak", "valid", "host", "sent")
+_COLUMNS = ("weights", "grads", "optim", "ema", "activ", "peak", "encode", "valid", "host", "sent")
 _LEGEND = """batch: samples in a pass x passes in an update. The rest is GiB a device. activ: activations and gathered
-weights. peak: of an update. valid: the peak of validation. host: host memory for offloading and for saving, which
-takes none on the device. sent: traffic an update."""
+weights. peak: of an update. encode and valid: the peaks of precomputing and of validation. host: host memory for
+offloading and for saving, which takes none on the device. sent: traffic an update."""
 
 
 def planned_job(given: Settings, cluster: Cluster) -> tuple[Job, TrainConfig]:
     """Build the run's skeletons from configs alone."""
     base = find_base_model(group_from(ModelSource, given), with_weights=False)
-    config = resolve_config(given, family_of(base))
+    config = resolve_config(given, family_of(base), base)
     if cluster.ranks % (config.shard_group_size or cluster.ranks_on_node):
         raise ShardtrainError(f"{cluster.ranks} devices are not a whole number of nodes, or of shard groups")
     method = make_method(config, base, seed=0)
@@ -110,10 +110,15 @@ def _layouts(estimator: Estimator, job: Job, config: TrainConfig) -> Iterator[st
     best = estimator.predict(choose_layout(estimator, config)[0])
     if best.fits(cluster):
         yield f"Recommended: {best.layout.flags()}"
+    elif best.update_fits(cluster):
+        phase, needed = max(best.phases(cluster).items(), key=lambda item: item[1])
+        advice = advice_for(phase, config, best.layout, cluster.ranks)
+        yield f"No layout fits with headroom: {phase} needs {needed / 2**30:.2f} GiB. Plan again with {advice}."
     else:
-        in_validation = best.sent_bytes is not None and best.peak <= cluster.budget
-        flag = next_flag(config, best.layout, cluster.ranks, estimator.splits, in_validation=in_validation)
+        flag = next_flag(config, best.layout, cluster.ranks, estimator.splits)
         yield f"No layout fits with headroom. Plan again with {flag}."
+    if best.layout.tiles_vae:
+        yield "Validation decodes its samples in tiles."
 
 
 def _row(prediction: Prediction, cluster: Cluster) -> str:
@@ -128,6 +133,7 @@ def _row(prediction: Prediction, cluster: Cluster) -> str:
         held.ema,
         max(0, prediction.peak - held.resident - held.gradients) if is_traced else None,
         prediction.peak if is_traced else None,
+        prediction.encoding_peak or None,
         prediction.validation_peak or None,
         held.host + held.staging,
         prediction.sent_bytes,

@@ -7,6 +7,7 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.utils.errors import ShardtrainError
 
 _BUCKET = "[1-9][0-9]{0,4},[1-9][0-9]{0,4}"
+_MOST_SOURCES = 5000
 
 
 def selective_obstacle(config: TrainConfig) -> str | None:
@@ -41,6 +42,8 @@ def check_consistency(config: TrainConfig) -> None:
         raise ShardtrainError(
             f'the buckets "{config.bucket_list}" are not height,width pairs like "1024,1024;768,1360"'
         )
+    if len(config.datasets) > _MOST_SOURCES:
+        raise ShardtrainError(f"`datasets` has {len(config.datasets):,} sources, and the limit is {_MOST_SOURCES:,}")
     if len(config.validation_size) > 2:
         raise ShardtrainError("--validation_size takes a width and a height, or one side of a square")
     if config.aspect_ratio_buckets and not config.bucket_list and config.bucket_step > config.resolution:

@@ -39,15 +39,19 @@ def setting(
     aliases: tuple[str, ...] = (),
     secret: bool = False,
     was_ignored: bool = False,
+    usually_one: bool = False,
+    names_folder: bool = False,
 ) -> Any:
     """Declare a setting.
 
     `section` starts a heading that lasts until the next. A `path` may be a file or a folder, and so is expanded. A
     `secret` is never written out. A flag that `was_ignored` by an earlier release still takes any value in a run that
-    has no use for it.
+    has no use for it. A list that is `usually_one` value is then recorded as that value. A text that `names_folder`
+    within the run's may not lead out of it.
     """
     limits = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
     traits = {"aliases": aliases, "secret": secret, "path": path, "was_ignored": was_ignored}
+    traits |= {"usually_one": usually_one, "names_folder": names_folder}
     return field(default=default, repr=not secret, metadata={"help": help, "section": section, **traits, **limits})
 
 
@@ -88,7 +92,7 @@ class Option:
         if self.choices:
             return self._choice(text.strip().lower())
         if self.kind is str:
-            return text
+            return self._text(text)
         if self.kind is bool:
             if self.name == "aspect_ratio_buckets" and "," in text:
                 return text  # It is a list in diffusers' newer scripts, and becomes --bucket_list.
@@ -96,6 +100,21 @@ class Option:
                 raise ValueError(f'"{text}" is neither true nor false')
             return _TRUTH[text.strip().lower()]
         return self._number(text)
+
+    def recorded(self, value: Any) -> Any:
+        """Return a value as plain data."""
+        if not isinstance(value, tuple):
+            return value
+        return value[0] if len(value) == 1 and self.field.metadata["usually_one"] else list(value)
+
+    def _text(self, text: str) -> str:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"character {error.start + 1} is not valid UTF-8") from None
+        if self.field.metadata["names_folder"] and (text.startswith("/") or ".." in text.split("/") or "\0" in text):
+            raise ValueError(f'"{text}" also names a folder, and would lead out of the run\'s')
+        return text
 
     def _choice(self, text: str) -> str:
         # Tools that rewrite YAML turn `no`, `on` and `off` into booleans.

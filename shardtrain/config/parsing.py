@@ -156,6 +156,8 @@ def read_yaml(path: Path, only: str | None = None) -> Settings:
 
 def _parse_node(option: Option, node: yaml.Node) -> Any:
     items = node.value if option.is_list and isinstance(node, yaml.SequenceNode) else [node]
+    if not items and option.field.metadata["usually_one"]:
+        raise ValueError("expected at least one value")
     if option.kind is dict:
         return tuple(map(_parse_source, items))
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
@@ -185,7 +187,7 @@ def _parse_source(node: yaml.Node | None) -> Settings:
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from error
         if parsed is not None or option.is_optional:
-            source[option.name] = list(parsed) if isinstance(parsed, tuple) else parsed
+            source[option.name] = option.recorded(parsed)
     return source
 
 
@@ -205,9 +207,10 @@ def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Set
     }
     if config.instance_prompt is not None:
         hidden.add("caption_column")  # Read back, it would win over the prompt.
-    values = {name: value for name, value in config.flat().items() if name not in hidden}
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+    return {name: OPTIONS[name].recorded(value) for name, value in config.flat().items() if name not in hidden}
 
 
 def to_yaml(settings: Settings) -> str:
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=1000)
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=1000)
+    # PyYAML writes this one as it is, and reads it as a line break.
+    return yaml.safe_dump(settings, sort_keys=False, width=1000) if "\x85" in text else text

@@ -12,6 +12,8 @@ from shardtrain.config.options import setting, settings_group
 from shardtrain.utils.errors import ShardtrainError
 
 Group = TypeVar("Group")
+# Which files count as samples. Checkpoints record it, and a resumed run keeps its own. docs/data.md lists the changes.
+READING_VERSION = 2
 # What each entry of `datasets` may set for itself, besides its `weight`.
 SOURCE_SETTINGS = (
     *("train_data_dir", "jsonl_for_train", "dataset_name", "dataset_config_name", "instance_data_dir", "repeats"),
@@ -91,8 +93,11 @@ class TrainConfig(DataSource, ModelSource):
     image_column: str = setting(
         "image", "The column with the images or videos. `file_name` is found too.", aliases=("video_column",)
     )
-    reference_image_column: str = setting(
-        "reference_image", "The column with each sample's reference image, or a list.", aliases=("cond_image_column",)
+    reference_image_column: tuple[str, ...] = setting(
+        ("reference_image",),
+        "The columns with each sample's reference images: one in each, or a list.",
+        aliases=("cond_image_column",),
+        usually_one=True,
     )
     reference_data_dir: str | None = setting(None, "A folder of reference images named like the images.", path=True)
     num_frames: tuple[int, ...] = setting(
@@ -343,7 +348,7 @@ class TrainConfig(DataSource, ModelSource):
         aliases=("logger",),
     )
     logging_dir: str = setting("logs", "The trackers' folder, within output_dir.", path=True)
-    tracker_project_name: str = setting("shardtrain", "The project's name in the trackers.")
+    tracker_project_name: str = setting("shardtrain", "The project's name in the trackers.", names_folder=True)
     run_name: str | None = setting(None, "The run's name in the trackers; by default that of output_dir.")
     profile: bool = setting(False, "Write a torch.profiler trace of two updates to output_dir/profile.json.")
     peak_tflops: float | None = setting(
@@ -358,6 +363,7 @@ class TrainConfig(DataSource, ModelSource):
     groups: tuple[Any, ...] = field(default=(), kw_only=True)
     # The names of those that the user gave, as against defaults.
     given: frozenset[str] = field(default=frozenset(), kw_only=True)
+    reading_version: int = field(default=READING_VERSION, kw_only=True)
 
     def of(self, group: type[Group]) -> Group:
         """Return the values of a settings dataclass that one of this run's components owns."""

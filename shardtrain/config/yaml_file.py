@@ -1,30 +1,51 @@
 """This module reads YAML files, and names the line of any mistake."""
 
 import re
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import yaml
 
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.text import read_lines
+from shardtrain.utils.files import read_at_most
+from shardtrain.utils.text import decode_lines
 
-_MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_BYTES = 1 << 20
 
 
 def compose_yaml(path: Path) -> yaml.Node | None:
     """Return the file as a tree of text. A setting's own type decides what `no`, `1e-5` or `007` means."""
-    if path.is_file() and path.stat().st_size > _MAX_CONFIG_BYTES:
-        raise ShardtrainError(f"{path}: larger than the limit of 1 MiB for a config")
-    # Released versions accept the no-break space that a web page leaves after a key, which YAML itself does not.
-    text = re.sub(r"(?m)^( *[\w-]+:)\xa0", r"\1 ", "".join(read_lines(path)))
+    content = read_at_most(path, MAX_CONFIG_BYTES, "a config")
+    text = "".join(decode_lines(content, path, None, advice="save it as UTF-8"))
     try:
-        return yaml.compose(text, Loader=yaml.SafeLoader)
+        root = _composed(text)
+        if root and _expanded_size(root, {}) > MAX_CONFIG_BYTES:
+            raise ShardtrainError(f"{path}: with its aliases spelled out, larger than the limit of 1 MiB for a config")
+        return root
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Put a Windows path in single quotes." if "escape" in str(error.problem) else ""
         raise ShardtrainError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise ShardtrainError(f"{path}: not valid YAML: {error}") from error
+
+
+def _composed(text: str) -> yaml.Node | None:
+    """A web page leaves a no-break space after a key, which YAML does not accept. Valid YAML is taken as it is."""
+    with suppress(yaml.MarkedYAMLError):
+        if not isinstance(root := yaml.compose(text, Loader=yaml.SafeLoader), yaml.ScalarNode):
+            return root
+    return yaml.compose(re.sub(r"(?m)^( *[\w-]+:)\xa0", r"\1 ", text), Loader=yaml.SafeLoader)
+
+
+def _expanded_size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
+    if isinstance(node, yaml.ScalarNode):
+        return len(node.value) + 1
+    if node not in known:
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[node] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[node]
 
 
 def plain_text(node: yaml.Node, path: Path) -> str:

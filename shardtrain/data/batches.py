@@ -17,7 +17,8 @@ from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import Fields
 from shardtrain.data.images import decode_source, framed, from_image, to_image
 from shardtrain.data.items import CheckedPicture
-from shardtrain.data.samples import BadPicture
+from shardtrain.data.masks import decode_mask
+from shardtrain.data.samples import BadPicture, short_of_memory
 from shardtrain.data.scan import refute
 from shardtrain.data.sources.tar_index import Rewritten
 from shardtrain.data.stream import SampleStream, Visit
@@ -30,6 +31,7 @@ from shardtrain.distributed.world import World
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.threads import one_ahead
 
+# So many are drawn from the bad sample's bucket, and then as many from others.
 _MOST_REPLACEMENTS = 20
 
 
@@ -64,7 +66,8 @@ def load_value(value: Crop | list[Crop] | str, interpolation: str) -> Any:
         return [load_value(crop, interpolation) for crop in value]
     if value.reading == "alpha" and not value.picture.facts.has_alpha:
         return torch.ones(1, *value.frame.size[::-1])
-    frames = [framed(image, value.frame, interpolation) for image in _decoded(value)]
+    with short_of_memory(value.picture.picture):
+        frames = [framed(image, value.frame, interpolation) for image in _decoded(value)]
     if value.transform:
         name, strength = value.transform
         frames = [from_image(TRANSFORMS[name].apply(to_image(frame), strength)) for frame in frames]
@@ -82,7 +85,8 @@ def _decoded(crop: Crop) -> Iterator[Image.Image]:
         if crop.window and facts.seconds:
             yield from read_frames(source, *crop.window)
             return
-        if (image := decode_source(source, crop.reading)).size != facts.size:
+        image = decode_mask(source) if crop.reading == "mask" else decode_source(source, crop.reading)
+        if image.size != facts.size:
             raise BadPicture("is not of the size that its header gave")
         yield image
     except (BadPicture, Rewritten) as error:
@@ -157,12 +161,12 @@ class _Batches(Dataset[Batch | ShardtrainError]):
                 seen = ([crop.picture for crop in crops_among(visit.values.values())] for visit in visits)
                 row = next(row for row, pictures in enumerate(seen) if error.picture in pictures)
                 faults[row].append(str(error))
-                if len(faults[row]) > _MOST_REPLACEMENTS:
+                if (attempt := len(faults[row])) > 2 * _MOST_REPLACEMENTS:
                     raise ShardtrainError(
-                        f"{faults[row][0]}, and so are {_MOST_REPLACEMENTS} others that were drawn to replace it. "
+                        f"{faults[row][0]}, and so are {attempt - 1} others that were drawn to replace it. "
                         "Start again without --lazy_scan."
                     ) from error
-                visits[row] = self._stream.replacement(position + row, len(faults[row]))
+                visits[row] = self._stream.replacement(position + row, attempt, anywhere=attempt > _MOST_REPLACEMENTS)
 
 
 def updates(

@@ -30,6 +30,7 @@ _FILE_SECONDS = 60.0
 _FILE_TENSORS = 512
 _DIGEST = re.compile("[0-9a-f]{32}")
 _LISTING_SECONDS = 90.0
+_KEYS_AT_ONCE = 8192
 # No write takes this long, so an unfinished file of this age belongs to a job that was killed.
 _ABANDONED_SECONDS = 3600.0
 # A store's index is a table of its files, by name, and one of its entries, each with the row of its file.
@@ -172,13 +173,19 @@ class EncodingStore:
             self._files, self._entries = np.empty(0, _FILE), np.empty(0, _ENTRY)
 
     def lacks(self, keys: np.ndarray) -> np.ndarray:
-        return find(self._entries, keys) < 0
+        return np.concatenate([rows < 0 for rows in self._rows(keys)])
+
+    def _rows(self, keys: np.ndarray) -> Iterator[np.ndarray]:
+        """Find the keys a part at a time, since a search takes some 100 bytes for each."""
+        for first in range(0, max(1, len(keys)), _KEYS_AT_ONCE):
+            yield find(self._entries, keys[first : first + _KEYS_AT_ONCE])
 
     def unverified_files(self, keys: np.ndarray) -> list[Path]:
         """List the files of these entries that have changed, or failed a read, since they were found sound."""
-        rows = find(self._entries, keys)
-        paths = map(self._path, np.unique(self._entries["file"][rows[rows >= 0]]))
-        return [path for path in paths if not _is_verified(path)]
+        is_used = np.zeros(len(self._files), bool)
+        for rows in self._rows(keys):
+            is_used[self._entries["file"][rows[rows >= 0]]] = True
+        return [path for path in map(self._path, np.flatnonzero(is_used).tolist()) if not _is_verified(path)]
 
     def forget(self, files: set[Path]) -> None:
         """Leave damaged files out of the next index, so that their entries are computed again."""

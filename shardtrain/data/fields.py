@@ -28,11 +28,14 @@ class Column(NamedTuple):
     # If the user has named the column it must be there. Otherwise the usual other names for it are tried too.
     is_named: bool
     usual: tuple[str, ...] = ()
+    # The headers of further columns, for a field that is a list.
+    others: tuple[str, ...] = ()
 
     @staticmethod
     def of(settings: object, flag: str, *usual: str) -> "Column":
         """Take the header from the field `flag` of a settings dataclass."""
-        return Column(flag, getattr(settings, flag), is_changed(settings, flag), usual)
+        header, *others = [value] if isinstance(value := getattr(settings, flag), str) else value
+        return Column(flag, header, is_changed(settings, flag), usual, tuple(others))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +118,8 @@ class VideoField(PictureField):
     fps: float
     # Whether an image counts as a clip of one frame.
     takes_images: bool = True
+    # Whether what a file holds decides that it is a clip. If not, only GIF, MP4 and Matroska can be.
+    by_content: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +146,8 @@ def image_field(config: TrainConfig, encoder: str | None = None) -> PictureField
 def video_field(config: TrainConfig, usual_fps: float, encoder: str | None = None) -> VideoField:
     column = Column.of(config, "image_column", "video", "video_file_name", "file_name", "filename")
     lengths, fps = config.num_frames, config.fps or usual_fps
-    return VideoField(name=IMAGE, label="video", column=column, encoder=encoder, lengths=lengths, fps=fps)
+    reading: dict[str, Any] = {"lengths": lengths, "fps": fps, "by_content": config.reading_version > 1}
+    return VideoField(name=IMAGE, label="video", column=column, encoder=encoder, **reading)
 
 
 def reference_field(config: TrainConfig, most: int, encoder: str | None = None) -> ReferenceField:
@@ -188,6 +194,16 @@ def caption_field(config: TrainConfig, encoder: str | None = None) -> TextField:
 
 def fields_to_read(fields: Fields) -> Fields:
     return tuple(field.as_read() for field in fields if not (isinstance(field, PictureField) and field.transform))
+
+
+def by_column(fields: Fields) -> Fields:
+    """Give each further column of references a field of its own, which is how sources read them."""
+    further = (
+        replace(field, name=f"{field.name}|{header}", column=Column(field.column.flag, header, is_named=True))
+        for field in fields
+        for header in field.column.others
+    )
+    return (*fields, *further)
 
 
 def picture_fields(fields: Fields) -> list[PictureField]:

@@ -36,7 +36,7 @@ _UPRIGHT = {
 
 Size = tuple[int, int]
 # A transparent image is taken as it is shown on white, or as its colours alone, or as its alpha channel.
-# A "mask" is taken as its alpha channel if any of it is transparent, since on white a white stroke would vanish.
+# A "mask" is left to `decode_mask`.
 Reading = Literal["shown", "colours", "alpha", "mask"]
 
 
@@ -55,25 +55,27 @@ def decode(picture: Picture) -> Image.Image:
 
 
 def decode_source(source: bytes, reading: Reading = "shown") -> Image.Image:
-    with _opened(source) as image:
-        image.load()
-        turn = _UPRIGHT.get(_orientation(image))
-        if reading != "shown" and image.has_transparency_data:
-            layers = image.convert("RGBA")
-            alpha = layers.getchannel("A")
-            takes_alpha = reading == "alpha" or (reading == "mask" and alpha.getextrema() != (255, 255))
-            plain = (alpha if takes_alpha else layers).convert("RGB")
-        else:
-            plain = _plain(image)
-        # Segmentation tools write 1 for what counts, which would otherwise weigh 1/255.
-        if reading == "mask" and plain.mode == "RGB" and np.max(plain.getextrema()) == 1:
-            plain = plain.point(lambda value: 255 if value else 0)
-        return plain if turn is None else plain.transpose(turn)
+    with opened(source) as image:
+        return shown(image, reading)
+
+
+def shown(image: Image.Image, reading: Reading = "shown") -> Image.Image:
+    """Decode an open image, or its current frame."""
+    image.load()
+    if reading != "shown" and image.has_transparency_data:
+        layers = image.convert("RGBA")
+        return upright((layers.getchannel("A") if reading == "alpha" else layers).convert("RGB"), image)
+    return upright(_plain(image), image)
+
+
+def upright(decoded: Image.Image, original: Image.Image) -> Image.Image:
+    turn = _UPRIGHT.get(_orientation(original))
+    return decoded if turn is None else decoded.transpose(turn)
 
 
 def read_header(source: bytes) -> tuple[Size, bool]:
     """Return the upright size, and whether there is transparency, from as little as the start of a file."""
-    with _opened(source) as image:
+    with opened(source) as image:
         # Pillow would decode a PNG to look for tags at its end.
         is_turned = (image.format != "PNG" or "exif" in image.info) and _orientation(image) in (5, 6, 7, 8)
         # A TIFF's size is already that of the upright picture.
@@ -81,7 +83,7 @@ def read_header(source: bytes) -> tuple[Size, bool]:
 
 
 @contextmanager
-def _opened(source: bytes) -> Iterator[Image.Image]:
+def opened(source: bytes) -> Iterator[Image.Image]:
     if source.startswith(POINTER_START.encode()):
         raise BadPicture(IS_LFS_POINTER)
     try:
@@ -95,7 +97,11 @@ def _opened(source: bytes) -> Iterator[Image.Image]:
         raise BadPicture(f"has more than the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
         raise BadPicture(f"is not an image of a supported format ({', '.join(_FORMATS)})") from error
+    except MemoryError:
+        raise
     except Exception as error:  # Pillow's decoders raise errors of any class for damaged files.
+        if "out of memory" in str(error):
+            raise MemoryError from error
         raise BadPicture(f"cannot be read ({error})") from error
 
 

@@ -54,7 +54,7 @@ class BadSamples(ShardtrainError):
         super().__init__(
             f"{len(problems):,} {'problem' if len(problems) == 1 else 'problems'} in the training data:\n  "
             + first_few(problems, limit, "\n  ")
-            + f"\nMend the data, or pass --skip_bad_samples.{rest}"
+            + f"\n\n  Mend the data, or pass --skip_bad_samples.{rest}"
         )
 
 

@@ -4,11 +4,12 @@ import os
 import stat
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from shardtrain.data.fields import IMAGE, Fields, video_among
-from shardtrain.utils.errors import did_you_mean
+from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import log
 from shardtrain.utils.stamps import version
 
@@ -19,7 +20,21 @@ MAX_PICTURE_BYTES = 4 << 30
 _READABLE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 # With formats that cannot be read, so that a folder's photographs are reported and not passed over.
 _IMAGE_SUFFIXES = (*_READABLE_SUFFIXES, ".heic", ".heif", ".jxl")
-_VIDEO_SUFFIXES = (".m4v", ".mkv", ".mov", ".mp4", ".webm")
+_USUAL_VIDEO_SUFFIXES = (".m4v", ".mkv", ".mov", ".mp4", ".webm")
+# A file of such a name that is no clip is reported. In a folder, a clip of any other name is found too.
+_VIDEO_SUFFIXES = (
+    *_USUAL_VIDEO_SUFFIXES,
+    ".3gp",
+    ".apng",
+    ".avi",
+    ".flv",
+    ".m2ts",
+    ".mpeg",
+    ".mpg",
+    ".mxf",
+    ".ogv",
+    ".wmv",
+)
 # Past this, looking for a similar name costs more than the hint is worth.
 _MAX_NAMES_TO_COMPARE = 2000
 
@@ -37,7 +52,13 @@ NameTest = Callable[[str], bool]
 
 def name_test(fields: Fields) -> NameTest:
     """Return what tells, by its name, whether a file is one that a run with these fields learns from."""
-    return is_media_name if video_among(fields) else is_image_name
+    if not (video := video_among(fields)):
+        return is_image_name
+    return (
+        is_media_name
+        if video.by_content
+        else lambda name: name.lower().endswith((*_IMAGE_SUFFIXES, *_USUAL_VIDEO_SUFFIXES))
+    )
 
 
 class BadPicture(Exception):
@@ -64,6 +85,18 @@ class Picture(Protocol):
 
     def read(self, most: int = -1) -> bytes:
         """Return the content, or at least as much of it as is asked for."""
+
+
+@contextmanager
+def short_of_memory(picture: Picture) -> Iterator[None]:
+    """Say that memory ran out while a picture was decoded, which is no fault of the file."""
+    try:
+        yield
+    except MemoryError as error:
+        raise ShardtrainError(
+            f'ran out of host memory while decoding "{picture.name}" in {picture.place}. '
+            "Give the job more memory, or fewer --dataloader_num_workers, or make such pictures smaller."
+        ) from error
 
 
 class PictureFile(NamedTuple):

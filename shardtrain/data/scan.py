@@ -11,9 +11,10 @@ import numpy as np
 
 from shardtrain.data import video
 from shardtrain.data.digests import digest
+from shardtrain.data.fields import VideoField
 from shardtrain.data.images import Size, decode_source, read_header
 from shardtrain.data.records import KEY, as_digest, as_keys, by_key, find, mapped, write_records
-from shardtrain.data.samples import BadPicture, Picture
+from shardtrain.data.samples import BadPicture, Picture, short_of_memory
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
@@ -33,16 +34,17 @@ class Scanned(NamedTuple):
     has_alpha: bool = False
 
 
-def examine(picture: Picture, *, videos: bool, lazy: bool = False) -> Scanned:
-    if lazy and not videos:
+def examine(picture: Picture, clips: VideoField | None, *, lazy: bool = False) -> Scanned:
+    """Without `clips`, an animation is its first frame."""
+    if lazy and not clips:
         try:
             size, has_alpha = read_header(picture.read(_HEADER_BYTES))
         except BadPicture:
             size, has_alpha = read_header(picture.read())  # Some formats need all of the file even for that.
         return Scanned(size, "", has_alpha=has_alpha)
     encoded = picture.read()
-    if videos and video.is_video(encoded):
-        size, seconds = video.examine(encoded)
+    if clips and video.is_video(encoded, by_content=clips.by_content):
+        size, seconds = video.examine(encoded, by_content=clips.by_content)
         return Scanned(size, digest(encoded), seconds)
     return Scanned(decode_source(encoded).size, digest(encoded), has_alpha=read_header(encoded)[1])
 
@@ -60,8 +62,8 @@ def refutations(folder: Path) -> list[str]:
 class Scanner:
     """This remembers each picture's facts by its stamp. Each process appends to its own file, so none can clash."""
 
-    def __init__(self, folder: Path, *, videos: bool, lazy: bool) -> None:
-        self._folder, self._videos, self._lazy = folder, videos, lazy and not videos
+    def __init__(self, folder: Path, clips: VideoField | None, *, lazy: bool) -> None:
+        self._folder, self._clips, self._lazy = folder, clips, lazy and not clips
         self._table: np.ndarray = np.empty(0, _RECORD)
         self._file: BinaryIO | None = None
         self._lock = threading.Lock()
@@ -98,7 +100,8 @@ class Scanner:
     def _examine(self, job: tuple[Picture, str]) -> Scanned | str:
         note_progress()
         try:
-            facts = examine(job[0], videos=self._videos, lazy=self._lazy)
+            with short_of_memory(job[0]):
+                facts = examine(job[0], self._clips, lazy=self._lazy)
         except BadPicture as error:
             return str(error)
         if facts.content and job[1] != digest(""):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
+from shardtrain.data.buckets import Bucket
 from shardtrain.data.crops import Crop, crops, windows
 from shardtrain.data.fields import IMAGE, TextField, picture_fields, text_fields
 from shardtrain.data.images import centred
@@ -53,9 +54,18 @@ class SampleStream:
             visits.append(visit._replace(loss_weight=pile.source.config.prior_loss_weight))
         return visits
 
-    def replacement(self, position: int, attempt: int) -> Visit:
-        """Return another sample of the same source and bucket, for one that has turned out to be bad."""
+    def replacement(self, position: int, attempt: int, *, anywhere: bool = False) -> Visit:
+        """Return another sample of the same source and bucket, for one that has turned out to be bad.
+
+        With `anywhere`, it may be of any source and bucket whose samples can be cut to the shapes of this one.
+        """
         pile = self._piles[self._order[position][0]]
+        if anywhere and (
+            others := [each for each in self._piles if each is not pile and _is_like(each.bucket, pile.bucket)]
+        ):
+            pile = others[int(uniform(self._seed, "pile", position, attempt) * len(others))]._replace(
+                bucket=pile.bucket
+            )
         index = int(uniform(self._seed, "replacement", position, attempt) * len(pile.items))
         return self._visit(pile, index, "sample", position)
 
@@ -84,6 +94,12 @@ class SampleStream:
             text = texts[int(uniform(seed, field.name) * len(texts))] if is_kept else ""
             values[field.name] = field.tags.applied(text, seed) if field.tags else text
         return Visit(values, seed, 1.0)
+
+
+def _is_like(one: Bucket, other: Bucket) -> bool:
+    """Say whether both have as many frames, and references that share the image's crop in the same places."""
+    first, second = ([each.frames, *(size == each.size for size in each.references)] for each in (one, other))
+    return first == second
 
 
 def possible_inputs(pile: Pile, index: int, name: str) -> Iterator[tuple[Any, ...]]:

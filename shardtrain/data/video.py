@@ -4,15 +4,18 @@ import io
 import itertools
 import math
 import struct
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from shardtrain.data.animations import is_animation, timed_frames
+from shardtrain.data.containers import demuxer_of, gif_blocks, is_whole
 from shardtrain.data.images import MAX_ELONGATION
 from shardtrain.data.samples import BadPicture
 from shardtrain.utils.errors import ShardtrainError
@@ -28,9 +31,8 @@ MAX_SECONDS = 600
 MAX_FRAMES = 120 * MAX_SECONDS
 # Matroska rounds its timestamps to milliseconds, and GIF to hundredths of a second.
 _SLACK, _GIF_SLACK = 0.002, 0.0051
-# AVIF, HEIC and Canon's raw photographs share MP4's container.
-_IMAGE_BRANDS = (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1", b"crx ")
-_SEGMENT, _CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
+# FFmpeg may guess only among these, since some of the other formats that it knows open further files.
+_OTHER_DEMUXERS = "asf,avi,flv,ivf,mpeg,mpegts,mxf,nut,ogg,yuv4mpegpipe"
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 # The keys are the signs of a display matrix's upper left corner.
 _UPRIGHT: dict[tuple[int, ...], Image.Transpose] = {
@@ -57,16 +59,35 @@ def require_pyav() -> None:
         raise ShardtrainError("Video needs PyAV. Install it with `pip install av`.") from error
 
 
-def is_video(source: bytes) -> bool:
-    """Tell a video from an image by its content. This does not need PyAV."""
-    if (demuxer := _demuxer(source)) == "gif":
-        return len([*itertools.islice(filter(b",".__eq__, _gif_blocks(source)), 2)]) > 1
-    return demuxer is not None
+def is_video(source: bytes, *, by_content: bool = True) -> bool:
+    """Tell a clip from an image. Without `by_content`, only GIF, MP4 and Matroska can be clips."""
+    if (demuxer := demuxer_of(source)) == "gif":
+        return len([*itertools.islice(filter(b",".__eq__, gif_blocks(source)), 2)]) > 1
+    if demuxer or not by_content:
+        return demuxer is not None
+    return is_animation(source) or source[8:12] == b"AVI " or has_video_stream(io.BytesIO(source), _OTHER_DEMUXERS)
 
 
-def examine(source: bytes) -> VideoFacts:
+def has_video_stream(file: BinaryIO, demuxers: str = f"{_OTHER_DEMUXERS},mov,matroska") -> bool:
+    """Say whether FFmpeg finds moving pictures in a file, of which it reads only the start."""
+    import av
+
+    try:
+        with av.open(file, "r", options={"format_whitelist": demuxers}, metadata_errors="replace") as container:
+            return _moving_stream(container) is not None
+    except (av.FFmpegError, OSError):
+        return False
+
+
+def examine(source: bytes, *, by_content: bool = True) -> VideoFacts:
     """Decode every frame once, so that a bad file is found before training starts."""
-    with _opened(source, must_be_whole=True) as (container, stream):
+    if is_animation(source):
+        for count, (picture, seconds) in enumerate(timed_frames(source), 1):
+            _check_size(*picture.size)
+            _check_length(seconds, count)
+        return VideoFacts(picture.size, seconds)
+    converted = set()
+    with _opened(source, must_be_whole=True, takes_open_gop=by_content) as (container, stream):
         # Matroska states only when the whole file ends.
         stated = ((container.duration or 0) - max(container.start_time or 0, 0)) / 1e6
         _check_length(_seconds(stream, stream.duration) or stated, stream.frames)
@@ -77,6 +98,9 @@ def examine(source: bytes) -> VideoFacts:
                 raise BadPicture(f"changes size from {opening.width}x{opening.height} to {frame.width}x{frame.height}")
             if transfer := _HDR_TRANSFERS.get(frame.color_trc):
                 raise BadPicture(f"is HDR ({transfer}), which shardtrain does not tone-map: convert it to SDR")
+            if by_content and (kind := (frame.format.name, frame.colorspace, frame.color_range)) not in converted:
+                _check_colours(frame)
+                converted.add(kind)
             if (time := frame.time - opening.time) < latest:
                 raise BadPicture(f"is damaged: its timestamps go backwards after {latest:.2f} seconds")
             latest, seconds = time, time + _duration(stream, frame)
@@ -92,10 +116,13 @@ def frames_in(seconds: float, fps: float) -> int:
 
 def read_frames(source: bytes, first: int, count: int, fps: float) -> Iterator[Image.Image]:
     """Yield `count` RGB frames from number `first` on, where frame i is the one on display after i / fps seconds."""
-    is_gif = _demuxer(source) == "gif"
-    slack = _GIF_SLACK if is_gif else _SLACK
-    # A GIF's frames are painted over one another. Elsewhere a seek is tried, and trusted only if it lands well.
-    for seek in (True, False) if first and not is_gif else (False,):
+    if is_animation(source):
+        yield from _frames_of_animation(source, range(first, first + count), fps)
+        return
+    demuxer = demuxer_of(source)
+    slack = _GIF_SLACK if demuxer == "gif" else _SLACK
+    # Only these two have an index of keyframes. A seek is tried, and trusted only if it lands well.
+    for seek in (True, False) if first and demuxer in ("mov", "matroska") else (False,):
         with _opened(source) as (container, stream):
             opening, frames = _from_start(container, stream)
             start, geometry = opening.time, _geometry(stream, opening)
@@ -112,6 +139,15 @@ def read_frames(source: bytes, first: int, count: int, fps: float) -> Iterator[I
                 image = image or _to_image(shown, *geometry)
                 yield image
             return
+
+
+def _frames_of_animation(source: bytes, numbers: range, fps: float) -> Iterator[Image.Image]:
+    frames = timed_frames(source)
+    shown, end = next(frames)
+    for number in numbers:
+        while end <= number / fps + _SLACK and (following := next(frames, None)):
+            shown, end = following
+        yield shown
 
 
 def write_mp4(frames: np.ndarray, fps: float, path: Path) -> None:
@@ -135,102 +171,54 @@ def write_mp4(frames: np.ndarray, fps: float, path: Path) -> None:
     path.write_bytes(encoded.getbuffer())
 
 
-def _demuxer(source: bytes) -> str | None:
-    if source.startswith((b"GIF87a", b"GIF89a")):
-        return "gif"
-    if source.startswith(b"\x1a\x45\xdf\xa3"):
-        return "matroska"
-    size, kind = int.from_bytes(source[:4], "big"), source[4:8]
-    if kind == b"ftyp":
-        return None if any(source[at : at + 4] in _IMAGE_BRANDS for at in range(8, min(size, 256), 4)) else "mov"
-    # Old QuickTime files have no `ftyp`.
-    return "mov" if kind in (b"moov", b"mdat", b"wide", b"free", b"skip") and size <= len(source) else None
-
-
-def _gif_blocks(source: bytes) -> Iterator[bytes]:
-    """Yield the byte that starts each block: a comma for a frame, and a semicolon for the end."""
-
-    def palette(flags: bytes) -> int:
-        return 6 << (flags[0] & 7) if flags >= b"\x80" else 0
-
-    at = 13 + palette(source[10:11])
-    while (kind := source[at : at + 1]) in (b",", b"!"):
-        yield kind
-        at += 11 + palette(source[at + 9 : at + 10]) if kind == b"," else 2
-        while at < len(source) and source[at]:
-            at += source[at] + 1
-        at += 1
-    yield kind
-
-
-def _is_whole(source: bytes, demuxer: str) -> bool:
-    """Follow the lengths that the file states, since FFmpeg takes the end of the bytes for the end of the video."""
-    if demuxer == "gif":
-        return b";" in _gif_blocks(source)
-    return _is_whole_mp4(source) if demuxer == "mov" else _is_whole_matroska(source)
-
-
-def _is_whole_mp4(source: bytes) -> bool:
-    at, kinds = 0, set[bytes]()
-    while at + 8 <= len(source):
-        size, kind = struct.unpack_from(">I4s", source, at)
-        size = int.from_bytes(source[at + 8 : at + 16], "big") if size == 1 else size or len(source) - at
-        # Some phones append data that is not a box.
-        if size < 8 or (at := at + size) > len(source):
-            return kind not in (b"moov", b"moof", b"mdat") and {b"moov", b"mdat"} <= kinds
-        kinds.add(kind)
-    return {b"moov", b"mdat"} <= kinds
-
-
-def _is_whole_matroska(source: bytes) -> bool:
-    def after_number(at: int) -> int:
-        if at < len(source) and not source[at]:
-            raise BadPicture(f"is damaged at byte {at:,}")
-        return at + 9 - int.from_bytes(source[at : at + 1], "big").bit_length()
-
-    at, end = 0, len(source)
-    while at < end:
-        middle = after_number(at)
-        body = after_number(middle)
-        kind, unknown = source[at:middle], (1 << 7 * (body - middle)) - 1
-        size = int.from_bytes(source[middle:body], "big") & unknown
-        if body + (0 if size == unknown else size) > len(source):
-            return False
-        if kind == _SEGMENT and size != unknown:
-            end = body + size
-        # A live recording states no size for these two, so it is their contents that are followed.
-        at = body if kind in (_SEGMENT, _CLUSTER) else body + size
-    return at == end and _CLUSTER in source
-
-
 @contextmanager
-def _opened(source: bytes, must_be_whole: bool = False) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+def _opened(
+    source: bytes, *, must_be_whole: bool = False, takes_open_gop: bool = True
+) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     require_pyav()
     import av
 
     if source.startswith(POINTER_START.encode()):
         raise BadPicture(IS_LFS_POINTER)
-    if not (demuxer := _demuxer(source)):
-        raise BadPicture("is not a video of a supported format (MP4, MOV, Matroska, WebM, GIF)")
-    if must_be_whole and not _is_whole(source, demuxer):
+    if not (demuxer := demuxer_of(source)) and not is_video(source):
+        raise BadPicture("is not a video of a supported format")
+    if must_be_whole and not is_whole(source, demuxer):
         raise BadPicture("is cut short: its data ends before the video does")
     try:
-        # FFmpeg is never left to guess the format, since some of those that it knows open other files.
-        with av.open(io.BytesIO(source), "r", format=demuxer, metadata_errors="replace") as container:
-            cover = av.stream.Disposition.attached_pic
-            if (stream := next((s for s in container.streams.video if not s.disposition & cover), None)) is None:
+        allowed = {"format_whitelist": demuxer or _OTHER_DEMUXERS}
+        with av.open(io.BytesIO(source), "r", demuxer, allowed, metadata_errors="replace") as container:
+            if (stream := _moving_stream(container)) is None:
                 raise BadPicture("has no video stream")
             if stream.codec_context is None:
                 raise BadPicture("has a video codec that PyAV cannot decode")
             _check_size(stream.width, stream.height)
-            # Without `explode`, decoders paint over damage in silence.
-            stream.codec_context.options = {"err_detect": "crccheck+explode"}
+            # Without `explode`, decoders paint over damage in silence. That of H.264 marks such frames, and with it
+            # would also refuse a stream that was cut at an open GOP, whose first frames name some that are gone.
+            marks_damage = takes_open_gop and stream.codec_context.name == "h264"
+            stream.codec_context.options = {"err_detect": "crccheck" if marks_damage else "crccheck+explode"}
             stream.codec_context.thread_count = 1
             yield container, stream
-    except BadPicture:
+    except (BadPicture, MemoryError):
         raise
     except Exception as error:  # PyAV raises errors of many classes for damaged files.
         raise BadPicture(f"cannot be read ({getattr(error, 'strerror', None) or error})") from error
+
+
+def _moving_stream(container: "InputContainer") -> "VideoStream | None":
+    import av
+
+    return next((s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic), None)
+
+
+def _check_colours(frame: "VideoFrame") -> None:
+    import av
+
+    try:
+        _converted(frame, "rgb24")
+    except av.FFmpegError as error:
+        raise BadPicture(
+            f"has colours that FFmpeg cannot turn into RGB (matrix {frame.colorspace}): encode it again in BT.709"
+        ) from error
 
 
 def _check_size(width: int, height: int) -> None:
@@ -248,9 +236,15 @@ def _check_length(seconds: float, frames: int) -> None:
 
 
 def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["VideoFrame"]:
+    # AVI knows only when each frame is decoded, so the frames take those times in the order that they are shown.
+    is_untimed, times = container.format.name == "avi", deque[int | None]()
     for packet in container.demux(stream):
         note_progress()
         frames = stream.decode(packet)
+        if is_untimed:
+            times.extend([packet.dts] * bool(packet.size))
+            for frame in frames:
+                frame.pts = times.popleft() if times else None
         if packet.is_corrupt or any(frame.is_corrupt or frame.pts is None for frame in frames):
             raise BadPicture("is damaged: one of its frames cannot be decoded")
         yield from frames

@@ -17,6 +17,7 @@ from shardtrain.demo.miniature import trained_pipeline
 from shardtrain.export.gather import gather
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
+from shardtrain.utils.terminal import printable
 
 _UNSEEN, _TRAINING, _SHOWN = 32, 512, 8
 _STEPS = 400
@@ -57,7 +58,7 @@ def run_demo(folder: Path) -> None:
         ]
     ).save(folder / "result.png")
     print(f"Overlap with {_UNSEEN} unseen outlines: {scores[0]:.2f} before, {scores[1]:.2f} after.")
-    print(f"The picture is {folder / 'result.png'}")
+    print(f"The picture is {printable(str(folder / 'result.png'))}")
 
 
 def _train(folder: Path, prompt: str) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from shardtrain.distributed.launchers import is_first_on_node
 from shardtrain.utils.errors import OtherRankFailed, ShardtrainError
+from shardtrain.utils.terminal import printable, printable_message
 
 if TYPE_CHECKING:
     from shardtrain.distributed.watchdog import Watchdog
@@ -55,5 +56,6 @@ def _end_job(error: Exception, watchdog: "Watchdog", rank: int, size: int) -> No
 
 def _report(error: Exception, place: str = "") -> str:
     if isinstance(error, ShardtrainError):
-        return f"error: {error}{place}\n"
-    return "".join(traceback.format_exception(error)) + f"error: {type(error).__name__}: {error}{place}\n"
+        return f"error: {printable_message(str(error))}{place}\n"
+    lines = "".join([*traceback.format_exception(error), f"error: {type(error).__name__}: {error}{place}"]).split("\n")
+    return "".join(f"{printable(line)}\n" for line in lines)

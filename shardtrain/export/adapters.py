@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardtrain.checkpoint.manifest import Export
+from shardtrain.export.lora_keys import kohya_stem
 from shardtrain.export.model_files import published_name
 from shardtrain.sharding.unwrapping import is_diffusers_model, stock_modules
 from shardtrain.utils.errors import ShardtrainError, first_few
@@ -36,7 +37,7 @@ def lora_export(models: Mapping[str, nn.Module], kohya_prefixes: Mapping[str, st
             if kohya_prefixes:
                 if layer.use_dora[adapter]:
                     raise ShardtrainError("--output_kohya_format cannot hold DoRA: tools disagree on its magnitudes")
-                key = f"{kohya_prefixes[component]}_{published_name(model, name).replace('.', '_')}"
+                key = kohya_stem(kohya_prefixes[component], published_name(model, name))
                 down, up = "lora_down", "lora_up"
                 export.constants[f"{key}.alpha"] = layer.r[adapter]
             export.keys[f"{key}.{down}.weight"] = f"{stored}.lora_A.{adapter}.weight"

@@ -4,40 +4,19 @@ import re
 
 from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.export.lora_file import DOWN, UP, LoraLayer, layers_in, lora_of
+from shardtrain.export.lora_keys import NAMINGS, UNET, Naming, kohya_stem, renamed
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.tensorfile import TensorSource
 
 COMFYUI_FILENAME = "pytorch_lora_weights_comfyui.safetensors"
 
-_UNET = "UNet2DConditionModel"
-# ComfyUI maps the names that diffusers has for a transformer's layers, except for those that these patterns match.
-# It knows them by their names in the model's first release.
-_ORIGINAL_NAMES: dict[str, dict[str, str]] = {
-    "SD3Transformer2DModel": {},
-    "FluxTransformer2DModel": {},
-    "QwenImageTransformer2DModel": {},
-    "ZImageTransformer2DModel": {},
-    "Flux2Transformer2DModel": {
-        r"time_guidance_embed\.timestep_embedder\.linear_1": "time_in.in_layer",
-        r"time_guidance_embed\.timestep_embedder\.linear_2": "time_in.out_layer",
-        r"time_guidance_embed\.guidance_embedder\.linear_1": "guidance_in.in_layer",
-        r"time_guidance_embed\.guidance_embedder\.linear_2": "guidance_in.out_layer",
-        r"(\w+_stream_modulation\w*)\.linear": r"\1.lin",
-    },
-    "WanTransformer3DModel": {
-        r"(blocks\.\d+)\.attn1\.to_(q|k|v|o)(ut\.0)?": r"\1.self_attn.\2",
-        r"(blocks\.\d+)\.attn2\.to_(q|k|v|o)(ut\.0)?": r"\1.cross_attn.\2",
-        r"(blocks\.\d+)\.attn2\.add_(k|v)_proj": r"\1.cross_attn.\2_img",
-        r"(blocks\.\d+)\.ffn\.net\.(0|2)(\.proj)?": r"\1.ffn.\2",
-        r"condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
-        r"condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
-        r"condition_embedder\.time_proj": "time_projection.1",
-        r"condition_embedder\.image_embedder\.ff\.net\.0\.proj": "img_emb.proj.1",
-        r"condition_embedder\.image_embedder\.ff\.net\.2": "img_emb.proj.3",
-        "patch_embedding": "patch_embedding",
-        "proj_out": "head.head",
-    },
+# ComfyUI maps diffusers' names for a transformer's layers, except for these, which it knows by their first names.
+_UNMAPPED = {
+    "Flux2Transformer2DModel": r"time_guidance_embed\..*|\w+_stream_modulation.*",
+    "WanTransformer3DModel": ".*",
 }
+# Once a file has one such name, diffusers reads it only if all but these have theirs.
+_EITHER_WAY = r"transformer_blocks\..*|norm_out\.linear"
 
 
 def comfyui_export(manifest: Manifest, source: TensorSource) -> Export:
@@ -51,7 +30,7 @@ def comfyui_export(manifest: Manifest, source: TensorSource) -> Export:
         )
     index = manifest.pipeline.documents.get("model_index.json", {}) if manifest.pipeline else {}
     denoiser = (index.get("unet") or index.get("transformer") or [None, None])[1]
-    if denoiser != _UNET and denoiser not in _ORIGINAL_NAMES:
+    if denoiser not in NAMINGS:
         raise ShardtrainError(
             f"--format comfyui knows ComfyUI's keys only for the built-in families, and this LoRA is of a {denoiser}"
             if denoiser
@@ -59,13 +38,14 @@ def comfyui_export(manifest: Manifest, source: TensorSource) -> Export:
         )
 
     export = Export("", COMFYUI_FILENAME, {})
+    needs_names = any(re.fullmatch(_UNMAPPED.get(denoiser, ""), layer.name) for layer in layers)
     for layer in layers:
-        if denoiser == _UNET:
+        if denoiser == UNET:
             stem = _kohya_stem(layer, has_two_encoders="text_encoder_2" in index)
             down, up = f"{stem}.lora_down.weight", f"{stem}.lora_up.weight"
             export.constants[f"{stem}.alpha"] = source.spec(lora.keys[layer.down]).rows
         else:
-            stem = _transformer_stem(layer, _ORIGINAL_NAMES[denoiser])
+            stem = _transformer_stem(layer, NAMINGS[denoiser][0] if needs_names else {})
             down, up = stem + DOWN, stem + UP
         export.keys.update({down: lora.keys[layer.down], up: lora.keys[layer.up]})
         export.scales[up] = lora.scales.get(layer.up, 1.0)
@@ -74,11 +54,9 @@ def comfyui_export(manifest: Manifest, source: TensorSource) -> Export:
 
 def _kohya_stem(layer: LoraLayer, *, has_two_encoders: bool) -> str:
     prefixes = {"text_encoder": "lora_te1" if has_two_encoders else "lora_te", "text_encoder_2": "lora_te2"}
-    return f"{prefixes.get(layer.prefix, 'lora_unet')}_{layer.name.replace('.', '_')}"
+    return kohya_stem(prefixes.get(layer.prefix, "lora_unet"), layer.name)
 
 
-def _transformer_stem(layer: LoraLayer, original_names: dict[str, str]) -> str:
-    for pattern, original in original_names.items():
-        if match := re.fullmatch(pattern, layer.name):
-            return f"diffusion_model.{match.expand(original)}"
-    return f"{layer.prefix}.{layer.name}"
+def _transformer_stem(layer: LoraLayer, naming: Naming) -> str:
+    first_name = None if re.fullmatch(_EITHER_WAY, layer.name) else renamed(layer.name, naming)
+    return f"diffusion_model.{first_name}" if first_name else f"{layer.prefix}.{layer.name}"

@@ -18,6 +18,8 @@ def lora_header(export: Export, specs: Mapping[str, TensorSpec], manifest: Manif
     """Return the metadata of an export's file, which is empty unless it is a LoRA."""
     header = _origin(manifest) if manifest and manifest.run_config and holds_lora(export) else {}
     layers = layers_in(export)
+    if any(layer.prefix == "diffusion_model" for layer in layers):
+        return header  # diffusers renames such keys, and would look for the new names in the config.
     configs: dict[str, Any] = {}
     for prefix in {layer.prefix for layer in layers}:
         config = _adapter_config([layer for layer in layers if layer.prefix == prefix], specs)

@@ -1,6 +1,7 @@
 """This module finds the pipeline that training starts from: its index, and where each component is."""
 
 import inspect
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,10 @@ class BaseModel:
     own_denoiser: OwnDenoiser | None = None
     # The weight files as they were when each was first opened.
     _stamps: dict[Path, str] = field(default_factory=dict)
+
+    def is_named(self, word: str) -> bool:
+        """Say whether the model's own name has a word. Some published models differ in nothing else but weights."""
+        return bool(self.root and word in re.split(r"[\W_]", Path(self.root.name_or_path).name.lower()))
 
     def folders(self) -> list[str]:
         """List the components that the index names, which are the folders of a saved pipeline."""

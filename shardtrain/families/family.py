@@ -22,13 +22,15 @@ from shardtrain.families.base_model import BaseModel
 from shardtrain.families.encoders import Encoder, Models
 from shardtrain.families.latents import LatentCodec
 from shardtrain.families.objectives import Objective
-from shardtrain.families.sampling import casting_inputs, loading_code
+from shardtrain.families.sampling import casting_inputs
+from shardtrain.families.snippets import loading_code, placing_code
 from shardtrain.families.support import Support
 from shardtrain.sharding.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
 
 # The names of the usual two encoders, as messages and fields use them.
 IMAGES, CAPTIONS = "images", "captions"
+SCHEDULER = "scheduler"
 # Every encoder cuts this, so it takes the most memory that a caption can.
 _LONG_TEXT = "a " * 512
 
@@ -44,6 +46,15 @@ class Inputs(NamedTuple):
     geometry: torch.Tensor
 
 
+class Distillation(NamedTuple):
+    """What is known of a model that was distilled to a few steps."""
+
+    # The published model to train on instead.
+    teacher: str
+    steps: int
+    guidance: float
+
+
 class Family(Component, ABC):
     pipeline: str
     # Other values of `_class_name` in model_index.json that have the same components.
@@ -57,6 +68,8 @@ class Family(Component, ABC):
     # How a user takes the sample from a call of the pipeline.
     sample_code: ClassVar[str] = "image = {}.images[0]"
     guidance_argument: ClassVar[str] = "guidance_scale"
+    # Whether the pipeline guides with one call on a batch of two, and not with two calls, or with none.
+    guides_in_one_batch: ClassVar[bool] = True
     # If captions are padded to the longest in a batch, the argument by which the attention modules learn of that.
     padding_mask: ClassVar[str | None] = None
 
@@ -69,7 +82,7 @@ class Family(Component, ABC):
         self.objective = self.make_objective()
         self.codec = self.make_codec()
         self.encoders = self.make_encoders()
-        self.encoder_models = [name for encoder in self.encoders.values() for name in encoder.models]
+        self.encoder_models = [*dict.fromkeys(name for encoder in self.encoders.values() for name in encoder.models)]
         # A VAE is small, and a pipeline would need it whole on every rank anyway.
         self.unsharded_models = self.encoders[IMAGES].models if IMAGES in self.encoders else ()
 
@@ -84,7 +97,12 @@ class Family(Component, ABC):
     @classmethod
     def required_components(cls) -> list[str]:
         """List what a base model must have to be trained."""
-        return [cls.denoiser, "scheduler"]
+        return [cls.denoiser, SCHEDULER]
+
+    @classmethod
+    def distillation(cls, base: BaseModel) -> Distillation | None:
+        """Recognise a base model that was distilled to a few steps."""
+        return None
 
     @abstractmethod
     def make_objective(self) -> Objective: ...
@@ -110,6 +128,11 @@ class Family(Component, ABC):
     @property
     def model_names(self) -> list[str]:
         return [self.denoiser, *self.sampling_models, *self.encoder_models]
+
+    @property
+    def takes_embeddings(self) -> bool:
+        """Whether the pipeline can be given a prompt's embeddings, and then needs no text encoder."""
+        return False
 
     @property
     def task(self) -> str:
@@ -144,7 +167,7 @@ class Family(Component, ABC):
         return Batch(raw, {}, torch.empty(size, 6), list(range(size)), torch.empty(size))
 
     def make_scheduler(self) -> Any:
-        return self.base.component_class("scheduler").from_config(self.objective.scheduler_config)
+        return self.base.component_class(SCHEDULER).from_config(self.objective.scheduler_config)
 
     def check_sampling(self, steps: int | None) -> None:
         """Refuse a number of denoising steps that the scheduler cannot take. None stands for the pipeline's own."""
@@ -195,7 +218,7 @@ class Family(Component, ABC):
 
     def pipeline_recipe(self, trained_folders: Iterable[str]) -> PipelineRecipe:
         """Describe the base pipeline around the folders that training makes."""
-        base, made = self.base, {"scheduler", *trained_folders}
+        base, made = self.base, {SCHEDULER, *trained_folders}
         index = {key: value for key, value in base.index.items() if key not in ("_module", "_name_or_path")}
         return PipelineRecipe(
             documents={"model_index.json": index, "scheduler/scheduler_config.json": self.objective.scheduler_config},
@@ -205,6 +228,13 @@ class Family(Component, ABC):
 
     def loading_code(self, pipeline: str | None = None, arguments: str = "") -> list[str]:
         """Return Python for a user, which imports what it needs and sets `pipeline` to the base model."""
-        return loading_code(
-            self._config, self.base, self.objective.scheduler_config, pipeline or self.pipeline, arguments
-        )
+        scheduler, dtypes = self.objective.scheduler_config, self.loading_dtypes()
+        return loading_code(self._config, self.base, scheduler, pipeline or self.pipeline, arguments, dtypes)
+
+    def loading_dtypes(self) -> dict[str, torch.dtype]:
+        """Return the dtype that a user should load the pipeline in, as "default", and any component's own."""
+        return {"default": self.dtype}
+
+    def preparing_code(self) -> list[str]:
+        """Return Python that readies a loaded `pipeline` to be called as training calls its models."""
+        return placing_code(self.base)

@@ -14,9 +14,10 @@ from shardtrain.config.family_settings import (
 )
 from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import CAPTION
+from shardtrain.families.base_model import BaseModel
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
-from shardtrain.families.family import IMAGES, Inputs
+from shardtrain.families.family import IMAGES, Distillation, Inputs
 from shardtrain.families.latents import PATCH, VaeCodec, packed, packed_together, unpacked
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.sd3 import JOINT_ATTENTION_LAYERS
@@ -76,6 +77,14 @@ class Flux(TextToImage):
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = text_encoders[:1]
     supports: ClassVar[tuple[type[Support], ...]] = (_ControlNet, _FineTuning, _Lora)
+    guides_in_one_batch = False
+
+    @classmethod
+    def distillation(cls, base: BaseModel) -> Distillation | None:
+        is_schnell = not (
+            base.config_of(cls.denoiser)["guidance_embeds"] or base.scheduler_config.get("use_dynamic_shifting")
+        )
+        return Distillation("black-forest-labs/FLUX.1-dev", 4, 0.0) if is_schnell else None
 
     def make_objective(self) -> Objective:
         return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings))
@@ -103,6 +112,9 @@ class Flux(TextToImage):
             "tokens": models["text_encoder_2"](self.token_ids("text_encoder_2", captions, device))[0],
             "pooled": models["text_encoder"](self.token_ids("text_encoder", captions, device)).pooler_output,
         }
+
+    def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
+        return {"prompt_embeds": text["tokens"], "pooled_prompt_embeds": text["pooled"]}
 
     def arguments(self, model: Any, inputs: Inputs) -> dict[str, Any]:
         """Return the arguments that the transformer and a ControlNet both take."""

@@ -1,25 +1,23 @@
 """These are the families of Flux.2 and of Flux.2 klein, which differ in their text encoders and their guidance."""
 
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu, format_input
+from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from shardtrain.config.family_settings import FlowMatchingSettings, FluxSettings, HiddenLayerSettings
 from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import CAPTION, MOST_REFERENCES
+from shardtrain.families.base_model import BaseModel
 from shardtrain.families.encoders import Models
-from shardtrain.families.family import Inputs
+from shardtrain.families.family import Distillation, Inputs
 from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
 from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed_together, unpacked
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.text_to_image import REFERENCE_SETTINGS, TEXT_SETTINGS
 from shardtrain.utils.errors import ShardtrainError
 
-# The pipeline's shift depends on its number of steps too, and this is its default.
-_SAMPLING_STEPS = 50
 # References lie this far apart on the axis of time.
 _REFERENCE_INTERVAL = 10
 
@@ -60,11 +58,16 @@ class Flux2Klein(LanguageModelFamily):
     most_references = MOST_REFERENCES
     supports = (DreamBoothFineTuning, _Lora)
     codec_class = _BatchNormCodec
+    guides_in_one_batch = False
     usual_layers: ClassVar[tuple[int, ...]] = (9, 18, 27)
 
+    @classmethod
+    def distillation(cls, base: BaseModel) -> Distillation | None:
+        return Distillation("the FLUX.2-klein-base of its size", 4, 1.0) if base.index.get("is_distilled") else None
+
     def make_objective(self) -> Objective:
-        mu = partial(compute_empirical_mu, num_steps=_SAMPLING_STEPS)
-        return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings), patch=1, mu=mu)
+        # The scheduler's own line. The pipeline's formula depends on its number of steps, and jumps at 4,300 tokens.
+        return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings), patch=1)
 
     @property
     def size_multiple(self) -> int:
@@ -75,7 +78,8 @@ class Flux2Klein(LanguageModelFamily):
         return self._config.of(HiddenLayerSettings).text_encoder_out_layers or self.usual_layers
 
     def text_options(self) -> tuple[object, ...]:
-        return (*super().text_options(), self._layers)
+        # The transformer reads the padding, whose side can change with the version of transformers.
+        return (*super().text_options(), self._layers, self.plain_tokenizer("text_encoder").padding_side)
 
     def in_template(self, caption: str) -> str:
         return self.in_chat([{"role": "user", "content": caption}], add_generation_prompt=True, enable_thinking=False)

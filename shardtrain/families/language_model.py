@@ -9,6 +9,7 @@ import torch
 from shardtrain.config.family_settings import FlowMatchingSettings, FluxSettings, TextLengthSettings
 from shardtrain.config.options import is_changed
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.encodings import Encoding
 from shardtrain.distributed.device import send
 from shardtrain.families.base_model import BaseModel
 from shardtrain.families.encoders import Models
@@ -51,6 +52,9 @@ class LanguageModelFamily(TextToImage):
 
     def make_objective(self) -> Objective:
         return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings))
+
+    def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
+        return {"prompt_embeds": text["tokens"]}
 
     @property
     def dropped_tokens(self) -> int:

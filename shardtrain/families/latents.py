@@ -51,6 +51,10 @@ class LatentCodec(ABC):
     def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
         """Decode the first of a batch, as a pipeline would. The planner traces this."""
 
+    def tile_side(self, models: Models) -> int | None:
+        """Return the side of a tile in pixels, if samples can be decoded in tiles."""
+        return None
+
 
 class PixelCodec(LatentCodec):
     """This is for a denoiser that works on the pixels themselves."""
@@ -114,3 +118,8 @@ class VaeCodec(LatentCodec):
 
     def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
         return models[VAE].decode(encoding["mean"][:1]).sample
+
+    def tile_side(self, models: Models) -> int | None:
+        return getattr(models[VAE], "tile_sample_min_height", None) or getattr(
+            models[VAE], "tile_sample_min_size", None
+        )

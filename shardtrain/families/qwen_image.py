@@ -67,6 +67,7 @@ class QwenImage(LanguageModelFamily):
     collate_text = staticmethod(listed)
     padding_mask = "encoder_hidden_states_mask"
     guidance_argument = "true_cfg_scale"
+    guides_in_one_batch = False
 
     @cached_property
     def _stock(self) -> Any:
@@ -85,6 +86,10 @@ class QwenImage(LanguageModelFamily):
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
         return {"tokens": self.unpadded_states(models, captions, device, layer=-1)}
+
+    def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
+        tokens = torch.stack(text["tokens"])
+        return {"prompt_embeds": tokens, "prompt_embeds_mask": tokens.new_ones(tokens.shape[:2], dtype=torch.long)}
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         return unpacked(models["transformer"](**self.arguments(inputs), **extra)[0], inputs.noisy)

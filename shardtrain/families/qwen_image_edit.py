@@ -1,5 +1,7 @@
 """These are the families of Qwen-Image-Edit and Edit-Plus, whose text encoder sees the reference images too."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,20 +13,28 @@ from PIL import Image
 from torch.nn.functional import pad
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings import Encoding, stacked
 from shardtrain.data.fields import CAPTION, MOST_REFERENCES, REFERENCE, Fields
-from shardtrain.data.images import Size, to_image
-from shardtrain.families.base_model import BaseModel
+from shardtrain.data.images import Size, from_image, to_image
+from shardtrain.distributed.device import send
 from shardtrain.families.encoders import Encoder, Models
-from shardtrain.families.family import CAPTIONS
+from shardtrain.families.family import CAPTIONS, IMAGES
 from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, hidden_states
 from shardtrain.families.qwen_image import QwenImage
 from shardtrain.families.text_to_image import REFERENCE_SETTINGS
-from shardtrain.utils.log import log
 from shardtrain.utils.torch_internals import is_tracing
 
 _PROCESSOR = "processor"
-_NATIVE_SIDE = 1024
+_REFERENCES = "references"
+# The pipelines scale every reference to this for the VAE, whatever the size of the sample.
+_REFERENCE_AREA = stock.VAE_IMAGE_SIZE
+# The models learned with a picture's tokens on a grid, as transformers 4 placed them. Version 5 does so only if it is
+# told which tokens those are, which the stock pipelines leave out: huggingface/diffusers#14194.
+_MARKING_CODE = [
+    "def mark_pictures(encoder, args, given):",
+    '    return args, {"mm_token_type_ids": (given["input_ids"] == encoder.config.image_token_id).int()} | given',
+    "pipeline.text_encoder.register_forward_pre_hook(mark_pictures, with_kwargs=True)",
+]
 
 
 class QwenImageEdit(QwenImage):
@@ -36,15 +46,7 @@ class QwenImageEdit(QwenImage):
     defaults = {**QwenImage.defaults, "center_crop": True}
     most_references, needs_references = 1, True
     # The pixels that the pipeline scales a reference to for the text encoder.
-    seen_area: ClassVar[int] = _NATIVE_SIDE**2
-
-    def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
-        super().__init__(config, base, seed)
-        if config.resolution != _NATIVE_SIDE:
-            log.info(
-                f"References are trained at --resolution {config.resolution}, but {self.pipeline} always scales "
-                f"them as for {_NATIVE_SIDE}, also in validation."
-            )
+    seen_area: ClassVar[int] = _REFERENCE_AREA
 
     @classmethod
     def required_components(cls) -> list[str]:
@@ -58,12 +60,27 @@ class QwenImageEdit(QwenImage):
         encoders = super().make_encoders()
         self.tokenizers[_PROCESSOR] = self.base.tokenizer(_PROCESSOR)
         text = replace(encoders[CAPTIONS], other_components=tuple(self.tokenizers), reads_on_host=True)
-        return encoders | {CAPTIONS: text}
+        options = (*encoders[IMAGES].options, _REFERENCE_AREA)
+        references = replace(encoders[IMAGES], encode=self._encode_reference, options=options, reads_on_host=True)
+        return encoders | {CAPTIONS: text, _REFERENCES: references}
 
     def fields(self, config: TrainConfig) -> Fields:
-        return tuple(
-            replace(f, encoder_also_reads=(REFERENCE,)) if f.name == CAPTION else f for f in super().fields(config)
-        )
+        changes: dict[str, Any] = {CAPTION: {"encoder_also_reads": (REFERENCE,)}, REFERENCE: {"encoder": _REFERENCES}}
+        return tuple(replace(field, **changes.get(field.name, {})) for field in super().fields(config))
+
+    def text_options(self) -> tuple[object, ...]:
+        return (*super().text_options(), "pictures on a grid")
+
+    def _encode_reference(self, models: Models, device: torch.device, pixels: torch.Tensor) -> Encoding:
+        size, encodings = _scaled_size(pixels, _REFERENCE_AREA), []
+        # One at a time, since the batch was sized for the pictures as they were.
+        for picture in pixels:
+            scaled = (
+                torch.empty(3, *size[::-1]) if is_tracing() else torch.from_numpy(from_image(_resized(picture, size)))
+            )
+            encoding = self.codec.encode(models, device, send(scaled[None], device))
+            encodings.append({part: value[0] for part, value in encoding.items()})
+        return stacked(encodings)
 
     def picture_marks(self, count: int) -> str:
         """Return what precedes a caption, to say where the pictures go. This template has its own mark."""
@@ -71,7 +88,7 @@ class QwenImageEdit(QwenImage):
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device, *references: Any) -> Encoding:
         processor, (pixels,) = self.tokenizers[_PROCESSOR], references
-        sizes, marks = [self._seen_size(each) for each in pixels], self.picture_marks(len(pixels))
+        sizes, marks = [_scaled_size(each, self.seen_area) for each in pixels], self.picture_marks(len(pixels))
         patches = sum(processor.image_processor.get_number_of_image_patches(h, w, {}) for w, h in sizes)
         pictured = patches // processor.image_processor.merge_size**2 + len(self.tokenize([marks]).input_ids[0])
         length = self.dropped_tokens + pictured + self.length
@@ -81,22 +98,27 @@ class QwenImageEdit(QwenImage):
             return {"tokens": list(states[:, self.dropped_tokens :])}
 
         images = [
-            to_image(each[row].numpy()).resize(size, Image.Resampling.LANCZOS)
-            for row in range(len(captions))
-            for each, size in zip(pixels, sizes, strict=True)
+            _resized(each[row], size) for row in range(len(captions)) for each, size in zip(pixels, sizes, strict=True)
         ]
         texts = [self.in_template(marks + self._without_marks(caption)) for caption in captions]
         inputs = processor(text=texts, images=images, padding=True, padding_side="right", return_tensors="pt")
         # Always to the full length, so that not even a caption's rounding depends on the others in its batch.
         ids, mask = (pad(each, (0, length - each.shape[1])) for each in (inputs.input_ids, inputs.attention_mask))
         pictures = {name: inputs[name] for name in ("pixel_values", "image_grid_thw")}
+        pictures["mm_token_type_ids"] = (ids == processor.image_token_id).int()
         states = hidden_states(models, device, input_ids=ids, attention_mask=mask, **pictures)[-1]
         return {
             "tokens": [row[self.dropped_tokens : end] for row, end in zip(states, mask.sum(1).tolist(), strict=True)]
         }
 
-    def _seen_size(self, pixels: torch.Tensor) -> Size:
-        return stock.calculate_dimensions(self.seen_area, pixels.shape[-1] / pixels.shape[-2])
+    @contextmanager
+    def sampling(self, pipeline: Any, denoisers: Iterable[str]) -> Iterator[None]:
+        marking = pipeline.text_encoder.register_forward_pre_hook(_mark_pictures, with_kwargs=True)
+        with marking, super().sampling(pipeline, denoisers):
+            yield
+
+    def preparing_code(self) -> list[str]:
+        return [*_MARKING_CODE, *super().preparing_code()]
 
     def _without_marks(self, caption: str) -> str:
         """The processor would look for one more picture for each of these in a caption."""
@@ -113,3 +135,15 @@ class QwenImageEditPlus(QwenImageEdit):
 
     def picture_marks(self, count: int) -> str:
         return "".join(f"Picture {number + 1}: <|vision_start|><|image_pad|><|vision_end|>" for number in range(count))
+
+
+def _scaled_size(pixels: torch.Tensor, area: int) -> Size:
+    return stock.calculate_dimensions(area, pixels.shape[-1] / pixels.shape[-2])
+
+
+def _resized(picture: torch.Tensor, size: Size) -> Image.Image:
+    return to_image(picture.numpy()).resize(size, Image.Resampling.LANCZOS)
+
+
+def _mark_pictures(encoder: Any, arguments: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return arguments, {"mm_token_type_ids": (given["input_ids"] == encoder.config.image_token_id).int()} | given

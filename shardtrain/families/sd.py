@@ -9,9 +9,10 @@ from diffusers import ControlNetModel
 from shardtrain.config.family_settings import DiffusionSettings, KohyaSettings
 from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import CAPTION
+from shardtrain.families.base_model import BaseModel
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
-from shardtrain.families.family import Inputs
+from shardtrain.families.family import Distillation, Inputs
 from shardtrain.families.objectives import Diffusion, Objective
 from shardtrain.families.support import (
     ControlNetSupport,
@@ -79,6 +80,13 @@ class StableDiffusion(TextToImage):
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     trainable_text_encoders: ClassVar[tuple[str, ...]] = text_encoders
     supports: ClassVar[tuple[type[Support], ...]] = (_ControlNet, _FineTuning, UNetLora, TextualInversionSupport)
+    turbo_teacher: ClassVar[str] = "stabilityai/stable-diffusion-2-1"
+
+    @classmethod
+    def distillation(cls, base: BaseModel) -> Distillation | None:
+        if base.scheduler_config.get("_class_name") == "LCMScheduler":
+            return Distillation("the model that it was distilled from", 4, 1.0)
+        return Distillation(cls.turbo_teacher, 4, 0.0) if base.is_named("turbo") else None
 
     def make_objective(self) -> Objective:
         return Diffusion(self.base.scheduler_config, self._config.of(DiffusionSettings))
@@ -94,6 +102,9 @@ class StableDiffusion(TextToImage):
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
         return {"tokens": models["text_encoder"](self.token_ids("text_encoder", captions, device))[0]}
+
+    def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
+        return {"prompt_embeds": text["tokens"]}
 
     def conditions(self, inputs: Inputs) -> dict[str, Any]:
         """Return the arguments that the UNet and a ControlNet both take."""

@@ -11,9 +11,10 @@ from torch.nn.functional import pad
 from shardtrain.config.family_settings import FlowMatchingSettings, SD3Settings, TextLengthSettings
 from shardtrain.data.encodings import Encoding
 from shardtrain.data.fields import CAPTION
+from shardtrain.families.base_model import BaseModel
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
-from shardtrain.families.family import CAPTIONS, IMAGES, Inputs
+from shardtrain.families.family import CAPTIONS, IMAGES, Distillation, Inputs
 from shardtrain.families.latents import VaeCodec
 from shardtrain.families.objectives import FlowMatching, Objective
 from shardtrain.families.sdxl import encode_with_both_clips
@@ -77,6 +78,10 @@ class StableDiffusion3(TextToImage):
     trainable_text_encoders = text_encoders[:2]
     supports = (_ControlNet, _FineTuning, _Lora)
 
+    @classmethod
+    def distillation(cls, base: BaseModel) -> Distillation | None:
+        return Distillation("stabilityai/stable-diffusion-3.5-large", 4, 0.0) if base.is_named("turbo") else None
+
     def make_objective(self) -> Objective:
         on_latent = self._config.of(SD3Settings).precondition_outputs
         return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings), loss_on_latent=on_latent)
@@ -86,7 +91,7 @@ class StableDiffusion3(TextToImage):
 
     @cached_property
     def _transformer_config(self) -> dict[str, Any]:
-        return self.base.components["transformer"].config()
+        return self.base.config_of("transformer")
 
     @property
     def _t5_length(self) -> int:
@@ -114,6 +119,9 @@ class StableDiffusion3(TextToImage):
             "tokens": torch.cat([pad(clip, (0, width - clip.shape[-1])), t5], dim=1),
             "pooled": torch.cat(pooled, dim=-1),
         }
+
+    def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
+        return {"prompt_embeds": text["tokens"], "pooled_prompt_embeds": text["pooled"]}
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         return models["transformer"](**_arguments(inputs), **extra)[0]

@@ -47,6 +47,7 @@ class StableDiffusionXL(StableDiffusion):
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = text_encoders
     supports = (_ControlNet, _FineTuning, _Lora, TextualInversionSupport)
+    turbo_teacher = "stabilityai/stable-diffusion-xl-base-1.0"
 
     def make_codec(self) -> VaeCodec:
         return replace(super().make_codec(), standardizes=True)
@@ -62,6 +63,15 @@ class StableDiffusionXL(StableDiffusion):
         # Caption dropout must train what guidance will compare with, and the stock pipeline compares with zeros.
         kept = send(torch.tensor([bool(caption) for caption in captions]), device)
         return {"tokens": tokens * kept[:, None, None], "pooled": pooled[1] * kept[:, None]}
+
+    def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
+        return {"prompt_embeds": text["tokens"], "pooled_prompt_embeds": text["pooled"]}
+
+    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
+        # The pipeline encodes an empty text that it is given, where training has zeros. A space has the same tokens.
+        return {
+            name: " " if value == "" else value for name, value in super().call_arguments(prompt, width, height).items()
+        }
 
     def conditions(self, inputs: Inputs) -> dict[str, Any]:
         added = {"text_embeds": inputs.encodings[CAPTION]["pooled"], "time_ids": inputs.geometry}

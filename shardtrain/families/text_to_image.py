@@ -61,6 +61,18 @@ class TextToImage(Family):
         """Return the settings on which `encode_text` depends. Stored embeddings are kept apart by them."""
         return ()
 
+    def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
+        """Return the pipeline's arguments that stand for a prompt, given what `encode_text` made of that one.
+
+        Those of a negative prompt have the same names after "negative_". A family that leaves this out has its text
+        encoders loaded for each validation.
+        """
+        raise NotImplementedError
+
+    @property
+    def takes_embeddings(self) -> bool:
+        return type(self).prompt_arguments is not TextToImage.prompt_arguments
+
     def make_codec(self) -> VaeCodec:
         vae_config = self.base.config_of(VAE)
         overflows = self.dtype == torch.float16 and vae_config.get("force_upcast", True)

@@ -92,3 +92,6 @@ class Unconditional(Family):
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         return {"num_inference_steps": self.objective.scheduler_config.get("num_train_timesteps", 1000)}
+
+    def loading_dtypes(self) -> dict[str, torch.dtype]:
+        return {"default": torch.float32}  # The pipeline hands its result to numpy, which has no bf16.

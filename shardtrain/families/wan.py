@@ -35,6 +35,12 @@ _EXPERTS = {"high": "transformer", "low": "transformer_2"}
 _FROM_IMAGE = "WanImageToVideoPipeline"
 _CLIP, _CLIP_PROCESSOR = "image_encoder", "image_processor"
 _FRAMES_SHOWN = 5
+# What Wan's authors sample with: `sample_neg_prompt` in the configs of Wan-Video/Wan2.1.
+_NEGATIVE_PROMPT = (
+    "色调艳丽 过曝 静态 细节模糊不清 字幕 风格 作品 画作 画面 静止 整体发灰 最差质量 低质量 JPEG压缩残留 丑陋的 残缺的 "
+    "多余的手指 画得不好的手部 画得不好的脸部 畸形的 毁容的 形态畸形的肢体 手指融合 静止不动的画面 杂乱的背景 三条腿 "
+    "背景人很多 倒着走"
+).replace(" ", "\N{FULLWIDTH COMMA}")
 
 
 class _VideoCodec(VaeCodec):
@@ -69,6 +75,7 @@ class Wan(TextToImage):
     supports = (FineTuningSupport, _Lora)
     codec_class = _VideoCodec
     codec: _VideoCodec
+    guides_in_one_batch = False
     sample_suffix = ".mp4"
     sample_code = "frames = {}.frames[0]"
 
@@ -128,7 +135,10 @@ class Wan(TextToImage):
     def make_objective(self) -> Objective:
         boundary = self._boundary or 0
         low, high = (boundary, math.inf) if self.denoiser == _EXPERTS["high"] else (0, boundary)
-        return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings), sigma_range=(low, high))
+        settings, scheduler = self._config.of(FlowMatchingSettings), self.base.scheduler_config
+        # Wan is sampled at the shift that it is trained at, which its authors choose by the resolution.
+        shift = {"flow_shift" if scheduler.get("use_flow_sigmas") else "shift": settings.flow_shift}
+        return FlowMatching(scheduler | (shift if settings.flow_shift else {}), settings, sigma_range=(low, high))
 
     def make_codec(self) -> VaeCodec:
         return replace(super().make_codec(), standardizes=True)
@@ -186,6 +196,9 @@ class Wan(TextToImage):
         states = models["text_encoder"](ids, mask).last_hidden_state
         return {"tokens": [row[: sum(used)] for row, used in zip(states, tokens.attention_mask, strict=True)]}
 
+    def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
+        return {"prompt_embeds": self._padded(text["tokens"])}
+
     def _collate_padded(self, stored: list[Encoding]) -> Encoding:
         """Pad stored captions on the host, so that all batches have one shape and one CUDA graph serves them."""
         return {"tokens": self._padded([encoding["tokens"] for encoding in stored])}
@@ -232,7 +245,10 @@ class Wan(TextToImage):
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         own = {"num_frames": max(self._video.lengths), "max_sequence_length": self._length}
-        return super().call_arguments(prompt, width, height) | own
+        return {"negative_prompt": _NEGATIVE_PROMPT} | super().call_arguments(prompt, width, height) | own
+
+    def loading_dtypes(self) -> dict[str, torch.dtype]:
+        return super().loading_dtypes() | {VAE: self.codec.dtype}
 
     def write_sample(self, pipeline: Any, arguments: dict[str, Any], path: Path) -> None:
         video.write_mp4((pipeline(**arguments).frames[0] * 255).round().astype(np.uint8), self._video.fps, path)

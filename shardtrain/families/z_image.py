@@ -10,9 +10,10 @@ from torch.nn.functional import pad
 
 from shardtrain.data.encodings import Encoding, listed
 from shardtrain.data.fields import CAPTION
+from shardtrain.families.base_model import BaseModel
 from shardtrain.families.draws import Draws
 from shardtrain.families.encoders import Models
-from shardtrain.families.family import IMAGES, Inputs
+from shardtrain.families.family import IMAGES, Distillation, Inputs
 from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
 from shardtrain.families.latents import VaeCodec
 from shardtrain.families.support import ControlNetSupport
@@ -76,6 +77,11 @@ class ZImage(LanguageModelFamily):
     supports = (_ControlNet, DreamBoothFineTuning, AttentionLora)
     collate_text = staticmethod(listed)
     padding_mask = "attention_mask"
+
+    @classmethod
+    def distillation(cls, base: BaseModel) -> Distillation | None:
+        # The two published models' configs differ only in this, which is 6 for the other.
+        return Distillation("Tongyi-MAI/Z-Image", 8, 0.0) if base.scheduler_config.get("shift") == 3 else None
 
     def make_codec(self) -> VaeCodec:
         return replace(super().make_codec(), shifts=True)

@@ -128,5 +128,6 @@ class ControlNet(Method):
 
     def usage(self, result: str) -> list[str]:
         name, class_name = self._component, self.support.model_class.__name__
-        imports, *loading = self.family.loading_code(self.support.pipeline, f", {name}={name}")
-        return [f"{imports}, {class_name}", f"{name} = {class_name}.from_pretrained({result!r})", *loading]
+        classes, torch_import, *loading = self.family.loading_code(self.support.pipeline, f", {name}={name}")
+        own = f"{name} = {class_name}.from_pretrained({result!r}, dtype={self.family.dtype})"
+        return [f"{classes}, {class_name}", torch_import, own, *loading]

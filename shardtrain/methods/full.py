@@ -7,6 +7,7 @@ from diffusers.models.embeddings import GaussianFourierProjection
 
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.export.model_files import model_export
+from shardtrain.families.snippets import dtype_code
 from shardtrain.families.support import FineTuningSupport
 from shardtrain.methods.method import (
     CAPTION_SETTINGS,
@@ -56,5 +57,6 @@ class Full(Method):
     def usage(self, result: str) -> list[str]:
         return [
             "from diffusers import DiffusionPipeline",
-            f"pipeline = DiffusionPipeline.from_pretrained({result!r})",
+            "import torch",
+            f"pipeline = DiffusionPipeline.from_pretrained({result!r}, {dtype_code(self.family.loading_dtypes())})",
         ]

@@ -22,6 +22,7 @@ from shardtrain.methods.method import (
 )
 from shardtrain.methods.starting_lora import ADAPTER, load_starting_lora
 from shardtrain.sharding.blueprint import InitRecorder
+from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.new_adapters import attach_adapter_weights
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
@@ -44,10 +45,10 @@ class Lora(Method):
     support: LoraSupport
 
     def prepare(self, blueprints: Blueprints) -> None:
-        recorder = InitRecorder(self._seed)
+        recorder, loaded = InitRecorder(self._seed), {}
         # A plan reads no weights, and so takes the adapters that the flags describe.
         if (source := self._config.of(LoraSettings).lora_model_name_or_path) and self.family.base.with_weights:
-            self._load_adapters(source, blueprints, recorder)
+            loaded = self._load_adapters(source, blueprints)
         new = [name for name in self.trained_components() if not lora_layers(blueprints[name].model)]
         with recorder.building():
             for name in new:
@@ -56,7 +57,9 @@ class Lora(Method):
             model = blueprints[name].model
             for key, parameter in model.named_parameters():
                 parameter.requires_grad_(".lora_" in key)
-            attach_adapter_weights(blueprints[name], recorder.weights(model, name), is_new=name in new)
+            attach_adapter_weights(
+                blueprints[name], loaded.get(name) or recorder.weights(model, name), is_new=name in new
+            )
 
     def _add_adapters(self, component: str, model: nn.Module) -> None:
         config, layers = self._config.of(LoraSettings), list(self.support.text_encoder_layers)
@@ -78,14 +81,14 @@ class Lora(Method):
         )
         inject_adapter_in_model(adapter, model, ADAPTER)
 
-    def _load_adapters(self, source: str, blueprints: Blueprints, recorder: InitRecorder) -> None:
+    def _load_adapters(self, source: str, blueprints: Blueprints) -> dict[str, Weights]:
         for name in _SHAPE_SETTINGS:
             if is_changed(self._config.of(LoraSettings), name):
                 raise ShardtrainError(f"--{name} cannot be set: the LoRA in --lora_model_name_or_path decides it")
-        models = {name: blueprint.model for name, blueprint in blueprints.items()}
-        load_starting_lora(source, self._config.cache_dir, self.support, models, recorder)
-        if untrained := {name for name, model in models.items() if lora_layers(model)} - set(self.trained_components()):
+        loaded = load_starting_lora(source, self._config.cache_dir, self.family, blueprints, self.resumed)
+        if untrained := loaded.keys() - set(self.trained_components()):
             raise ShardtrainError(f"{source} also adapts {', '.join(sorted(untrained))}: pass --train_text_encoder")
+        return loaded
 
     def exports(self, blueprints: Blueprints) -> list[Export]:
         models = {name: blueprints[name].model for name in self.trained_components()}

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from shardtrain.checkpoint.manifest import Export, PipelineRecipe
+from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
@@ -45,6 +46,8 @@ class Method(Component, ABC):
     leaves_pipeline: ClassVar[bool] = False
     # Whether loading the result adds rows to the text encoders' tables of tokens, which then cannot be quantised.
     adds_tokens: ClassVar[bool] = False
+    # The checkpoint that the run continues, which is set before `prepare`.
+    resumed: Checkpoint | None = None
 
     def __init__(self, family: Family, config: TrainConfig, seed: int) -> None:
         self.family, self._config, self._seed = family, config, seed

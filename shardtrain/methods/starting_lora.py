@@ -1,68 +1,59 @@
-"""This module puts a LoRA that the user brings into the run's skeletons: all of it, or none."""
+"""A LoRA that the user brings, put into the run's skeletons: all of it, or none."""
 
+import json
+import re
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 from huggingface_hub import list_repo_files
-from peft import LoraConfig, inject_adapter_in_model, set_peft_model_state_dict
-from torch import nn
+from peft import LoraConfig, inject_adapter_in_model
+from safetensors import safe_open
 
-from shardtrain.checkpoint.manifest import checksum
-from shardtrain.export.adapters import LORA_FILENAME, lora_export, lora_layers
-from shardtrain.families.support import LoraSupport
-from shardtrain.sharding.blueprint import InitRecorder
-from shardtrain.sharding.lazy_weights import file_weights
-from shardtrain.sharding.loading import assign
+from shardtrain.checkpoint.manifest import MODEL
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.export.adapters import LORA_FILENAME
+from shardtrain.export.lora_file import layers_in, lora_of
+from shardtrain.export.lora_keys import ENCODER_PREFIXES, NAMINGS
+from shardtrain.export.lora_reader import Adapter, read_lora, setting_for
+from shardtrain.families.family import CAPTIONS, Family
+from shardtrain.sharding.blueprint import Blueprint, InitRecorder
+from shardtrain.sharding.lazy_weights import LazyTensor, Weights, file_weights
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import read_json
+from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
-from shardtrain.utils.tensors import bytes_of
 
 ADAPTER = "default"
-_PEFT_WEIGHTS, _PEFT_CONFIG, _PEFT_PREFIX = "adapter_model.safetensors", "adapter_config.json", "base_model.model."
-_PEFT_SETTINGS = ("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")
+_PEFT_WEIGHTS, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 # peft's other ways to initialise change the base model's weights too.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
-Tensors = dict[str, torch.Tensor]
+Adapters = dict[str, dict[str, Adapter]]
 
 
 def load_starting_lora(
-    source: str, cache_dir: str | None, support: LoraSupport, models: dict[str, Any], recorder: InitRecorder
-) -> None:
-    """Add the adapters to `models`, and leave their values with `recorder`."""
-    family, path = support.family, _weights_file(source, cache_dir)
-    stored = {name: lazy.whole() for name, lazy in file_weights(path).items()}
-    encoders = [models[name] for name in family.trainable_text_encoders]
-    try:
-        with recorder, _off_the_meta_device(encoders), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # The recorder makes up for it.
-            if path.name == _PEFT_WEIGHTS and path.with_name(_PEFT_CONFIG).is_file():
-                converted = _load_as_peft_saves(path, stored, models[family.denoiser])
-            else:
-                pipeline = family.make_pipeline(models, family.tokenizers)
-                converted = _load_with_stock_loader(path, pipeline, support.loader_arguments())
-    except (OSError, ValueError, RuntimeError, LookupError, TypeError) as error:
-        raise ShardtrainError(f"{source} cannot be loaded as a LoRA for this model: {str(error)[:400]}") from error
-    adapted = {name: model for name, model in models.items() if lora_layers(model)}
-    if not adapted:
-        raise ShardtrainError(f"{source} has no adapters for this model")
+    source: str, cache_dir: str | None, family: Family, blueprints: Mapping[str, Blueprint], resumed: Checkpoint | None
+) -> dict[str, Weights]:
+    """Add the adapters to the skeletons, and return their weights by component.
 
-    values = {f"{c}.{name}": lazy for c, model in adapted.items() for name, lazy in recorder.weights(model, c).items()}
-    unused = _not_among(converted, {name: values[name].whole() for name in lora_export(adapted).keys.values()})
-    # A conversion may rescale and repeat tensors, so only a loss of values shows that it has dropped some.
-    if _size(converted) < _size(stored):
-        unused += sorted(_not_among(stored, converted), key=lambda name: "lora_" in name.rpartition(".")[0][-10:])
-    if unused:
-        raise ShardtrainError(
-            f"{source} has tensors that a LoRA of this model has no place for: {first_few(unused, 3)}. "
-            "Was it made for another model? To start from the rest, remove them from the file."
-        )
+    A resumed run keeps the adapters that it has, however the file is read today.
+    """
+    path = _weights_file(source, cache_dir)
+    stored = file_weights(path)
+    try:
+        settings = _settings(path)
+        adapters = _stored_adapters(resumed) if resumed else _read(source, stored, settings, family, blueprints)
+        # Stock headers have one name for both of two experts.
+        prefixes = {name: name.removesuffix("_2") if name == family.denoiser else name for name in adapters}
+        dropouts = {name: setting_for(settings, prefixes[name], "lora_dropout") or 0.0 for name in adapters}
+        return {name: _inject(blueprints[name], own, dropouts[name]) for name, own in adapters.items()}
+    except (ValueError, RuntimeError, LookupError, TypeError, AttributeError, re.error) as error:
+        raise ShardtrainError(f"{source} cannot be loaded as a LoRA for this model: {str(error)[:400]}") from error
 
 
 def _weights_file(source: str, cache_dir: str | None) -> Path:
@@ -85,55 +76,107 @@ def _weights_file(source: str, cache_dir: str | None) -> Path:
     return path
 
 
-def _load_with_stock_loader(path: Path, pipeline: Any, arguments: dict[str, Any]) -> Tensors:
-    """The stock loader knows every format in use. Return the file's tensors as it has converted them."""
-    where = {"weight_name": path.name, "use_safetensors": True}
-    converted = pipeline.lora_state_dict(str(path.parent), **where)
-    pipeline.load_lora_weights(str(path.parent), adapter_name=ADAPTER, low_cpu_mem_usage=False, **where, **arguments)
-    return converted[0] if isinstance(converted, tuple) else converted
+def _settings(path: Path) -> dict[str, Any]:
+    """Return the arguments of peft's LoraConfig, from the file's header or from the config beside it."""
+    if path.name == _PEFT_WEIGHTS and path.with_name(_PEFT_CONFIG).is_file():
+        config = read_json(path.with_name(_PEFT_CONFIG))
+        if config.get("peft_type") != "LORA" or config.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
+            raise ValueError(
+                f"it is peft's {config.get('peft_type')}, initialised as {config.get('init_lora_weights')}"
+            )
+        return config
+    if path.suffix != ".safetensors":
+        return {}
+    with safe_open(path, "pt") as file:
+        return dict(json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}")))
 
 
-def _load_as_peft_saves(path: Path, stored: Tensors, denoiser: nn.Module) -> Tensors:
-    config = read_json(path.with_name(_PEFT_CONFIG))
-    if config.get("peft_type") != "LORA" or config.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
-        raise ValueError(f"it is peft's {config.get('peft_type')}, initialised as {config.get('init_lora_weights')}")
-    tensors = {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in stored.items()}
-    layers = [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]
-    settings = {name: config[name] for name in _PEFT_SETTINGS if config.get(name) is not None}
-    inject_adapter_in_model(LoraConfig(target_modules=layers, **settings), denoiser, ADAPTER)
-    set_peft_model_state_dict(denoiser, {name: t for name, t in tensors.items() if ".lora_" in name}, ADAPTER)
-    return tensors
+def _read(
+    source: str, stored: Weights, settings: dict[str, Any], family: Family, blueprints: Mapping[str, Blueprint]
+) -> Adapters:
+    models = {name: blueprints[name].model for name in (family.denoiser, *family.trainable_text_encoders)}
+    tensors = {name: lazy.whole() for name, lazy in stored.items()}
+    adapters, unplaced = read_lora(tensors, settings, models, family.denoiser)
+    if unplaced and type(models[family.denoiser]).__name__ not in NAMINGS:
+        # Only its pipeline knows what other tools call the layers of a plug-in's model.
+        converted = getattr(diffusers, family.pipeline).lora_state_dict(tensors)
+        adapters, unplaced = read_lora(
+            converted[0] if isinstance(converted, tuple) else converted, {}, models, family.denoiser
+        )
+    has_frozen_encoder = any(name not in models for name in family.encoders[CAPTIONS].models)
+    frozen = [key for key in unplaced if _is_of_frozen_part(key, has_frozen_encoder, models)]
+    if unplaced := [key for key in unplaced if key not in frozen]:
+        raise ShardtrainError(
+            f"{source} has tensors that a LoRA of this model has no place for: {first_few(unplaced, 3)}. "
+            "Was it made for another model? To start from the rest, remove them from the file."
+        )
+    if not adapters:
+        raise ShardtrainError(f"{source} has no adapters for this model")
+    if frozen:
+        log.warning(f"{source} also adapts what stays frozen here, which is left out: {first_few(frozen, 3)}")
+    return adapters
 
 
-def _not_among(tensors: Mapping[str, torch.Tensor], others: Mapping[str, torch.Tensor]) -> list[str]:
-    """Name the tensors whose values none of `others` has. Loaders rename in too many ways to go by the names."""
-    left, lost = Counter(map(_content, others.values())), []
-    for name, tensor in tensors.items():
-        if _matters(tensor):
-            left[content := _content(tensor)] -= 1
-            lost += [name] if left[content] < 0 else []
-    return lost
+def _is_of_frozen_part(key: str, has_frozen_encoder: bool, adaptable: Mapping[str, Any]) -> bool:
+    flat = key.replace(".", "_")
+    # The longest prefix decides, since "text_encoder_" begins the others.
+    matches = [(len(p), name) for name, prefixes in ENCODER_PREFIXES.items() for p in prefixes if flat.startswith(p)]
+    is_frozen = max(matches)[1] not in adaptable if matches else flat.startswith("text_encoders_")
+    return flat.startswith("bundle_emb_") or (has_frozen_encoder and is_frozen)
 
 
-def _content(tensor: torch.Tensor) -> str:
-    return checksum(bytes_of(tensor.float().contiguous()))
+def _stored_adapters(checkpoint: Checkpoint) -> Adapters:
+    """Describe a checkpoint's adapters. Their values are restored later."""
+    export, group = lora_of(checkpoint.manifest, "--lora_model_name_or_path"), checkpoint.group(MODEL)
+
+    def zeros(key: str | None) -> Any:
+        return torch.zeros(group.spec(export.keys[key]).shape) if key else None
+
+    adapters: Adapters = {}
+    for layer in layers_in(export):
+        name = export.keys[layer.down].partition(".")[2].removesuffix(f".lora_A.{ADAPTER}.weight")
+        parts = (
+            zeros(layer.down),
+            zeros(layer.up),
+            export.scales[layer.up],
+            zeros(layer.bias),
+            zeros(layer.magnitudes),
+        )
+        adapters.setdefault(layer.component, {})[name] = Adapter(*parts)
+    return adapters
 
 
-def _size(tensors: Mapping[str, torch.Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors.values() if _matters(tensor))
+def _inject(blueprint: Blueprint, adapters: dict[str, Adapter], dropout: float) -> Weights:
+    """If any layer has a bias or magnitudes, all get them, since a file's header can only say so for all."""
+    model, weights = blueprint.model, Weights()
+    use_dora = any(adapter.magnitudes is not None for adapter in adapters.values())
+    lora_bias = any(adapter.bias is not None for adapter in adapters.values())
+    with InitRecorder(0).building(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")
+        for rank in sorted({len(adapter.down) for adapter in adapters.values()}):
+            layers = "|".join(re.escape(name) for name, adapter in adapters.items() if len(adapter.down) == rank)
+            config = LoraConfig(
+                r=rank, target_modules=layers, lora_dropout=dropout, use_dora=use_dora, lora_bias=lora_bias
+            )
+            inject_adapter_in_model(config, model, ADAPTER)
+    for name, adapter in adapters.items():
+        layer = model.get_submodule(name)
+        layer.scaling[ADAPTER], layer.lora_alpha[ADAPTER] = adapter.scale, adapter.scale * len(adapter.down)
+        weights[f"{name}.lora_A.{ADAPTER}.weight"] = LazyTensor.of(adapter.down)
+        weights[f"{name}.lora_B.{ADAPTER}.weight"] = LazyTensor.of(adapter.up)
+        if lora_bias:
+            bias = torch.zeros(len(adapter.up)) if adapter.bias is None else adapter.bias
+            weights[f"{name}.lora_B.{ADAPTER}.bias"] = LazyTensor.of(bias)
+        if use_dora:
+            shape = layer.lora_magnitude_vector[ADAPTER].weight.shape
+            magnitudes = partial(_magnitudes, adapter, blueprint.weights[f"{name}.weight"], shape)
+            weights[f"{name}.lora_magnitude_vector.{ADAPTER}.weight"] = LazyTensor.computed(shape, magnitudes)
+    return weights
 
 
-def _matters(tensor: torch.Tensor) -> bool:
-    """A single number is an alpha, which becomes a scale. Zeros add nothing."""
-    return tensor.numel() > 1 and bool(tensor.any())
-
-
-@contextmanager
-def _off_the_meta_device(models: list[nn.Module]) -> Iterator[None]:
-    """transformers drops adapter weights meant for a meta model. Memory that is never written costs nothing."""
-    cpu = torch.device("cpu")
-    for model in models:
-        assign(model, lambda name, tensor: torch.empty_like(tensor, device=cpu) if tensor.is_meta else tensor, cpu)
-    yield
-    for model in models:
-        assign(model, lambda name, tensor: tensor.to("meta") if isinstance(tensor, nn.Parameter) else tensor, cpu)
+def _magnitudes(adapter: Adapter, base: LazyTensor, shape: torch.Size) -> torch.Tensor:
+    """A plain LoRA is a DoRA whose magnitudes are the norms that its rows have anyway."""
+    if adapter.magnitudes is not None:
+        return adapter.magnitudes.view(shape)
+    weight = base.whole().float().flatten(1) + adapter.scale * adapter.up.flatten(1) @ adapter.down.flatten(1)
+    return weight.norm(dim=1).view(shape)

@@ -112,6 +112,10 @@ class Optimizer(Component, ABC):
         """Step. The shards have their gradients, which may be overwritten, and the groups their rates."""
         self.inner.step()
 
+    def metrics(self) -> Mapping[str, torch.Tensor | float]:
+        """Return numbers to log with an update, as they are before its step. They must be alike on all ranks."""
+        return {}
+
     def sum_over_shards(self, values: torch.Tensor) -> torch.Tensor:
         """Add up each rank's terms of sums that span whole tensors. Every rank must call this."""
         return self._shard_group.sum(values)

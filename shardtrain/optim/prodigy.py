@@ -3,6 +3,7 @@
 The packaged step would estimate it from each rank's own rows, and waits for the device twice for each tensor.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -75,6 +76,10 @@ class Prodigy(Optimizer):
                 foreach.add_(directions, each.shards, alpha=each[0].group["weight_decay"])
             foreach.mul_(directions, backwards)
             foreach.add_(each.shards, directions)
+
+    def metrics(self) -> Mapping[str, torch.Tensor | float]:
+        distances = (state["distance"] for state in self.inner.state.values() if "distance" in state)
+        return {"prodigy_step_size": next(distances, _FIRST_DISTANCE)}
 
     def _start(self, parameters: list[Parameter]) -> None:
         for each in parameters:

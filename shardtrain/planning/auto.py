@@ -23,13 +23,23 @@ def choose_layout(estimator: Estimator, config: TrainConfig, earlier: Layout | N
     cluster = estimator.cluster
     if settled := layout_without_tracing(estimator, config, earlier):
         return settled
+    tried = []
     for prediction in predictions(estimator, config):
-        if fits := prediction.fits(cluster):
-            prediction = _with_fewest_blocks(estimator, config, _keeping_float8(estimator, prediction))
+        tried.append(prediction)
+        if prediction.fits(cluster):
             break
-    verdict = "the fastest that fits" if fits else "the smallest, and it may not fit"
-    sizes = f"about {format_bytes(prediction.needed(cluster))} of {format_bytes(cluster.device_bytes)} a rank"
-    return prediction.layout, f"{verdict}: {sizes}"
+    # If only another phase is too large, more recomputation would cost time and save nothing.
+    best = min(
+        [each for each in tried if each.update_fits(cluster)] or tried[-1:], key=lambda each: each.needed(cluster)
+    )
+    if best.update_fits(cluster):
+        best = _with_fewest_blocks(estimator, config, _keeping_float8(estimator, best))
+    verdict = "the fastest that fits" if best.fits(cluster) else "the smallest, and it may not fit"
+    phase, needed = max(best.phases(cluster).items(), key=lambda item: item[1])
+    return (
+        best.layout,
+        f"{verdict}: about {format_bytes(needed)} of {format_bytes(cluster.device_bytes)} a rank, in {phase}",
+    )
 
 
 def layout_without_tracing(
@@ -40,19 +50,24 @@ def layout_without_tracing(
     options = list(candidates(config, estimator.splits, cluster))
     if earlier:
         blocks = None if _chooses_blocks(config) else earlier.recompute_blocks
-        if (
-            replace(earlier, validation_mode=config.validation_mode, recompute_blocks=blocks, keeps_float8=False)
-            in options
-        ):
+        plain = replace(earlier, recompute_blocks=blocks, keeps_float8=False, tiles_vae=False)
+        if replace(plain, validation_mode=config.validation_mode) in options:
             mode = earlier.validation_mode if config.validation_mode == "auto" else config.validation_mode
             return replace(earlier, validation_mode=mode), "as in the checkpoint"
-    first, held = with_validation_mode(options[0], "summon"), estimator.held(options[0])
+    first = with_validation_mode(options[0], "summon")
     if options == [first] and not _could_keep_float8(estimator, first):
         return first, "as the flags say"
-    is_negligible = held.resident + held.summoned < _NEGLIGIBLE_SHARE * cluster.device_bytes
-    if is_negligible and first.micro_batch * estimator.bucket.pixels * _MOST_BYTES_A_PIXEL < cluster.budget:
+    if is_negligible(estimator, first):
         return replace(first, keeps_float8=_could_keep_float8(estimator, first)), "the models are small"
     return None
+
+
+def is_negligible(estimator: Estimator, layout: Layout) -> bool:
+    """Say whether a run is so small beside the device that it needs no trace."""
+    cluster, held = estimator.cluster, estimator.held(layout)
+    state = max(held.resident + held.unloaded + held.summoned, *held.models.values())
+    activations = layout.micro_batch * estimator.bucket.pixels * _MOST_BYTES_A_PIXEL
+    return state < _NEGLIGIBLE_SHARE * cluster.device_bytes and activations < cluster.budget
 
 
 def _could_keep_float8(estimator: Estimator, layout: Layout) -> bool:
@@ -81,12 +96,15 @@ def _with_fewest_blocks(estimator: Estimator, config: TrainConfig, fitting: Pred
     if not _chooses_blocks(config) or layout.recompute in ("off", "selective"):
         return fitting
     blocks, tried = 0, estimator.predict(replace(layout, recompute="off"))
+    # CUDA graphs keep a pass's memory during validation, so that phase may decide too.
+    room = max(cluster.budget, fitting.needed(cluster))
     for _ in range(_MOST_TRIES):
-        excess, saving = tried.needed(cluster) - cluster.budget, tried.needed(cluster) - fitting.needed(cluster)
+        excess, saving = tried.phases(cluster)["an update"] - cluster.budget, tried.peak - fitting.peak
         blocks += max(1, math.ceil((total - blocks) * excess / max(saving, 1)))
         if blocks >= total:
             break
-        if (tried := estimator.predict(replace(layout, recompute_blocks=blocks))).fits(cluster):
+        tried = estimator.predict(replace(layout, recompute_blocks=blocks))
+        if tried.update_fits(cluster) and tried.needed(cluster) <= room:
             return tried
     return fitting
 
@@ -94,7 +112,7 @@ def _with_fewest_blocks(estimator: Estimator, config: TrainConfig, fitting: Pred
 def predictions(estimator: Estimator, config: TrainConfig) -> Iterator[Prediction]:
     """Predict each way of sharding, fastest first, with the largest micro-batch that fits it.
 
-    More recomputation, and then a larger context group, is tried only if none of them fits.
+    More recomputation, and then a larger context group, is tried only if no update fits.
     """
     cluster = estimator.cluster
     for _, layouts in groupby(
@@ -103,7 +121,7 @@ def predictions(estimator: Estimator, config: TrainConfig) -> Iterator[Predictio
         any_fits = False
         for _, alike in groupby(layouts, lambda layout: (layout.strategy, layout.shard_frozen)):
             for layout in alike:
-                if (prediction := estimator.predict(layout)).fits(cluster):
+                if (prediction := estimator.predict(layout)).update_fits(cluster):
                     any_fits = True
                     break
             yield prediction

@@ -87,3 +87,17 @@ def next_flag(
         (not config.cpu_offload, "--cpu_offload"),
     ]
     return next((flag for applies, flag in savings if applies), "more devices, or a lower --resolution")
+
+
+def advice_for(phase: str, config: TrainConfig, layout: Layout, ranks: int) -> str:
+    """Return what would make encoding or validation smaller."""
+    validates = phase == "validation"
+    savings = [
+        (validates and layout.validation_mode == "summon" and layout.strategy != "none", "--validation_mode sharded"),
+        (config.mixed_precision == "no", "--mixed_precision bf16"),
+        (not layout.shard_frozen and ranks > 1 and can_shard_frozen(config), "--shard_frozen on"),
+        (config.quantize_frozen != "nf4", f"--quantize_frozen {'int8' if config.quantize_frozen == 'no' else 'nf4'}"),
+        (not config.cpu_offload, "--cpu_offload"),
+    ]
+    last_resort = "a smaller --validation_size, or --num_validation_images 0" if validates else "a lower --resolution"
+    return ", or ".join([*[flag for applies, flag in savings if applies][:1], last_resort])

@@ -1,24 +1,31 @@
 """`auto` and `shardtrain plan` both get a layout's memory and traffic from here, so they cannot disagree."""
 
+import math
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.encodings import encoding_batch
+from shardtrain.data.fields import Field, ReferenceField, picture_fields
+from shardtrain.families.family import CAPTIONS
 from shardtrain.planning.candidates import candidates
 from shardtrain.planning.footprint import Footprint, footprint
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import graph_obstacle, uses_fsdp
 from shardtrain.planning.traces import SAMPLING, Request, Traces, training_request
-from shardtrain.planning.tracing import Stretch, Trace
+from shardtrain.planning.tracing import SamplingTrace, Stretch, Trace
 from shardtrain.planning.units import UnitName, Units, UnitSize
 from shardtrain.sharding.float8 import frozen_float8_layers
 from shardtrain.sharding.policies import innermost_blocks
 from shardtrain.sharding.replicated import BUCKET_BYTES
+
+Sizes = dict[UnitName, UnitSize]
+_BYTES_A_PIXEL = 12
 
 
 class Traffic(NamedTuple):
@@ -44,9 +51,10 @@ class Prediction:
 
     layout: Layout
     held: Footprint
-    # The most in an update, and in validation if there is any.
+    # The most in an update, in validation if there is any, and while encoders run ahead of training.
     peak: int
     validation_peak: int
+    encoding_peak: int
     # None if the state alone is too large, in which case nothing is traced.
     traffic: Traffic | None
 
@@ -54,11 +62,20 @@ class Prediction:
     def sent_bytes(self) -> float | None:
         return None if self.traffic is None else sum(self.traffic)
 
+    def phases(self, cluster: Cluster) -> dict[str, int]:
+        """Return what each phase needs. The export streams from the checkpoint, and adds nothing on the device."""
+        on_host = _on_host(self.held, cluster)
+        validation = self.validation_peak and self.validation_peak + on_host
+        return {"an update": self.peak + on_host, "validation": validation, "encoding": self.encoding_peak}
+
     def needed(self, cluster: Cluster) -> int:
-        return max(self.peak, self.validation_peak) + _on_host(self.held, cluster)
+        return max(self.phases(cluster).values())
 
     def fits(self, cluster: Cluster) -> bool:
         return self.needed(cluster) <= cluster.budget
+
+    def update_fits(self, cluster: Cluster) -> bool:
+        return self.phases(cluster)["an update"] <= cluster.budget
 
 
 class Estimator:
@@ -69,8 +86,7 @@ class Estimator:
         self._job, self._config, self._family = job, config, job.method.family
         self.traces = traces or Traces(job, config)
         makes_samples = config.num_validation_images and (config.validation_prompt or not self._family.tokenizers)
-        # Whether the run ever brings all of its models together outside an update.
-        self._validates = bool(makes_samples or config.with_prior_preservation or config.validation_samples)
+        self._validates = bool(makes_samples or config.with_prior_preservation)
 
     @property
     def _units(self) -> Units:
@@ -84,6 +100,11 @@ class Estimator:
     @property
     def has_frozen_float8(self) -> bool:
         return any(map(frozen_float8_layers, self._job.models.values()))
+
+    @property
+    def has_other_phases(self) -> bool:
+        """Whether the device does anything but updates."""
+        return self._validates or bool(self._job.precomputed_encoders - self._job.filled_encoders)
 
     def first_traces(self) -> list[Request]:
         """List what predicting the fastest layout traces."""
@@ -128,18 +149,14 @@ class Estimator:
         return [split.micro_batch for split in self.splits if split.context == layout.context]
 
     def predict(self, layout: Layout) -> Prediction:
-        """Predict one layout. A validation mode of `auto` becomes `summon` if that fits."""
+        """Predict one layout, and settle how it validates."""
         held, cluster = self.held(layout), self.cluster
         sizes = self._units.sizes(layout, cluster.dims(layout).shard)
         if (state := held.resident + held.gradients) > cluster.device_bytes:
-            return Prediction(with_validation_mode(layout, "sharded"), held, state, 0, None)
+            return Prediction(with_validation_mode(layout, "sharded"), held, state, 0, 0, None)
         stretches = self._stretches(layout)
         graphs = self._graph_bytes(layout, held, stretches)
-        sampling = self.traces.get(SAMPLING, self._likely_traces()) if self._validates else 0
-        beside = held.resident + held.unloaded + graphs + sampling
-        fits_whole = beside + held.summoned + _on_host(held, cluster) <= cluster.budget
-        layout = with_validation_mode(layout, "summon" if fits_whole or not held.summoned else "sharded")
-        gathered = held.summoned if layout.validation_mode == "summon" else _gathered_in_sampling(layout, sizes)
+        layout, validation = self._validation(layout, held, sizes, held.resident + held.unloaded + graphs)
         if uses_fsdp(self._config, layout):
             peak = max(self._sharded_bytes(layout, held, sizes, stretches))
             sent = self._sharded_traffic(layout, sizes, stretches)
@@ -150,7 +167,45 @@ class Estimator:
                 peak = graphs + _largest_pass(stretches) + held.gradients
             sent = 0.0, 2 * held.gradients * _ring_share(cluster.ranks)
         traffic = Traffic(*sent, self._in_update(layout, lambda trace: trace.context_bytes))
-        return Prediction(layout, held, held.resident + peak, beside + gathered if self._validates else 0, traffic)
+        return Prediction(layout, held, held.resident + peak, validation, self._encoding(layout, held, sizes), traffic)
+
+    def _validation(self, layout: Layout, held: Footprint, sizes: Sizes, beside: int) -> tuple[Layout, int]:
+        """Return the fastest way to validate that fits, or else the smallest, and its peak."""
+        trace = self.traces.get(SAMPLING, self._likely_traces()) if self._validates else SamplingTrace(0, 0, 0)
+        modes = (
+            ["summon", *["sharded"] * bool(held.summoned)]
+            if layout.validation_mode == "auto"
+            else [layout.validation_mode]
+        )
+        sampled = {name: size for name, size in sizes.items() if name.component not in self._job.prompt_encoders}
+        peaks = {}
+        for is_tiled, mode in product((False, True), modes):
+            decoding = trace.decoding_in_tiles if is_tiled else trace.decoding
+            kept, passing = (held.summoned, 0) if mode == "summon" else _gathered_in_inference(layout, sampled)
+            way = replace(layout, validation_mode=mode, tiles_vae=is_tiled)
+            peaks[way] = beside + kept + max(passing + trace.denoising, decoding)
+        room = self.cluster.budget - _on_host(held, self.cluster)
+        best = min(peaks, key=lambda way: max(peaks[way], room))
+        return best, peaks[best] * self._validates
+
+    def _encoding(self, layout: Layout, held: Footprint, sizes: Sizes) -> int:
+        """Return the peak of the encoders that run before the denoiser loads, which have the device in turn."""
+        job, peaks = self._job, [0]
+        trace = self.traces.get(training_request(layout, self._traced_size(layout)))
+        for name, encoder in self._family.encoders.items():
+            if name in job.precomputed_encoders - job.filled_encoders:
+                batch = encoding_batch(_pixels_read(name, job), on_host=self.cluster.shares_host_memory)
+                # A smaller bucket may fill a batch that the largest leaves short.
+                batch = batch if self._config.aspect_ratio_buckets or self._config.datasets else int(batch)
+            elif name == CAPTIONS and self._validates and job.prompt_encoders:
+                batch = 1
+            else:
+                continue
+            own = {unit: size for unit, size in sizes.items() if unit.component in encoder.models}
+            weights = sum(held.models[model] for model in encoder.models) + sum(_gathered_in_inference(layout, own))
+            each = trace.encoders[name].peak_bytes / trace.size + _BYTES_A_PIXEL * _pixels_read(name, job)
+            peaks.append(weights + round(each * batch))
+        return max(peaks)
 
     def _stretches(self, layout: Layout) -> list[Stretch]:
         size, largest = self._traced_size(layout), max(self._micro_batches(layout))
@@ -176,9 +231,7 @@ class Estimator:
             gradients = held.gradients if layout.accumulation > 1 else 4 * stretch.gradient_values
             yield stretch.activation_bytes + gradients + min(BUCKET_BYTES, stretch.gradient_values)
 
-    def _sharded_bytes(
-        self, layout: Layout, held: Footprint, sizes: dict[UnitName, UnitSize], stretches: list[Stretch]
-    ) -> Iterator[int]:
+    def _sharded_bytes(self, layout: Layout, held: Footprint, sizes: Sizes, stretches: list[Stretch]) -> Iterator[int]:
         """Yield what each stretch holds beyond the resident state."""
         compute, shards = self._family.dtype.itemsize, self.cluster.dims(layout).shard
         trained = {name for name, size in sizes.items() if size.in_trained_model}
@@ -207,9 +260,7 @@ class Estimator:
             reduced_values, last_reduction = stretch.gradient_values, 4 * new_values or last_reduction
             yield stretch.activation_bytes + weights + gradients
 
-    def _sharded_traffic(
-        self, layout: Layout, sizes: dict[UnitName, UnitSize], stretches: list[Stretch]
-    ) -> tuple[float, float]:
+    def _sharded_traffic(self, layout: Layout, sizes: Sizes, stretches: list[Stretch]) -> tuple[float, float]:
         """Return what is sent among the shards of one copy, and among the copies."""
         shards, passes = self.cluster.dims(layout).shard, layout.accumulation
         visits = {(unit, s.is_backward) for s in stretches if s.unit for unit in self._units.enclosing[s.unit]}
@@ -244,11 +295,25 @@ def _on_host(held: Footprint, cluster: Cluster) -> int:
     return held.host + held.staging if cluster.shares_host_memory else 0
 
 
-def _gathered_in_sampling(layout: Layout, sizes: dict[UnitName, UnitSize]) -> int:
-    """Add up the unit that computes, the next one's all-gather, the model's own unit, and all that is kept."""
+def _gathered_in_inference(layout: Layout, sizes: Sizes) -> tuple[int, int]:
+    """Return what stays gathered, and what a pass adds: a unit, the next one's all-gather, and the model's own."""
     keeps = layout.strategy in ("grad_op", "none")
     kept = sum(size.gathered_bytes for size in sizes.values() if size.in_trained_model and keeps)
-    return kept + 3 * max(size.gathered_bytes for size in sizes.values())
+    return kept, 3 * max(size.gathered_bytes for size in sizes.values())
+
+
+def _pixels_read(encoder: str, job: Job) -> int:
+    """Count the pixels in the largest input of an encoder."""
+    bucket, pictures = job.bucket, {field.name for field in picture_fields(job.method.fields)}
+    references = [math.prod(size) for size in bucket.references]
+
+    def pixels(field: Field) -> int:
+        if isinstance(field, ReferenceField):
+            return max(references)
+        own = bucket.frames * math.prod(bucket.size) if field.name in pictures else 0
+        return own + (sum(references) if field.encoder_also_reads else 0)
+
+    return max(pixels(field) for field in job.method.fields if field.encoder == encoder)
 
 
 def _ring_share(ranks: int) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -27,10 +28,12 @@ class Footprint:
     host: int
     # The copy that an asynchronous save makes, in host memory.
     staging: int
-    # Encoders that precomputing has replaced, which only validation loads.
+    # The models that only validation loads, beside these.
     unloaded: int
     # The whole copies that `summon` validation makes.
     summoned: int
+    # Each model's weights on the device, whenever it is loaded.
+    models: Mapping[str, int]
 
     @property
     def resident(self) -> int:
@@ -51,23 +54,25 @@ def value_bytes(parameter: torch.Tensor, dtype: torch.dtype) -> int:
 def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims) -> Footprint:
     family, shards, compute = job.method.family, dims.shard, job.method.family.dtype.itemsize
     whole = sharded = unloaded = summoned = 0
+    on_device = {}
     for name, model in job.models.items():
         wrapped = bool(placement_of(name, model, family, config, layout).shard_options)
         own_whole = sum(buffer.nbytes for buffer in model.buffers())
         if layout.keeps_float8:
             own_whole += sum(2 * layer.weight.numel() for layer in frozen_float8_layers(model))
-        own_sharded = 0
+        own_sharded, is_sampled = 0, name not in job.prompt_encoders
         for parameter in model.parameters():
             size = 4 if parameter.requires_grad else value_bytes(parameter, family.storage_dtype(name))
             if wrapped and (parameter.requires_grad or layout.shard_frozen):
                 own_sharded += size * shard_shape(parameter, shards).numel()
             else:
                 own_whole += size * parameter.numel()
-            summoned += value_bytes(parameter, family.dtype) * parameter.numel() * wrapped
-        if name in job.unloaded_models:
-            unloaded += own_whole + (0 if config.cpu_offload else own_sharded)
-        else:
+            summoned += value_bytes(parameter, family.dtype) * parameter.numel() * (wrapped and is_sampled)
+        on_device[name] = own_whole + (0 if config.cpu_offload else own_sharded)
+        if name not in job.unloaded_models:
             whole, sharded = whole + own_whole, sharded + own_sharded
+        elif is_sampled:
+            unloaded += on_device[name]
 
     parameters = trained_parameters(job.models)
     shapes = {name: shard_shape(parameter, shards) for name, parameter in parameters.items()}
@@ -85,10 +90,10 @@ def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims)
     if config.cpu_offload:
         # With accumulation, a pass's gradients arrive beside the sum of the earlier ones.
         gradients = trained * min(layout.accumulation, 2)
-        return Footprint(whole, 0, 0, 0, sharded + gradients + optimizer + ema, staging, unloaded, summoned)
+        return Footprint(whole, 0, 0, 0, sharded + gradients + optimizer + ema, staging, unloaded, summoned, on_device)
     # An offloaded EMA has as much again in pinned buffers.
     device_ema, host = (0, 2 * ema) if config.offload_ema else (ema, 0)
-    return Footprint(whole + sharded, trained, optimizer, device_ema, host, staging, unloaded, summoned)
+    return Footprint(whole + sharded, trained, optimizer, device_ema, host, staging, unloaded, summoned, on_device)
 
 
 def _largest_share(sizes: dict[str, int], owners: dict[str, int]) -> int:

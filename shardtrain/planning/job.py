@@ -7,9 +7,11 @@ from typing import Any
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.data.buckets import Bucket
 from shardtrain.distributed.dims import ParallelDims
+from shardtrain.families.family import CAPTIONS
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.optim.optimizer import Optimizer
 from shardtrain.planning.layout import Layout
+from shardtrain.sharding.shards import trains
 
 # The rest is for the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
 USABLE_SHARE = 0.85
@@ -43,6 +45,8 @@ class Job:
     bucket: Bucket
     # The names of the encoders whose results are stored, and whose models therefore leave the device.
     precomputed_encoders: frozenset[str] = frozenset()
+    # Those among them whose stores are already full, so that they need not run at all.
+    filled_encoders: frozenset[str] = frozenset()
 
     @property
     def models(self) -> dict[str, Any]:
@@ -50,8 +54,14 @@ class Job:
 
     @cached_property
     def unloaded_models(self) -> set[str]:
-        """Return the models that are on the device only for validation."""
+        """The models that are not on the device during an update."""
         family = self.method.family
-        return {name for key in self.precomputed_encoders for name in family.encoders[key].models} | {
-            *family.sampling_models
-        }
+        running = [encoder for name, encoder in family.encoders.items() if name not in self.precomputed_encoders]
+        return {*family.encoder_models, *family.sampling_models} - {name for each in running for name in each.models}
+
+    @cached_property
+    def prompt_encoders(self) -> tuple[str, ...]:
+        """The models that sampling does without, since they encode its prompts beforehand."""
+        family = self.method.family
+        names = family.encoders[CAPTIONS].models if family.takes_embeddings else ()
+        return () if any(trains(self.models[name]) for name in names) else names

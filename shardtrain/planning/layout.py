@@ -22,6 +22,8 @@ class Layout:
     recompute_blocks: int | None = None
     # Whether --fp8_training keeps the frozen weights in float8 too, and so need not cast them in every pass.
     keeps_float8: bool = False
+    # Whether validation decodes its samples in tiles.
+    tiles_vae: bool = False
 
     def flags(self) -> str:
         group = f" --shard_group_size {self.shard_group_size}" if self.shard_group_size else ""
@@ -53,6 +55,7 @@ class Layout:
             "context": self.context,
             "recompute_blocks": self.recompute_blocks,
             "keeps_float8": self.keeps_float8,
+            "tiles_vae": self.tiles_vae,
         }
 
     @staticmethod
@@ -70,4 +73,5 @@ class Layout:
             stored.get("context", 1),
             stored.get("recompute_blocks"),
             stored.get("keeps_float8", False),
+            stored.get("tiles_vae", False),
         )

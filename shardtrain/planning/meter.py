@@ -36,6 +36,10 @@ class Meter(TorchDispatchMode):
             for tensor in tree_leaves(result):
                 if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                     self._note(tensor.untyped_storage())
+            if func is torch.ops.aten.convolution.default:
+                # Its kernels work on copies in an order of their own, which is much of what a VAE needs.
+                workspace = max(args[0].nbytes + args[1].nbytes, result.nbytes)
+                self.peak_bytes = max(self.peak_bytes, self.live_bytes + workspace)
         return result
 
     def take_peak(self) -> int:

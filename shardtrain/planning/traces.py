@@ -21,7 +21,7 @@ from shardtrain.utils.torch_internals import UNTRACEABLE
 
 # The name of a method of `Tracer`, and its arguments.
 Request = tuple[Any, ...]
-SAMPLING: Request = ("sampling_bytes",)
+SAMPLING: Request = ("sampling",)
 
 
 def training_request(layout: Layout, size: int) -> Request:

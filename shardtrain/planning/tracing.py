@@ -1,5 +1,6 @@
 """This module runs the real models on fake tensors, which have shapes but no memory."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,9 +14,10 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
 from shardtrain.data.buckets import Bucket
 from shardtrain.data.encodings import Encoding
-from shardtrain.data.fields import IMAGE
+from shardtrain.data.fields import IMAGE, picture_fields
 from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.families.encoders import encode_batch
+from shardtrain.families.family import CAPTIONS
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.methods.update import run_passes
 from shardtrain.planning.layout import Layout
@@ -32,6 +34,8 @@ from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.torch_internals import FakeTensorMode, in_backward_pass, tree_leaves, tree_map_only
 
 _CPU, _PLAIN = torch.device("cpu"), Layout("none", False)
+# Joining, clamping and scaling each make a new one.
+_COPIES_OF_A_SAMPLE = 3
 
 
 class Stretch(NamedTuple):
@@ -59,6 +63,12 @@ class Trace:
     encoders: Mapping[str, "Trace"] = field(default_factory=dict)
     # What they make of one sample, by field.
     encoding_bytes: Mapping[str, int] = field(default_factory=dict)
+    # The images in the pass.
+    size: int = 1
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(stretch.activation_bytes for stretch in self.stretches)
 
     def with_encoders(self, precomputed: Collection[str]) -> "Trace":
         """Return the pass as it runs: after each encoder that is not precomputed."""
@@ -70,6 +80,15 @@ class Trace:
             sum(part.operations for part in parts),
             self.context_bytes,
         )
+
+
+class SamplingTrace(NamedTuple):
+    """The most that is live in each part of making one sample, without the weights."""
+
+    # Encoding what the pipeline is given, and a denoising step with guidance.
+    denoising: int
+    decoding: int
+    decoding_in_tiles: int
 
 
 class _Encoded(NamedTuple):
@@ -105,7 +124,7 @@ class Tracer:
                 run_passes(lambda batch: self._method.loss(models, batch, _CPU), [batch], recorder, _CPU)
                 trace = recorder.trace()
         sizes = {name: _bytes(encoding) // size for name, encoding in encoded.encodings.items()}
-        return replace(trace, context_bytes=group.sent_bytes, encoders=encoded.traces, encoding_bytes=sizes)
+        return replace(trace, context_bytes=group.sent_bytes, encoders=encoded.traces, encoding_bytes=sizes, size=size)
 
     def forward_pass(self, bucket: Bucket) -> dict[str, int]:
         """Compute the loss on one sample, to see whether it raises. Return the size of each frozen encoding."""
@@ -114,18 +133,41 @@ class Tracer:
             self._method.loss(models, self._batch(1, bucket), _CPU)
         return {name: _bytes(encoding) for name, encoding in encoded.encodings.items()}
 
-    def sampling_bytes(self) -> int:
-        """Measure the activations of making one sample: a denoising step with guidance, then decoding."""
-        self._encode(2, self._bucket)
+    def sampling(self) -> SamplingTrace:
+        """Trace the making of one sample of the largest size that validation has."""
+        family, config, fields = self._family, self._config, self._method.fields
+        size, sides = 1 + family.guides_in_one_batch, config.validation_size
+        bucket = self._bucket._replace(frames=max(config.num_frames, default=self._bucket.frames))
+        bucket = bucket._replace(size=(sides[0], sides[-1])) if sides else bucket
+        # The pipeline encodes the pictures that it is given, and the prompt unless it is given embeddings.
+        running = {field.encoder for field in picture_fields(fields) if field.pipeline_argument}
+        running |= set() if family.takes_embeddings else {CAPTIONS}
+        peaks = [
+            trace.peak_bytes // size for name, trace in self._encode(size, bucket).traces.items() if name in running
+        ]
         with self._faked(self._blueprints) as models, torch.no_grad():
-            batch = self._batch(2, self._bucket)
-            batch = batch._replace(
-                encoded=encode_batch(self._family.encoders, self._method.fields, models, batch, _CPU)
-            )
-            with _meter(models) as meter:
+            batch = self._batch(size, bucket)
+            batch = batch._replace(encoded=encode_batch(family.encoders, fields, models, batch, _CPU))
+            with _meter(models, batch) as meter:
                 self._method.loss(models, batch, _CPU)
-                self._family.codec.decode_one(models, batch.encoded[IMAGE])
-        return meter.peak_bytes
+            denoising = meter.peak_bytes + _bytes([value for name, value in batch.encoded.items() if name != IMAGE])
+            return SamplingTrace(max([denoising, *peaks]), *self._decoding(models, batch.encoded[IMAGE], bucket))
+
+    def _decoding(self, models: dict[str, Any], encoding: Encoding, bucket: Bucket) -> tuple[int, int]:
+        """Measure decoding whole, and in tiles. Tracing each tile would take minutes, so one stands for all."""
+        codec = self._family.codec
+        with _meter(models, encoding) as meter:
+            sample = codec.decode_one(models, encoding).nbytes
+        whole, tile = max(meter.peak_bytes, _COPIES_OF_A_SAMPLE * sample), codec.tile_side(models)
+        if not tile or tile >= max(bucket.size):
+            return whole, whole
+        corner = {part: value[..., : tile // codec.scale, : tile // codec.scale] for part, value in encoding.items()}
+        with _meter(models, encoding) as meter:
+            codec.decode_one(models, corner)
+        # Tiles overlap by a quarter, and all are kept until they are blended.
+        covered = [sum(min(tile, side - start) for start in range(0, side, tile * 3 // 4)) for side in bucket.size]
+        tiles = sample * math.prod(covered) // math.prod(bucket.size)
+        return whole, min(whole, tiles + max(meter.peak_bytes, _COPIES_OF_A_SAMPLE * sample))
 
     def encoding_bytes(self, name: str, bucket: Bucket) -> int:
         """Measure what a frozen encoder makes of one sample's field."""
@@ -170,12 +212,13 @@ def _empty_like(tree: Any, device: str) -> Any:
     return tree_map_only(torch.Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device=device), tree)
 
 
-def _bytes(encoding: Encoding) -> int:
-    return sum(tensor.nbytes for tensor in tree_leaves(encoding))
+def _bytes(tree: Any) -> int:
+    return sum(tensor.nbytes for tensor in tree_leaves(tree))
 
 
-def _meter(models: dict[str, Any]) -> Meter:
-    return Meter(tensor for model in models.values() for tensor in (*model.parameters(), *model.buffers()))
+def _meter(models: dict[str, Any], inputs: Any = ()) -> Meter:
+    weights = [tensor for model in models.values() for tensor in (*model.parameters(), *model.buffers())]
+    return Meter([*weights, *(leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))])
 
 
 def _discount_recomputation(models: dict[str, Any], meter: Meter) -> None:

@@ -66,12 +66,8 @@ def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
 
     Parameters that the config ties, but for which the files hold different values, are untied in `model`.
     """
-    stored: Weights = {}
-    for path in location.weight_files().parts:
-        stored.update(file_weights(path))
     state = model.state_dict(keep_vars=True)
-    stored = dict(zip(current_names(model, stored, state), stored.values(), strict=True))
-    named = {name: stored[spelling] for name in state for spelling in _spellings(name) if spelling in stored}
+    named, unused = _match(model, state, location)
     _untie_what_differs(model, state, named)
     found = {id(state[name]): lazy for name, lazy in named.items()}
     problems = []
@@ -86,11 +82,32 @@ def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
         raise ShardtrainError(
             f"{location}: the weights do not fit the {type(model).__name__} of its config: {first_few(problems)}"
         )
-    known = {spelling for name in state for spelling in _spellings(name)}
     harmless = re.compile("|".join([r"position_ids$", r"lm_head\.weight$", *expected_surplus(model)]))
-    if unused := [key for key in stored if key not in known and not harmless.search(key)]:
-        log.warning(f"{location}: the {type(model).__name__} of its config has no use for {first_few(unused, 3)}")
+    for say, is_harmless in ((log.info, True), (log.warning, False)):
+        if keys := [key for key in unused if bool(harmless.search(key)) == is_harmless]:
+            say(f"{location}: the {type(model).__name__} of its config has no use for {first_few(keys, 3)}")
     return {name: found[id(tensor)] for name, tensor in state.items() if id(tensor) in found}
+
+
+def _match(model: nn.Module, state: dict[str, torch.Tensor], location: ModelLocation) -> tuple[Weights, list[str]]:
+    """Return the stored tensors by the model's names for them, in its order, and the keys of those left over."""
+    stored = [(key, path, lazy) for path in location.weight_files().parts for key, lazy in file_weights(path).items()]
+    names = {spelling: name for name in state for spelling in _spellings(name)}
+    claims: dict[str, tuple[str, LazyTensor]] = {}
+    unused = []
+    for (key, path, lazy), current in zip(
+        stored, current_names(model, [key for key, *_ in stored], state), strict=True
+    ):
+        if current not in names:
+            unused.append(key)
+        elif (first := claims.setdefault(names[current], (f"{key} in {path.name}", lazy)))[1] is not lazy:
+            if not _are_equal(first[1], lazy):
+                raise ShardtrainError(
+                    f"{location}: {first[0]} and {key} in {path.name} are both the model's {names[current]}, "
+                    "and they differ. Remove the one that is not meant."
+                )
+            unused.append(f"a second copy of {key}")
+    return {name: claims[name][1] for name in state if name in claims}, unused
 
 
 def _untie_what_differs(model: nn.Module, state: dict[str, torch.Tensor], stored: Weights) -> None:

@@ -100,19 +100,21 @@ def select_units(model: nn.Module, policy: Policy) -> list[tuple[str, nn.Module]
         chosen = set(answer)
     if chosen - set(model.modules()):
         raise ShardtrainError(f"the wrap policy chose a module that is not part of {type(model).__name__}")
-    uses = _parameter_uses(model)
+    uses = _uses(model)
+    names = {module: name for name, module in model.named_modules()}
     units = []
-    for name, module in reversed(list(model.named_modules())[1:]):
-        if module not in chosen:
+    # A module that has several names comes before everything that holds it under any.
+    for module in dict.fromkeys(each for _, each in reversed(list(model.named_modules(remove_duplicate=False)))):
+        if module not in chosen or module is model:
             continue
+        name = names[module]
         if not _is_called(module):
             raise ShardtrainError(
                 f'the wrap policy chose "{name}", a {type(module).__name__}, which has no forward: '
                 "choose the modules in it instead"
             )
         # Tied weights must lie in one unit, so a module that shares one with the outside is not a unit.
-        inside = _parameter_uses(module)
-        if inside and all(uses[key] == count for key, count in inside.items()):
+        if _count(module) and all(uses[key] == count for key, count in _uses(module).items()):
             units.append((name, module))
     return [*units, ("", model)]
 
@@ -176,5 +178,8 @@ def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _parameter_uses(module: nn.Module) -> Counter[int]:
-    return Counter(id(parameter) for owner in module.modules() for parameter in owner.parameters(recurse=False))
+def _uses(module: nn.Module) -> Counter[int]:
+    """Count each parameter for each module that holds it, and each layer for each one but a list that holds it."""
+    owners = [owner for owner in module.modules() if not isinstance(owner, nn.ModuleList | nn.ModuleDict)]
+    held = (each for owner in owners for each in (*owner.parameters(recurse=False), *filter(_count, owner.children())))
+    return Counter(map(id, held))

@@ -21,8 +21,6 @@ _CLASSES: dict[type, type[Quantized]] = {
 }
 # In a shorter row, the scale would take much of what the codes save.
 _LEAST_COLUMNS = 16
-# Flux.2 and Wan modulate all of their blocks from layers of this size, where other models have one in each block.
-_HUGE = 100_000_000
 # So many values are in full precision at a time, however large the tensor is.
 _VALUES_AT_ONCE = 1 << 24
 
@@ -30,11 +28,10 @@ _VALUES_AT_ONCE = 1 << 24
 def quantize(model: nn.Module, format_name: str, *, kept: Container[int] = (), token_tables: bool = True) -> None:
     """Convert the frozen layers of a meta model's blocks, and a language model's tables of tokens.
 
-    The layers before and after the blocks stay unless they are huge, since every value passes through them. Weights
-    whose ids are in `kept` stay too.
+    The layers around the blocks stay, however large, since every block depends on them. Weights whose ids are in
+    `kept` stay too.
     """
     chosen = {layer for layer in block_layers(model).values() if not isinstance(layer, nn.Embedding)}
-    chosen |= {m for m in model.modules() if isinstance(m, nn.Linear) and m.in_features * m.out_features >= _HUGE}
     chosen |= _token_tables(model) if token_tables else set()
     users: dict[int, list[Any]] = defaultdict(list)
     for module in model.modules():

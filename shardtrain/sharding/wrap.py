@@ -49,13 +49,15 @@ def shard(
     stream = CopyStream(world.device) if cpu_offload and shards == 1 else None
     for _, unit in select_units(model, policy or block_policy()):
         if unit is model or any(p not in whole for p in unit.parameters()):
+            # A second route to an inner unit's layers, such as a list of attention processors, would lead FSDP to them.
+            taken = {p for p in unit.parameters() if isinstance(p, DTensor)}
             fully_shard(
                 unit,
                 mesh=mesh,
                 mp_policy=precision,
                 offload_policy=offload,
                 reshard_after_forward=frees_after_forward,
-                ignored_params=whole,
+                ignored_params=whole | taken,
             )
             keep_hidden_states_available(unit)
             if stream:

@@ -42,7 +42,7 @@ def run_loop(
         return news.is_waiting()
 
     with saving_first(state, checkpoints, reporter, world), stopwatch.watching(state.models.loaded.values()):
-        if progress.step == 0 and validator.due(0):
+        if validator.is_owed(progress.step):
             validator.run(state)
         must_talk = True
         while progress.step < checkpoints.total_steps:

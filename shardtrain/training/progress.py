@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardtrain.config.schema import TrainConfig
+from shardtrain.config.schema import READING_VERSION, TrainConfig
 from shardtrain.data.order import ORDER_VERSION
 from shardtrain.utils.errors import ShardtrainError
 
@@ -40,6 +40,7 @@ class Progress:
     # A hash of each of the base model's components.
     base_fingerprints: dict[str, str]
     order_version: int = ORDER_VERSION
+    reading_version: int = READING_VERSION
     step: int = 0
     # The position in the global sample stream.
     position: int = 0
@@ -73,6 +74,7 @@ class Progress:
             "order_version": self.order_version,
             "base_fingerprints": self.base_fingerprints,
             "history": self.history,
+            "reading_version": self.reading_version,
         }
 
     @staticmethod
@@ -82,6 +84,7 @@ class Progress:
             stored["data_fingerprint"],
             stored.get("base_fingerprints", {}),
             stored.get("order_version", 1),
+            stored.get("reading_version", 1),
             stored["step"],
             stored["position"],
             stored["loss_scale"],

@@ -33,7 +33,7 @@ from shardtrain.training.setup.build import build_state
 from shardtrain.training.setup.class_images import class_images
 from shardtrain.training.setup.disk import check_disk_space
 from shardtrain.training.setup.layout import Planner, out_of_memory_advice
-from shardtrain.training.setup.precompute import fill_stores
+from shardtrain.training.setup.precompute import encode_ahead
 from shardtrain.training.setup.precompute_plan import plan_encodings
 from shardtrain.training.setup.preflight import check_same_job
 from shardtrain.training.setup.settings import make_method
@@ -74,8 +74,10 @@ def _run(
 
     # 2. The resume point, and with it the seed and the global batch.
     start = startup.find_start(config, given, base, world)
+    config = replace(config, reading_version=start.reading_version)
     settings = startup.settings_to_record(config, start)
     method = world.node_by_node(lambda: make_method(config, start.base, start.seed))
+    method.resumed = start.resumed.checkpoint if start.resumed else None
     with world.channel.together():
         cases = validation_cases(config, method.fields)
 
@@ -87,7 +89,7 @@ def _run(
     base_hashes = begin_fingerprints(method.family, pool)
     planner = Planner(job, config, start.resumed, settings, pool, world)
     planner.check_model([*data.mixture.buckets], cases)
-    fresh = Progress(start.global_batch, data.fingerprint, base_hashes(), start.order_version)
+    fresh = Progress(start.global_batch, data.fingerprint, base_hashes(), start.order_version, start.reading_version)
     with world.channel.together():
         stored, progress = continue_from(start.resumed, fresh, settings, total_steps, blueprints, exports)
     progress.use_loss_scaling(config.mixed_precision == "fp16")
@@ -98,8 +100,10 @@ def _run(
     positions = range(progress.position, total_steps * start.global_batch)
 
     # 4. What is precomputed.
-    plans = plan_encodings(job, config, stream, positions.stop, planner.traces, pool, world)
-    job = replace(job, precomputed_encoders=frozenset(plans))
+    everything = SampleStream(data.whole, class_items, start.seed, start.global_batch, start.order_version)
+    plans = plan_encodings(job, config, everything, positions.stop, planner.traces, pool, world)
+    filled = frozenset(name for name, plan in plans.items() if not plan.missing)
+    job = replace(job, precomputed_encoders=frozenset(plans), filled_encoders=filled)
 
     # 5. The layout.
     layout, ideal_seconds, layout_record = planner.decide(job)
@@ -110,7 +114,7 @@ def _run(
     varying_shapes = len(data.mixture.buckets) > 1 or method.family.padding_mask is not None
     models = ModelSet(method.family, blueprints, config, layout, world, stop, varying_shapes=varying_shapes)
     with out_of_memory_advice(config, layout, job.splits, lambda: models.is_sampling, world):
-        stores = fill_stores(plans, models, config.image_interpolation_mode, pool, world, stop)
+        stores, cases = encode_ahead(plans, cases, job, models, config.image_interpolation_mode, pool, world, stop)
         state = build_state(job, config, models, exports, progress, total_steps, dims, world)
         with world.channel.together():
             state.restore(stored)
@@ -133,10 +137,10 @@ def _run(
                 config, settings, progress, total_steps, ideal_seconds, resumed, recorder, slow_ranks, world
             )
         with closing(reporter):
-            validator = Validator(
-                config, method, cases, data.held_out, data.duration, start.seed, reporter, world, stop
-            )
             collate = Collator(method.fields, config.image_interpolation_mode, stores)
+            validator = Validator(
+                config, method, cases, data.held_out, collate, data.duration, start.seed, reporter, world, stop
+            )
             batches = updates(
                 stream, collate, positions, layout.micro_batch, dims, world, config.dataloader_num_workers
             )

@@ -58,6 +58,7 @@ def train_step(
     replaced = [each for batch in batches for each in batch.replaced.items()]
     with grace_period(HEAD_START_SECONDS):
         measured = state.parallel.to_measure(gradients, state.share.names)
+        own |= {name: send(torch.as_tensor(value), world.device) for name, value in state.optimizer.metrics().items()}
         pooled = _add_up(own, measured, (has_news, bool(replaced), bool(graphs and graphs.failure)), stopwatch, world)
         metrics, norm = pooled.metrics, math.sqrt(pooled.squared_norm)
         if pooled.any_has_replaced:

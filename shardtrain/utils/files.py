@@ -14,6 +14,8 @@ from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.lfs import refuse_lfs_pointer
 
 _SCRATCH_PREFIX = ".incomplete-"
+# The manifest of the largest model, on thousands of ranks, has a few MiB.
+_MAX_JSON_BYTES = 64 << 20
 
 
 def scratch_path(parent: Path) -> Path:
@@ -95,11 +97,22 @@ def atomic_replace_entries(folder: Path, is_stale: Callable[[Path], bool] = lamb
         _delete(scratch)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_at_most(path: Path, limit: int, kind: str) -> bytes:
+    """Read a whole file, or refuse one that is too large for its kind. A pipe or a device states no size."""
     try:
-        content = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            content = b"" if size > limit else file.read(size + 1 if size else limit + 1)
     except OSError as error:
         raise ShardtrainError(f"{path}: {error.strerror}") from error
+    if max(size, len(content)) > limit:
+        raise ShardtrainError(f"{path}: larger than the limit of {limit >> 20} MiB for {kind}")
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_at_most(path, _MAX_JSON_BYTES, "a JSON file"))
     except (ValueError, RecursionError) as error:
         refuse_lfs_pointer(path)
         raise ShardtrainError(f"{path}: not valid JSON ({error})") from error

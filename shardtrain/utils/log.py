@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.terminal import printable_message
 
 log = logging.getLogger("shardtrain")
 # Work that is usually quick shows a progress bar once it has taken this long.
@@ -19,7 +20,7 @@ PATIENCE_SECONDS = 10
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno == logging.WARNING else ""
-        tqdm.write(label + record.getMessage(), file=sys.stderr)
+        tqdm.write(label + printable_message(record.getMessage()), file=sys.stderr)
 
 
 class _ProgressBar(tqdm):

@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from bs4 import UnicodeDammit
@@ -12,7 +12,6 @@ from bs4 import UnicodeDammit
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
-MAX_FILE_BYTES = 8 << 30
 MAX_LINE_CHARACTERS = 1_000_000
 # More than the longest line, in any encoding.
 _BLOCK_BYTES = 4 << 20
@@ -22,36 +21,47 @@ _EMPTY = {"".encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "
 _warned_about: set[tuple[Path, str]] = set()
 
 
-def read_lines(path: Path, encoding: str | None = None, *, advice: str = "save it as UTF-8") -> list[str]:
-    """Return the lines, with plain newlines. `encoding` applies to a file that is not Unicode."""
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ShardtrainError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB for a text file")
-        return decode_lines(path.read_bytes(), path, encoding, advice=advice)
-    except OSError as error:
-        raise ShardtrainError(f"{path}: {error.strerror}") from error
-
-
 def stream_lines(path: Path, encoding: str | None, *, advice: str) -> Iterator[str]:
-    """Yield what `read_lines` returns, a block at a time, for a file that may be larger than memory."""
+    """Yield the lines of a file that may be larger than memory, with plain newlines.
+
+    `encoding` applies to a file that is not Unicode.
+    """
     try:
         with path.open("rb") as file:
             block, count = file.read(_BLOCK_BYTES), 0
-            # Only where a line feed is one byte can a file be cut after one.
-            if b"\n" not in block or not json.detect_encoding(block).startswith("utf-8"):
-                yield from read_lines(path, encoding, advice=advice)
+            if len(block) == _BLOCK_BYTES and not (wide := json.detect_encoding(block)).startswith("utf-8"):
+                file.seek(0)
+                yield from _wide_lines(io.TextIOWrapper(file, wide), path, advice)
                 return
             while block:
-                lines = decode_lines(block + file.readline(_BLOCK_BYTES), path, encoding, advice=advice, after=count)
+                more = file.read(_BLOCK_BYTES)
+                # Not after a last carriage return, whose line feed may follow.
+                if not (end := max(block.rfind(b"\n"), block.rfind(b"\r", 0, -1)) + 1 if more else len(block)):
+                    raise _too_long(path, count + 1)
+                lines = decode_lines(block[:end], path, encoding, advice=advice, after=count)
                 yield from lines
-                block, count = file.read(_BLOCK_BYTES), count + len(lines)
+                block, count = block[end:] + more, count + len(lines)
     except OSError as error:
         raise ShardtrainError(f"{path}: {error.strerror}") from error
 
 
+def _wide_lines(text: io.TextIOWrapper, path: Path, advice: str) -> Iterator[str]:
+    """UTF-16 and UTF-32 cannot be cut after a byte that looks like a line feed."""
+    try:
+        yield from _plain_lines(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 2), ""), path)
+    except UnicodeError as error:
+        raise ShardtrainError(f"{path}: not {text.encoding} text, or damaged: {advice}") from error
+
+
 def decode_lines(content: bytes, name: Path, encoding: str | None, *, advice: str, after: int = 0) -> list[str]:
+    return list(
+        _plain_lines(io.StringIO(decode_text(content, name, encoding, advice=advice), newline=None), name, after)
+    )
+
+
+def decode_text(content: bytes, name: Path, encoding: str | None, *, advice: str) -> str:
     if content in _EMPTY:
-        return []  # UnicodeDammit takes an empty result for a failure.
+        return ""  # UnicodeDammit takes an empty result for a failure.
     code_page = codecs.lookup(encoding or "cp1252").name
     # This takes the first encoding that is valid. Statistical detectors misread short captions, even in UTF-8.
     decoded = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), code_page])
@@ -64,9 +74,16 @@ def decode_lines(content: bytes, name: Path, encoding: str | None, *, advice: st
         _warned_about.add(kind)
         example = next(word for word in re.split(r'[ \t\r\n,;"]', text) if not word.isascii())
         log.warning(f'{name} is not UTF-8, and was read as Windows-1252. If "{example[:40]}" looks wrong, {advice}.')
-    # DOS tools end a file with Ctrl-Z, and files that were joined together have a byte order mark at each seam.
-    lines = [line.lstrip("\ufeff") for line in io.StringIO(text.rstrip("\x1a"), newline=None)]
+    return text.rstrip("\x1a")  # DOS tools end a file with Ctrl-Z.
+
+
+def _plain_lines(lines: Iterable[str], name: Path, after: int = 0) -> Iterator[str]:
     for number, line in enumerate(lines, start=after + 1):
-        if len(line.rstrip("\n")) > MAX_LINE_CHARACTERS:
-            raise ShardtrainError(f"{name}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-    return lines
+        # Files that were joined together have a byte order mark at each seam.
+        if len((line := line.lstrip("\ufeff")).rstrip("\n")) > MAX_LINE_CHARACTERS:
+            raise _too_long(name, number)
+        yield line
+
+
+def _too_long(name: Path, number: int) -> ShardtrainError:
+    return ShardtrainError(f"{name}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")

@@ -1,7 +1,10 @@
 """`shardtrain status` on live jobs, on what dead ones leave, and as a page."""
 
+import base64
+import io
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -129,3 +132,15 @@ def test_the_page_is_self_contained_bounded_and_keeps_text_as_text(status, tmp_p
     assert [len(line["points"].split()) for line in page.figure.select("polyline")] == [400, 10]
     differing = [row.th.text for row in page.select("table")[1].select("tr")[1:]]
     assert differing == ["learning_rate", "run_name", "validation_prompt"]
+
+
+@pytest.mark.parametrize("prompts", [100, 170])
+def test_a_sheet_of_many_prompts_stays_readable_and_the_page_says_what_it_leaves_out(status, tmp_path, prompts):
+    run = write_run(tmp_path / "run", settings={"validation_prompt": [f"prompt {n}" for n in range(prompts)]})
+    (folder := run / "validation/step-10").mkdir(parents=True)
+    Image.new("1", (4 * 512, prompts * 530)).save(folder / "contact-sheet.png")
+    status(run, "--html", tmp_path / "page.html")
+    page = BeautifulSoup((tmp_path / "page.html").read_text(), "html.parser")
+    assert Image.open(io.BytesIO(base64.b64decode(page.img["src"].partition(",")[2]))).width == 768
+    assert f"32 of {prompts} prompts are listed" in page.text
+    assert re.search(r"Only the top \d+% of .*contact-sheet.png is shown", page.text)

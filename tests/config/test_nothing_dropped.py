@@ -90,7 +90,7 @@ def test_a_value_that_cannot_work_is_refused(flag):
 def test_an_alias_bomb_is_refused_without_being_expanded(tmp_path, template, flag):
     levels = ", ".join(f"&a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12))
     (tmp_path / "bomb.yaml").write_text(template.format(f"[&a0 [x], {levels}]"))
-    with pytest.raises(ShardtrainError, match="line 1: expected a plain value"):
+    with pytest.raises(ShardtrainError, match="with its aliases spelled out, larger than the limit"):
         settings_of(flag, tmp_path / "bomb.yaml")
 
 

@@ -39,5 +39,6 @@ def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_pa
     unset = dict.fromkeys(COMMON)
     output = train({**unset, "config": path, **tiny, **words, "output_dir": tmp_path}, ranks=1)
     assert f"Training {family} {method}" in output
-    assert "warning" not in output, output
+    # Qwen-Image's published config has this key, of which diffusers warns.
+    assert [line for line in output.splitlines() if "warning" in line and "pooled_projection_dim" not in line] == []
     assert column(tmp_path, "loss")[0] > 0

@@ -125,6 +125,8 @@ def test_masked_loss_without_any_mask_is_refused_and_with_masks_survives_precomp
     job = {**job, "train_data_dir": write_data(tmp_path / "data"), "masked_loss": True}
     assert "no image has a mask or an alpha channel" in refused(job)
     job |= {"mask_column": "conditioning_image"}
+    for path in (tmp_path / "data/edges").iterdir():
+        Image.open(path).convert("L").save(path)
     train({**job, "precompute": "on"})
     train({**job, "train_batch_size": 4, "output_dir": tmp_path / "alone"}, ranks=1)
     assert column(job["output_dir"], "loss") == pytest.approx(column(tmp_path / "alone", "loss"), rel=1e-4)

@@ -217,3 +217,12 @@ def test_a_passing_fault_while_a_shard_is_listed_is_not_remembered(load, refusal
         patch.setattr(TarMember, "read", failing)
         assert "Input/output error" in refusal(tmp_path, pairs=False)
     assert trained_on(load(tmp_path, pairs=False)) == [(7, "a")]
+
+
+def test_a_bad_sample_that_is_alone_in_its_bucket_is_replaced_from_another(job, tmp_path):
+    data = write_data(tmp_path / "data", 3, sizes=((16, 16), (16, 16), (32, 8)))
+    (data / "images/2.png").write_bytes((data / "images/2.png").read_bytes()[:200])
+    job = {**job, "train_data_dir": data, "lazy_scan": True, "aspect_ratio_buckets": True, "bucket_step": 8}
+    output = train({**job, "train_batch_size": 1, "max_train_steps": 3}, ranks=1)
+    assert 'image "images/2.png" cannot be read' in output
+    assert len(column(job["output_dir"], "loss")) == 3

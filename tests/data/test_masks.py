@@ -68,3 +68,51 @@ def test_an_opaque_alpha_channel_does_not_hide_a_masks_greys(batch, tmp_path):
 def test_conditioning_is_made_from_the_pixels_that_are_learned(batch, tmp_path):
     raw = batch(write(tmp_path, {"a.png": with_alpha(51, LEFT_HALF)}), pairs=True, conditioning_transform="gray")
     torch.testing.assert_close(raw["conditioning"], raw["image"])
+
+
+def saved(values, kind="PNG", palette=False, **options):
+    file, image = io.BytesIO(), Image.fromarray(values)
+    (image.quantize() if palette else image).save(file, kind, **options)
+    return file.getvalue()
+
+
+def coloured(*colour):
+    return (HALF[..., None] * colour).astype(np.uint8)
+
+
+HALF = LEFT_HALF // 255
+WAYS_TO_SAVE = {
+    "8 bits of 0 and 255": saved(LEFT_HALF),
+    "8 bits of 0 and 1": saved(HALF),
+    "1 bit": saved(HALF.astype(bool)),
+    "16 bits of 0 and 1": saved(HALF.astype(np.uint16)),
+    "16 bits of 0 and 255": saved(LEFT_HALF.astype(np.uint16)),
+    "16 bits of 0 and 65535": saved(HALF.astype(np.uint16) * 65535),
+    "32 bits of 0 and 1": saved(HALF.astype(np.int32), "TIFF"),
+    "floats": saved(HALF.astype(np.float32), "TIFF"),
+    "red on black": saved(coloured(255, 0, 0)),
+    "yellow on black": saved(coloured(255, 255, 0)),
+    "a palette's dark red": saved(coloured(128, 0, 0), palette=True),
+    "a JPEG of green": saved(coloured(0, 255, 0), "JPEG", subsampling=0, quality=95),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_SAVE)
+def test_a_mask_means_the_same_however_it_was_saved(batch, tmp_path, way):
+    raw = batch(write(tmp_path, {"a.png": png(), "a-masklabel.png": WAYS_TO_SAVE[way]}))
+    np.testing.assert_allclose(raw["mask"][0, 0], HALF, atol=0.02 * ("JPEG" in way))
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (saved(coloured(255, 0, 0) + coloured(0, 0, 255)[:, ::-1]), "has several colours"),
+        (saved(HALF * 3), "may be the numbers of classes"),
+        (saved(HALF.astype(np.float32) - 0.5, "TIFF"), "its scale is unknown"),
+    ],
+    ids=["two colours", "classes", "negative"],
+)
+def test_a_mask_whose_meaning_is_in_doubt_is_refused(refusal, tmp_path, mask, message):
+    found = refusal(write(tmp_path, {"a.png": png(), "a-masklabel.png": mask}), **MASKED)
+    assert "a-masklabel.png" in found
+    assert message in found

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import logging
 import unicodedata
 from pathlib import Path
@@ -179,7 +180,8 @@ def test_reading_as_windows_1252_is_announced(load, folder, caplog, monkeypatch)
         ("jsonl", JSONL + '{"file_name": "ima', "row 6: not valid JSON"),
         ("jsonl", JSONL + "3\n", "row 6: expected a JSON object"),
         ("jsonl", JSONL + '{"a":' * 50_000, "row 6: not valid JSON"),
-        ("jsonl", f"[{JSONL}]", "not JSON Lines"),
+        ("jsonl", f"[{JSONL}", "its array does not end where the file does"),
+        ("jsonl", '{\n"file_name": "images/0.png"\n}', "this is one JSON object"),
         ("jsonl", JSONL.replace('"NA"', '"NA", "Text": "b"'), 'row 3: "text" is given twice'),
         ("jsonl", JSONL.replace('"NA"', '{"en": "a"}'), "row 3: the caption is neither text"),
         ("jsonl", JSONL.replace('"NA"', '"cut \\ud83d"'), "row 3: the caption has half of a character"),
@@ -205,12 +207,24 @@ def test_the_line_limit(load, refusal, folder):
     assert len(seen(load(folder))[0][2][0]) == MAX_LINE_CHARACTERS - 100
     write(folder, {"metadata.csv": table([{**rows()[0], "text": "a" * MAX_LINE_CHARACTERS}])})
     assert "line 2: longer than the limit of 1,000,000 characters" in refusal(folder)
-    # These are sparse, and too large to read. The second cannot be read in blocks.
-    for start, limit in ((b"image,text\n", "line 2: longer than the limit"), (b"image", "the limit of 8 GiB")):
+    # These are sparse, and too large to read.
+    for start, line in ((b"image,text\n", 2), (b"image", 1), ("image".encode("utf-16"), 1)):
         with (folder / "metadata.csv").open("wb") as file:
             file.write(start)
             file.truncate(1 << 40)
-        assert limit in refusal(folder)
+        assert f"line {line}: longer than the limit" in refusal(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["metadata.json", "metadata.jsonl"])
+def test_an_array_of_rows_is_read(load, folder, name, encoding):
+    array = json.dumps(rows(), indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    assert seen(load(write(folder, {name: array.encode(encoding)}))) == EXPECTED
+
+
+def test_a_valid_escape_in_a_files_name_means_what_it_says(load, folder):
+    (folder / "images/1.png").rename(folder / "images/a\nb.png")
+    assert seen(load(write(folder, {"metadata.jsonl": JSONL.replace("images/1", "images/a\\nb")}))) == EXPECTED
 
 
 def test_column_flags(load, refusal, folder):

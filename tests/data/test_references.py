@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+from shardtrain import ShardtrainError
 from shardtrain.data.batches import Collator
 from shardtrain.data.buckets import Bucket
 from shardtrain.data.dataset import load_dataset
@@ -152,3 +153,28 @@ def test_each_fault_is_named(edits, tmp_path):
 def test_a_run_without_references_points_out_a_folder_of_them(load, said, tmp_path):
     load(as_folders(tmp_path)["train_data_dir"], pairs=False, default_caption="")
     assert '"reference_images/a.png" is trained on as an image' in said()
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_references_in_several_columns_come_in_the_order_of_the_flag(edits, tmp_path, kind):
+    write(tmp_path, {f"{shade}.png": png(shade) for shade in (0, 10, 20, 30)})
+    table = {"image": ["0.png"] * 2, "style": ["20.png", None], "person": ["10.png", "30.png"], "text": ["two", "one"]}
+    source = {"train_data_dir": tmp_path}
+    if kind == "parquet":
+        cells = {
+            name: [each and {"bytes": (tmp_path / each).read_bytes()} for each in table[name]]
+            for name in table
+            if name != "text"
+        }
+        kinds = datasets.Features({**dict.fromkeys(cells, datasets.Image()), "text": datasets.Value("string")})
+        datasets.Dataset.from_dict(table | cells, kinds).to_parquet(tmp_path / "train.parquet")
+        source = {"dataset_name": tmp_path / "train.parquet", "cache_dir": tmp_path / "cache"}
+    elif kind == "csv":
+        datasets.Dataset.from_dict(table).to_csv(tmp_path / "metadata.csv")
+    else:
+        datasets.Dataset.from_dict(table).to_json(tmp_path / "metadata.jsonl")
+    _, batches = edits(**source, reference_image_column=("person", "style"))
+    found = {raw["caption"][0]: [round(255 * each.mean().item()) for each in raw["reference"]] for raw in batches}
+    assert found == {"two": [10, 20], "one": [30]}
+    with pytest.raises(ShardtrainError, match="stile"):
+        edits(**source, reference_image_column=("person", "stile"))

@@ -62,7 +62,7 @@ def joined(sources, shift=0):
 
 
 def test_pyav_is_optional(monkeypatch):
-    code = "import sys; sys.modules['av'] = None; import shardtrain.data.video as v; assert not v.is_video(b'')"
+    code = "import sys; sys.modules['av'] = None; import shardtrain.data.video, shardtrain.data.dataset"
     subprocess.run([sys.executable, "-c", code], check=True)
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(ShardtrainError, match=r"needs PyAV.*pip install av"):
@@ -294,3 +294,48 @@ def test_written_videos_keep_their_colours_and_rate(tmp_path, monkeypatch):
 def test_a_full_disk_is_reported():
     with pytest.raises(OSError, match="No space left"):
         write_mp4(numbered_frames(2), 16, Path("/dev/full"))
+
+
+@pytest.mark.parametrize("suffix", [".webp", ".png", ".avi", ".flv", ".ts"])
+@pytest.mark.parametrize("fps", [16, 24])
+def test_animations_and_other_containers_are_clips(encoded, suffix, fps):
+    source = encoded(suffix, numbered_frames(81, (32, 16)), fps)
+    assert is_video(source)
+    assert not is_video(source, by_content=False)
+    assert numbers(source, fps) == list(range(81))
+    assert [*map(number_of, read_frames(source, 30, 2, fps / 2))] == [60, 62]
+
+
+@pytest.mark.parametrize("suffix", [".webp", ".png", ".avi"])
+def test_those_are_refused_when_cut_short(encoded, suffix):
+    source = encoded(suffix, MOVING)
+    with pytest.raises(BadPicture):
+        examine(source[: len(source) * 2 // 3])
+
+
+@pytest.mark.parametrize("tag", [1, 2, *range(4, 15)])
+def test_a_clip_that_passes_the_scan_can_be_read_whatever_its_colour_matrix(encoded, tag):
+    source = encoded(".mp4", numbered_frames(5), matrix="ITU709", tag=tag)
+    try:
+        examine(source)
+    except BadPicture as error:
+        assert tag in (8, 10, 11, 12, 13, 14)
+        assert f"(matrix {tag})" in str(error)
+    else:
+        assert numbers(source, 16) == list(range(5))
+
+
+def test_a_lossless_cut_of_open_gop_h264_has_the_frames_from_its_keyframe_on(encoded):
+    options = {"g": "10", "bf": "3", "x264-params": "b-adapt=0:open-gop=1:scenecut=0"}
+    whole, file = encoded(".mp4", MOVING, codec_options=options), io.BytesIO()
+    with av.open(io.BytesIO(whole)) as container, av.open(file, "w", "mp4") as output:
+        stream = output.add_stream_from_template(container.streams[0])
+        packets = [packet for packet in container.demux() if packet.size]
+        start = [number for number, packet in enumerate(packets) if packet.is_keyframe][1]
+        origin = packets[start].pts
+        assert packets[start + 1].pts < origin, "a frame that needs what was cut off"
+        for packet in packets[start:]:
+            packet.pts, packet.dts, packet.stream = packet.pts - origin, packet.dts - origin, stream
+            output.mux(packet)
+    assert frames_in(examine(file.getvalue()).seconds, 16) == 30
+    assert list(read_frames(file.getvalue(), 0, 30, 16)) == list(read_frames(whole, 10, 30, 16))

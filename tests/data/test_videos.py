@@ -1,12 +1,15 @@
 """Videos as samples: their sources, buckets and windows."""
 
 import json
+import shutil
 import tarfile
+from dataclasses import replace
 
 import pytest
 from PIL import Image
 
 from shardtrain.cli import main
+from shardtrain.config.schema import READING_VERSION
 from shardtrain.data.batches import Collator
 from shardtrain.data.buckets import Bucket
 from shardtrain.data.dataset import load_dataset
@@ -14,9 +17,11 @@ from shardtrain.data.encoding_store import encoding_key
 from shardtrain.data.fields import video_field
 from shardtrain.data.images import to_image
 from shardtrain.data.stream import SampleStream, possible_inputs
+from shardtrain.training.setup import startup
 from shardtrain.utils.errors import ShardtrainError
 from tests.support.fields import config_and_fields, mixture_of
 from tests.support.ranks import Job
+from tests.support.runs import assert_identical, stored, train
 from tests.support.videos import number_of, numbered_frames, write_video
 
 # The frames of each file, and their rate.
@@ -56,8 +61,9 @@ def as_tar(folder):
 
 @pytest.fixture
 def clips(pool):
-    def loaded(source, seed=0, **settings):
+    def loaded(source, seed=0, reading_version=READING_VERSION, **settings):
         config, fields = config_and_fields(pairs=False, train_data_dir=source, **{"num_frames": (5, 9), **settings})
+        config = replace(config, reading_version=reading_version)
         fields = (video_field(config, 16), *fields[1:])
         dataset = load_dataset(config, fields, 0, pool, skip_bad=False)
         return dataset, SampleStream(mixture_of(dataset, fields, config), [], seed, 1), fields
@@ -145,3 +151,52 @@ def test_check_data_reports_short_and_damaged_videos_and_shows_frames(base, tmp_
             assert 'video "cut.mp4" is cut short' in job.output
             assert ('"e.png" is an image, so there is nothing to follow' in job.output) == (model == "wan_i2v")
     assert (tmp_path / "sheet.png").exists()
+
+
+def write_odd_clips(folder):
+    for name in ("a.mp4", "b.webp", "c.avi", "d.ts", "e.png"):
+        write_video(folder / name, numbered_frames(5))
+    write_video(folder / "f.mp4", numbered_frames(5)).rename(folder / "f.jpg")
+    Image.fromarray(numbered_frames(1)[0]).save(folder / "g.webp")
+    for name in "abcdefg":
+        (folder / f"{name}.txt").write_text(name)
+    return folder
+
+
+def test_what_a_file_holds_decides_whether_it_is_a_clip_except_in_a_run_that_began_before(clips, load, tmp_path):
+    def lengths(**settings):
+        dataset, stream, fields = clips(tmp_path, **settings)
+        return {name: len(frames) for name, frames in (frames_at(at, stream, fields) for at in range(len(dataset)))}
+
+    write_odd_clips(tmp_path)
+    assert lengths() == {**dict.fromkeys("abcdef", 5), "g": 1}
+    assert lengths(reading_version=1) == {"a": 5, "b": 1, "e": 1, "f": 5, "g": 1}
+    (tmp_path / "f.jpg").unlink()
+    assert sorted(item["caption"][0] for item in next(iter(load(tmp_path, pairs=False).buckets.values()))) == [*"beg"]
+
+
+def test_a_checkpoint_that_records_no_reading_version_resumes_on_the_samples_that_it_began_with(base, tmp_path):
+    settings = {"pretrained_model_name_or_path": base("wan"), "method": "lora", "num_frames": 5, "max_train_steps": 4}
+    settings |= {"train_data_dir": write_odd_clips(tmp_path / "data"), "max_sequence_length": 16}
+    settings |= {"output_dir": tmp_path / "run", "checkpointing_steps": 2}
+
+    def read_as_released(rank):
+        startup.READING_VERSION = 1
+
+    assert "5 samples" in train(settings, 1, before=read_as_released)
+    unbroken = stored(tmp_path / "run/checkpoint-4")
+    shutil.rmtree(tmp_path / "run/checkpoint-4")
+    manifest = json.loads((path := tmp_path / "run/checkpoint-2/manifest.json").read_text())
+    assert manifest["progress"].pop("reading_version") == 1
+    path.write_text(json.dumps(manifest))
+    assert "5 samples" in train({**settings, "resume_from_checkpoint": "latest"}, 1)
+    assert_identical(stored(tmp_path / "run/checkpoint-4"), unbroken)
+    assert "5 samples" in train({**settings, "resume_from_checkpoint": "latest", "max_train_steps": 5}, 1)
+    assert "7 samples" in train({**settings, "output_dir": tmp_path / "new", "max_train_steps": 1}, 1)
+
+
+@pytest.mark.parametrize("names_model", [False, True])
+def test_check_data_needs_no_method_to_check_clips(base, tmp_path, names_model):
+    settings = {"train_data_dir": write_odd_clips(tmp_path / "data"), "num_frames": 5, "sheet": tmp_path / "sheet.png"}
+    settings |= {"pretrained_model_name_or_path": base("wan") if names_model else None}
+    assert "7 of 7 samples are usable" in train(settings, 1, command="check-data")

@@ -197,7 +197,11 @@ def test_every_kind_of_model_merges_as_fuse_lora_does_and_has_keys_for_comfyui(f
         prefixes, renamed = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}, {}
         for key, tensor in plain.items():
             prefix, *path, factor, _ = key.split(".")
-            stem = "_".join([prefixes[prefix], *path])
+            stem = re.sub(
+                r"add_embedding_linear_(.)",
+                lambda m: f"label_emb_0_{2 * int(m[1]) - 2}",
+                "_".join([prefixes[prefix], *path]),
+            )
             renamed[f"{stem}.lora_{'down' if factor == 'lora_A' else 'up'}.weight"] = tensor
             renamed[f"{stem}.alpha"] = torch.tensor(4.0)
         assert "lora_te2_text_model_encoder_layers_0_self_attn_q_proj.alpha" in converted

@@ -50,17 +50,19 @@ def test_the_transformer_gets_what_the_stock_pipeline_gives_it(name, base, data)
     references = [noise_image(number, size) for number, size in enumerate(REFERENCES[name])]
     stock, ours, steps = record_calls(pipeline.components, ["transformer"]), record_calls(models, ["transformer"]), {}
     recording(pipeline.scheduler, "step", steps)
-    pipeline(
-        image=references if references[1:] else references[0],
-        prompt="a cat",
-        height=HEIGHT,
-        width=WIDTH,
-        num_inference_steps=2,
-        sigmas=[0.7, 0.2],
-        output_type="latent",
-        **text_settings(name),
-        **ARGUMENTS.get(name, {"true_cfg_scale": 1}),
-    )
+    # Qwen's pipelines need the hook that validation and the model card give them.
+    with family.sampling(pipeline, method.denoisers):
+        pipeline(
+            image=references if references[1:] else references[0],
+            prompt="a cat",
+            height=HEIGHT,
+            width=WIDTH,
+            num_inference_steps=2,
+            sigmas=[0.7, 0.2],
+            output_type="latent",
+            **text_settings(name),
+            **ARGUMENTS.get(name, {"true_cfg_scale": 1}),
+        )
     velocity, timestep, noisy = steps["step"][0]
 
     def as_image(tokens):

@@ -2,12 +2,12 @@
 
 import inspect
 import math
-import shutil
 
 import diffusers
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+from safetensors.torch import load_file
 
 from shardtrain import ShardtrainError
 from shardtrain.data.images import to_image
@@ -76,7 +76,7 @@ def test_latents_and_their_shift_are_those_inside_the_stock_pipeline(name, base,
     pipeline = diffusers.DiffusionPipeline.from_pretrained(base(name))
     recording(pipeline.vae, "decode", calls)
     recording(pipeline.scheduler, "set_timesteps", calls)
-    # Flux.2's shift depends on the number of steps, so the default's are set up, and all but one are skipped.
+    # All steps but one are skipped.
     pipeline(
         prompt="a",
         height=HEIGHT,
@@ -98,7 +98,9 @@ def test_latents_and_their_shift_are_those_inside_the_stock_pipeline(name, base,
     unshifted = method_for({**pair_settings(name, "full", base, data), "dynamic_shift": False, "flow_shift": 1.0})
     level = unshifted.family.objective.noised(clean, Draws([3], CPU)).timesteps.item() / 1000
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    scheduler.set_timesteps(sigmas=[level], mu=calls["set_timesteps"][1]["mu"])
+    # Flux.2's pipeline has a shift for each number of steps, so its scheduler's own line is followed.
+    mu = calculate_shift(HEIGHT * WIDTH // 16) if "flux2" in name else calls["set_timesteps"][1]["mu"]
+    scheduler.set_timesteps(sigmas=[level], mu=mu)
     assert math.isclose(noised.timesteps.item(), scheduler.timesteps.item(), rel_tol=1e-5)
     recovered = scheduler.step(noised.target, scheduler.timesteps[0], noised.noisy).prev_sample
     torch.testing.assert_close(recovered, clean, atol=1e-4, rtol=0)
@@ -140,14 +142,6 @@ def test_flux2_takes_the_pipelines_own_layers_by_default(name):
 )
 def test_the_tiny_encoders_are_saved_under_the_published_files_names(name, published, base):
     assert published <= load_file(base(name) / "text_encoder/model.safetensors").keys()
-
-
-def test_z_images_encoder_loads_from_the_file_of_a_whole_language_model(base, tmp_path):
-    folder = shutil.copytree(base("z_image"), tmp_path / "base")
-    weights = load_file(base("z_image") / "text_encoder/model.safetensors")
-    save_file({f"model.{key}": value for key, value in weights.items()}, folder / "text_encoder/model.safetensors")
-    found = whole_models(method_for({"pretrained_model_name_or_path": folder, "method": "full"}))["text_encoder"]
-    torch.testing.assert_close(dict(found.state_dict()), weights)
 
 
 def test_a_processor_without_torchvision_says_what_to_install(base, monkeypatch):

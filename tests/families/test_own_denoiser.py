@@ -150,7 +150,7 @@ def test_a_unet_is_taken_from_a_whole_checkpoint_with_its_marks(base, data, tmp_
     method = lora_method("sd", base, data, saved(whole | {"v_pred": torch.empty(0)}, tmp_path / "v.safetensors"))
     assert "only its denoiser is used, and not its cond_stage_model, first_stage_model" in warnings[0]
     assert method.family.objective.scheduler_config["prediction_type"] == "v_prediction"
-    assert "from_single_file" in method.family.loading_code()[1]
+    assert "from_single_file" in "".join(method.family.loading_code())
     shown = shown_pipeline(method)
     assert shown.scheduler.config.prediction_type == "v_prediction"
     assert_identical(shown.unet.state_dict(), state)

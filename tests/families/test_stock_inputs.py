@@ -92,8 +92,10 @@ def test_a_perfect_prediction_makes_the_stock_scheduler_recover_the_latent(famil
             one_step.set_timesteps(sigmas=[noised.timesteps.item() / 1000])
             recovered = one_step.step(noised.target, one_step.timesteps[0], noised.noisy).prev_sample
         else:
-            scheduler.set_timesteps(1000 - 1)
-            recovered = scheduler.step(noised.target, int(noised.timesteps), noised.noisy).pred_original_sample
+            # It has the pipeline's noise levels, and unlike the others says what it takes the clean latent for.
+            ddim = diffusers.DDIMScheduler.from_config(scheduler.config, clip_sample=False)
+            ddim.set_timesteps(1000 - 1)
+            recovered = ddim.step(noised.target, int(noised.timesteps), noised.noisy).pred_original_sample
         torch.testing.assert_close(recovered, clean, atol=2e-3, rtol=0)
 
 

@@ -16,9 +16,9 @@ from shardtrain.families.family import Inputs
 from tests.support.calls import assert_same_call, record_calls, recording
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.pairs import VIDEO, from_first_frame, model_of, pair_settings, text_settings
-from tests.support.video_models import BOUNDARY
 
 FRAMES, HEIGHT, WIDTH = 9, 16, 32
+BOUNDARIES = {"wan": 0, "wan_high": 875, "wan_i2v_low": 900}
 CAPTION = " a  cat &amp; a dog"
 
 
@@ -75,11 +75,11 @@ def test_timesteps_are_the_pipelines_and_a_perfect_prediction_recovers_the_laten
     noised, scheduler = objective.noised(clean, Draws(list(range(3000)), CPU)), stock_pipeline(name, base).scheduler
     scheduler.set_timesteps(1000)
     # The pipeline hands a step to the high-noise expert if it is at or above the boundary.
-    is_high = scheduler.timesteps >= 1000 * BOUNDARY
+    is_high = scheduler.timesteps >= BOUNDARIES[name]
     own = scheduler.timesteps[{"wan": is_high | True, "wan_high": is_high, "wan_i2v_low": ~is_high}[name]].float()
     shares = torch.tensor([0, 0.25, 0.5, 0.75, 1])
     assert noised.timesteps.quantile(shares).tolist() == pytest.approx(own.quantile(shares).tolist(), abs=20)
-    assert set((noised.timesteps >= 1000 * BOUNDARY).tolist()) == set((own >= 1000 * BOUNDARY).tolist())
+    assert set((noised.timesteps >= BOUNDARIES[name]).tolist()) == set((own >= BOUNDARIES[name]).tolist())
 
     for row in range(3):
         scheduler.set_timesteps(1)
@@ -143,14 +143,12 @@ def test_the_published_files_quirks_load_without_a_warning(base, data, tmp_path,
 
     surplus = {"blocks.0.attn2.norm_added_q.weight": torch.ones(24)}
     change("transformer/diffusion_pytorch_model.safetensors", lambda weights: weights | surplus)
-    config = json.loads((folder / "vae/config.json").read_text())
-    del config["scale_factor_temporal"], config["patch_size"]
-    (folder / "vae/config.json").write_text(json.dumps(config))
+    assert "scale_factor_temporal" not in json.loads((folder / "vae/config.json").read_text())
     assert "vision_model.pre_layrnorm.weight" in load_file(folder / "image_encoder/model.safetensors")
     monkeypatch.setattr("shardtrain.utils.log.log.propagate", True)
     method = method_for({**pair_settings("wan_i2v", "full", base, data), "pretrained_model_name_or_path": folder})
     assert method.loss(whole_models(method), clips(["a"]), CPU).value > 0
-    assert caplog.messages == []
+    assert [record.message for record in caplog.records if record.levelname != "INFO"] == []
 
 
 @pytest.mark.parametrize(

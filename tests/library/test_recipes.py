@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
     torch.manual_seed(0)
     level = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("UpBlock2D",), "mid_block_type": None}
     models.unet(block_out_channels=(8,), **level).save_pretrained(folder / "unet")
-    models.clip()["text_encoder"].save_pretrained(folder / "text_encoder")
+    models.part("sd", "text_encoder").save_pretrained(folder / "text_encoder")
     return folder
 
 

@@ -2,14 +2,18 @@
 
 import logging
 import shutil
+from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from diffusers.models.attention_processor import AttnProcessor2_0, IPAdapterAttnProcessor2_0
 from diffusers.training_utils import EMAModel
 from peft import get_peft_model
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 import shardtrain
 from shardtrain.checkpoint.manifest import Manifest
@@ -19,8 +23,9 @@ from shardtrain.distributed.world import join
 from shardtrain.sharding.shards import LocalRows, gathered, local
 from shardtrain.utils.log import log
 from tests.library.loops import WAN, backward, lora, output, refusal, trainable, update, wan
+from tests.support import models
 from tests.support.ranks import Job, on_ranks
-from tests.support.runs import assert_identical
+from tests.support.runs import assert_identical, assert_same_training
 
 
 class Factored(torch.optim.Optimizer):
@@ -292,3 +297,59 @@ def test_accelerates_settings_are_not_dropped_in_silence():
     with Job(work, 2) as job:
         job.results()
         assert job.output.count('"unet" computes in fp32') == 1
+
+
+class WithImagePrompt(nn.Module):
+    """As in IP-Adapter's script, the processors are held twice: by the UNet, and by a list of what trains."""
+
+    def __init__(self, seed, list_first):
+        super().__init__()
+        torch.manual_seed(seed)
+        unet = models.unet().requires_grad_(False)
+        widths = {name: unet.get_submodule(name.removesuffix(".processor")).inner_dim for name in unet.attn_processors}
+        unet.set_attn_processor(
+            {
+                name: IPAdapterAttnProcessor2_0(width, models.WIDTH) if "attn2" in name else AttnProcessor2_0()
+                for name, width in widths.items()
+            }
+        )
+        adapters = nn.ModuleList(each for each in unet.attn_processors.values() if isinstance(each, nn.Module))
+        parts = {"unet": unet, "projection": nn.Linear(3, models.WIDTH), "adapters": adapters}
+        for name in sorted(parts, reverse=not list_first):
+            self.add_module(name, parts[name])
+
+    def forward(self, seed):
+        draw = partial(torch.randn, generator=torch.Generator().manual_seed(seed))
+        context = draw(1, 3, models.WIDTH), [self.projection(draw(1, 1, 4, 3))]
+        return self.unet(draw(1, 4, 8, 8), 5, context).sample.square().mean()
+
+
+@pytest.mark.parametrize("list_first", [False, True])
+def test_a_wrapper_that_holds_a_unets_processors_twice_trains_saves_and_gathers(tmp_path, list_first):
+    def trained(model, optimizer, *seeds):
+        (sum(map(model, seeds)) / len(seeds)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def work():
+        model = shardtrain.shard(WithImagePrompt(0, list_first))
+        assert isinstance(model.unet.mid_block, FSDPModule), "the blocks are still units"
+        optimizer = torch.optim.SGD(trainable(model), 1.0, momentum=0.9)
+        trained(model, optimizer, dist.get_rank())
+        registered(model, optimizer).save_state(tmp_path)
+        model = shardtrain.shard(WithImagePrompt(0, list_first))
+        optimizer = torch.optim.SGD(trainable(model), 1.0, momentum=0.9)
+        registered(model, optimizer).load_state(tmp_path)
+        trained(model, optimizer, 2 + dist.get_rank())
+        with shardtrain.summon_full_params(model) as whole:
+            loss = whole(7).item()
+        return shardtrain.full_state_dict(model), loss
+
+    (found, loss), plain = on_ranks(2, work)[0], WithImagePrompt(0, list_first)
+    optimizer = torch.optim.SGD(trainable(plain), 1.0, momentum=0.9)
+    trained(plain, optimizer, 0, 1)
+    saved = Checkpoint(next(tmp_path.glob("*_state"))).group("model")
+    assert len(saved.pieces) >= len(trainable(plain))
+    trained(plain, optimizer, 2, 3)
+    assert_same_training(found, plain.state_dict(), WithImagePrompt(0, list_first).state_dict())
+    assert loss == pytest.approx(plain(7).item(), rel=1e-4)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from shardtrain.cli import main
 from shardtrain.data.video import read_frames, write_mp4
+from shardtrain.families import wan
 from shardtrain.utils.seeds import derive_seed
 from tests.support.pairs import (
     EDITING,
@@ -136,6 +137,8 @@ def _generate(pipeline, pair, **arguments):
         arguments["image"] = Image.open(pair.validation["validation_image"]).resize(
             (side, side), Image.Resampling.BILINEAR
         )
+    if pair.family in VIDEO:
+        arguments["negative_prompt"] = wan._NEGATIVE_PROMPT
     arguments = text_settings(pair.family) | STOCK_ARGUMENTS.get(pair.family, {}) | arguments
     if pair.method == "controlnet":
         name = "image" if pair.family in ("sd", "sdxl") else "control_image"

@@ -29,7 +29,7 @@ def unet_with(base, **settings):
 FITTING = pair(f"unet.{BLOCK.format(0)}")
 SURPLUS = {
     "a deeper model": ({**FITTING, **pair(f"unet.{BLOCK.format(1)}")}, r"transformer_blocks\.1"),
-    "a deeper model, by kohya": ({**kohya(0), **kohya(3)}, r"transformer_blocks\.3"),
+    "a deeper model, by kohya": ({**kohya(0), **kohya(3)}, "transformer_blocks_3"),
     "a second text encoder": ({**FITTING, **pair("text_encoder_2.encoder.layers.0.mlp.fc1")}, "text_encoder_2"),
     "dropped in conversion": ({**kohya(0), "lora_unet_conv_in.dora_scale": torch.rand(8)}, "dora_scale"),
 }

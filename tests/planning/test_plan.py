@@ -22,7 +22,7 @@ from shardtrain.planning.candidates import candidates
 from shardtrain.planning.estimator import Estimator
 from shardtrain.planning.job import USABLE_SHARE, Cluster
 from shardtrain.planning.layout import Layout
-from shardtrain.planning.tracing import Tracer
+from shardtrain.planning.tracing import SamplingTrace, Tracer
 from shardtrain.sharding.shards import local_bytes
 from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.setup.settings import resolve_config
@@ -42,11 +42,7 @@ def estimator_for(settings, cluster):
 @pytest.fixture(scope="module")
 def mid_size(tmp_path_factory):
     """Large enough that weights, activations and gathered units all matter."""
-    folder = tmp_path_factory.mktemp("mid")
-    pipeline = models.sd()
-    pipeline.register_modules(unet=models.unet(block_out_channels=(64, 128)))
-    pipeline.save_pretrained(folder)
-    return folder
+    return models.write("sd", tmp_path_factory.mktemp("mid"), unet={"block_out_channels": [64, 128]})
 
 
 def measure_updates(rank):
@@ -152,7 +148,7 @@ def chosen(sd15, monkeypatch):
     """
     monkeypatch.setattr(auto, "_MOST_TRIES", 0)
     traces, trace = {}, Tracer.training_pass
-    monkeypatch.setattr(Tracer, "sampling_bytes", lambda self: GIB)
+    monkeypatch.setattr(Tracer, "sampling", lambda self: SamplingTrace(GIB, GIB, GIB))
     monkeypatch.setattr(
         Tracer,
         "training_pass",
@@ -227,13 +223,13 @@ def test_graphs_and_kept_float8_weights_count_and_the_latter_only_if_they_fit(ba
 def test_the_ranks_share_the_traces_out_and_none_is_made_twice_or_on_a_resume(mid_size, data, tmp_path):
     def report_traces(rank):
         device.memory_bytes = lambda *_: 2**30
-        for name in ("training_pass", "forward_pass", "sampling_bytes", "encoding_bytes"):
+        for name in ("training_pass", "forward_pass", "sampling", "encoding_bytes"):
             before_calls(Tracer, name, lambda _, __, *given, name=name: print(f"\ntraced {rank} {name}{given}"))
 
     settings = {"pretrained_model_name_or_path": mid_size, "train_data_dir": data, "output_dir": tmp_path / "out"}
     settings |= {"resolution": 48, "peak_tflops": 1, "precompute": "on", "validation_samples": 2, "max_train_steps": 1}
     output = train(settings, before=report_traces, env={"SHARDTRAIN_CACHE": tmp_path / "cache"})
-    assert sorted(re.findall(r"traced (.*)", output)) == ["0 training_pass('off', None, 2, 1)", "1 sampling_bytes()"]
+    assert sorted(re.findall(r"traced (.*)", output)) == ["0 training_pass('off', None, 2, 1)", "1 sampling()"]
 
     resumed = {**settings, "resume_from_checkpoint": "latest", "max_train_steps": 2}
     resumed["precompute_dir"] = tmp_path / "cache/encodings"

@@ -179,7 +179,6 @@ def test_a_head_is_tied_or_not_as_from_pretrained_has_it(base, tmp_path, monkeyp
     monkeypatch.setattr(lazy_weights, "_ROWS_AT_ONCE", 100)
     folder = shutil.copytree(base("flux2") / "text_encoder", tmp_path / "encoder")
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    del config["tie_word_embeddings"]
     (folder / "config.json").write_text(json.dumps(config | ({"tie_word_embeddings": says} if says else {})))
     table, key = (next(key for key in tensors if part in key) for part in ("embed_tokens", "lm_head"))
     if head == "absent":

@@ -83,6 +83,6 @@ def test_a_callable_may_judge_modules_or_list_them():
 
 
 def test_tied_weights_stay_in_one_unit():
-    encoder = models.t5("", 16)["text_encoder"]
+    encoder = models.part("flux", "text_encoder_2")
     names = [name for name, _ in select_units(encoder, size_policy(1))]
     assert not {"shared", "encoder.embed_tokens", "encoder"} & set(names)

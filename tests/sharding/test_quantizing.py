@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.architectures import ARCHITECTURES, new_part
 from shardtrain.planning.meter import Meter
 from shardtrain.sharding import quantizing
 from shardtrain.sharding.blueprint import Blueprint
@@ -114,3 +115,14 @@ def test_tied_tables_stay_tied_and_models_keep_their_dtype(base, family):
             # T5 asks for the dtype of `wo`, which stays in fp32 when the rest is fp16.
             assert layer.weight.dtype == plain[name].get_submodule(path).weight.dtype
     assert models["text_encoder"].get_input_embeddings() in quantized_layers(models["text_encoder"]).values()
+
+
+@pytest.mark.parametrize(("name", "shared"), [("flux2", "stream_modulation"), ("wan-14b", "time_proj")])
+def test_layers_that_every_block_depends_on_stay_unquantised_at_their_real_size(name, shared):
+    with torch.device("meta"):
+        model = new_part(ARCHITECTURES[name], "transformer").requires_grad_(False)
+    quantize(model, "nf4")
+    packed = {name for name, module in model.named_modules() if isinstance(module, quantizing.Quantized)}
+    assert any(shared in name for name, _ in model.named_modules())
+    assert packed
+    assert [name for name in packed if "blocks." not in name] == []

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 def config_and_method(settings):
     settings = {name: str(value) if hasattr(value, "parts") else value for name, value in settings.items()}
     base = find_base_model(group_from(ModelSource, settings))
-    config = resolve_config({"resolution": 16, **settings}, family_of(base))
+    config = resolve_config({"resolution": 16, **settings}, family_of(base), base)
     return config, make_method(config, base, config.seed or 0)
 
 

@@ -1,4 +1,4 @@
-"""Random-weight pipelines of the real classes, and data for them."""
+"""Tiny models on their own, and data for them."""
 
 import json
 import string
@@ -7,32 +7,28 @@ from functools import cache
 import diffusers
 import numpy as np
 import torch
-import transformers
 from PIL import Image
 
-from shardtrain.demo.miniature import clip_config, letter_tokenizer
-from tests.support import language_models
-from tests.support.vaes import shifted_vae, vae
-from tests.support.video_models import wan
+from benchmarks.architectures import config_of, narrowed, new_part, write_pipeline
+from tests.support.tiny import TINY, WIDTH, enliven  # noqa: F401
 from tests.support.videos import write_video
 
-WIDTH = 16
+
+def write(family, folder, **sizes):
+    """Write a tiny pipeline, with other sizes for the named parts."""
+    return write_pipeline(narrowed(TINY[family], **sizes), folder, weights=True, adjust=enliven)
+
+
+def part(family, name, **sizes):
+    return new_part(narrowed(TINY[family], **{name: sizes}), name)
 
 
 def unet(**options):
-    return diffusers.UNet2DConditionModel(
-        **{
-            "sample_size": 8,
-            "block_out_channels": (8, 16),
-            "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
-            "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
-            "layers_per_block": 1,
-            "cross_attention_dim": WIDTH,
-            "attention_head_dim": 2,
-            "norm_num_groups": 4,
-            **options,
-        }
-    )
+    return diffusers.UNet2DConditionModel.from_config(config_of(TINY["sd"], "unet") | options)
+
+
+def vae():
+    return part("sd", "vae")
 
 
 def perturbed(model, scale=0.05):
@@ -46,140 +42,6 @@ def perturbed(model, scale=0.05):
 def controlnet(denoiser=None):
     model = diffusers.ControlNetModel.from_unet(denoiser or unet(), conditioning_embedding_out_channels=(16, 32))
     return perturbed(model)
-
-
-def clip(projection=False, suffix=""):
-    tokenizer = letter_tokenizer(48)
-    model_class = transformers.CLIPTextModelWithProjection if projection else transformers.CLIPTextModel
-    return {f"text_encoder{suffix}": model_class(clip_config(tokenizer, WIDTH, 2)), f"tokenizer{suffix}": tokenizer}
-
-
-def t5(suffix, width):
-    pieces = ["<pad>", "</s>", "<unk>", "\u2581", *string.ascii_lowercase]
-    tokenizer = transformers.T5Tokenizer([(piece, -1.0) for piece in pieces], extra_ids=0)
-    config = transformers.T5Config(
-        vocab_size=len(pieces),
-        d_model=width,
-        d_kv=8,
-        d_ff=32,
-        num_layers=2,
-        num_heads=2,
-        feed_forward_proj="gated-gelu",
-    )
-    return {f"text_encoder{suffix}": transformers.T5EncoderModel(config), f"tokenizer{suffix}": tokenizer}
-
-
-def _scheduler(**options):
-    return diffusers.DDIMScheduler(beta_schedule="scaled_linear", clip_sample=False, steps_offset=1, **options)
-
-
-def sd(**scheduler):
-    return diffusers.StableDiffusionPipeline(
-        vae=vae(),
-        unet=unet(),
-        scheduler=_scheduler(**scheduler),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-        **clip(),
-    )
-
-
-def sdxl():
-    denoiser = unet(
-        cross_attention_dim=2 * WIDTH,
-        use_linear_projection=True,
-        addition_embed_type="text_time",
-        addition_time_embed_dim=4,
-        projection_class_embeddings_input_dim=6 * 4 + WIDTH,
-    )
-    return diffusers.StableDiffusionXLPipeline(
-        vae=vae(scaling_factor=0.5, latents_mean=[0.1, -0.2, 0.3, 0.0], latents_std=[1.5, 0.5, 2.0, 1.0]),
-        unet=denoiser,
-        scheduler=_scheduler(),
-        **clip(),
-        **clip(projection=True, suffix="_2"),
-    )
-
-
-def sd3():
-    transformer = diffusers.SD3Transformer2DModel(
-        sample_size=8,
-        in_channels=4,
-        out_channels=4,
-        num_layers=3,
-        attention_head_dim=8,
-        num_attention_heads=2,
-        joint_attention_dim=3 * WIDTH,
-        caption_projection_dim=16,
-        pooled_projection_dim=2 * WIDTH,
-        pos_embed_max_size=16,
-        dual_attention_layers=(0,),
-        qk_norm="rms_norm",
-    )
-    return diffusers.StableDiffusion3Pipeline(
-        transformer=transformer,
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
-        vae=shifted_vae(),
-        **clip(projection=True),
-        **clip(projection=True, suffix="_2"),
-        **t5("_3", 3 * WIDTH),
-    )
-
-
-def flux():
-    transformer = diffusers.FluxTransformer2DModel(
-        in_channels=16,
-        num_layers=2,
-        num_single_layers=2,
-        attention_head_dim=8,
-        num_attention_heads=2,
-        joint_attention_dim=WIDTH,
-        pooled_projection_dim=WIDTH,
-        guidance_embeds=True,
-        axes_dims_rope=(2, 2, 4),
-    )
-    return diffusers.FluxPipeline(
-        transformer=transformer,
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
-        vae=shifted_vae(),
-        **clip(),
-        **t5("_2", WIDTH),
-    )
-
-
-def unconditional():
-    denoiser = diffusers.UNet2DModel(
-        sample_size=16,
-        block_out_channels=(8, 16),
-        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
-        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
-        layers_per_block=1,
-        norm_num_groups=4,
-    )
-    return diffusers.DDPMPipeline(denoiser, diffusers.DDPMScheduler())
-
-
-PIPELINES = {
-    "sd": sd,
-    "sd_v": lambda: sd(prediction_type="v_prediction"),
-    "sdxl": sdxl,
-    "sd3": sd3,
-    "flux": flux,
-    "flux_kontext": lambda: diffusers.FluxKontextPipeline(**flux().components),
-    "flux2": language_models.flux2,
-    "flux2_klein": language_models.flux2_klein,
-    "qwen_image": language_models.qwen_image,
-    "qwen_image_edit": language_models.qwen_image_edit,
-    "qwen_image_edit_plus": language_models.qwen_image_edit_plus,
-    "z_image": language_models.z_image,
-    "wan": wan,
-    "wan_i2v": lambda: wan(from_image=True),
-    "wan_experts": lambda: wan(experts=True),
-    "wan_i2v_experts": lambda: wan(from_image=True, experts=True),
-    "wan_ti2v": lambda: wan(timed_tokens=True),
-    "unconditional": unconditional,
-}
 
 
 def noise_image(seed, size=(16, 16)):

@@ -14,6 +14,9 @@ _KINDS = {
     ".mov": ("mov", "libx264", "yuv420p", {"crf": "8", "preset": "veryfast"}),
     ".webm": ("webm", "libvpx-vp9", "yuv420p", {"lossless": "1", "deadline": "realtime", "cpu-used": "8"}),
     ".mkv": ("matroska", "ffv1", "bgr0", {}),
+    ".avi": ("avi", "libx264", "yuv420p", {"crf": "8", "preset": "veryfast"}),
+    ".flv": ("flv", "libx264", "yuv420p", {"crf": "8", "preset": "veryfast"}),
+    ".ts": ("mpegts", "libx264", "yuv420p", {"crf": "8", "preset": "veryfast"}),
 }
 _MATRICES = {"ITU709": 1, "ITU601": 6}
 # Neighbours stay apart in the 220 levels of limited range.
@@ -37,7 +40,7 @@ def write_video(path, frames, fps=16, *, times=None, **options):
     path, rate = Path(path), Fraction(fps).limit_denominator(1001)
     path.parent.mkdir(parents=True, exist_ok=True)
     times = [number / rate for number in range(len(frames))] if times is None else list(times)
-    write = _write_gif if path.suffix.lower() == ".gif" else _encode
+    write = _WITH_PILLOW.get(path.suffix.lower(), _encode)
     write(path, frames, rate, [*times, times[-1] + 1 / rate], **options)
     return path
 
@@ -49,6 +52,15 @@ def _write_gif(path, frames, rate, edges, **options):
     first.save(path, "GIF", save_all=True, append_images=others, duration=durations if others else 0, **options)
 
 
+def _write_animation(path, frames, rate, edges, **options):
+    # As ComfyUI does, with one duration for all, rounded down to milliseconds.
+    first, *others = map(Image.fromarray, frames)
+    first.save(path, save_all=True, append_images=others, duration=int(1000 / rate), lossless=True, **options)
+
+
+_WITH_PILLOW = {".gif": _write_gif, ".webp": _write_animation, ".png": _write_animation}
+
+
 def _encode(
     path,
     frames,
@@ -58,15 +70,19 @@ def _encode(
     mirrored=False,
     pixel_aspect=None,
     matrix=None,
+    tag=None,
     full_range=False,
     transfer=None,
     codec=None,
     codec_options=None,
     muxer_options=None,
 ):
-    """`rotation` is anticlockwise in degrees, `codec` is a suffix, and `matrix` is "ITU709" or "ITU601"."""
+    """`rotation` is anticlockwise in degrees, `codec` is a suffix, and `matrix` is "ITU709" or "ITU601".
+
+    `tag` is the number that the file then states for its matrix, if not the true one.
+    """
     _, encoder, pixels, defaults = _KINDS[codec or path.suffix.lower()]
-    tick = Fraction(1, 240_000)
+    tick = 1 / rate if path.suffix.lower() == ".avi" else Fraction(1, 240_000)
     ticks = [round(edge / tick) for edge in edges]
     durations = dict(zip(ticks, np.diff(ticks).tolist(), strict=False))
     colours = {"dst_colorspace": matrix, "dst_color_range": "JPEG" if full_range else "MPEG"}
@@ -80,7 +96,7 @@ def _encode(
         if pixel_aspect:
             context.sample_aspect_ratio = Fraction(pixel_aspect)
         if matrix:
-            context.colorspace, context.color_range = _MATRICES[matrix], 2 if full_range else 1
+            context.colorspace, context.color_range = tag or _MATRICES[matrix], 2 if full_range else 1
         if transfer:
             context.color_trc = transfer
         packets = []

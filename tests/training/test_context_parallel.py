@@ -4,13 +4,11 @@ import re
 import shutil
 from contextlib import contextmanager
 
-import diffusers
 import pytest
 
 from shardtrain import ShardtrainError
-from shardtrain.cli import main
 from shardtrain.config.batch_size import BatchSplit, batch_splits
-from shardtrain.planning.auto import predictions
+from shardtrain.planning.auto import choose_layout, predictions
 from shardtrain.planning.job import Cluster
 from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.setup.settings import resolve_config
@@ -18,7 +16,7 @@ from tests.planning.test_plan import GIB, estimator_for
 from tests.support import models
 from tests.support.heap import Heap
 from tests.support.pairs import ALL_PAIRS, pair_settings, validation_settings
-from tests.support.runs import COMMON, assert_same_training, column, flags, refused, stored_group, train
+from tests.support.runs import COMMON, assert_same_training, column, refused, stored_group, train
 from tests.support.traffic import Traffic
 from tests.test_emulated_gpu import emulate
 
@@ -57,12 +55,8 @@ def test_on_the_emulated_gpu_an_update_still_waits_once(base, data, tmp_path):
 @pytest.fixture(scope="module")
 def long_sequence(tmp_path_factory):
     """A Flux whose activations dwarf its weights."""
-    folder, pipeline = tmp_path_factory.mktemp("long"), models.flux()
     sizes = {"num_attention_heads": 4, "attention_head_dim": 32, "axes_dims_rope": (8, 12, 12)}
-    pipeline.register_modules(
-        transformer=diffusers.FluxTransformer2DModel.from_config(pipeline.transformer.config, **sizes)
-    )
-    pipeline.save_pretrained(folder)
+    folder = models.write("flux", tmp_path_factory.mktemp("long"), transformer=sizes)
     settings = {"pretrained_model_name_or_path": str(folder), "method": "lora", "max_sequence_length": 8}
     return {**COMMON, **settings, "resolution": 160, "train_batch_size": 1, "precompute": "on", "center_crop": True}
 
@@ -102,13 +96,12 @@ def test_activations_shrink_with_the_group_as_the_plan_predicts(long_sequence, r
     assert extra[4] <= 0.35 * extra[1]
 
 
-def test_auto_divides_samples_only_when_nothing_else_fits_and_keeps_the_global_batch(long_sequence, capsys):
+def test_auto_divides_samples_only_when_nothing_else_fits_and_keeps_the_global_batch(long_sequence):
     def recommended(memory):
-        main(["plan", *flags(long_sequence), "--devices", "4", "--device_memory", memory])
-        return re.search("Recommended: (.*)", capsys.readouterr().out)[1]
+        return choose_layout(*estimator_for({**long_sequence, "report_to": ()}, Cluster(4, 4, memory << 20)))[0].flags()
 
-    assert "context" not in recommended("70MiB")
-    assert "--context_parallel_size 2 --train_batch_size 1 --gradient_accumulation_steps 2" in recommended("26MiB")
+    assert "context" not in recommended(70)
+    assert "--context_parallel_size 2 --train_batch_size 1 --gradient_accumulation_steps 2" in recommended(26)
 
 
 def test_the_batch_flags_count_for_each_group():

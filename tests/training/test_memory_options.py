@@ -39,9 +39,7 @@ def test_cpu_offload_trains_validates_and_resumes_bit_identically(job, data, tmp
 
 
 def test_8bit_adam_follows_adam_and_resumes(base, data, tmp_path):
-    pipeline = models.sd()
-    pipeline.register_modules(unet=models.unet(block_out_channels=(32, 64)))
-    pipeline.save_pretrained(tmp_path / "base")
+    models.write("sd", tmp_path / "base", unet={"block_out_channels": [32, 64]})
     settings = {
         **pair_settings("sd", "full", base, data),
         "pretrained_model_name_or_path": tmp_path / "base",

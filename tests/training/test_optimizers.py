@@ -28,7 +28,7 @@ from shardtrain.utils.log import show_messages
 from tests.config.test_parsing import settings_of
 from tests.support import emulated_gpu
 from tests.support.ranks import Job, on_ranks
-from tests.support.runs import assert_same_training, stored, stored_group, train
+from tests.support.runs import assert_same_training, column, stored, stored_group, train
 
 # Some rank has no rows of several of these.
 SHAPES = {"wide": (7, 12), "tall": (13, 5), "few": (2, 9), "square": (8, 8), "embed": (6, 4), "bias": (5,)}
@@ -276,3 +276,14 @@ def test_a_list_that_one_rank_puts_together_stays_small_however_large_the_model(
     matrices = [Parameter(str(number), shape, None, None, {}, group) for number in range(1000)]
     assert max(map(len, in_lists(matrices, by_shape=True, whole_on=1))) * shape.numel() < 80e6
     assert list(map(len, in_lists(matrices[:8], by_shape=True, whole_on=4))) == [2] * 4
+
+
+def test_prodigy_logs_the_step_size_that_its_checkpoint_holds(job):
+    settings = {"optimizer": "prodigy", "learning_rate": 30, "adam_epsilon": 1e-8}
+    train({**job, **settings, "max_train_steps": 13, "checkpointing_steps": 12})
+    (held,) = (
+        value for name, value in stored(job["output_dir"] / "checkpoint-12").items() if name.endswith("distance")
+    )
+    sizes = column(job["output_dir"], "prodigy_step_size")
+    assert [sizes[0], sizes[12]] == pytest.approx([1e-6, held.item()])
+    assert sizes[12] > 1.5 * sizes[0]

@@ -164,13 +164,8 @@ def test_one_device_copies_each_offloaded_block_while_the_one_before_it_computes
 @pytest.fixture(scope="module")
 def wide_flux(tmp_path_factory):
     """In the tiny one, a row's scale takes a quarter as much as its codes."""
-    folder, pipeline = tmp_path_factory.mktemp("wide"), models.flux()
     sizes = {"attention_head_dim": 64, "num_attention_heads": 4, "axes_dims_rope": (16, 24, 24), "num_layers": 12}
-    pipeline.register_modules(
-        transformer=type(pipeline.transformer).from_config({**pipeline.transformer.config, **sizes})
-    )
-    pipeline.save_pretrained(folder)
-    return folder
+    return models.write("flux", tmp_path_factory.mktemp("wide"), transformer=sizes)
 
 
 def measure_update(rank):

@@ -9,13 +9,17 @@ from typing import Any
 
 from shardtrain.commands.doctor import attention, folder, network, ranks, rehearsal
 from shardtrain.commands.doctor.finding import Finding
+from shardtrain.commands.doctor.model import check_model
+from shardtrain.config.parsing import Settings
+from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import is_host
 from shardtrain.distributed.world import World, join
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, scratch_path, write_json
 from shardtrain.utils.log import show_messages
+from shardtrain.utils.terminal import printable
 
-REPORT = "doctor.json"
+REPORT, MODEL_REPORT = "doctor.json", "doctor-model.json"
 # No check takes a tenth of this, and a hang is what a user most needs to hear of.
 _TIMEOUT_SECONDS = 300
 
@@ -46,6 +50,16 @@ def doctor(output_dir: Path) -> bool:
                 report.run("CUDA graphs", lambda: rehearsal.check_graphs(scratch, world))
         world.channel.any(False)
         world.channel.on_main(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    return report.finish("" if report.has("training") else " The checks that depend on these did not run.")
+
+
+def doctor_for_model(given: Settings, output_dir: Path) -> bool:
+    """Return whether training drives the model as its stock pipeline does. Rank 0 alone does the work."""
+    world = join(given.get("timeout_seconds", TrainConfig.timeout_seconds))
+    show_messages(world.is_main)
+    report = _Report(output_dir / MODEL_REPORT, world)
+    for name, finding in world.channel.on_main(lambda: check_model(given, world.device)).items():
+        report.record(name, finding)
     return report.finish()
 
 
@@ -59,26 +73,30 @@ class _Report:
     def run(self, name: str, check: Callable[[], Finding]) -> bool:
         self._checks[name] = {"passed": False, "summary": "did not finish: see the job's output"}
         self._write(passed=False)
-        finding = check()
+        return self.record(name, check())
+
+    def has(self, name: str) -> bool:
+        return name in self._checks
+
+    def record(self, name: str, finding: Finding) -> bool:
         self._checks[name] = {"passed": not finding.problems, **asdict(finding)}
         text = "\n".join([finding.summary, *finding.problems])
-        self.say(f"{'FAILED' if finding.problems else 'ok':<8}{name:<15}{indent(text, ' ' * 23).lstrip()}")
+        self.say(f"{'FAILED' if finding.problems else 'ok':<8}{name:<17}{indent(text, ' ' * 25).lstrip()}")
         return not finding.problems
 
-    def finish(self) -> bool:
+    def finish(self, note: str = "") -> bool:
         failed = [name for name, check in self._checks.items() if not check["passed"]]
         self._write(passed=not failed)
         verdict = f"Failed: {', '.join(failed)}." if failed else "All checks passed."
-        skipped = "" if "training" in self._checks else " The checks that depend on these did not run."
         gains = [f"  {flag}: {gain}" for check in self._checks.values() for flag, gain in check["flags"].items()]
         if gains:
             self.say("\n".join(["\nThese flags passed here, and were faster:", *gains]))
-        self.say(f"\n{verdict}{skipped} The report is {self._path}")
+        self.say(f"\n{verdict}{note} The report is {printable(str(self._path))}")
         return not failed
 
     def say(self, text: str) -> None:
         if self._world.is_main:
-            print(text, flush=True)
+            print("\n".join(map(printable, text.split("\n"))), flush=True)
 
     def _write(self, *, passed: bool) -> None:
         def write() -> None:

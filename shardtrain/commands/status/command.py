@@ -13,7 +13,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from shardtrain.commands.status.runs import Run
-    from shardtrain.commands.status.summary import facts, printable
+    from shardtrain.commands.status.summary import facts
+    from shardtrain.utils.terminal import printable
 
     runs, problems = [], []
     for folder in dict.fromkeys(arguments.runs):

@@ -10,11 +10,12 @@ from shardtrain.commands.status.chart import chart, swatch
 from shardtrain.commands.status.metrics import Curve, curves
 from shardtrain.commands.status.runs import Run
 from shardtrain.commands.status.samples import data_url, sheets_in, spread
-from shardtrain.commands.status.summary import facts, printable
+from shardtrain.commands.status.summary import facts
 from shardtrain.config.options import OPTIONS
 from shardtrain.training.output.records import METRICS
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write
+from shardtrain.utils.terminal import printable
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -129,11 +130,19 @@ def _validation(runs: list[Run]) -> Iterator[str]:
         yield f"<h2>Validation of {swatch(number)}{_text(run.label)}</h2>"
         if isinstance(prompts, list):
             yield f"<ol>{''.join(f'<li>{_text(prompt)}</li>' for prompt in prompts[:_MOST_PROMPTS])}</ol>"
+            if len(prompts) > _MOST_PROMPTS:
+                yield f'<p class="note">{_MOST_PROMPTS} of {len(prompts):,} prompts are listed. run.yaml has all.</p>'
         if len(shown) < len(sheets):
             yield f'<p class="note">{len(shown)} of {len(sheets):,} steps are shown.</p>'
         yield '<div class="grid">'
         for step in shown:
-            url = data_url(sheets[step])
-            image = f'<img src="{url}" alt="The samples">' if url else f"{_text(str(sheets[step]))} cannot be read."
-            yield f"<figure><figcaption>Step {step:,}</figcaption>{image}</figure>"
+            yield f"<figure><figcaption>Step {step:,}</figcaption>{_sheet(sheets[step])}</figure>"
         yield "</div>"
+
+
+def _sheet(path: Path) -> str:
+    if not (found := data_url(path)):
+        return f"{_text(str(path))} cannot be read."
+    url, share = found
+    note = f'<p class="note">Only the top {share:.0%} of {_text(str(path))} is shown.</p>' if share < 1 else ""
+    return f'<img src="{url}" alt="The samples">{note}'

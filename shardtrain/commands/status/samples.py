@@ -5,10 +5,12 @@ import io
 import re
 from pathlib import Path
 
-from PIL import Image
+from PIL import PngImagePlugin
 
 _MOST_SHEETS = 8
-_LARGEST_SIZE = (768, 1536)
+_MOST_WIDTH, _MOST_HEIGHT = 768, 3072
+# Sheets are our own, and may be far larger than the pictures that Pillow expects.
+_MOST_PIXELS = 2**30
 
 
 def sheets_in(run: Path) -> dict[int, Path]:
@@ -25,13 +27,21 @@ def spread(steps: list[int]) -> list[int]:
     return [steps[place * (len(steps) - 1) // (_MOST_SHEETS - 1)] for place in range(_MOST_SHEETS)]
 
 
-def data_url(path: Path) -> str | None:
-    """Return the image as a small JPEG, or None if it cannot be read."""
+def data_url(path: Path) -> tuple[str, float] | None:
+    """Return the top of a sheet as a small JPEG, and the share of it that this is. None if it cannot be read."""
     encoded = io.BytesIO()
     try:
-        with Image.open(path, formats=["PNG"]) as image:
-            image.thumbnail(_LARGEST_SIZE)
-            image.convert("RGB").save(encoded, "JPEG", quality=85)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        with PngImagePlugin.PngImageFile(path) as image:
+            width, height = image.size
+            kept = min(height, _MOST_HEIGHT * max(width, _MOST_WIDTH) // _MOST_WIDTH)
+            if width * height > _MOST_PIXELS:
+                return None
+            top = image.resize(
+                (min(width, _MOST_WIDTH), min(kept, kept * _MOST_WIDTH // width) or 1),
+                box=(0, 0, width, kept),
+                reducing_gap=2,
+            )
+            top.convert("RGB").save(encoded, "JPEG", quality=85)
+    except (OSError, ValueError, SyntaxError):
         return None
-    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}", kept / height

@@ -47,11 +47,6 @@ def facts(run: Run) -> Iterator[tuple[str, str]]:
         yield "settings", run.settings_problem
 
 
-def printable(text: str) -> str:
-    """Spell out the characters that could drive a terminal, reorder a line, or fail to encode."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def _timed_rows(run: Run) -> list[Row]:
     """Prefer the latest job's updates, which may be on other devices, and leave out its first, which warms up."""
     rows = [row for row in run.recent if row.get("step_seconds", 0) > 0]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.cache import INDEXES, note_use
 from shardtrain.data.digests import digest
-from shardtrain.data.fields import Fields, extra_pictures, video_among
+from shardtrain.data.fields import Fields, by_column, extra_pictures, video_among
 from shardtrain.data.index.checking import Checker
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.notation import Notation
@@ -28,7 +28,7 @@ from shardtrain.utils.log import log, recording
 from shardtrain.utils.stamps import require_unchanged, stamps_of
 
 # Raise it when the files' form changes, or when a change to reading or decoding changes what a sample becomes.
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 _LISTING_SETTINGS = (
     "train_data_dir",
     "dataset_config_name",
@@ -109,7 +109,7 @@ def _values(config: TrainConfig, names: Iterable[str]) -> list[object]:
 
 
 def _notation(table: Any, name: str, fields: Fields, folder: Path) -> Notation:
-    return Notation(fields, {}, {} if table is None else picture_columns(table, name, fields), folder)
+    return Notation(fields, {}, {} if table is None else picture_columns(table, name, by_column(fields)), folder)
 
 
 def _containers(found: Found, table: Any) -> list[Path]:
@@ -122,7 +122,8 @@ def _containers(found: Found, table: Any) -> list[Path]:
 def _folder_for(name: str, config: TrainConfig, fields: Fields, pool: RankPool) -> Path:
     """Find a folder that all ranks share. The cache is best, since later runs find the index there too."""
     # An animated GIF is a video to one run, and an image to another.
-    own = pool.on_main(lambda: digest(repr((_INDEX_VERSION, str(Path(name).absolute()), bool(video_among(fields))))))
+    reading = (_INDEX_VERSION, config.reading_version, bool(video_among(fields)))
+    own = pool.on_main(lambda: digest(repr((str(Path(name).absolute()), reading))))
 
     def roots() -> Iterator[Path]:
         yield pool.on_main(lambda: cache_folder(INDEXES))

@@ -20,8 +20,9 @@ from shardtrain.data.fields import CAPTION, MASK, MaskField, video_among
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.notation import Notation
 from shardtrain.data.items import Item, checked, pictures_of
+from shardtrain.data.masks import decode_mask
 from shardtrain.data.repeats import repeats_of
-from shardtrain.data.samples import CaptionFiles, PictureFile, Sample
+from shardtrain.data.samples import BadPicture, CaptionFiles, PictureFile, Sample, short_of_memory
 from shardtrain.data.scan import Scanner, refutations
 from shardtrain.data.sources.captions import with_captions_read
 from shardtrain.data.sources.tar_index import TarMember
@@ -44,7 +45,7 @@ class Checker:
     ) -> None:
         self._folder, self._lister, self._notation, self._config, self._pool = folder, lister, notation, config, pool
         self._settings = digest(repr((settings, notation.roots, [each.stamp for each in notation.columns.values()])))
-        self._scanner = Scanner(folder, videos=bool(video_among(notation.fields)), lazy=config.lazy_scan)
+        self._scanner = Scanner(folder, video_among(notation.fields), lazy=config.lazy_scan)
         self._refutations = refutations(folder)
 
     def check(self, parts: list[str]) -> list[tuple[Path, str]]:
@@ -88,7 +89,7 @@ class Checker:
         entries = [entry if isinstance(entry, str) else with_captions_read(entry, self._config) for entry in entries]
         samples = [entry for entry in entries if isinstance(entry, Sample)]
         results = checked(samples, fields, self._scanner.scan(pictures_of(samples, fields), self._pool))
-        found = [entry if isinstance(entry, str) else next(results) for entry in entries]
+        found = [entry if isinstance(entry, str) else self._with_clear_mask(entry, next(results)) for entry in entries]
 
         arrays, about = self._packed([each for each in found if isinstance(each, Item)])
         about["problems"] = [each for each in found if isinstance(each, str)]
@@ -100,6 +101,17 @@ class Checker:
         with atomic_write(self._path(part)) as scratch:
             scratch.write_bytes(save(arrays, {"versions": versions, "content": content}))
         return content
+
+    def _with_clear_mask(self, sample: Sample, item: Item | str) -> Item | str:
+        """The scan knows pictures, but not which of them are masks."""
+        if isinstance(item, str) or not item.get(MASK) or self._config.lazy_scan or self._config.reading_version == 1:
+            return item
+        try:
+            with short_of_memory(mask := item[MASK].picture):
+                decode_mask(mask.read(), strict=True)
+        except BadPicture as error:
+            return f'{sample.place}: mask "{mask.name}" {error}'
+        return item
 
     def _watch(self, sample: Sample, watched: dict[str, None]) -> Sample:
         """Note the files that the sample depends on, and give it any mask that OneTrainer has left beside its image."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
-from shardtrain.data.fields import extra_pictures
+from shardtrain.data.fields import by_column, extra_pictures
 from shardtrain.data.index.notation import Notation
 from shardtrain.data.order import shuffled
 from shardtrain.data.repeats import check_counts, counts_in, repeats_of
@@ -48,7 +48,7 @@ class Lister:
 
     def list_source(self, found: Found, table: Any, seed: int, passed_over: PassedOver) -> list[str]:
         """Return the parts. Every rank must call this: they share out shards, and rank 0 reads any other source."""
-        config, fields = self._config, self._notation.fields
+        config, fields, columns = self._config, self._notation.fields, by_column(self._notation.fields)
         shards = self._pool.map(self._list_shard, found.tars, "indexing shards", threaded=False)
         parallel = [field for field in extra_pictures(fields) if field.folder and not found.folder]
 
@@ -56,10 +56,11 @@ class Lister:
             if found.folder:
                 return list_folder(found.folder, config, fields, passed_over)
             if found.metadata:
-                return list_metadata(
-                    found.metadata, metadata_roots(found.metadata, Path(found.name), config), config, fields
-                )
-            return self.entries(_joined(shards).parts) if shards else list_table(table, found.name, config, fields)
+                roots = metadata_roots(found.metadata, Path(found.name), config)
+                return map(_with_columns_joined, list_metadata(found.metadata, roots, config, columns))
+            if shards:
+                return self.entries(_joined(shards).parts)
+            return map(_with_columns_joined, list_table(table, found.name, config, columns))
 
         def on_main() -> list[str]:
             if (found.tars or found.folder) and config.train_data_dir not in (None, found.name):
@@ -116,7 +117,8 @@ class Lister:
             return Listed(*listed), PassedOver(others)
         passed_over = PassedOver()
         # Shards are many, so their parts need not start small.
-        listed = self.write(list_tar(path, self._config, self._notation.fields, passed_over), _LARGEST_PART // 8)
+        entries = list_tar(path, self._config, by_column(self._notation.fields), passed_over)
+        listed = self.write(map(_with_columns_joined, entries), _LARGEST_PART // 8)
         with atomic_write(note) as scratch:
             scratch.write_text(json.dumps([listed, passed_over]))
         return listed, passed_over
@@ -140,6 +142,15 @@ class DamagedIndex(ShardtrainError):
         for stale in (*folder.glob("*.note"), *folder.glob("*.checked"), *folder.glob("*.table/about.json")):
             with suppress(OSError):
                 stale.unlink()
+
+
+def _with_columns_joined(entry: Entry) -> Entry:
+    """Undo `by_column`."""
+    if isinstance(entry, Sample):
+        for name in [name for name in entry.values if "|" in name]:
+            first = name.partition("|")[0]
+            entry.values[first] = (*(entry.values[first] or ()), *(entry.values.pop(name) or ()))
+    return entry
 
 
 def _joined(shards: list[tuple[Listed, PassedOver]]) -> Listed:

@@ -52,7 +52,7 @@ class Notation:
             case TarMember():
                 return {"tar": [str(value.tar), *value[1:]]}
             case TableCell():
-                return {"cell": value[1:]}
+                return {"cell": value[1:]} | ({} if value.name == self.columns[name].name else {"in": value.name})
             case CaptionFiles():
                 return {"files": value.names}
             case list():
@@ -78,4 +78,4 @@ class Notation:
             return PictureFile(self.roots[IMAGE], written["beside"])
         if "tar" in written:
             return TarMember(Path(written["tar"][0]), *written["tar"][1:])
-        return TableCell(self.columns[name], *written["cell"])
+        return TableCell(self.columns[f"{name}|{written['in']}" if "in" in written else name], *written["cell"])

@@ -13,7 +13,7 @@ from shardtrain.data.sources.folders import (
     folder_files,
     note_neighbours,
 )
-from shardtrain.data.sources.metadata import METADATA_NAMES
+from shardtrain.data.sources.metadata import ARRAY_NAME, METADATA_NAMES, holds_rows
 from shardtrain.data.sources.tables import is_table
 from shardtrain.data.sources.tars import TAR_SUFFIXES
 from shardtrain.utils.errors import ShardtrainError
@@ -54,7 +54,7 @@ def find_source(config: TrainConfig, fields: Fields, passed_over: PassedOver) ->
     if not config.dataset_name and not path.exists():
         raise ShardtrainError(f"the training data {path} does not exist")
     folder = path / "train" if (path / "train").is_dir() else path
-    metadata = _metadata_file(path)
+    metadata = _metadata_file(path) or _array_of_rows(path, config, fields)
     tars = [] if metadata else _tars(folder, excluded, passed_over, name_test(fields))
     is_folder = path.is_dir() and not (metadata or tars or is_table(path, config))
     if folder != path and (tars or is_folder or (metadata and metadata.parent == folder)):
@@ -81,6 +81,12 @@ def _metadata_file(source: Path) -> Path | None:
         if found:
             return found[0]
     return None
+
+
+def _array_of_rows(source: Path, config: TrainConfig, fields: Fields) -> Path | None:
+    paths = (path for folder in filter(Path.is_dir, (source, source / "train")) for path in entries_of(folder))
+    path = next((path for path in paths if path.name.lower() == ARRAY_NAME and path.is_file()), None)
+    return path if path and config.reading_version > 1 and holds_rows(path, config, fields) else None
 
 
 def metadata_roots(metadata: Path, source: Path, config: TrainConfig) -> tuple[Path, ...]:

@@ -8,18 +8,22 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import CAPTION
 from shardtrain.data.samples import CaptionFiles, Entry, PictureFile, Sample
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import read_at_most
 from shardtrain.utils.lfs import IS_LFS_POINTER, POINTER_START
-from shardtrain.utils.text import decode_lines, read_lines, stream_lines
+from shardtrain.utils.text import MAX_LINE_CHARACTERS, decode_lines, stream_lines
 
-_ADVICE = "save it as UTF-8, or pass --metadata_encoding"
+ENCODING_ADVICE = "save it as UTF-8, or pass --metadata_encoding"
+# For any source. A tokenizer takes hundreds of bytes for each character.
+MAX_CAPTION_CHARACTERS = MAX_LINE_CHARACTERS
+# A file with more than this cannot be within that limit, in any encoding.
+MAX_CAPTION_BYTES = 4 << 20
 
 
 def read_text(path: Path, config: TrainConfig, content: bytes | None = None) -> list[str]:
     """Read a text file's lines. If `content` is given, `path` only names it in messages."""
     if content is None:
-        lines = read_lines(path, config.metadata_encoding, advice=_ADVICE)
-    else:
-        lines = decode_lines(content, path, config.metadata_encoding, advice=_ADVICE)
+        content = read_at_most(path, MAX_CAPTION_BYTES, "a caption")
+    lines = decode_lines(content, path, config.metadata_encoding, advice=ENCODING_ADVICE)
     if lines and lines[0].startswith(POINTER_START):
         raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
     return lines
@@ -34,7 +38,7 @@ class TextLines:
             raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
 
     def __iter__(self) -> Iterator[str]:
-        return stream_lines(self._path, self._encoding, advice=_ADVICE)
+        return stream_lines(self._path, self._encoding, advice=ENCODING_ADVICE)
 
 
 def with_captions_read(sample: Sample, config: TrainConfig) -> Entry:
@@ -46,6 +50,8 @@ def with_captions_read(sample: Sample, config: TrainConfig) -> Entry:
         texts = {caption_of_lines(read_text(image.roots[0] / name, config)) for name in files.names}
     except ShardtrainError as error:
         return str(error)
+    except ValueError as error:
+        return f"{image.roots[0] / files.names[0]}: {error}"
     if len(texts) > 1:
         return f'{sample.origin}: image "{image.name}" has several caption files that differ ({", ".join(files.names)})'
     return sample._replace(values={**sample.values, CAPTION: next(iter(texts), ())})
@@ -65,6 +71,8 @@ def as_captions(value: object) -> tuple[str, ...]:
         if item is None or (isinstance(item, float) and math.isnan(item)):
             continue
         text = str(item).replace("\xa0", " ").replace("\0", "").strip()
+        if len(text) > MAX_CAPTION_CHARACTERS:
+            raise ValueError(f"the caption is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters")
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
@@ -15,6 +16,7 @@ from shardtrain.data.fields import (
     extra_pictures,
     picture_fields,
     texts_to_read,
+    video_among,
 )
 from shardtrain.data.samples import (
     CaptionFiles,
@@ -27,8 +29,9 @@ from shardtrain.data.samples import (
     name_test,
 )
 from shardtrain.data.sources.leftovers import HIDDEN, warn_of_doubtful, without_leftovers
-from shardtrain.data.sources.metadata import METADATA_NAMES
+from shardtrain.data.sources.metadata import ARRAY_NAME, METADATA_NAMES
 from shardtrain.data.sources.pairing import Names, paired, stem_of
+from shardtrain.data.video import has_video_stream
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
@@ -45,6 +48,8 @@ _LITTER = {"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume In
 _RUN_FILES = {"run.yaml", "metrics.jsonl"}
 _RUN_PICTURES = {"validation", "logs", "samples.png"}
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
+# Backups, and downloads that have not finished.
+_COPY_SUFFIXES = (".bak", ".crdownload", ".old", ".orig", ".part", ".tmp", "~")
 
 
 def data_files(
@@ -123,7 +128,8 @@ def list_folder(source: Path, config: TrainConfig, fields: Fields, passed_over: 
     for name in folders.keys() - {field.name for field in fields}:
         if list(folders.values()).count(folders[name]) == 1:
             passed_over.add("conditioning images, which this run does not use", folders[name].name)
-    images = list(filter(name_test(fields), files))
+    is_named_so, clips = name_test(fields), video_among(fields)
+    images = [name for name in files if is_named_so(name) or (clips and clips.by_content and _holds_clip(root, name))]
     if unpaired := next((name for name in images if name.lower().startswith(f"{REFERENCE}_images/")), None):
         log.warning(f'{root}: "{unpaired}" is trained on as an image. For references, see --reference_data_dir.')
     warn_of_doubtful(images, str(root))
@@ -151,12 +157,25 @@ def list_folder(source: Path, config: TrainConfig, fields: Fields, passed_over: 
     return entries
 
 
+def _holds_clip(root: Path, name: str) -> bool:
+    if name.lower().endswith((*_CAPTION_SUFFIXES, *_TABLE_SUFFIXES, *_COPY_SUFFIXES)) or not (root / name).is_file():
+        return False
+    note_progress()
+    with suppress(OSError), (root / name).open("rb") as file:
+        return has_video_stream(file)
+    return False
+
+
 def _warn_of_unread_tables(root: Path, files: list[str], *, lacks_captions: bool) -> None:
     if parquet := next((name for name in files if name.lower().endswith(".parquet")), None):
         log.warning(f"{root / parquet} is not read, but the images are. If it is the data, pass it as --dataset_name.")
+    if ARRAY_NAME in files and not lacks_captions:
+        log.info(f"{root / ARRAY_NAME} is not read. Only an array of rows with a file_name or image column is.")
     if not lacks_captions:
         return
-    if nested := next((name for name in files if name.rpartition("/")[2].lower() in METADATA_NAMES), None):
+    if nested := next(
+        (name for name in files if name.rpartition("/")[2].lower() in (*METADATA_NAMES, ARRAY_NAME)), None
+    ):
         log.warning(f"{root / nested} is not read from a subfolder. Pass that folder, or join such files in {root}.")
     elif table := next((name for name in files if "/" not in name and name.lower().endswith(_TABLE_SUFFIXES)), None):
         log.warning(f"{root / table} is not read. If it has the captions, save them as metadata.jsonl or metadata.csv.")

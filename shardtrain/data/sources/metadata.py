@@ -1,6 +1,8 @@
 """This module reads metadata files, in JSON Lines and CSV."""
 
 import json
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -14,27 +16,42 @@ from shardtrain.data.fields import (
     MaskField,
     PictureField,
     ReferenceField,
+    image_column,
 )
-from shardtrain.data.samples import Entry, NameTest, PictureFile, Sample, name_test
-from shardtrain.data.sources.captions import TextLines, as_captions
+from shardtrain.data.samples import Entry, PictureFile, Sample, name_test
+from shardtrain.data.sources.captions import ENCODING_ADVICE, TextLines, as_captions
 from shardtrain.data.sources.columns import find_columns, matches, normalized
 from shardtrain.data.sources.csv_rows import Rows, csv_rows
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import read_at_most
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
+from shardtrain.utils.text import decode_text
 
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "train.jsonl")
+# Other tools keep other things under this name, so it counts only if it is an array of rows that name images.
+ARRAY_NAME = "metadata.json"
+# An array is read whole, and JSON Lines are not.
+_MAX_ARRAY_BYTES = 256 << 20
+_VALUE_START = re.compile(r"[^\s,]")
 
 # Stands for the value of a key that a row has twice. That matters only in a column that is used.
 _TWICE = object()
 
 
 def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fields: Fields) -> Iterator[Entry]:
-    origin, lines = str(path), TextLines(path, config)
+    origin, is_picture = str(path), name_test(fields)
+
+    def has_lost_backslash(value: object) -> bool:
+        r"""To JSON, "images\frog.png" has a form feed in it. A file may really have such a name."""
+        is_odd = isinstance(value, str) and not value.isprintable() and " " not in value and is_picture(value)
+        return is_odd and (config.reading_version == 1 or not any(os.path.lexists(f"{root}/{value}") for root in roots))
+
     if path.suffix.lower() in (".csv", ".tsv"):
-        headers, rows = csv_rows(origin, lines, fields)
+        headers, rows = csv_rows(origin, TextLines(path, config), fields)
     else:
-        headers, rows = _json_keys(lines), _json_rows(origin, lines, name_test(fields))
+        lines = _elements(path, config) if _is_array(path) else TextLines(path, config)
+        headers, rows = _json_keys(lines), _json_rows(origin, lines, has_lost_backslash)
     if (first := next(rows, None)) is None:
         raise ShardtrainError(f"{origin}: the file has no rows of data")
     _warn_of_unread_masks(path.parent / "masks", headers, fields)
@@ -73,6 +90,33 @@ def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fiel
             yield f"{origin}, row {number}: {error}"
 
 
+def holds_rows(path: Path, config: TrainConfig, fields: Fields) -> bool:
+    """Say whether a JSON file is an array of rows that have the images' column."""
+    return _is_array(path) and bool(matches(_json_keys(_elements(path, config)[:1]), image_column(fields)))
+
+
+def _is_array(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(256).lstrip(b"\0\xef\xbb\xbf\xfe\xff \t\r\n").startswith(b"[")
+    return False
+
+
+def _elements(path: Path, config: TrainConfig) -> list[str]:
+    """Return the text of each element of an array, which is then read as a line of JSON Lines is."""
+    content = read_at_most(path, _MAX_ARRAY_BYTES, "a JSON array. Write one object a line instead, as JSON Lines")
+    text = decode_text(content, path, config.metadata_encoding, advice=ENCODING_ADVICE).rstrip()
+    decoder, elements, at = json.JSONDecoder(strict=False, parse_int=str), [], text.index("[") + 1
+    try:
+        while (start := _VALUE_START.search(text, at)) and start[0] != "]":
+            at = decoder.raw_decode(text, start.start())[1]
+            elements.append(text[start.start() : at])
+    except (ValueError, RecursionError) as error:
+        raise ShardtrainError(f"{path}: not valid JSON ({error})") from error
+    if not start or start.end() < len(text):
+        raise ShardtrainError(f"{path}: not valid JSON (its array does not end where the file does)")
+    return elements
+
+
 def _warn_of_unread_masks(folder: Path, headers: list[str], fields: Fields) -> None:
     for field in fields:
         is_unnamed = isinstance(field, MaskField) and field.is_optional and not matches(headers, field.column)
@@ -100,16 +144,16 @@ def _record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _json_rows(origin: str, lines: Iterable[str], is_picture: NameTest) -> Rows:
+def _json_rows(origin: str, lines: Iterable[str], has_lost_backslash: Callable[[object], bool]) -> Rows:
     # Numbers stay as they were written: they can only be captions or names.
     decoder = json.JSONDecoder(
         object_pairs_hook=_record, parse_int=str, parse_float=str, parse_constant=lambda name: None, strict=False
     )
     texts = ((number, text) for number, line in enumerate(lines, start=1) if (text := line.strip()))
     for earlier, (number, text) in enumerate(texts):
-        if not earlier and (text.startswith("[") or text == "{"):
+        if not earlier and text == "{":
             raise ShardtrainError(
-                f"{origin}: this is JSON, not JSON Lines. Write one object a line, with no brackets around them."
+                f"{origin}: this is one JSON object. Write an array of rows, or one object a line as JSON Lines."
             )
         try:
             row = decoder.decode(text)
@@ -118,12 +162,7 @@ def _json_rows(origin: str, lines: Iterable[str], is_picture: NameTest) -> Rows:
             continue
         if not isinstance(row, dict):
             yield f"{origin}, row {number}: expected a JSON object"
-        elif any(_has_lost_backslash(value, is_picture) for value in row.values()):
+        elif any(map(has_lost_backslash, row.values())):
             yield f"{origin}, row {number}: JSON needs the backslashes of a path doubled, or use /"
         else:
             yield number, row
-
-
-def _has_lost_backslash(value: object, is_picture: NameTest) -> bool:
-    r"""To JSON, "images\frog.png" has a form feed in it."""
-    return isinstance(value, str) and not value.isprintable() and " " not in value and is_picture(value)

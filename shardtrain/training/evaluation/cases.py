@@ -1,5 +1,6 @@
 """A validation case is a prompt, with any pictures that go with it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ class Case(NamedTuple):
     # A picture, or a list of references, by the names of the pipeline's arguments.
     pictures: dict[str, Any]
     size: Size
+    # The pipeline's arguments that stand for the prompt and the negative prompt, once those are encoded.
+    embeddings: Mapping[str, Any] = {}
 
 
 def validation_cases(config: TrainConfig, fields: Fields) -> list[Case]:

@@ -65,10 +65,9 @@ def _can_be_decoded(values: dict[str, Any]) -> bool:
 def held_out_loss(state: TrainState, method: Method, visits: list[Visit], collate: Collator, world: World) -> float:
     """Return the mean loss of the weights that users would get. Every rank must call this."""
     models, total = state.models, 0.0
-    names = [name for name in models.names if name not in method.family.sampling_models]
-    with state.averaged(), models.borrowing(names), ExitStack() as stack, torch.no_grad():
-        for name in names:
-            stack.enter_context(evaluating(models.loaded[name]))
+    with state.averaged(), ExitStack() as stack, torch.no_grad():
+        for model in models.loaded.values():
+            stack.enter_context(evaluating(model))
         # Sharded models need every rank in every pass, so one with no sample left repeats the last.
         rounds = range(world.rank, len(visits) + -len(visits) % world.size, world.size)
         bar = stack.enter_context(progress_bar("held-out loss", len(rounds), "sample", delay=PATIENCE_SECONDS))

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardtrain.distributed.device import release_cached_memory, seeded
+from shardtrain.distributed.device import release_cached_memory, seeded, send_all
 from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import World
+from shardtrain.families.family import CAPTIONS
+from shardtrain.families.sampling import AbsentEncoder, decoding_in_tiles
 from shardtrain.methods.method import Method
 from shardtrain.sharding.context_parallel import undivided
 from shardtrain.sharding.summon import summon_full_params
 from shardtrain.sharding.wrap import is_sharded, reshard
+from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.models import ModelSet
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write
@@ -24,10 +27,7 @@ from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
 
 
 class Request(NamedTuple):
-    prompt: str
-    # The other pictures that the pipeline takes, by the names of its arguments.
-    pictures: dict[str, Any]
-    size: tuple[int, int]
+    case: Case
     seed: int
     path: Path
     # None for the pipeline's own number.
@@ -44,22 +44,29 @@ class Sampler:
         """Write each image once, leaving the models as they were. Every rank must call this."""
         lockstep = models.samples_in_lockstep
         models.is_sampling = True
-        with models.borrowing(models.names), ExitStack() as stack:
-            components = {}
-            for name, model in models.loaded.items():
+        components: dict[str, Any] = self.absent_encoders(requests)
+        names = [name for name in models.names if name not in components]
+        with models.borrowing(names), ExitStack() as stack:
+            for name in names:
+                model = models.loaded[name]
                 if is_sharded(model) and not lockstep:
                     dtype = self._family.dtype if name in models.trained else None
                     components[name] = stack.enter_context(summon_full_params(model, dtype=dtype))
                 else:
                     components[name] = stack.enter_context(evaluating(model))
-            self.from_pipeline(
-                self._method.make_pipeline(components, self._family.tokenizers), requests, lockstep=lockstep
-            )
-            del components, model
+            pipeline = self._method.make_pipeline(components, self._family.tokenizers)
+            self.from_pipeline(pipeline, requests, lockstep=lockstep, tiled=models.layout.tiles_vae)
+            del components, model, pipeline
         models.is_sampling = False
         release_cached_memory(self._world.device)
 
-    def from_pipeline(self, pipeline: Any, requests: list[Request], *, lockstep: bool = False) -> None:
+    def absent_encoders(self, requests: list[Request]) -> dict[str, AbsentEncoder]:
+        """Return what takes the text encoders' places in the pipeline, if the prompts are encoded."""
+        family = self._family
+        names = family.encoders[CAPTIONS].models if requests[0].case.embeddings else ()
+        return {name: AbsentEncoder(family.base, name, family.dtype, self._world.device) for name in names}
+
+    def from_pipeline(self, pipeline: Any, requests: list[Request], *, lockstep: bool = False, tiled: bool) -> None:
         """Write each sample once. Every rank must call this, but one with nothing to do may have no pipeline."""
         world, stop = self._world, self._stop
         mine = requests[world.rank :: world.size]
@@ -82,6 +89,7 @@ class Sampler:
             # Compiling again, for other shapes and without gradients, would take longer than sampling.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self._family.sampling(pipeline, self._method.denoisers))
+            stack.enter_context(decoding_in_tiles(pipeline.vae) if tiled else nullcontext())
             for name in (self._method.denoisers[0], *self._family.sampling_models):
                 stack.enter_context(getattr(pipeline, name).register_forward_pre_hook(before_each_step, prepend=True))
             unused = Path(stack.enter_context(TemporaryDirectory()), "unused") if rounds > len(mine) else Path()
@@ -94,7 +102,11 @@ class Sampler:
         stop.raise_if_agreed()
 
     def _generate(self, pipeline: Any, request: Request) -> None:
-        arguments = {**self._method.call_arguments(request.prompt, *request.size), **request.pictures}
+        prompt, pictures, size, embeddings = request.case
+        arguments = {**self._method.call_arguments(prompt, *size), **pictures}
+        if embeddings:
+            arguments.pop("negative_prompt", None)
+            arguments |= {"prompt": None, **send_all(dict(embeddings), self._world.device)}
         if request.steps:
             arguments["num_inference_steps"] = request.steps
         arguments["generator"] = torch.Generator().manual_seed(request.seed)

@@ -40,6 +40,7 @@ class Validator:
         method: Method,
         cases: list[Case],
         held_out: list[Visit],
+        collate: Collator,
         duration: Duration,
         seed: int,
         reporter: Reporter,
@@ -47,7 +48,7 @@ class Validator:
         stop: StopRequest,
     ) -> None:
         self._config, self._method, self._cases, self._held_out = config, method, cases, held_out
-        self._seed, self._reporter, self._world = seed, reporter, world
+        self._collate, self._seed, self._reporter, self._world = collate, seed, reporter, world
         self._sampler = Sampler(method, world, stop)
         self._last_step = duration.total_steps
         epochs = config.validation_epochs
@@ -59,13 +60,18 @@ class Validator:
             return self._config.validate_at_start
         return step % self._interval == 0 and step < self._last_step
 
+    def is_owed(self, step: int) -> bool:
+        """Say whether a run that starts at this step validates first. A stop may have come before its samples."""
+        if not (self._cases and self.due(step)):
+            return False
+        return step == 0 or not self._world.channel.on_main((self._folder(step) / SHEET).exists)
+
     def metrics(self, state: TrainState) -> dict[str, float]:
         """Return the held-out loss, when it is due."""
         step = state.progress.step
         if not self._held_out or not (self.due(step) or step == self._last_step):
             return {}
-        collate = Collator(self._method.fields, self._config.image_interpolation_mode)
-        return {"validation_loss": held_out_loss(state, self._method, self._held_out, collate, self._world)}
+        return {"validation_loss": held_out_loss(state, self._method, self._held_out, self._collate, self._world)}
 
     def run(self, state: TrainState) -> None:
         if self._cases:
@@ -87,8 +93,10 @@ class Validator:
             requests, pipeline = self._requests(step), None
             with self._world.channel.together():
                 if self._world.rank < len(requests):
-                    pipeline = self._method.load_result(run, self._base_pipeline).to(self._world.device)
-            self._sampler.from_pipeline(pipeline, requests)
+                    absent = self._sampler.absent_encoders(requests)
+                    pipeline = self._method.load_result(run, lambda given: self._base_pipeline(absent | given))
+                    pipeline.to(self._world.device)
+            self._sampler.from_pipeline(pipeline, requests, tiled=state.models.layout.tiles_vae)
         self._write_sheet(step)
         return self._folder(step) / SHEET
 
@@ -124,14 +132,12 @@ class Validator:
         return [
             # The same seeds at every step, so that what changes between sheets is the model.
             Request(
-                prompt,
-                pictures,
-                size,
-                derive_seed(self._seed, "validation", case, index),
-                folder / f"prompt-{case}-image-{index}{self._method.family.sample_suffix}",
+                case,
+                derive_seed(self._seed, "validation", number, index),
+                folder / f"prompt-{number}-image-{index}{self._method.family.sample_suffix}",
                 config.validation_inference_steps,
             )
-            for case, (prompt, pictures, size) in enumerate(self._cases)
+            for number, case in enumerate(self._cases)
             for index in range(config.num_validation_images)
         ]
 
@@ -139,7 +145,7 @@ class Validator:
         def write() -> None:
             made = (self._method.family.previews(request.path) for request in self._requests(step))
             rows = []
-            for prompt, pictures, _ in self._cases:
+            for prompt, pictures, *_ in self._cases:
                 given = [each for picture in pictures.values() for each in each_of(picture)]
                 samples = list(islice(made, self._config.num_validation_images))
                 # Images share a row, and the frames of each video have their own.

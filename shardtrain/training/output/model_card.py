@@ -47,10 +47,9 @@ def usage(config: TrainConfig, method: Method, cases: list[Case], result: str) -
             steps.append(f"photo = fit({loads[0]}, {case.size})")
             loads = [transform.code("photo", transform.usual_strength())]
         written.append(f"{name}=[{', '.join(loads)}]" if loads[1:] else f"{name}={loads[0]}")
-    first, *loading = method.usage(result)
-    return "\n".join(
-        [first, *imports, *loading, *steps, method.family.sample_code.format(f"pipeline({', '.join(written)})")]
-    )
+    first, *loading = (line for line in method.usage(result) if line != "import torch")
+    call = method.family.sample_code.format(f"pipeline({', '.join(written)})")
+    return "\n".join(["import torch", first, *imports, *loading, *method.family.preparing_code(), *steps, call])
 
 
 def write_model_card(

@@ -2,9 +2,13 @@
 
 import shutil
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from shardtrain.config.schema import TrainConfig
+from shardtrain.distributed.device import DTYPES
+from shardtrain.export.pipeline import files_to_copy
 from shardtrain.planning.job import Job
 from shardtrain.sharding.data_parallel import trained_parameters
 from shardtrain.utils.errors import ShardtrainError
@@ -32,18 +36,36 @@ def disk_use(job: Job, config: TrainConfig, steps: int) -> DiskUse:
         # The oldest goes only once the newest is whole, and milestones never do.
         milestones = steps // config.milestone_steps if config.milestone_steps else 0
         count = min(count, config.checkpoints_total_limit + 1) + milestones
-    return DiskUse(one, count, weights)
+    saved = weights * DTYPES[config.save_weight_dtype.replace("fp32", "no")].itemsize // 4
+    return DiskUse(one, count, saved + (_copied_bytes(job) if job.method.leaves_pipeline else 0))
+
+
+def _copied_bytes(job: Job) -> int:
+    """Size the frozen components, which a whole pipeline has copies of. A plan has only their configs."""
+    method = job.method
+    recipe = method.pipeline_recipe(method.exports(job.blueprints))
+    if method.family.base.with_weights:
+        return sum(path.stat().st_size for path in files_to_copy(recipe).values())
+    frozen = [method.family.blueprint(name).model for name in recipe.copies if name in job.models]
+    return sum(
+        _stored_dtype(model).itemsize * parameter.numel() for model in frozen for parameter in model.parameters()
+    )
+
+
+def _stored_dtype(model: Any) -> torch.dtype:
+    return getattr(model.config, "dtype", None) or torch.float32
 
 
 def check_disk_space(job: Job, config: TrainConfig, steps_left: int) -> None:
-    """Refuse if one checkpoint cannot be written, and warn if all that the run will keep cannot."""
+    """Refuse if one checkpoint and the result cannot be written, and warn if all that the run will keep cannot."""
     if not steps_left:
         return
     use, free = disk_use(job, config, steps_left), shutil.disk_usage(Path(config.output_dir)).free
     one, count, needed = use.checkpoint_bytes, use.checkpoints, use.total_bytes
-    if free < one:
+    if free < one + use.result_bytes:
         raise ShardtrainError(
-            f"a checkpoint takes {format_bytes(one)}, and {config.output_dir} has {format_bytes(free)} free"
+            f"a checkpoint takes {format_bytes(one)} and the result {format_bytes(use.result_bytes)}, and "
+            f"{config.output_dir} has {format_bytes(free)} free"
         )
     if free < needed:
         log.warning(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardtrain.checkpoint.manifest import Manifest
@@ -12,8 +13,8 @@ from shardtrain.data.buckets import Bucket
 from shardtrain.distributed import device as devices
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.world import World
-from shardtrain.planning.auto import choose_layout, layout_without_tracing
-from shardtrain.planning.candidates import next_flag
+from shardtrain.planning.auto import choose_layout, is_negligible, layout_without_tracing
+from shardtrain.planning.candidates import advice_for, next_flag
 from shardtrain.planning.estimator import Estimator
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.planning.layout import Layout
@@ -23,7 +24,7 @@ from shardtrain.training.checkpointing.resume import ResumePoint
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.setup.model_check import check_passes, shapes_digest, unchecked_buckets
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.log import log
+from shardtrain.utils.log import format_bytes, log
 
 # While these are unchanged, a resume keeps the checkpoint's layout, and with it the very same bits.
 _DECIDES_MEMORY = (
@@ -39,6 +40,7 @@ _DECIDES_MEMORY = (
     "fp8_training",
     "cuda_graphs",
 )
+_DECIDES_VALIDATION = ("validation_size", "validation_mode", "num_validation_images", "with_prior_preservation")
 
 
 def cluster_of(world: World) -> Cluster:
@@ -99,9 +101,37 @@ class Planner:
         estimator = Estimator(job, self._config, self._cluster, self.traces)
         layout, reason = choose_layout(estimator, self._config, self._earlier)
         log.info(f"Layout: {layout.flags()} ({reason})")
+        layout = self._checked_in_every_phase(layout, job, estimator)
+        if layout.tiles_vae:
+            log.info("Validation decodes its samples in tiles, since the device has no room to decode them whole.")
         flops = self._model_flops(job, layout, estimator) if self._peak_flops else None
         record = devices_of(self._world) | layout.to_manifest() | {"traced": self._found}
         return Decision(layout, flops and flops / self._peak_flops, record)
+
+    def _checked_in_every_phase(self, layout: Layout, job: Job, estimator: Estimator) -> Layout:
+        """Refuse a run that would end in encoding or validation. A layout that was not predicted is, now."""
+        config, cluster = self._config, self._cluster
+        sampling = [getattr(config, name) for name in _DECIDES_VALIDATION]
+        key = shapes_digest(
+            job, job.bucket, sorted(job.precomputed_encoders), cluster, bool(config.validation_prompt), sampling
+        )
+        self._found[key := self._world.channel.broadcast(key)] = 1.0
+        was_checked = key in self._stored and layout == self._earlier
+        if was_checked or not estimator.has_other_phases or is_negligible(estimator, layout):
+            return layout
+        try:
+            prediction = estimator.predict(replace(layout, validation_mode=config.validation_mode))
+        except Untraceable:
+            return layout
+        for phase, needed in prediction.phases(cluster).items():
+            # An update that is too large says so at once, and loses nothing.
+            if phase != "an update" and needed > cluster.device_bytes:
+                advice = advice_for(phase, config, prediction.layout, cluster.ranks)
+                raise ShardtrainError(
+                    f"{phase} would need about {format_bytes(needed)}, and a device has "
+                    f"{format_bytes(cluster.device_bytes)}. Try {advice}; `shardtrain plan` shows what fits."
+                )
+        return prediction.layout
 
     def _model_flops(self, job: Job, layout: Layout, estimator: Estimator) -> float | None:
         trained = sorted(trained_parameters(job.models))

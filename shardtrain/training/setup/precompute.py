@@ -14,26 +14,48 @@ import torch
 from shardtrain.data.batches import batched, load_value
 from shardtrain.data.cache import note_use
 from shardtrain.data.encoding_store import EncodingStore
+from shardtrain.data.encodings import encoding_batch
 from shardtrain.data.records import as_digest, mapped, write_records
 from shardtrain.data.wanted import WANTED
 from shardtrain.distributed.device import is_host
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
+from shardtrain.families.family import CAPTIONS
+from shardtrain.planning.job import Job
 from shardtrain.sharding.wrap import is_sharded
+from shardtrain.training.evaluation.cases import Case
+from shardtrain.training.evaluation.prompts import with_embeddings
 from shardtrain.training.models import ModelSet
 from shardtrain.training.setup.precompute_plan import EncodingPlan
 from shardtrain.utils.log import progress_bar
 from shardtrain.utils.stamps import require_unchanged
 from shardtrain.utils.torch_internals import tree_map_only
 
-# Batches are always filled up, since kernels round differently at other sizes, and a restart should give the same bits.
-# A CPU gains nothing from a batch, and would keep the other ranks waiting for seconds, so it takes one at a time.
-_SAMPLES_AT_ONCE = 8
-# Large images go fewer at a time, so that the encoder's activations stay within a few GiB.
-_PIXELS_AT_ONCE = 2**21
 # Decoded pictures that wait for the encoder take 12 bytes a pixel, and a clip has tens of millions.
 _PIXELS_AHEAD = 2**27
+
+
+def encode_ahead(
+    plans: dict[str, EncodingPlan],
+    cases: list[Case],
+    job: Job,
+    models: ModelSet,
+    interpolation: str,
+    pool: RankPool,
+    world: World,
+    stop: StopRequest,
+) -> tuple[dict[str, EncodingStore], list[Case]]:
+    """Fill the stores and encode the cases' prompts, with one visit of each encoder. Every rank must call this."""
+    captions = {name: plan for name, plan in plans.items() if name == CAPTIONS}
+    stores = fill_stores(
+        {name: plans[name] for name in plans if name not in captions}, models, interpolation, pool, world, stop
+    )
+    visitors = job.prompt_encoders if cases else ()
+    models.load(name for name in visitors if name not in job.unloaded_models)
+    with models.borrowing(visitors):
+        stores |= fill_stores(captions, models, interpolation, pool, world, stop)
+        return stores, with_embeddings(cases, job, models, world.device)
 
 
 def fill_stores(
@@ -92,7 +114,7 @@ def _encode(
     def load(entry: np.void) -> list[Any]:
         return [load_value(value, interpolation) for value in plan.wanted.inputs_of(entry)]
 
-    runs = pool.on_main(lambda: _runs(missing, 1 if is_host(world.device) else _SAMPLES_AT_ONCE))
+    runs = pool.on_main(lambda: _runs(missing, on_host=is_host(world.device)))
 
     def mine() -> Iterator[tuple[np.ndarray, int]]:
         """Yield each of this rank's batches, with the size that it is filled up to."""
@@ -124,8 +146,8 @@ def _encode(
         plan.store.flush()
 
 
-def _runs(entries: np.ndarray, most: int) -> list[tuple[int, int, int]]:
+def _runs(entries: np.ndarray, *, on_host: bool) -> list[tuple[int, int, int]]:
     """Return where the entries of each shape start and end, and how many of them make a batch."""
     starts = np.unique(entries["shape"], return_index=True)[1].tolist()
-    sizes = [max(1, min(most, _PIXELS_AT_ONCE // max(1, int(entries["pixels"][at])))) for at in starts]
+    sizes = [int(encoding_batch(int(entries["pixels"][at]), on_host=on_host)) for at in starts]
     return list(zip(starts, [*starts[1:], len(entries)], sizes, strict=True))

@@ -10,7 +10,9 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.cache import ENCODINGS
 from shardtrain.data.digests import digest, file_digest, weights_digest
 from shardtrain.data.encoding_store import EncodingStore, verify
+from shardtrain.data.fields import Field, picture_fields
 from shardtrain.data.stream import SampleStream, Unlistable
+from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.data.wanted import Wanted
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.shared_folders import ranks_not_sharing
@@ -25,6 +27,7 @@ from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import cache_folder
 from shardtrain.utils.log import format_bytes, log, progress_bar
 from shardtrain.utils.model_location import SMALL_SUFFIXES
+from shardtrain.utils.source_code import code_digests
 from shardtrain.utils.stamps import stamps_of
 
 # Raise it when a change to decoding or encoding makes stored entries wrong.
@@ -119,7 +122,7 @@ class _Planner:
         with self._world.channel.together():
             locations = [self._method.family.base.components[model] for model in encoder.models]
             weights = stamps_of(path for location in locations for path in location.weight_files().parts)
-        store = self._store(encoder, self._config.image_interpolation_mode if reads_pictures else None)
+        store = self._store(encoder, fields, self._config.image_interpolation_mode if reads_pictures else None)
         self._drop_damaged(store, entries["key"])
         lengths = on_main(lambda: _counts(entries["frames"][store.lacks(entries["key"])]))
         missing, needed = sum(lengths.values()), 0
@@ -132,7 +135,7 @@ class _Planner:
         label = f"{name} encoded for {self._method.family.base.root}"
         return EncodingPlan(encoder, store, label, wanted, entries, missing, needed, weights)
 
-    def _store(self, encoder: Encoder, interpolation: str | None) -> EncodingStore:
+    def _store(self, encoder: Encoder, fields: list[Field], interpolation: str | None) -> EncodingStore:
         channel = self._world.channel
         try:
             if hosts_without_folder := ranks_not_sharing(self.root, channel):
@@ -148,6 +151,8 @@ class _Planner:
             arithmetic += (self._config.quantize_frozen,)
         if any(was_untied(self._job.models[name]) for name in encoder.models):
             arithmetic += ("untied",)  # A store without this was filled with the wrong table of tokens.
+        transforms = [TRANSFORMS[field.transform] for field in picture_fields(tuple(fields)) if field.transform]
+        arithmetic += channel.on_main(lambda: tuple(code_digests([type(self._method.family), *transforms])))
         identity = (_ENCODING_VERSION, self._method.family.name, contents, arithmetic, encoder.options, interpolation)
         return EncodingStore(self.root / digest(repr(identity)), encoder.collate)
 

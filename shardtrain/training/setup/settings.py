@@ -33,7 +33,7 @@ def family_of(base: BaseModel) -> type[Family]:
     raise _unsupported(f"{base.root} is a {pipeline}")
 
 
-def resolve_config(given: Settings, family: type[Family] | None) -> TrainConfig:
+def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel | None = None) -> TrainConfig:
     """Fill in the defaults of diffusers' script for this family and method, and refuse what does not apply."""
     method = METHODS[given.get("method", TrainConfig.method)]
     optimizer = OPTIMIZERS[given.get("optimizer", "adafactor" if given.get("use_adafactor") else "adamw")]
@@ -42,6 +42,8 @@ def resolve_config(given: Settings, family: type[Family] | None) -> TrainConfig:
         raise _unsupported(f"--method {method.name} is not available for {family.pipeline}")
     parts = [part for part in (method, family, support, optimizer) if part]
     defaults = {name: value for part in parts for name, value in part.defaults.items()}
+    if family and base and (distilled := family.distillation(base)):
+        defaults |= {"validation_inference_steps": distilled.steps, "validation_guidance_scale": distilled.guidance}
     values = overridden(defaults, _in_plain_terms(given)) | {"method": method.name, "optimizer": optimizer.name}
     run = f"{f'{family.name} ' if family else ''}{method.name} with {optimizer.name}"
     _check_given(given, foreign_settings(family, method.name, optimizer.name), run)
@@ -60,7 +62,10 @@ def _check_given(given: Settings, foreign: dict[str, str], run: str) -> None:
     for name, value in sorted(given.items()):
         if name in foreign:
             problem = f"--{name} is for {foreign[name]}, and this run is {run}"
-            if value != OPTIONS[name].field.default and not OPTIONS[name].was_ignored:
+            if (
+                OPTIONS[name].recorded(value) != OPTIONS[name].recorded(OPTIONS[name].field.default)
+                and not OPTIONS[name].was_ignored
+            ):
                 raise ShardtrainError(problem)
             if value:
                 log.warning(f"{problem}, so it has no effect")
@@ -71,6 +76,7 @@ def _check_given(given: Settings, foreign: dict[str, str], run: str) -> None:
 def _in_plain_terms(given: Settings) -> Settings:
     """Spell out the settings that are short for others."""
     settings = {name: value for name, value in given.items() if value is not None or name not in _BATCH_SETTINGS}
+    settings |= {name: (text,) for name, text in given.items() if isinstance(text, str) and OPTIONS[name].is_list}
     if "gradient_checkpointing" in given:
         settings.setdefault("recompute", "full" if given["gradient_checkpointing"] else "off")
     if given.get("cache_latents"):
@@ -141,4 +147,6 @@ def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:
 
 def _unsupported(problem: str) -> ShardtrainError:
     supported = "".join(f"\n  {family.pipeline}: {', '.join(methods_for(family))}" for family in FAMILIES)
-    return ShardtrainError(f"{problem}. What can be trained:{supported}\nA plug-in can add more: see docs/plugins.md.")
+    return ShardtrainError(
+        f"{problem}. What can be trained:{supported}\n\n  A plug-in can add more: see docs/plugins.md."
+    )

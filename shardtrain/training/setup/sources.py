@@ -1,8 +1,8 @@
 """This stage gives each source of the data its own settings, and loads them all into one mixture."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from shardtrain.config.options import OPTIONS
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import SOURCE_SETTINGS, TrainConfig
 from shardtrain.data.dataset import load_dataset
@@ -26,11 +26,12 @@ def source_configs(config: TrainConfig, given: Settings, method: Method | None) 
     configs = []
     for number, entry in enumerate(config.datasets):
         own = {name: value for name, value in entry.items() if name in SOURCE_SETTINGS and name != "repeats"}
-        own = {name: tuple(value) if OPTIONS[name].is_list else value for name, value in own.items()}
+        own = {name: tuple(value) if isinstance(value, list) else value for name, value in own.items()}
         try:
             for resolution in dict.fromkeys(entry.get("resolution") or [config.resolution]):
                 settings = given | own | {"resolution": resolution, "datasets": ()}
-                configs.append((number, resolve_config(settings, type(method.family) if method else None)))
+                resolved = resolve_config(settings, type(method.family) if method else None)
+                configs.append((number, replace(resolved, reading_version=config.reading_version)))
                 source_name(configs[-1][1])
                 if method:
                     check_sizes(configs[-1][1], method.family)

@@ -8,9 +8,10 @@ import torch
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.config.batch_size import BatchSplit, batch_splits
 from shardtrain.config.idle import idle_notes
-from shardtrain.config.parsing import Settings, recorded_settings
+from shardtrain.config.parsing import Settings, recorded_settings, to_yaml
 from shardtrain.config.plugins import installed_plugins_of
-from shardtrain.config.schema import DataSource, ModelSource, TrainConfig, group_from
+from shardtrain.config.schema import READING_VERSION, DataSource, ModelSource, TrainConfig, group_from
+from shardtrain.config.yaml_file import MAX_CONFIG_BYTES
 from shardtrain.data.mixture import Mixture
 from shardtrain.data.order import ORDER_VERSION
 from shardtrain.data.sources import source_name
@@ -58,9 +59,17 @@ class Start:
     @property
     def order_version(self) -> int:
         """A resumed run keeps the order of samples that it began with."""
+        return self._kept("order_version", ORDER_VERSION)
+
+    @property
+    def reading_version(self) -> int:
+        """A resumed run takes the same files for samples as when it began."""
+        return self._kept("reading_version", READING_VERSION)
+
+    def _kept(self, name: str, newest: int) -> int:
         if not (self.resumed and self.resumed.checkpoint):
-            return ORDER_VERSION
-        if (version := self.resumed.checkpoint.manifest.progress.get("order_version", 1)) > ORDER_VERSION:
+            return newest
+        if (version := self.resumed.checkpoint.manifest.progress.get(name, 1)) > newest:
             raise ShardtrainError(f"{self.resumed.path} has an order of samples from a newer shardtrain: upgrade")
         return version
 
@@ -69,6 +78,8 @@ class Start:
 class Data:
     mixture: Mixture
     held_out: list[Visit]
+    # The mixture with the held-out samples still in it.
+    whole: Mixture
     fingerprint: str
     duration: Duration
 
@@ -77,7 +88,12 @@ def resolve_settings(given: Settings, world: World) -> tuple[TrainConfig, BaseMo
     """Complete and check the settings, whose defaults depend on the base model's family."""
     source_name(group_from(DataSource, given))
     base = world.node_by_node(lambda: find_base_model(group_from(ModelSource, given)))
-    config = resolve_config(given, family_of(base))
+    config = resolve_config(given, family_of(base), base)
+    if distilled := family_of(base).distillation(base):
+        log.warning(
+            f"{base.root} seems to be distilled to {distilled.steps} steps, which training gradually undoes. "
+            f"Train on {distilled.teacher} instead, and try the result on this model."
+        )
     for note in idle_notes(config):
         log.warning(note)
     with world.channel.together():
@@ -141,6 +157,8 @@ def settings_to_record(config: TrainConfig, start: Start) -> Settings:
             settings["context_parallel_size"] = start.splits[0].context
     if start.base.root and not start.base.root.is_local:
         settings["revision"] = start.base.root.revision  # The commit, for a resume after the branch has moved.
+    if len(to_yaml(settings).encode()) > MAX_CONFIG_BYTES:
+        raise ShardtrainError(f"the settings are larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB for run.yaml")
     return settings
 
 
@@ -171,7 +189,7 @@ def load_data(config: TrainConfig, given: Settings, method: Method, start: Start
             f"--lr_warmup_steps {config.lr_warmup_steps} is no less than the run's {duration.total_steps} updates, "
             "so the learning rate never reaches --learning_rate"
         )
-    return Data(mixture, held_out, fingerprint, duration)
+    return Data(mixture, held_out, loaded, fingerprint, duration)
 
 
 def make_skeletons(config: TrainConfig, method: Method, world: World) -> tuple[Blueprints, list[Export]]:

@@ -1,3 +1,6 @@
+import re
+import shutil
+
 import diffusers
 import numpy as np
 import pytest
@@ -5,8 +8,11 @@ import torch
 from PIL import Image
 
 from shardtrain.cli import main
+from shardtrain.training.models import ModelSet
 from shardtrain.utils.seeds import derive_seed
-from tests.support.runs import COMMON, assert_identical, column, stored, train
+from tests.support.faults import before_updates
+from tests.support.pairs import pair_settings, validation_settings
+from tests.support.runs import COMMON, assert_identical, column, start, stored, train
 
 
 @pytest.mark.parametrize(
@@ -58,3 +64,40 @@ def test_images_equal_the_unsharded_pipelines_and_training_is_undisturbed(
             generator = torch.Generator().manual_seed(derive_seed(COMMON["seed"], "validation", index, 0))
             expected = pipeline(text, Image.open(edges), num_inference_steps=2, generator=generator).images[0]
             assert np.array_equal(np.asarray(Image.open(folder / name)), np.asarray(expected))
+
+
+def test_a_validation_that_a_stop_came_before_runs_on_the_resume_and_only_once(job, data):
+    run, settings = job["output_dir"], {**job, **validation_settings("sd", "controlnet", data), "max_train_steps": 5}
+
+    def stop_in_the_second_update(rank):
+        before_updates(lambda step: step == 2 and (run / "STOP").touch())
+
+    with start(settings, before=stop_in_the_second_update) as stopped:
+        stopped.wait()
+    assert [path.name for path in run.glob("checkpoint-*")] == ["checkpoint-2"]
+    sheet = run / "validation/step-2/contact-sheet.png"
+    assert not sheet.exists()
+    (run / "STOP").unlink(missing_ok=True)
+    train({**settings, "resume_from_checkpoint": "latest"})
+    written = sheet.stat().st_mtime_ns
+    shutil.rmtree(run / "checkpoint-5")
+    train({**settings, "resume_from_checkpoint": "latest"})
+    assert sheet.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("family", ["sdxl", "flux2_edit", "qwen_image_edit_plus", "wan_i2v"])
+def test_a_frozen_text_encoder_is_loaded_once_and_never_beside_the_denoiser(family, base, data, tmp_path):
+    def watch(rank):
+        def reporting(models, names, load=ModelSet.load):
+            if new := set(names := list(names)) - models.loaded.keys():
+                print(f"\nloading {sorted(new)} beside {sorted(models.loaded)}")
+            load(models, names)
+
+        ModelSet.load = reporting
+
+    settings = pair_settings(family, "lora", base, data) | validation_settings(family, "lora", data)
+    settings |= {"train_text_encoder": None, "text_encoder_lr": None, "precompute": "on", "output_dir": tmp_path}
+    lines = re.findall("loading .*", train(settings | {"validation_steps": 1}, 1, before=watch))
+    assert [line for line in lines if "text_encoder" in line and re.search("unet|transformer", line)] == []
+    assert sum("'text_encoder'" in line.partition("beside")[0] for line in lines) == 1
+    assert len(list(tmp_path.glob("validation/*/contact-sheet.png"))) == 3

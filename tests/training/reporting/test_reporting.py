@@ -83,6 +83,6 @@ def test_push_to_hub_uploads_the_result_and_no_checkpoint_or_token(job, data, hu
     output = train({**settings, "hub_token": TOKEN}, before=use_stand_in)
     assert sorted(files) == ["README.md", "config.json", "diffusion_pytorch_model.safetensors", "samples.png"]
     assert all(content == (run / name).read_bytes() for name, content in files.items())
-    assert b"from_pretrained('someone/out')" in files["README.md"]
+    assert b"from_pretrained('someone/out'," in files["README.md"]
     assert TOKEN not in output
     assert not [path for path in run.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]

@@ -57,7 +57,7 @@ LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\n
 VALIDATING = {"validation_prompt": ("a",)}
 CASES = {
     "too many steps": ("sd", None, {**VALIDATING, "validation_inference_steps": 1001}, "only 1000 timesteps"),
-    "steps past the offset": ("sd", None, {**VALIDATING, "validation_inference_steps": 1000}, "too many for the DDIM"),
+    "steps past the offset": ("sd", None, {**VALIDATING, "validation_inference_steps": 1000}, "too many for the PNDM"),
     "past the position table": ("sd3", None, {"resolution": 128}, "transformer fails in pos_embed.*pos_embed_max_size"),
     "another text width": ("sd", replace_unet(cross_attention_dim=24), {}, "Its unet fails in down_blocks.*to_k"),
     "an output that broadcasts": ("sd", replace_unet(out_channels=1), {}, r"predicts a shape of \[1, 8, 8\]"),
@@ -131,7 +131,7 @@ def test_weights_that_change_under_a_run_are_not_read(base, tmp_path):
     _, method = config_and_method({"method": "full", "pretrained_model_name_or_path": folder})
     weights = method.make_blueprints()["vae"].weights
     models.vae().save_pretrained(folder / "vae")
-    with pytest.raises(ShardtrainError, match="changed after it was opened"):
+    with pytest.raises(ShardtrainError, match=r"(changed|cut short) after it was opened"):
         weights["quant_conv.weight"].whole()
     with pytest.raises(ShardtrainError, match="moved or changed since this run began"):
         method.family.blueprint("vae")

@@ -368,7 +368,7 @@ def test_uneven_ranks_a_kill_and_a_stop_end_with_the_result_of_a_plain_run(job, 
         os.kill(os.getpid(), signal.SIGTERM)
 
     assert "images yes (10 of 14" in train(job, before=before_each_image(stop))
-    assert entries(store) == (6, 8)
+    assert entries(store) == (6, 0)
 
     def dawdle(rank, number):
         # The process group's own limit is a minute longer than the watchdog's.
@@ -376,9 +376,8 @@ def test_uneven_ranks_a_kill_and_a_stop_end_with_the_result_of_a_plain_run(job, 
         time.sleep(2.5 if rank == 0 else 0)
 
     output = train({**job, "timeout_seconds": 8}, before=before_each_image(dawdle))
-    assert "captions yes (0 of 8 to encode); images yes (8 of 14" in output
+    assert "captions yes (8 of 8 to encode); images yes (8 of 14" in output
     assert "encoding images: " in output
-    assert "text_encoder (frozen)" not in output
     assert entries(store) == (14, 8)
     run = job["output_dir"]
     assert column(run, "loss") == pytest.approx(column(plain, "loss"), rel=1e-5)
@@ -387,5 +386,7 @@ def test_uneven_ranks_a_kill_and_a_stop_end_with_the_result_of_a_plain_run(job, 
     )
 
     again = tmp_path / "again"
-    assert "vae (frozen)" not in train({**job, "output_dir": again, "dataloader_num_workers": 1})
+    output = train({**job, "output_dir": again, "dataloader_num_workers": 1})
+    assert "vae (frozen)" not in output
+    assert "text_encoder (frozen)" not in output
     assert_identical(stored(again / "checkpoint-3"), stored(run / "checkpoint-3"))

@@ -1,11 +1,15 @@
 """A mistake gets one clear message, before any model loads."""
 
 import json
+import re
 import shutil
 
 import pytest
 
+from shardtrain.training import run
+from shardtrain.training.setup.disk import disk_use
 from shardtrain.utils.files import scratch_path
+from tests.support.faults import before_calls
 from tests.support.runs import refused, train
 
 MISTAKES = {
@@ -95,3 +99,14 @@ def test_another_methods_result_is_left_whole(job):
     train({**job, **lora, "max_train_steps": 1}, ranks=1)
     names = {path.name for path in job["output_dir"].iterdir()}
     assert {"config.json", "diffusion_pytorch_model.safetensors", "pytorch_lora_weights.safetensors"} <= names
+
+
+def test_the_disk_check_counts_the_frozen_components_that_a_whole_pipeline_has_copies_of(job):
+    def report(rank):
+        before_calls(run, "check_disk_space", lambda _, *given: print(f"\nresult {disk_use(*given).result_bytes}"))
+
+    output = train(
+        {**job, "method": "full", "controlnet_model_name_or_path": None, "max_train_steps": 1}, 1, before=report
+    )
+    written = sum(path.stat().st_size for path in job["output_dir"].glob("*/*") if "checkpoint" not in path.parent.name)
+    assert int(re.search(r"result (\d+)", output)[1]) == pytest.approx(written, rel=0.15)
