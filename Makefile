@@ -10,7 +10,7 @@ SLOW := $(BIN)/pytest -m slow -s
 INSTALLED := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d ' ' -f 1)
 
 .PHONY: install lock demo test check lint docs test-kills test-pairs test-ranks test-compile test-real test-package test-slurm test-docker \
-	test-gpu test-large bench bench-checkpoints bench-data bench-ranks bench-plans bench-hours gpu-report
+	test-gpu test-large bench bench-checkpoints bench-data bench-restart bench-ranks bench-plans bench-hours gpu-report
 
 install: $(INSTALLED)
 
@@ -53,7 +53,8 @@ test-kills: install
 
 test-pairs: install
 	$(PYTEST) -m slow tests/methods tests/families tests/export tests/test_emulated_gpu.py tests/test_cuda_graphs.py tests/training \
-		--ignore tests/training/checkpointing/test_random_faults.py --ignore tests/training/test_memory_options.py
+		--ignore tests/training/checkpointing/test_random_faults.py --ignore tests/training/test_memory_options.py \
+		--ignore tests/families/test_published.py
 
 test-ranks: install
 	$(SLOW) tests/distributed
@@ -62,7 +63,7 @@ test-compile: install
 	$(SLOW) tests/training/test_memory_options.py tests/sharding/test_context_parallel.py tests/sharding/test_recompute.py
 
 test-real: install
-	$(SLOW) tests/slow/test_real_weights.py tests/utils/test_model_location.py
+	$(SLOW) tests/slow/test_real_weights.py tests/families/test_published.py tests/utils/test_model_location.py
 
 test-package: install
 	$(SLOW) tests/slow/test_package.py
@@ -87,6 +88,9 @@ bench-checkpoints: install
 
 bench-data: install
 	$(BIN)/python benchmarks/data_scale.py $(ARGS)
+
+bench-restart: install
+	$(BIN)/python -m benchmarks.restart_memory $(ARGS)
 
 bench-ranks: install
 	$(BIN)/python -m benchmarks.many_ranks

@@ -14,6 +14,8 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import shardtrain
 from benchmarks.architectures import ARCHITECTURES, narrowed, write_pipeline
@@ -22,17 +24,23 @@ from shardtrain.training.setup import precompute
 
 # Few tokens keep the store small.
 _MODEL = narrowed(ARCHITECTURES["narrow-sd15"], tokenizer={"model_max_length": 4})
-_SETTINGS = {"method": "lora", "resolution": 16, "aspect_ratio_buckets": True, "bucket_step": 8, "center_crop": True}
+_SETTINGS: dict[str, Any] = {
+    "method": "lora",
+    "resolution": 16,
+    "aspect_ratio_buckets": True,
+    "bucket_step": 8,
+    "center_crop": True,
+}
 _SETTINGS |= {"train_batch_size": 8, "validation_samples": 8, "seed": 0, "report_to": "none", "lr_warmup_steps": 0}
 
 
 def peak_of_start(folder: Path, mode: str, steps: int) -> int:
-    # A CPU encodes one caption at a time, which would take hours here. Only the first start encodes any.
-    precompute.encoding_batch = lambda pixels, on_host: 8 if pixels else 1024
-    paths = {"pretrained_model_name_or_path": folder.parent / "model", "train_data_dir": folder / "data"}
-    run = {"output_dir": folder / mode, "max_train_steps": steps, "resume_from_checkpoint": "latest"}
+    settings = _SETTINGS | {"pretrained_model_name_or_path": folder.parent / "model", "train_data_dir": folder / "data"}
+    settings |= {"output_dir": folder / mode, "max_train_steps": steps, "resume_from_checkpoint": "latest"}
     memory = PrivateMemory(interval=0.002)
-    shardtrain.train(**_SETTINGS, **paths, **run, precompute=mode)
+    # A CPU encodes one caption at a time, which would take hours here. Only the first start encodes any.
+    with patch.object(precompute, "encoding_batch", lambda pixels, on_host: 8 if pixels else 1024):
+        shardtrain.train(**settings, precompute=mode)
     return memory.added()
 
 

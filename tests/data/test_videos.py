@@ -17,6 +17,7 @@ from shardtrain.data.encoding_store import encoding_key
 from shardtrain.data.fields import video_field
 from shardtrain.data.images import to_image
 from shardtrain.data.stream import SampleStream, possible_inputs
+from shardtrain.training.progress import Progress
 from shardtrain.training.setup import startup
 from shardtrain.utils.errors import ShardtrainError
 from tests.support.fields import config_and_fields, mixture_of
@@ -181,14 +182,14 @@ def test_a_checkpoint_that_records_no_reading_version_resumes_on_the_samples_tha
     settings |= {"output_dir": tmp_path / "run", "checkpointing_steps": 2}
 
     def read_as_released(rank):
-        startup.READING_VERSION = 1
+        startup.READING_VERSION, recorded = 1, Progress.to_manifest
+        Progress.to_manifest = lambda own: {
+            key: value for key, value in recorded(own).items() if key != "reading_version"
+        }
 
     assert "5 samples" in train(settings, 1, before=read_as_released)
     unbroken = stored(tmp_path / "run/checkpoint-4")
     shutil.rmtree(tmp_path / "run/checkpoint-4")
-    manifest = json.loads((path := tmp_path / "run/checkpoint-2/manifest.json").read_text())
-    assert manifest["progress"].pop("reading_version") == 1
-    path.write_text(json.dumps(manifest))
     assert "5 samples" in train({**settings, "resume_from_checkpoint": "latest"}, 1)
     assert_identical(stored(tmp_path / "run/checkpoint-4"), unbroken)
     assert "5 samples" in train({**settings, "resume_from_checkpoint": "latest", "max_train_steps": 5}, 1)

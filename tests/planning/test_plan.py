@@ -28,6 +28,7 @@ from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.setup.settings import resolve_config
 from tests.support import models
 from tests.support.faults import before_calls
+from tests.support.pairs import validation_settings
 from tests.support.runs import COMMON, column, flags, train
 from tests.support.traffic import Traffic
 
@@ -168,7 +169,7 @@ def chosen(sd15, monkeypatch):
 
 def test_auto_shards_and_recomputes_no_more_than_memory_demands(chosen):
     assert chosen(80) == Layout("none", False)
-    layouts = [chosen(gib / 4) for gib in range(56, 8, -1)]
+    layouts = [chosen(gib / 4) for gib in range(56, 3, -1)]
     seen = list(dict.fromkeys((layout.recompute, layout.strategy, layout.shard_frozen) for layout in layouts))
     assert seen[:4] == [
         ("off", "none", False),
@@ -227,7 +228,8 @@ def test_the_ranks_share_the_traces_out_and_none_is_made_twice_or_on_a_resume(mi
             before_calls(Tracer, name, lambda _, __, *given, name=name: print(f"\ntraced {rank} {name}{given}"))
 
     settings = {"pretrained_model_name_or_path": mid_size, "train_data_dir": data, "output_dir": tmp_path / "out"}
-    settings |= {"resolution": 48, "peak_tflops": 1, "precompute": "on", "validation_samples": 2, "max_train_steps": 1}
+    settings |= {"resolution": 48, "peak_tflops": 1, "precompute": "on", "max_train_steps": 1}
+    settings |= validation_settings("sd", "controlnet", data)
     output = train(settings, before=report_traces, env={"SHARDTRAIN_CACHE": tmp_path / "cache"})
     assert sorted(re.findall(r"traced (.*)", output)) == ["0 training_pass('off', None, 2, 1)", "1 sampling()"]
 

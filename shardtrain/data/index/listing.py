@@ -14,6 +14,7 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import by_column, extra_pictures
 from shardtrain.data.index.notation import Notation
+from shardtrain.data.items import each_of
 from shardtrain.data.order import shuffled
 from shardtrain.data.repeats import check_counts, counts_in, repeats_of
 from shardtrain.data.samples import Entry, PassedOver, Sample
@@ -149,7 +150,7 @@ def _with_columns_joined(entry: Entry) -> Entry:
     if isinstance(entry, Sample):
         for name in [name for name in entry.values if "|" in name]:
             first = name.partition("|")[0]
-            entry.values[first] = (*(entry.values[first] or ()), *(entry.values.pop(name) or ()))
+            entry.values[first] = [*each_of(entry.values[first]), *each_of(entry.values.pop(name))]
     return entry
 
 

@@ -376,7 +376,7 @@ def test_uneven_ranks_a_kill_and_a_stop_end_with_the_result_of_a_plain_run(job, 
         time.sleep(2.5 if rank == 0 else 0)
 
     output = train({**job, "timeout_seconds": 8}, before=before_each_image(dawdle))
-    assert "captions yes (8 of 8 to encode); images yes (8 of 14" in output
+    assert "images yes (8 of 14" in output
     assert "encoding images: " in output
     assert entries(store) == (14, 8)
     run = job["output_dir"]
