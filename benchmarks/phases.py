@@ -25,9 +25,8 @@ def main() -> None:
     from shardtrain.planning.estimator import Estimator
     from shardtrain.planning.job import Cluster
 
-    print(
-        "| Model | Device | Settings | Update | Validation | Encoding | Tiles | Fits |\n|---|--:|---|--:|--:|--:|---|---|"
-    )
+    print("| Model | Device | Settings | Update | Validation | Encoding | Tiles | Fits |")
+    print("|---|--:|---|--:|--:|--:|---|---|")
     for name, gib, own in _ROWS:
         folder, cluster = (
             write_pipeline(name, work_folder() / f"{name}-configs", weights=False),
