@@ -22,6 +22,7 @@ from shardtrain.planning.tracing import SamplingTrace, Stretch, Trace
 from shardtrain.planning.units import UnitName, Units, UnitSize
 from shardtrain.sharding.float8 import frozen_float8_layers
 from shardtrain.sharding.policies import innermost_blocks
+from shardtrain.sharding.quantizing import quantized_layers
 from shardtrain.sharding.replicated import BUCKET_BYTES
 
 Sizes = dict[UnitName, UnitSize]
@@ -203,8 +204,11 @@ class Estimator:
                 continue
             own = {unit: size for unit, size in sizes.items() if unit.component in encoder.models}
             weights = sum(held.models[model] for model in encoder.models) + sum(_gathered_in_inference(layout, own))
-            each = trace.encoders[name].peak_bytes / trace.size + _BYTES_A_PIXEL * _pixels_read(name, job)
-            peaks.append(weights + round(each * batch))
+            live = trace.encoders[name].peak_bytes / trace.size * batch
+            if batch != trace.size and any(quantized_layers(job.models[model]) for model in encoder.models):
+                # An expanded weight takes the same room for any batch.
+                live = self.traces.get(("encoder_peak", name, math.ceil(batch)))
+            peaks.append(weights + round(live + _BYTES_A_PIXEL * _pixels_read(name, job) * batch))
         return max(peaks)
 
     def _stretches(self, layout: Layout) -> list[Stretch]:

@@ -176,17 +176,25 @@ class Tracer:
     def _encode(self, size: int, bucket: Bucket) -> _Encoded:
         """Trace the frozen encoders, unless that has been done for such a batch."""
         if (size, bucket) not in self._encoded:
-            encoded, encoders, fields = _Encoded({}, {}), self._family.encoders, self._method.fields
+            encoded = _Encoded({}, {})
             for name in self._frozen:
-                with self._faked(encoders[name].models) as models, torch.no_grad():
-                    batch = self._family.example_batch(fields, size, bucket)
-                    with _meter(models) as meter:
-                        recorder = _Recorder(models, self._units, meter)
-                        own = encode_batch(encoders, tuple(f for f in fields if f.encoder == name), models, batch, _CPU)
-                        encoded.traces[name] = recorder.trace()
+                own, encoded.traces[name] = self._run_encoder(name, size, bucket)
                 encoded.encodings.update(_empty_like(own, "meta"))
             self._encoded[size, bucket] = encoded
         return self._encoded[size, bucket]
+
+    def encoder_peak(self, name: str, size: int) -> int:
+        """Measure the most that is live while a frozen encoder works on a batch, without its weights."""
+        return self._run_encoder(name, size, self._bucket)[1].peak_bytes
+
+    def _run_encoder(self, name: str, size: int, bucket: Bucket) -> tuple[dict[str, Encoding], Trace]:
+        encoders, fields = self._family.encoders, self._method.fields
+        with self._faked(encoders[name].models) as models, torch.no_grad():
+            batch = self._family.example_batch(fields, size, bucket)
+            with _meter(models) as meter:
+                recorder = _Recorder(models, self._units, meter)
+                own = encode_batch(encoders, tuple(f for f in fields if f.encoder == name), models, batch, _CPU)
+                return own, recorder.trace()
 
     def _batch(self, size: int, bucket: Bucket) -> Batch:
         batch = self._family.example_batch(self._method.fields, size, bucket)

@@ -158,3 +158,11 @@ def test_plan_counts_a_text_encoder_that_is_larger_than_all_of_an_update(tmp_pat
     assert prediction.update_fits(cluster)
     assert not prediction.fits(cluster)
     assert prediction.needed(cluster) > (model / "text_encoder/model.safetensors").stat().st_size
+
+
+def test_a_quantised_encoders_expanded_weight_counts_once_for_a_batch(tmp_path):
+    model = models.write("wan", tmp_path, text_encoder={"d_ff": 2**14, "d_model": 256}, transformer={"text_dim": 256})
+    settings = {"pretrained_model_name_or_path": str(model), "method": "lora", "resolution": 16, "num_frames": (5,)}
+    settings |= {"max_sequence_length": 2, "precompute": "on", "quantize_frozen": "int8", "train_batch_size": 1}
+    one, eight = (next(predictions(*estimator_for(settings, Cluster(1, 1, GIB, on_host)))) for on_host in (True, False))
+    assert one.encoding_peak < eight.encoding_peak < 1.15 * one.encoding_peak
