@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from shardtrain.distributed.world import World
-from shardtrain.sharding.policies import block_policy, select_units
+from shardtrain.sharding.fsdp.policies import block_policy, select_units
 
 
 class BareLoop:

@@ -26,9 +26,9 @@ def save(folder: Path, size: str) -> None:
     from shardtrain.checkpoint.saver import Saver
     from shardtrain.distributed.world import join, leave
     from shardtrain.export.model_files import model_export
-    from shardtrain.sharding.blueprint import empty_model
-    from shardtrain.sharding.loading import assign
     from shardtrain.sharding.shards import LocalRows, local
+    from shardtrain.sharding.weights.blueprint import empty_model
+    from shardtrain.sharding.weights.loading import assign
 
     world = join()
     unet = empty_model(

@@ -27,11 +27,11 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Collator, updates
 from shardtrain.data.dataset import load_dataset
 from shardtrain.data.fields import caption_field, image_field
-from shardtrain.data.mixture import Mixture, Source
-from shardtrain.data.order import ORDER_VERSION
-from shardtrain.data.stream import SampleStream
+from shardtrain.data.sampling.mixture import Mixture, Source
+from shardtrain.data.sampling.order import ORDER_VERSION
+from shardtrain.data.sampling.stream import SampleStream
+from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import join, leave
 
 SHAPES = ((16, 16), (32, 8), (8, 32))

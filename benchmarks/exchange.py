@@ -18,7 +18,7 @@ from shardtrain.distributed.cuda_graphs import GraphPool
 from shardtrain.distributed.device import synchronize
 from shardtrain.distributed.world import World, join, leave
 from shardtrain.planning.meter import Meter
-from shardtrain.sharding.replicated import CapturedBucket, Replicated
+from shardtrain.sharding.replicas.replicated import CapturedBucket, Replicated
 
 _LAYERS, _ROUNDS = 86, 20
 

@@ -13,7 +13,7 @@ import torch
 from diffusers import FluxTransformer2DModel
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-from shardtrain.sharding.float8 import float8_layers, use_float8
+from shardtrain.sharding.quantization.float8 import float8_layers, use_float8
 
 _SAMPLES, _TOKENS, _WIDTH = 4, 16, 64
 

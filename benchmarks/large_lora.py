@@ -19,16 +19,16 @@ from torch.nn.attention import restore_flash_attention_impl
 
 from benchmarks.processes import GIB
 from shardtrain.distributed import device as devices
+from shardtrain.families.base.support import LoraSupport
 from shardtrain.families.flux import Flux
-from shardtrain.families.support import LoraSupport
 from shardtrain.families.wan import Wan
 from shardtrain.planning.meter import Meter
 from shardtrain.sharding.attention_kernels import CheckedKernel
-from shardtrain.sharding.blueprint import empty_model
-from shardtrain.sharding.float8 import cast_frozen_weights, use_float8
-from shardtrain.sharding.loading import assign
-from shardtrain.sharding.policies import innermost_blocks
+from shardtrain.sharding.fsdp.policies import innermost_blocks
+from shardtrain.sharding.quantization.float8 import cast_frozen_weights, use_float8
 from shardtrain.sharding.transforms import Placement, apply_transforms
+from shardtrain.sharding.weights.blueprint import empty_model
+from shardtrain.sharding.weights.loading import assign
 from shardtrain.utils.errors import ShardtrainError
 
 Noise = Callable[..., torch.Tensor]

@@ -55,7 +55,7 @@ def sdxl_job(folder: Path, ranks: int) -> Job:
 
     from benchmarks.architectures import ARCHITECTURES, config_of
     from shardtrain.export.model_files import model_export
-    from shardtrain.sharding.blueprint import empty_model
+    from shardtrain.sharding.weights.blueprint import empty_model
 
     unet = empty_model(diffusers.UNet2DConditionModel, config_of(ARCHITECTURES["sdxl"], "unet"))
     state = unet.state_dict(keep_vars=True)

@@ -11,11 +11,11 @@ from diffusers import DDPMScheduler, UNet2DModel
 from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoTokenizer, T5EncoderModel
 
-from shardtrain.sharding.blueprint import Blueprint
-from shardtrain.sharding.lazy_weights import LazyTensor
-from shardtrain.sharding.loading import materialize
-from shardtrain.sharding.quantizing import quantize, quantized_layers
-from shardtrain.sharding.weight_formats import FORMATS
+from shardtrain.sharding.quantization.convert import quantize, quantized_layers
+from shardtrain.sharding.quantization.formats import FORMATS
+from shardtrain.sharding.weights.blueprint import Blueprint
+from shardtrain.sharding.weights.lazy import LazyTensor
+from shardtrain.sharding.weights.loading import materialize
 
 _UNET, _T5 = "google/ddpm-cifar10-32", "google/flan-t5-small"
 _CAPTIONS = [

@@ -27,7 +27,7 @@ def main() -> None:
     from shardtrain.planning.estimator import Estimator
     from shardtrain.planning.footprint import value_bytes
     from shardtrain.planning.job import Cluster
-    from shardtrain.sharding.weight_formats import FORMATS
+    from shardtrain.sharding.quantization.formats import FORMATS
 
     def settings_of(name: str) -> dict[str, object]:
         folder = write_pipeline(name, work_folder() / f"{name}-configs", weights=False)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardtrain.commands.train import train
-    from shardtrain.export.accelerate_hooks import register_state_hooks
-    from shardtrain.export.pretrained import save_pretrained
-    from shardtrain.sharding.accumulation import no_sync
-    from shardtrain.sharding.library import load_sharded, shard
-    from shardtrain.sharding.policies import block_policy, class_policy, size_policy
-    from shardtrain.sharding.summon import full_state_dict, summon_full_params
+    from shardtrain.library.accelerate.hooks import register_state_hooks
+    from shardtrain.library.no_sync import no_sync
+    from shardtrain.library.pretrained import save_pretrained
+    from shardtrain.library.shard import load_sharded, shard
+    from shardtrain.sharding.fsdp.policies import block_policy, class_policy, size_policy
+    from shardtrain.sharding.fsdp.summon import full_state_dict, summon_full_params
     from shardtrain.utils.errors import ShardtrainError
 
 __version__ = "0.1.0"
@@ -33,16 +33,16 @@ __all__ = [
 # Imported on first use: torch takes seconds, and `shardtrain --help` needs none of it.
 _MODULES = {
     "ShardtrainError": "utils.errors",
-    "block_policy": "sharding.policies",
-    "class_policy": "sharding.policies",
-    "full_state_dict": "sharding.summon",
-    "load_sharded": "sharding.library",
-    "no_sync": "sharding.accumulation",
-    "register_state_hooks": "export.accelerate_hooks",
-    "save_pretrained": "export.pretrained",
-    "shard": "sharding.library",
-    "size_policy": "sharding.policies",
-    "summon_full_params": "sharding.summon",
+    "block_policy": "sharding.fsdp.policies",
+    "class_policy": "sharding.fsdp.policies",
+    "full_state_dict": "sharding.fsdp.summon",
+    "load_sharded": "library.shard",
+    "no_sync": "library.no_sync",
+    "register_state_hooks": "library.accelerate.hooks",
+    "save_pretrained": "library.pretrained",
+    "shard": "library.shard",
+    "size_policy": "sharding.fsdp.policies",
+    "summon_full_params": "sharding.fsdp.summon",
     "train": "commands.train",
 }
 

@@ -8,12 +8,12 @@ from shardtrain.config.family_settings import DiffusionSettings, FlowMatchingSet
 from shardtrain.config.options import OPTIONS, setting, settings_group
 from shardtrain.config.registry import Component, Registry
 from shardtrain.data.fields import Column, PictureField, TextField
-from shardtrain.data.transforms import TRANSFORMS, Transform
-from shardtrain.families.family import Family
-from shardtrain.families.objectives import Diffusion, FlowMatching
+from shardtrain.data.media.transforms import TRANSFORMS, Transform
+from shardtrain.families.base.family import Family
+from shardtrain.families.base.objectives import Diffusion, FlowMatching
+from shardtrain.families.base.support import ControlNetSupport, FineTuningSupport, LoraSupport
+from shardtrain.families.base.text_to_image import TextLimit, TextToImage
 from shardtrain.families.registry import FAMILIES
-from shardtrain.families.support import ControlNetSupport, FineTuningSupport, LoraSupport
-from shardtrain.families.text_to_image import TextLimit, TextToImage
 from shardtrain.methods.controlnet import ControlNet
 from shardtrain.methods.full import Full
 from shardtrain.methods.lora import Lora

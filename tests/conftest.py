@@ -24,8 +24,8 @@ quiet_libraries()
 
 import torch  # noqa: E402
 
+from shardtrain.distributed.faults.stop import StopRequest  # noqa: E402
 from shardtrain.distributed.parallel_map import RankPool  # noqa: E402
-from shardtrain.distributed.stop import StopRequest  # noqa: E402
 from shardtrain.distributed.world import join, leave  # noqa: E402
 from tests.support import models  # noqa: E402
 from tests.support.hub import stand_in_hub  # noqa: E402

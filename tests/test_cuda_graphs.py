@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.architectures import write_pipeline
 from shardtrain.distributed.cuda_graphs import mark_in_graph
 from shardtrain.distributed.device import send
-from shardtrain.families.draws import Draws
+from shardtrain.families.base.draws import Draws
 from shardtrain.methods import graphs
 from shardtrain.methods.controlnet import ControlNet
 from shardtrain.methods.method import Method
-from shardtrain.sharding import replicated
+from shardtrain.sharding.replicas import replicated
 from shardtrain.training.hooks import add_update_hook
 from tests.support import emulated_gpu
 from tests.support.faults import before_calls, before_updates, is_tracing

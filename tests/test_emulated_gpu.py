@@ -11,7 +11,7 @@ import torch
 
 from shardtrain.cli import main
 from shardtrain.distributed import device
-from shardtrain.families import draws
+from shardtrain.families.base import draws
 from shardtrain.sharding.data_parallel import Sharded
 from shardtrain.training import step
 from shardtrain.training.hooks import add_update_hook

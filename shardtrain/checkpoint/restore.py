@@ -12,7 +12,7 @@ from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, DamagedCheckpo
 from shardtrain.checkpoint.outline import Outline
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.distributed.world import World
-from shardtrain.sharding.lazy_weights import LazyTensor, Weights
+from shardtrain.sharding.weights.lazy import LazyTensor, Weights
 from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
 from shardtrain.utils.tensors import TORCH_DTYPES, bytes_of
 

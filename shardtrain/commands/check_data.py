@@ -8,7 +8,6 @@ from PIL import Image
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import ModelSource, TrainConfig, group_from
 from shardtrain.data.batches import load_value
-from shardtrain.data.crops import crops_among
 from shardtrain.data.fields import (
     MOST_REFERENCES,
     Fields,
@@ -21,18 +20,19 @@ from shardtrain.data.fields import (
     video_field,
     with_mask,
 )
-from shardtrain.data.images import to_image
-from shardtrain.data.items import BadSamples
-from shardtrain.data.mixture import Mixture
-from shardtrain.data.sheet import contact_sheet
+from shardtrain.data.index.items import BadSamples
+from shardtrain.data.media.images import to_image
+from shardtrain.data.media.sheet import contact_sheet
+from shardtrain.data.media.video import require_pyav
+from shardtrain.data.sampling.crops import crops_among
+from shardtrain.data.sampling.mixture import Mixture
+from shardtrain.data.sampling.stream import SampleStream
 from shardtrain.data.sources import source_name
-from shardtrain.data.stream import SampleStream
-from shardtrain.data.video import require_pyav
+from shardtrain.distributed.faults.stop import Stopped, StopRequest
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import join
-from shardtrain.families.base_model import find_base_model
-from shardtrain.families.text_to_image import REFERENCE_SETTINGS
+from shardtrain.families.base.text_to_image import REFERENCE_SETTINGS
+from shardtrain.families.loading.base_model import find_base_model
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.training.setup.long_captions import warn_of_long_captions

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from shardtrain.config.batch_size import batch_splits
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.encodings.required import Wanted
 from shardtrain.data.fields import Field, PictureField
-from shardtrain.data.mixture import Mixture
-from shardtrain.data.stream import SampleStream, Unlistable
-from shardtrain.data.wanted import Wanted
+from shardtrain.data.sampling.mixture import Mixture
+from shardtrain.data.sampling.stream import SampleStream, Unlistable
 from shardtrain.planning.auto import predictions
 from shardtrain.planning.estimator import Estimator, Prediction, Traffic, Work
 from shardtrain.planning.job import Cluster, Job

@@ -103,6 +103,6 @@ def _fingerprint(location: ModelLocation) -> str:
 
 def _find_denoiser(name_or_path: str, component: str, original: ModelLocation) -> ModelLocation:
     quiet_libraries()
-    from shardtrain.families.own_denoiser import find_denoiser
+    from shardtrain.families.loading.own_denoiser import find_denoiser
 
     return find_denoiser(name_or_path, component, original, with_weights=True).location()

@@ -6,7 +6,7 @@ import re
 import warnings
 from textwrap import shorten
 
-from shardtrain.distributed.launchers import is_first_on_node
+from shardtrain.distributed.launch.launchers import is_first_on_node
 from shardtrain.utils.log import log
 
 _MOST_CHARACTERS = 500

@@ -7,13 +7,13 @@ from shardtrain.commands.forecast import DEVICE_COUNTS, Hardware, fitting, forec
 from shardtrain.config.batch_size import batch_splits
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import DataSource, ModelSource, TrainConfig, group_from
-from shardtrain.data.buckets import usual_bucket
 from shardtrain.data.fields import picture_fields
-from shardtrain.data.mixture import Mixture
+from shardtrain.data.sampling.buckets import usual_bucket
+from shardtrain.data.sampling.mixture import Mixture
+from shardtrain.distributed.faults.stop import Stopped, StopRequest
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import join, leave
-from shardtrain.families.base_model import find_base_model
+from shardtrain.families.loading.base_model import find_base_model
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.planning.auto import choose_layout, predictions

@@ -13,7 +13,7 @@ from shardtrain.commands.libraries import quiet_libraries
 from shardtrain.commands.settings import import_plugins, read_settings
 from shardtrain.config.options import BY_SPELLING
 from shardtrain.config.parsing import Settings, add_training_flags
-from shardtrain.distributed.failure import exit_with
+from shardtrain.distributed.faults.failure import exit_with
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import outlive_closed_logs, show_messages_of_rank_zero
 

@@ -10,23 +10,23 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from shardtrain.data.crops import Crop, crops_among
 from shardtrain.data.digests import digest
-from shardtrain.data.encoding_store import EncodingStore, encoding_key
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
+from shardtrain.data.encodings.store import EncodingStore, encoding_key
 from shardtrain.data.fields import Fields
-from shardtrain.data.images import decode_source, framed, from_image, to_image
-from shardtrain.data.items import CheckedPicture
-from shardtrain.data.masks import decode_mask
+from shardtrain.data.index.items import CheckedPicture
+from shardtrain.data.index.scan import refute
+from shardtrain.data.media.images import decode_source, framed, from_image, to_image
+from shardtrain.data.media.masks import decode_mask
+from shardtrain.data.media.transforms import TRANSFORMS
+from shardtrain.data.media.video import read_frames
 from shardtrain.data.samples import BadPicture, short_of_memory
-from shardtrain.data.scan import refute
+from shardtrain.data.sampling.crops import Crop, crops_among
+from shardtrain.data.sampling.stream import SampleStream, Visit
 from shardtrain.data.sources.tar_index import Rewritten
-from shardtrain.data.stream import SampleStream, Visit
-from shardtrain.data.transforms import TRANSFORMS
-from shardtrain.data.video import read_frames
 from shardtrain.distributed.device import use_in_this_thread, uses_pinned_memory
 from shardtrain.distributed.dims import ParallelDims
-from shardtrain.distributed.stop import ignore_stop_signals
+from shardtrain.distributed.faults.stop import ignore_stop_signals
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.threads import one_ahead

@@ -7,16 +7,16 @@ from pathlib import Path
 import xxhash
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.buckets import Bucket, identity_of
 from shardtrain.data.cache import UseMark
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import IMAGE, Fields, MaskField, TextField, fields_to_read
 from shardtrain.data.index.build import Index, index_entries, index_source
+from shardtrain.data.index.items import BadSamples, Item
 from shardtrain.data.index.listing import DamagedIndex
 from shardtrain.data.index.table import ABOUT, Items, Lines, buckets_of
-from shardtrain.data.items import BadSamples, Item
-from shardtrain.data.repeats import MAX_REPEATS, counts_in, repeats_in
 from shardtrain.data.samples import PassedOver, PictureFile, Sample
+from shardtrain.data.sampling.buckets import Bucket, identity_of
+from shardtrain.data.sampling.repeats import MAX_REPEATS, counts_in, repeats_in
 from shardtrain.data.sources import source_name
 from shardtrain.data.sources.folders import data_files, images_among
 from shardtrain.data.sources.leftovers import warn_of_doubtful

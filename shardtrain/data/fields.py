@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shardtrain.config.options import is_changed
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.tags import TagRules
+from shardtrain.data.sampling.tags import TagRules
 
 # The picture to be learned, which every run has. It decides a sample's bucket and crop.
 IMAGE = "image"

@@ -11,7 +11,7 @@ import torch
 from diffusers import ControlNetModel, StableDiffusionControlNetPipeline
 from PIL import Image
 
-from shardtrain.data.sheet import contact_sheet
+from shardtrain.data.media.sheet import contact_sheet
 from shardtrain.demo.circles import SIZE, Circle, circles, write_dataset
 from shardtrain.demo.miniature import trained_pipeline
 from shardtrain.export.gather import gather

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from shardtrain.distributed.shared_folders import ranks_not_sharing
-from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.faults.stop import StopRequest
+from shardtrain.distributed.launch.shared_folders import ranks_not_sharing
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import progress_bar

@@ -17,11 +17,11 @@ from shardtrain.distributed import device as devices
 from shardtrain.distributed.channel import Channel
 from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.distributed.dims import ParallelDims
-from shardtrain.distributed.failure import end_failures_through
-from shardtrain.distributed.launchers import adopt_slurm_environment
-from shardtrain.distributed.open_files import allow_sockets_to
-from shardtrain.distributed.rendezvous import meet
-from shardtrain.distributed.watchdog import Watchdog
+from shardtrain.distributed.faults.failure import end_failures_through
+from shardtrain.distributed.faults.watchdog import Watchdog
+from shardtrain.distributed.launch.launchers import adopt_slurm_environment
+from shardtrain.distributed.launch.open_files import allow_sockets_to
+from shardtrain.distributed.launch.rendezvous import meet
 from shardtrain.utils.hub_answers import own_answers, relayed_answers
 
 T = TypeVar("T")

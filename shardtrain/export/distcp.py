@@ -14,7 +14,7 @@ from shardtrain.checkpoint.manifest import Export
 from shardtrain.export.gather import writing
 from shardtrain.export.model_files import model_export
 from shardtrain.export.writer import ExportOptions, is_model_weights, source_bytes, write_export
-from shardtrain.sharding.blueprint import empty_model
+from shardtrain.sharding.weights.blueprint import empty_model
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import read_json
 from shardtrain.utils.tensorfile import CHUNK_BYTES, Chunk, TensorSpec

@@ -10,8 +10,8 @@ from pathlib import Path
 from shardtrain.checkpoint.folder import locate
 from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, Export, PipelineRecipe
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.export.comfyui import comfyui_export
-from shardtrain.export.lora_file import layers_in, lora_of
+from shardtrain.export.lora.comfyui import comfyui_export
+from shardtrain.export.lora.layers import layers_in, lora_of
 from shardtrain.export.pipeline import files_to_copy, write_recipe
 from shardtrain.export.sources import DenoiserFinder, located_recipe
 from shardtrain.export.writer import ExportOptions, components, source_bytes, write_export
@@ -103,7 +103,7 @@ def _merged(
     lora: Export, adapters: TensorSource, adapted: list[str], recipe: PipelineRecipe, options: ExportOptions | None
 ) -> list[_Part]:
     # Imported only now, because importing torch takes longer than a plain export does.
-    from shardtrain.export.merge import MergedModel
+    from shardtrain.export.lora.merge import MergedModel
 
     dtype = options.dtype if options else None
     models = [MergedModel(name, recipe.copies[name], lora, adapters, dtype) for name in adapted]

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.sharding.lazy_weights import LazyTensor
 from shardtrain.sharding.unwrapping import is_diffusers_model
+from shardtrain.sharding.weights.lazy import LazyTensor
 from shardtrain.utils.tensorfile import TensorSpec
 from shardtrain.utils.tensors import spec_of
 from shardtrain.utils.torch_internals import stock_class, unwrapped

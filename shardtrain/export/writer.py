@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.export.lora_header import lora_header
+from shardtrain.export.lora.header import lora_header
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import write_json
 from shardtrain.utils.tensorfile import (

@@ -12,17 +12,23 @@ from shardtrain.config.family_settings import (
     FluxSettings,
     TextLengthSettings,
 )
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION
-from shardtrain.families.base_model import BaseModel
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import IMAGES, Distillation, Inputs
-from shardtrain.families.latents import PATCH, VaeCodec, packed, packed_together, unpacked
-from shardtrain.families.objectives import FlowMatching, Objective
+from shardtrain.families.base.codecs import PATCH, VaeCodec, packed, packed_together, unpacked
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import IMAGES, Distillation, Inputs
+from shardtrain.families.base.objectives import FlowMatching, Objective
+from shardtrain.families.base.support import (
+    DREAMBOOTH_DEFAULTS,
+    ControlNetSupport,
+    FineTuningSupport,
+    LoraSupport,
+    Support,
+)
+from shardtrain.families.base.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
+from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.families.sd3 import JOINT_ATTENTION_LAYERS
-from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport, Support
-from shardtrain.families.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
 from shardtrain.utils.errors import ShardtrainError
 
 _SAMPLING_GUIDANCE = 3.5

@@ -7,15 +7,15 @@ from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from shardtrain.config.family_settings import FlowMatchingSettings, FluxSettings, HiddenLayerSettings
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION, MOST_REFERENCES
-from shardtrain.families.base_model import BaseModel
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import Distillation, Inputs
-from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
-from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed_together, unpacked
-from shardtrain.families.objectives import FlowMatching, Objective
-from shardtrain.families.text_to_image import REFERENCE_SETTINGS, TEXT_SETTINGS
+from shardtrain.families.base.codecs import PATCH, VAE, VaeCodec, packed_together, unpacked
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import Distillation, Inputs
+from shardtrain.families.base.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
+from shardtrain.families.base.objectives import FlowMatching, Objective
+from shardtrain.families.base.text_to_image import REFERENCE_SETTINGS, TEXT_SETTINGS
+from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.utils.errors import ShardtrainError
 
 # References lie this far apart on the axis of time.

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from shardtrain.families.base.support import ControlNetSupport
+from shardtrain.families.base.text_to_image import MOST_TOKENS, REFERENCE_SETTINGS
 from shardtrain.families.flux import Flux
-from shardtrain.families.support import ControlNetSupport
-from shardtrain.families.text_to_image import MOST_TOKENS, REFERENCE_SETTINGS
 
 
 class FluxKontext(Flux):

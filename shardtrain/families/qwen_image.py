@@ -8,15 +8,15 @@ import torch
 from diffusers import QwenImageControlNetModel, QwenImagePipeline
 from torch.nn.utils.rnn import pad_sequence
 
-from shardtrain.data.encodings import Encoding, listed
+from shardtrain.data.encodings.batching import Encoding, listed
 from shardtrain.data.fields import CAPTION
 from shardtrain.distributed.device import send
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import IMAGES, Inputs
-from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
-from shardtrain.families.latents import PATCH, VAE, VaeCodec, packed, packed_together, unpacked
-from shardtrain.families.support import ControlNetSupport, Support
+from shardtrain.families.base.codecs import PATCH, VAE, VaeCodec, packed, packed_together, unpacked
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import IMAGES, Inputs
+from shardtrain.families.base.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
+from shardtrain.families.base.support import ControlNetSupport, Support
 from shardtrain.utils.errors import ShardtrainError
 
 # As in diffusers' `QwenImageControlNetModel.from_transformer`.

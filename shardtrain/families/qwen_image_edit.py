@@ -13,15 +13,15 @@ from PIL import Image
 from torch.nn.functional import pad
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.encodings import Encoding, stacked
+from shardtrain.data.encodings.batching import Encoding, stacked
 from shardtrain.data.fields import CAPTION, MOST_REFERENCES, REFERENCE, Fields
-from shardtrain.data.images import Size, from_image, to_image
+from shardtrain.data.media.images import Size, from_image, to_image
 from shardtrain.distributed.device import send
-from shardtrain.families.encoders import Encoder, Models
-from shardtrain.families.family import CAPTIONS, IMAGES
-from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, hidden_states
+from shardtrain.families.base.encoders import Encoder, Models
+from shardtrain.families.base.family import CAPTIONS, IMAGES
+from shardtrain.families.base.language_model import AttentionLora, DreamBoothFineTuning, hidden_states
+from shardtrain.families.base.text_to_image import REFERENCE_SETTINGS
 from shardtrain.families.qwen_image import QwenImage
-from shardtrain.families.text_to_image import REFERENCE_SETTINGS
 from shardtrain.utils.torch_internals import is_tracing
 
 _PROCESSOR = "processor"

@@ -1,7 +1,7 @@
 """These are the families that shardtrain knows."""
 
 from shardtrain.config.registry import Registry
-from shardtrain.families.family import Family
+from shardtrain.families.base.family import Family
 from shardtrain.families.flux import Flux
 from shardtrain.families.flux2 import Flux2, Flux2Klein
 from shardtrain.families.flux_kontext import FluxKontext

@@ -7,22 +7,22 @@ import torch
 from diffusers import ControlNetModel
 
 from shardtrain.config.family_settings import DiffusionSettings, KohyaSettings
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION
-from shardtrain.families.base_model import BaseModel
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import Distillation, Inputs
-from shardtrain.families.objectives import Diffusion, Objective
-from shardtrain.families.support import (
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import Distillation, Inputs
+from shardtrain.families.base.objectives import Diffusion, Objective
+from shardtrain.families.base.support import (
     ControlNetSupport,
     FineTuningSupport,
     LoraSupport,
     Support,
     TextualInversionSupport,
 )
-from shardtrain.families.text_to_image import TextToImage
-from shardtrain.sharding.blueprint import Blueprint
+from shardtrain.families.base.text_to_image import TextToImage
+from shardtrain.families.loading.base_model import BaseModel
+from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
 
 # One stage for each of the VAE's, so that the conditioning image comes down to the latents' size.

@@ -9,17 +9,17 @@ from diffusers import SD3ControlNetModel
 from torch.nn.functional import pad
 
 from shardtrain.config.family_settings import FlowMatchingSettings, SD3Settings, TextLengthSettings
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION
-from shardtrain.families.base_model import BaseModel
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import CAPTIONS, IMAGES, Distillation, Inputs
-from shardtrain.families.latents import VaeCodec
-from shardtrain.families.objectives import FlowMatching, Objective
+from shardtrain.families.base.codecs import VaeCodec
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import CAPTIONS, IMAGES, Distillation, Inputs
+from shardtrain.families.base.objectives import FlowMatching, Objective
+from shardtrain.families.base.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport
+from shardtrain.families.base.text_to_image import MOST_TOKENS, TextLimit, TextToImage
+from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.families.sdxl import encode_with_both_clips
-from shardtrain.families.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport
-from shardtrain.families.text_to_image import MOST_TOKENS, TextLimit, TextToImage
 from shardtrain.utils.errors import ShardtrainError
 
 JOINT_ATTENTION_LAYERS = tuple(

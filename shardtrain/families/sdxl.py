@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION
 from shardtrain.distributed.device import send
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import Inputs
-from shardtrain.families.latents import VaeCodec
+from shardtrain.families.base.codecs import VaeCodec
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import Inputs
+from shardtrain.families.base.support import DREAMBOOTH_DEFAULTS, FineTuningSupport, TextualInversionSupport
+from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.families.sd import StableDiffusion, UNetControlNet, UNetLora
-from shardtrain.families.support import DREAMBOOTH_DEFAULTS, FineTuningSupport, TextualInversionSupport
-from shardtrain.families.text_to_image import TextToImage
 
 
 def encode_with_both_clips(

@@ -11,12 +11,12 @@ from diffusers import DDPMScheduler, UNet2DModel
 from diffusers.models.unets.unet_2d import UNet2DOutput
 
 from shardtrain.config.family_settings import DiffusionSettings
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import Family, Inputs
-from shardtrain.families.latents import PixelCodec
-from shardtrain.families.objectives import Diffusion, Objective
-from shardtrain.families.support import FineTuningSupport
-from shardtrain.sharding.blueprint import Blueprint, InitRecorder
+from shardtrain.families.base.codecs import PixelCodec
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import Family, Inputs
+from shardtrain.families.base.objectives import Diffusion, Objective
+from shardtrain.families.base.support import FineTuningSupport
+from shardtrain.sharding.weights.blueprint import Blueprint, InitRecorder
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import read_json
 from shardtrain.utils.model_location import ModelLocation

@@ -16,18 +16,18 @@ from torch.nn.functional import pad
 from shardtrain.checkpoint.manifest import PipelineRecipe
 from shardtrain.config.family_settings import FlowMatchingSettings, TextLengthSettings, WanSettings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data import video
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION, IMAGE, Fields, video_field
-from shardtrain.data.images import to_image
+from shardtrain.data.media import video
+from shardtrain.data.media.images import to_image
 from shardtrain.distributed.device import send
-from shardtrain.families.base_model import BaseModel
-from shardtrain.families.encoders import Encoder, Models
-from shardtrain.families.family import CAPTIONS, IMAGES, Inputs
-from shardtrain.families.latents import VAE, VaeCodec
-from shardtrain.families.objectives import FlowMatching, Objective
-from shardtrain.families.support import FineTuningSupport, LoraSupport
-from shardtrain.families.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
+from shardtrain.families.base.codecs import VAE, VaeCodec
+from shardtrain.families.base.encoders import Encoder, Models
+from shardtrain.families.base.family import CAPTIONS, IMAGES, Inputs
+from shardtrain.families.base.objectives import FlowMatching, Objective
+from shardtrain.families.base.support import FineTuningSupport, LoraSupport
+from shardtrain.families.base.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
+from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.torch_internals import is_tracing
 

@@ -8,15 +8,15 @@ import torch
 from diffusers import ZImageControlNetModel
 from torch.nn.functional import pad
 
-from shardtrain.data.encodings import Encoding, listed
+from shardtrain.data.encodings.batching import Encoding, listed
 from shardtrain.data.fields import CAPTION
-from shardtrain.families.base_model import BaseModel
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import IMAGES, Distillation, Inputs
-from shardtrain.families.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
-from shardtrain.families.latents import VaeCodec
-from shardtrain.families.support import ControlNetSupport
+from shardtrain.families.base.codecs import VaeCodec
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import IMAGES, Distillation, Inputs
+from shardtrain.families.base.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
+from shardtrain.families.base.support import ControlNetSupport
+from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.utils.errors import ShardtrainError
 
 # The published ControlNets have a block for every fifth of the transformer's.

@@ -10,14 +10,14 @@ from shardtrain.checkpoint.manifest import Export, PipelineRecipe
 from shardtrain.config.method_settings import ControlNetSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Column, Fields, PictureField
-from shardtrain.data.transforms import TRANSFORMS
+from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.export.model_files import model_export
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import Family, Inputs
-from shardtrain.families.support import ControlNetSupport
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import Family, Inputs
+from shardtrain.families.base.support import ControlNetSupport
 from shardtrain.methods.method import CAPTION_SETTINGS, Blueprints, Method, PipelineMaker
-from shardtrain.sharding.blueprint import Blueprint, InitRecorder
+from shardtrain.sharding.weights.blueprint import Blueprint, InitRecorder
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.model_location import ModelLocation
 

@@ -7,8 +7,8 @@ from diffusers.models.embeddings import GaussianFourierProjection
 
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.export.model_files import model_export
-from shardtrain.families.snippets import dtype_code
-from shardtrain.families.support import FineTuningSupport
+from shardtrain.families.base.snippets import dtype_code
+from shardtrain.families.base.support import FineTuningSupport
 from shardtrain.methods.method import (
     CAPTION_SETTINGS,
     DREAMBOOTH_SETTINGS,

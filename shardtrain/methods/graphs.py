@@ -16,12 +16,12 @@ from shardtrain.data.batches import Batch
 from shardtrain.data.fields import CAPTION
 from shardtrain.distributed.cuda_graphs import GraphPool
 from shardtrain.distributed.device import Uncapturable, beside_queue, receive, release_cached_memory, synchronize
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
 from shardtrain.methods.loss import DeviceBatch, Loss, denoising_loss, to_device
 from shardtrain.methods.method import Method
 from shardtrain.methods.update import seed_dropout
-from shardtrain.sharding.replicated import Replicated
+from shardtrain.sharding.replicas.replicated import Replicated
 from shardtrain.utils import foreach
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log

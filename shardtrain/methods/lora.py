@@ -10,8 +10,8 @@ from torch import nn
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.config.method_settings import LoraSettings
 from shardtrain.config.options import is_changed
-from shardtrain.export.adapters import LORA_FILENAME, lora_export, lora_layers
-from shardtrain.families.support import LoraSupport
+from shardtrain.export.lora.adapters import LORA_FILENAME, lora_export, lora_layers
+from shardtrain.families.base.support import LoraSupport
 from shardtrain.methods.method import (
     CAPTION_SETTINGS,
     DREAMBOOTH_SETTINGS,
@@ -21,9 +21,9 @@ from shardtrain.methods.method import (
     PipelineMaker,
 )
 from shardtrain.methods.starting_lora import ADAPTER, load_starting_lora
-from shardtrain.sharding.blueprint import InitRecorder
-from shardtrain.sharding.lazy_weights import Weights
-from shardtrain.sharding.new_adapters import attach_adapter_weights
+from shardtrain.sharding.weights.blueprint import InitRecorder
+from shardtrain.sharding.weights.lazy import Weights
+from shardtrain.sharding.weights.new_adapters import attach_adapter_weights
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
 _ALL_LINEAR = "all-linear"

@@ -7,12 +7,12 @@ import torch
 from torch.nn.functional import adaptive_avg_pool2d
 
 from shardtrain.data.batches import Batch
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import IMAGE, MASK
 from shardtrain.distributed.device import send
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models, encode_batch
-from shardtrain.families.family import Inputs
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models, encode_batch
+from shardtrain.families.base.family import Inputs
 from shardtrain.utils.errors import ShardtrainError
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.families.family import Family
-from shardtrain.sharding.blueprint import Blueprint
-from shardtrain.sharding.float8 import float8_layers, use_float8
-from shardtrain.sharding.quantizing import quantize, quantized_layers
+from shardtrain.families.base.family import Family
+from shardtrain.sharding.quantization.convert import quantize, quantized_layers
+from shardtrain.sharding.quantization.float8 import float8_layers, use_float8
+from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
 
 

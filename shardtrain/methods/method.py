@@ -13,13 +13,13 @@ from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
 from shardtrain.data.fields import Fields, with_mask
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import Family, Inputs
-from shardtrain.families.support import Support
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import Family, Inputs
+from shardtrain.families.base.support import Support
 from shardtrain.methods.loss import Loss, denoising_loss, to_device
 from shardtrain.methods.low_precision import quantize_frozen, train_in_float8
-from shardtrain.sharding.blueprint import Blueprint
+from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
 
 Blueprints = dict[str, Blueprint]

@@ -16,13 +16,13 @@ from safetensors import safe_open
 
 from shardtrain.checkpoint.manifest import MODEL
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.export.adapters import LORA_FILENAME
-from shardtrain.export.lora_file import layers_in, lora_of
-from shardtrain.export.lora_keys import ENCODER_PREFIXES, NAMINGS
-from shardtrain.export.lora_reader import Adapter, read_lora, setting_for
-from shardtrain.families.family import CAPTIONS, Family
-from shardtrain.sharding.blueprint import Blueprint, InitRecorder
-from shardtrain.sharding.lazy_weights import LazyTensor, Weights, file_weights
+from shardtrain.export.lora.adapters import LORA_FILENAME
+from shardtrain.export.lora.keys import ENCODER_PREFIXES, NAMINGS
+from shardtrain.export.lora.layers import layers_in, lora_of
+from shardtrain.export.lora.reader import Adapter, read_lora, setting_for
+from shardtrain.families.base.family import CAPTIONS, Family
+from shardtrain.sharding.weights.blueprint import Blueprint, InitRecorder
+from shardtrain.sharding.weights.lazy import LazyTensor, Weights, file_weights
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import read_json
 from shardtrain.utils.log import log

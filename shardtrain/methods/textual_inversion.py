@@ -12,12 +12,12 @@ from shardtrain.checkpoint.manifest import Export
 from shardtrain.config.method_settings import TextualInversionSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Fields, TextField
-from shardtrain.families.family import Family
-from shardtrain.families.support import TextualInversionSupport
-from shardtrain.families.text_to_image import TextToImage
+from shardtrain.families.base.family import Family
+from shardtrain.families.base.support import TextualInversionSupport
+from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.methods.method import FINE_TUNING_DEFAULTS, Blueprints, Method, PipelineMaker
-from shardtrain.sharding.blueprint import Blueprint
-from shardtrain.sharding.lazy_weights import LazyTensor
+from shardtrain.sharding.weights.blueprint import Blueprint
+from shardtrain.sharding.weights.lazy import LazyTensor
 from shardtrain.utils.errors import ShardtrainError
 
 _KINDS = {"object": ("photo", "picture", "snapshot"), "style": ("painting", "picture", "drawing")}

@@ -11,8 +11,8 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.optim import eight_bit
 from shardtrain.optim.lists import by_group
 from shardtrain.optim.optimizer import Optimizer, StateBytes
-from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.shards import LocalRows
+from shardtrain.sharding.weights.lazy import Weights
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.torch_internals import new_8bit_moment
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from shardtrain.sharding.lazy_weights import Weights
 from shardtrain.sharding.shards import LocalRows
+from shardtrain.sharding.weights.lazy import Weights
 
 _BLOCK, _LEAST_VALUES = 256, 4096
 

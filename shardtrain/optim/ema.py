@@ -13,9 +13,9 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import beside_queue, is_host, mark_queue, use_in_this_thread
 from shardtrain.distributed.host_buffers import host_buffers
 from shardtrain.sharding.data_parallel import DataParallel
-from shardtrain.sharding.lazy_weights import Weights
-from shardtrain.sharding.replica_share import ReplicaShare
+from shardtrain.sharding.replicas.share import ReplicaShare
 from shardtrain.sharding.shards import LocalRows, local, local_rows
+from shardtrain.sharding.weights.lazy import Weights
 from shardtrain.utils import foreach
 from shardtrain.utils.threads import in_background
 

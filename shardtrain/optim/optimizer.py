@@ -16,10 +16,10 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.methods.method import LearningSettings
 from shardtrain.optim.schedules import schedule
 from shardtrain.sharding.data_parallel import DataParallel
-from shardtrain.sharding.lazy_weights import Weights
-from shardtrain.sharding.replica_share import ReplicaShare
-from shardtrain.sharding.shard_group import ShardGroup
+from shardtrain.sharding.fsdp.shard_group import ShardGroup
+from shardtrain.sharding.replicas.share import ReplicaShare
 from shardtrain.sharding.shards import LocalRows, local_rows
+from shardtrain.sharding.weights.lazy import Weights
 from shardtrain.utils import foreach
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.encodings import encoding_batch
+from shardtrain.data.encodings.batching import encoding_batch
 from shardtrain.data.fields import Field, ReferenceField, picture_fields
-from shardtrain.families.family import CAPTIONS
+from shardtrain.families.base.family import CAPTIONS
 from shardtrain.planning.candidates import candidates
 from shardtrain.planning.footprint import Footprint, footprint
 from shardtrain.planning.job import Cluster, Job
@@ -20,10 +20,10 @@ from shardtrain.planning.placement import graph_obstacle, uses_fsdp
 from shardtrain.planning.traces import SAMPLING, Request, Traces, training_request
 from shardtrain.planning.tracing import SamplingTrace, Stretch, Trace
 from shardtrain.planning.units import UnitName, Units, UnitSize
-from shardtrain.sharding.float8 import frozen_float8_layers
-from shardtrain.sharding.policies import innermost_blocks
-from shardtrain.sharding.quantizing import quantized_layers
-from shardtrain.sharding.replicated import BUCKET_BYTES
+from shardtrain.sharding.fsdp.policies import innermost_blocks
+from shardtrain.sharding.quantization.convert import quantized_layers
+from shardtrain.sharding.quantization.float8 import frozen_float8_layers
+from shardtrain.sharding.replicas.replicated import BUCKET_BYTES
 
 Sizes = dict[UnitName, UnitSize]
 _BYTES_A_PIXEL = 12

@@ -13,8 +13,8 @@ from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, uses_fsdp
 from shardtrain.sharding.data_parallel import trained_parameters
-from shardtrain.sharding.float8 import frozen_float8_layers
-from shardtrain.sharding.replica_share import assign_owners
+from shardtrain.sharding.quantization.float8 import frozen_float8_layers
+from shardtrain.sharding.replicas.share import assign_owners
 
 
 @dataclass(frozen=True)

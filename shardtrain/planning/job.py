@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from shardtrain.config.batch_size import BatchSplit
-from shardtrain.data.buckets import Bucket
+from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.dims import ParallelDims
-from shardtrain.families.family import CAPTIONS
+from shardtrain.families.base.family import CAPTIONS
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.optim.optimizer import Optimizer
 from shardtrain.planning.layout import Layout

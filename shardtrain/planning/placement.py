@@ -4,10 +4,10 @@ from torch import nn
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.context_group import ContextGroup
-from shardtrain.families.family import Family
+from shardtrain.families.base.family import Family
 from shardtrain.methods.method import Method
 from shardtrain.planning.layout import Layout
-from shardtrain.sharding.policies import Policy, block_policy, size_policy
+from shardtrain.sharding.fsdp.policies import Policy, block_policy, size_policy
 from shardtrain.sharding.shards import trains
 from shardtrain.sharding.transforms import Placement
 

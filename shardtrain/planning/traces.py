@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.buckets import Bucket
 from shardtrain.data.fields import Field
+from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout

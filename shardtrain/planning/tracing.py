@@ -12,12 +12,12 @@ from torch import nn
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
-from shardtrain.data.buckets import Bucket
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import IMAGE, picture_fields
+from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.context_group import ContextGroup
-from shardtrain.families.encoders import encode_batch
-from shardtrain.families.family import CAPTIONS
+from shardtrain.families.base.encoders import encode_batch
+from shardtrain.families.base.family import CAPTIONS
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.methods.update import run_passes
 from shardtrain.planning.layout import Layout
@@ -25,11 +25,11 @@ from shardtrain.planning.meter import Meter
 from shardtrain.planning.placement import placement_of
 from shardtrain.planning.units import UnitName
 from shardtrain.sharding.data_parallel import DataParallel, ForwardPass
-from shardtrain.sharding.float8 import float8_layers
-from shardtrain.sharding.loading import assign
-from shardtrain.sharding.quantizing import quantized_layers
+from shardtrain.sharding.quantization.convert import quantized_layers
+from shardtrain.sharding.quantization.float8 import float8_layers
 from shardtrain.sharding.shards import trains
 from shardtrain.sharding.transforms import apply_transforms
+from shardtrain.sharding.weights.loading import assign
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.torch_internals import FakeTensorMode, in_backward_pass, tree_leaves, tree_map_only
 

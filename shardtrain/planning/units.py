@@ -6,12 +6,12 @@ from typing import NamedTuple
 from torch import nn
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.families.encoders import Models
-from shardtrain.families.family import Family
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import Family
 from shardtrain.planning.footprint import shard_shape, value_bytes
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, wrap_policy
-from shardtrain.sharding.policies import own_parameters, select_units
+from shardtrain.sharding.fsdp.policies import own_parameters, select_units
 from shardtrain.sharding.shards import trains
 
 

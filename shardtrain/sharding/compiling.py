@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from shardtrain.sharding.policies import innermost_blocks
+from shardtrain.sharding.fsdp.policies import innermost_blocks
 from shardtrain.utils.torch_internals import allow_recompiles, keep_sizes_apart
 
 # A UNet's blocks come in many widths, and each is compiled on its own. Past the limit a block runs uncompiled.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from shardtrain.sharding.prefetch import learning_prefetch_order
+from shardtrain.sharding.fsdp.prefetch import learning_prefetch_order
 from shardtrain.sharding.shards import local, trains
 from shardtrain.utils.heartbeat import note_progress
 

@@ -10,11 +10,11 @@ from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.sharding.attention import route_attention
 from shardtrain.sharding.attention_kernels import Attend
 from shardtrain.sharding.compiling import compile_blocks
-from shardtrain.sharding.context_parallel import divide_tokens
-from shardtrain.sharding.loading import set_storage_dtypes
+from shardtrain.sharding.context.parallel import divide_tokens
+from shardtrain.sharding.fsdp.wrap import shard
 from shardtrain.sharding.recompute import checkpoint_activations
 from shardtrain.sharding.shards import trains
-from shardtrain.sharding.wrap import shard
+from shardtrain.sharding.weights.loading import set_storage_dtypes
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from shardtrain.sharding.wrap import reshard
+from shardtrain.sharding.fsdp.wrap import reshard
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.torch_internals import holds_flat_parameter, named_children, own_state, unwrapped
 

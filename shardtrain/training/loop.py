@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from shardtrain.data.batches import Batch
-from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.methods.method import Method
 from shardtrain.training.checkpointing.rescue import saving_first

@@ -10,23 +10,23 @@ import torch
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import is_host, release_cached_memory, require_float8
+from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.distributed.host import tune_allocator
-from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
-from shardtrain.families.family import Family
+from shardtrain.families.base.family import Family
 from shardtrain.methods.low_precision import describe_precision, frozen_blueprint
 from shardtrain.methods.method import Blueprints
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, uses_fsdp
 from shardtrain.sharding.attention_kernels import CheckedKernel
-from shardtrain.sharding.blueprint import Blueprint
 from shardtrain.sharding.data_parallel import DataParallel, Sharded
-from shardtrain.sharding.float8 import cast_frozen_weights
-from shardtrain.sharding.loading import materialize
-from shardtrain.sharding.replicated import Replicated
+from shardtrain.sharding.fsdp.wrap import describe
+from shardtrain.sharding.quantization.float8 import cast_frozen_weights
+from shardtrain.sharding.replicas.replicated import Replicated
 from shardtrain.sharding.shards import trains
 from shardtrain.sharding.transforms import apply_transforms
-from shardtrain.sharding.wrap import describe
+from shardtrain.sharding.weights.blueprint import Blueprint
+from shardtrain.sharding.weights.loading import materialize
 from shardtrain.utils.log import PATIENCE_SECONDS, log, progress_bar
 
 

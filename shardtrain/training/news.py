@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from shardtrain.data.batches import Batch
 from shardtrain.distributed.channel import Channel
-from shardtrain.distributed.stop import StopRequest
+from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.training.checkpointing.schedule import Checkpoints
 from shardtrain.training.reporting.stopwatch import Stopwatch
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardtrain.config.schema import READING_VERSION, TrainConfig
-from shardtrain.data.order import ORDER_VERSION
+from shardtrain.data.sampling.order import ORDER_VERSION
 from shardtrain.utils.errors import ShardtrainError
 
 # Those of torch's GradScaler.

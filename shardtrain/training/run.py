@@ -7,12 +7,12 @@ from pathlib import Path
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Collator, updates
-from shardtrain.data.stream import SampleStream
+from shardtrain.data.sampling.stream import SampleStream
+from shardtrain.distributed.faults.stop import Stopped, StopRequest
 from shardtrain.distributed.host import frozen_heap
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.stop import Stopped, StopRequest
 from shardtrain.distributed.world import World, join
-from shardtrain.families.base_model import BaseModel
+from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.planning.job import Job
 from shardtrain.training.checkpointing.resume import continue_from

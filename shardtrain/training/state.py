@@ -12,9 +12,9 @@ from shardtrain.methods.graphs import GraphedPasses
 from shardtrain.optim.ema import Ema
 from shardtrain.optim.optimizer import Optimizer
 from shardtrain.sharding.data_parallel import DataParallel
-from shardtrain.sharding.loading import overwrite
-from shardtrain.sharding.replica_share import ReplicaShare
+from shardtrain.sharding.replicas.share import ReplicaShare
 from shardtrain.sharding.shards import LocalRows
+from shardtrain.sharding.weights.loading import overwrite
 from shardtrain.training.models import ModelSet, state_of
 from shardtrain.training.progress import Progress
 from shardtrain.utils.log import log

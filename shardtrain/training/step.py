@@ -13,7 +13,7 @@ from shardtrain.distributed.world import World
 from shardtrain.methods.graphs import warn_of_eager
 from shardtrain.methods.method import Method
 from shardtrain.methods.update import run_passes
-from shardtrain.sharding.wrap import reshard
+from shardtrain.sharding.fsdp.wrap import reshard
 from shardtrain.training.progress import DIVERGENCE_ADVICE, Diverged
 from shardtrain.training.reporting.stopwatch import Stopwatch
 from shardtrain.training.state import TrainState

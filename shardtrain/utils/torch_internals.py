@@ -52,11 +52,11 @@ _HOOK_TABLES = (
 # The modules whose hooks serve only a sharded model.
 _HOOK_SOURCES = (
     "torch.distributed.fsdp",
-    "shardtrain.sharding.agreement",
+    "shardtrain.library.agreement",
     "shardtrain.sharding.attention",
-    "shardtrain.sharding.context_parallel",
-    "shardtrain.sharding.guards",
-    "shardtrain.export.accelerate_checks",
+    "shardtrain.sharding.context.parallel",
+    "shardtrain.library.guards",
+    "shardtrain.library.accelerate.checks",
 )
 
 

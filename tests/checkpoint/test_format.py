@@ -18,8 +18,8 @@ from shardtrain.checkpoint.saver import Saver
 from shardtrain.cli import main
 from shardtrain.distributed.world import join
 from shardtrain.export.writer import ExportOptions, write_export
-from shardtrain.sharding.loading import overwrite
 from shardtrain.sharding.shards import LocalRows
+from shardtrain.sharding.weights.loading import overwrite
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, metrics, stored, stored_group, train
 

@@ -12,9 +12,9 @@ from shardtrain.cli import main
 from shardtrain.commands.doctor import stock_run
 from shardtrain.commands.doctor.model import check_model
 from shardtrain.families import qwen_image_edit
+from shardtrain.families.base.codecs import VaeCodec
 from shardtrain.families.flux import Flux
-from shardtrain.families.latents import VaeCodec
-from shardtrain.sharding import lazy_weights
+from shardtrain.sharding.weights import lazy as lazy_weights
 from tests.support.inprocess import CPU
 from tests.support.pairs import ALL_PAIRS, VARIANTS, model_of, side_of, text_settings
 from tests.support.ranks import Job

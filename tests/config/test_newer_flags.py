@@ -7,8 +7,8 @@ from PIL import Image
 
 from shardtrain import ShardtrainError
 from shardtrain.config.parsing import overridden, recorded_settings
-from shardtrain.export.adapters import lora_layers
-from shardtrain.families.draws import Draws
+from shardtrain.export.lora.adapters import lora_layers
+from shardtrain.families.base.draws import Draws
 from shardtrain.families.registry import FAMILIES
 from shardtrain.training.setup.settings import resolve_config
 from tests.config.test_parsing import settings_of

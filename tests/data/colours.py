@@ -8,8 +8,8 @@ import tarfile
 from PIL import Image
 
 from shardtrain.data.batches import load_value
-from shardtrain.data.crops import Crop
-from shardtrain.data.images import centred, decode
+from shardtrain.data.media.images import centred, decode
+from shardtrain.data.sampling.crops import Crop
 
 CAPTIONS = ["a red circle", "a café, at night", "NA", "007", 'the "big" one; null']
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 12345\n"

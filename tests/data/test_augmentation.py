@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from shardtrain.data.batches import Collator
-from shardtrain.data.images import to_image
-from shardtrain.data.stream import SampleStream
-from shardtrain.data.transforms import TRANSFORMS
-from shardtrain.data.wanted import Wanted
+from shardtrain.data.encodings.required import Wanted
+from shardtrain.data.media.images import to_image
+from shardtrain.data.media.transforms import TRANSFORMS
+from shardtrain.data.sampling.stream import SampleStream
 from tests.data.colours import jsonl, png, tar, write
 from tests.support.fields import config_and_fields, mixture_of
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from shardtrain.data.batches import Collator, updates
-from shardtrain.data.buckets import nearest_bucket
-from shardtrain.data.stream import SampleStream
+from shardtrain.data.sampling.buckets import nearest_bucket
+from shardtrain.data.sampling.stream import SampleStream
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.distributed.world import join
 from shardtrain.utils.errors import ShardtrainError

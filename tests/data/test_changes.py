@@ -2,9 +2,9 @@
 
 import pytest
 
-from shardtrain.data import samples, scan
-from shardtrain.data.buckets import Bucket
-from shardtrain.data.index import checking, listing
+from shardtrain.data import samples
+from shardtrain.data.index import checking, listing, scan
+from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.utils import stamps
 from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import bmp, rewrite, tar, trained_on, write

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from shardtrain.data.images import centred, decode_source, framed
+from shardtrain.data.media.images import centred, decode_source, framed
 from shardtrain.data.samples import BadPicture
 from tests.support.models import noise_image
 

@@ -127,7 +127,7 @@ def test_a_lazy_scan_finds_the_upright_size_without_decoding(load, tmp_path, mon
     Image.new("RGB", (32, 8)).save(file, kind, exif=tags)
     settings = {"pairs": False, "default_caption": "a", "aspect_ratio_buckets": True, "bucket_step": 8}
     with monkeypatch.context() as patch:
-        patch.setattr("shardtrain.data.scan.decode_source", None)
+        patch.setattr("shardtrain.data.index.scan.decode_source", None)
         lazy = load(write(tmp_path, {"a.png": file.getvalue()}), lazy_scan=True, **settings)
     assert [bucket.size for bucket in lazy.buckets] == [(8, 32)]
     assert list(lazy.buckets) == list(load(tmp_path, **settings).buckets)
@@ -150,7 +150,7 @@ def test_a_sample_found_bad_in_training_is_replaced_alike_on_any_layout_and_coun
 
 def test_a_resumed_run_keeps_the_version_of_its_order(job, tmp_path):
     def with_short_sorts(rank):
-        from shardtrain.data import order
+        from shardtrain.data.sampling import order
 
         order._MOST_SORTED = 0
 
@@ -170,7 +170,7 @@ def test_a_resumed_run_keeps_the_version_of_its_order(job, tmp_path):
 
 def test_nodes_with_caches_of_their_own_keep_the_index_with_the_run(job, tmp_path):
     def hide_the_cache(rank):
-        from shardtrain.distributed import shared_folders
+        from shardtrain.distributed.launch import shared_folders
 
         real = shared_folders.appears
         shared_folders.appears = lambda path: real(path) and not (rank and "cache" in path.parts)

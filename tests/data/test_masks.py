@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from shardtrain.data.batches import Collator
-from shardtrain.data.stream import SampleStream
+from shardtrain.data.sampling.stream import SampleStream
 from tests.data.colours import jsonl, png, write
 from tests.support.fields import config_and_fields, mixture_of
 

@@ -8,7 +8,7 @@ import yaml
 
 from shardtrain.commands.check_data import _fields_without_model
 from shardtrain.config.parsing import read_yaml
-from shardtrain.data.stream import SampleStream
+from shardtrain.data.sampling.stream import SampleStream
 from shardtrain.training.evaluation.held_out import hold_out
 from shardtrain.training.setup.settings import resolve_config
 from shardtrain.training.setup.sources import load_mixture

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardtrain.data.order import SampleOrder, permutation
+from shardtrain.data.sampling.order import SampleOrder, permutation
 
 SIZES = st.lists(st.integers(1, 6) | st.integers(1, 150), min_size=1, max_size=7)
 BATCHES = st.integers(1, 12)

@@ -11,11 +11,11 @@ from PIL import Image
 
 from shardtrain import ShardtrainError
 from shardtrain.data.batches import Collator
-from shardtrain.data.buckets import Bucket
 from shardtrain.data.dataset import load_dataset
 from shardtrain.data.fields import reference_field
-from shardtrain.data.items import BadSamples
-from shardtrain.data.stream import SampleStream
+from shardtrain.data.index.items import BadSamples
+from shardtrain.data.sampling.buckets import Bucket
+from shardtrain.data.sampling.stream import SampleStream
 from tests.support.fields import config_and_fields, mixture_of
 from tests.support.models import noise_image
 

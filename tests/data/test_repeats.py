@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from shardtrain.data.stream import SampleStream
+from shardtrain.data.sampling.stream import SampleStream
 from shardtrain.training.evaluation.held_out import hold_out
 from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import jsonl, png, tar, write

@@ -9,8 +9,8 @@ import pytest
 from shardtrain.data.dataset import load_dataset
 from shardtrain.data.index import listing
 from shardtrain.data.samples import PictureFile
+from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import join
 from shardtrain.utils.errors import ShardtrainError
 from tests.data.colours import EXPECTED, jsonl, pictures, png, rows, seen, texts, write

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from shardtrain.data import video
+from shardtrain.data.media import video
+from shardtrain.data.media.video import examine, frames_in, is_video, read_frames, require_pyav, write_mp4
 from shardtrain.data.samples import BadPicture
-from shardtrain.data.video import examine, frames_in, is_video, read_frames, require_pyav, write_mp4
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import heartbeat
 from tests.support.videos import number_of, numbered_frames, write_video
@@ -62,7 +62,7 @@ def joined(sources, shift=0):
 
 
 def test_pyav_is_optional(monkeypatch):
-    code = "import sys; sys.modules['av'] = None; import shardtrain.data.video, shardtrain.data.dataset"
+    code = "import sys; sys.modules['av'] = None; import shardtrain.data.media.video, shardtrain.data.dataset"
     subprocess.run([sys.executable, "-c", code], check=True)
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(ShardtrainError, match=r"needs PyAV.*pip install av"):

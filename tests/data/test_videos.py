@@ -11,12 +11,12 @@ from PIL import Image
 from shardtrain.cli import main
 from shardtrain.config.schema import READING_VERSION
 from shardtrain.data.batches import Collator
-from shardtrain.data.buckets import Bucket
 from shardtrain.data.dataset import load_dataset
-from shardtrain.data.encoding_store import encoding_key
+from shardtrain.data.encodings.store import encoding_key
 from shardtrain.data.fields import video_field
-from shardtrain.data.images import to_image
-from shardtrain.data.stream import SampleStream, possible_inputs
+from shardtrain.data.media.images import to_image
+from shardtrain.data.sampling.buckets import Bucket
+from shardtrain.data.sampling.stream import SampleStream, possible_inputs
 from shardtrain.training.progress import Progress
 from shardtrain.training.setup import startup
 from shardtrain.utils.errors import ShardtrainError

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from shardtrain.data import batches
-from shardtrain.distributed.rendezvous import meet
+from shardtrain.distributed.launch.rendezvous import meet
 from shardtrain.distributed.world import join
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress

@@ -11,7 +11,7 @@ import pytest
 from shardtrain import ShardtrainError
 from shardtrain.data import batches
 from shardtrain.distributed.channel import Channel
-from shardtrain.distributed.open_files import allow_sockets_to
+from shardtrain.distributed.launch.open_files import allow_sockets_to
 from shardtrain.distributed.world import join
 from shardtrain.training.reporting.reporter import Reporter
 from tests.support.faults import before_calls, before_updates, fail_at
@@ -73,7 +73,7 @@ def test_joining_raises_the_soft_limit_on_open_files_and_a_hopeless_hard_limit_i
 
 
 def test_a_rank_raises_the_limit_of_the_launcher_that_hosts_the_store():
-    rank = "from shardtrain.distributed.open_files import allow_sockets_to; allow_sockets_to(512)"
+    rank = "from shardtrain.distributed.launch.open_files import allow_sockets_to; allow_sockets_to(512)"
     launcher = 'ulimit -Sn 1024; ulimit -Hn 8192; "$@"; ulimit -Sn'
     command = ["bash", "-c", launcher, "launcher", sys.executable, "-c", rank]
     for hosts_store, limit in ((True, 5120), (False, 1024)):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from shardtrain.distributed.launchers import adopt_slurm_environment
+from shardtrain.distributed.launch.launchers import adopt_slurm_environment
 
 TASK = {
     "SLURM_JOB_ID": "4242",

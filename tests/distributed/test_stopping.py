@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from shardtrain.data.encoding_store import EncodingStore
+from shardtrain.data.encodings.store import EncodingStore
 from shardtrain.training.evaluation.sampling import Sampler
 from shardtrain.training.setup import startup
 from tests.support.faults import before_calls, before_updates, open_gate, pause, waiting

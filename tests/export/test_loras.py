@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from shardtrain import ShardtrainError
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.cli import main
-from shardtrain.export import merge
-from shardtrain.export.adapters import lora_export
-from shardtrain.export.comfyui import comfyui_export
+from shardtrain.export.lora import merge
+from shardtrain.export.lora.adapters import lora_export
+from shardtrain.export.lora.comfyui import comfyui_export
 from shardtrain.export.writer import write_export
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.tensors import bytes_of, spec_of

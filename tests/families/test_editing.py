@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from shardtrain import ShardtrainError
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import encode_batch
-from shardtrain.families.family import Inputs
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import encode_batch
+from shardtrain.families.base.family import Inputs
 from shardtrain.training.evaluation.cases import validation_cases
 from shardtrain.training.output.model_card import usage
 from tests.support.calls import assert_same_call, record_calls, recording

@@ -10,11 +10,11 @@ from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from safetensors.torch import load_file
 
 from shardtrain import ShardtrainError
-from shardtrain.data.images import to_image
-from shardtrain.families import base_model
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import encode_batch
-from shardtrain.families.family import Inputs
+from shardtrain.data.media.images import to_image
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import encode_batch
+from shardtrain.families.base.family import Inputs
+from shardtrain.families.loading import base_model
 from shardtrain.families.registry import FAMILIES
 from tests.support import models as tiny
 from tests.support.calls import assert_same_argument, record_calls, recording, without_spread

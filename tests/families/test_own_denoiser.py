@@ -17,9 +17,9 @@ from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.cli import main
 from shardtrain.config.schema import ModelSource
 from shardtrain.data.digests import digest, weights_digest
-from shardtrain.families.base_model import find_base_model
-from shardtrain.families.denoiser_file import DenoiserFile
-from shardtrain.sharding.blueprint import empty_model
+from shardtrain.families.loading.base_model import find_base_model
+from shardtrain.families.loading.denoiser_file import DenoiserFile
+from shardtrain.sharding.weights.blueprint import empty_model
 from shardtrain.utils.log import log
 from tests.support.inprocess import method_for, whole_models
 from tests.support.pairs import pair_settings, validation_settings

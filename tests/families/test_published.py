@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from benchmarks.architectures import narrowed
 from benchmarks.published import PUBLISHED
 from shardtrain import ShardtrainError
-from shardtrain.families.draws import Draws
-from shardtrain.sharding.blueprint import pretrained_blueprint
-from shardtrain.sharding.loading import materialize, set_storage_dtypes
+from shardtrain.families.base.draws import Draws
+from shardtrain.sharding.weights.blueprint import pretrained_blueprint
+from shardtrain.sharding.weights.loading import materialize, set_storage_dtypes
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 from tests.support.inprocess import CPU, config_and_method, method_for

@@ -5,10 +5,10 @@ import pytest
 import torch
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
 
-from shardtrain.data.images import to_image
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import encode_batch
-from shardtrain.families.family import Inputs
+from shardtrain.data.media.images import to_image
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import encode_batch
+from shardtrain.families.base.family import Inputs
 from tests.support import models as tiny
 from tests.support.calls import assert_same_argument, record_calls, without_spread
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models

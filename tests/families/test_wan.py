@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardtrain import ShardtrainError
-from shardtrain.data.images import to_image
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import encode_batch
-from shardtrain.families.family import Inputs
+from shardtrain.data.media.images import to_image
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import encode_batch
+from shardtrain.families.base.family import Inputs
 from tests.support.calls import assert_same_call, record_calls, recording
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.pairs import VIDEO, from_first_frame, model_of, pair_settings, text_settings

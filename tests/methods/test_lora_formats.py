@@ -12,8 +12,8 @@ from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from safetensors.torch import load_file, save_file
 
 from shardtrain import ShardtrainError
-from shardtrain.export.adapters import lora_layers
-from shardtrain.export.comfyui import comfyui_export
+from shardtrain.export.lora.adapters import lora_layers
+from shardtrain.export.lora.comfyui import comfyui_export
 from shardtrain.export.writer import write_export
 from tests.export.test_loras import COMFYUI, FILE, all_linear_lora, fused
 from tests.support.inprocess import method_for, whole_models

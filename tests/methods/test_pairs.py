@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from shardtrain.cli import main
-from shardtrain.data.video import read_frames, write_mp4
+from shardtrain.data.media.video import read_frames, write_mp4
 from shardtrain.families import wan
 from shardtrain.utils.seeds import derive_seed
 from tests.support.pairs import (

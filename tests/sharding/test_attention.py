@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardtrain.distributed import device
-from shardtrain.families.encoders import encode_batch
+from shardtrain.families.base.encoders import encode_batch
 from shardtrain.sharding import attention_kernels
 from shardtrain.sharding.attention import route_attention
 from shardtrain.sharding.attention_kernels import TOLERANCE, cudnn_attention, error_against_fp32

@@ -11,11 +11,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import shardtrain
-from shardtrain.sharding import lazy_weights
-from shardtrain.sharding.blueprint import InitRecorder, pretrained_blueprint
-from shardtrain.sharding.lazy_weights import file_weights
-from shardtrain.sharding.loading import materialize
 from shardtrain.sharding.shards import local_bytes
+from shardtrain.sharding.weights import lazy as lazy_weights
+from shardtrain.sharding.weights.blueprint import InitRecorder, pretrained_blueprint
+from shardtrain.sharding.weights.lazy import file_weights
+from shardtrain.sharding.weights.loading import materialize
 from shardtrain.utils.model_location import ModelLocation
 from tests.support import models
 from tests.support.ranks import on_ranks

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from shardtrain import ShardtrainError, block_policy, class_policy, size_policy
-from shardtrain.sharding.blueprint import empty_model
-from shardtrain.sharding.policies import select_units
+from shardtrain.sharding.fsdp.policies import select_units
+from shardtrain.sharding.weights.blueprint import empty_model
 from tests.support import models
 
 

@@ -3,7 +3,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 import shardtrain
-from shardtrain.sharding.prefetch import learning_prefetch_order
+from shardtrain.sharding.fsdp.prefetch import learning_prefetch_order
 from tests.support import models
 from tests.support.ranks import on_ranks
 from tests.support.traffic import Traffic

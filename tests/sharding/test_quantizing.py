@@ -8,12 +8,12 @@ from torch import nn
 
 from benchmarks.architectures import ARCHITECTURES, new_part
 from shardtrain.planning.meter import Meter
-from shardtrain.sharding import quantizing
-from shardtrain.sharding.blueprint import Blueprint
-from shardtrain.sharding.lazy_weights import LazyTensor
-from shardtrain.sharding.loading import materialize
-from shardtrain.sharding.quantizing import packed_sources, quantize, quantized_layers
-from shardtrain.sharding.weight_formats import FORMATS
+from shardtrain.sharding.quantization import convert as quantizing
+from shardtrain.sharding.quantization.convert import packed_sources, quantize, quantized_layers
+from shardtrain.sharding.quantization.formats import FORMATS
+from shardtrain.sharding.weights.blueprint import Blueprint
+from shardtrain.sharding.weights.lazy import LazyTensor
+from shardtrain.sharding.weights.loading import materialize
 from tests.support.inprocess import CPU, method_for, whole_models
 from tests.support.quantized import NF4_LEVELS, rounded
 

@@ -6,7 +6,7 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from shardtrain.families.encoders import encode_batch
+from shardtrain.families.base.encoders import encode_batch
 from shardtrain.sharding import recompute
 from shardtrain.sharding.compiling import compile_blocks
 from shardtrain.sharding.recompute import checkpoint_activations

@@ -10,8 +10,8 @@ from torch import nn
 
 from shardtrain.distributed import host_buffers
 from shardtrain.distributed.world import join
-from shardtrain.sharding.replica_share import assign_owners
-from shardtrain.sharding.replicated import Replicated
+from shardtrain.sharding.replicas.replicated import Replicated
+from shardtrain.sharding.replicas.share import assign_owners
 from tests.support.ranks import on_ranks
 
 

@@ -106,7 +106,7 @@ def test_a_preempted_job_saves_but_does_not_requeue_past_its_allowance(cluster, 
 
 def test_a_failing_job_restarts_in_place_and_then_stays_failed_though_it_was_warned(cluster, settings, tmp_path):
     hook = "before_updates(lambda step: step == 3 and (pause(folder / 'gate'), os.environ['RANK'] == '1' and 1 / 0))"
-    hook += "\nfrom shardtrain.distributed.stop import StopRequest\nStopRequest.noticed = lambda self: False"
+    hook += "\nfrom shardtrain.distributed.faults.stop import StopRequest\nStopRequest.noticed = lambda self: False"
     job = submit(cluster, {**settings, "checkpointing_steps": 2}, tmp_path, hook, env={"PET_MAX_RESTARTS": "1"})
     job.wait_until(lambda: len(waiting(tmp_path / "gate")) == 2)
     cluster.run("scancel", "--batch", "--signal", "USR1", job.number)

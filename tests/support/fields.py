@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardtrain.data.fields import caption_field, image_field, with_mask
-from shardtrain.data.mixture import Mixture, Source
+from shardtrain.data.sampling.mixture import Mixture, Source
 from shardtrain.methods.controlnet import ControlNet
 from shardtrain.training.setup.settings import resolve_config
 

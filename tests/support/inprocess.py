@@ -4,10 +4,10 @@ import torch
 
 from shardtrain.config.schema import ModelSource, group_from
 from shardtrain.data.batches import Batch
-from shardtrain.families.base_model import find_base_model
-from shardtrain.sharding.loading import materialize
+from shardtrain.families.loading.base_model import find_base_model
 from shardtrain.sharding.shards import trains
 from shardtrain.sharding.transforms import Placement, apply_transforms
+from shardtrain.sharding.weights.loading import materialize
 from shardtrain.training.setup.settings import family_of, make_method, resolve_config
 
 CPU = torch.device("cpu")

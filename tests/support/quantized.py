@@ -6,7 +6,7 @@ import diffusers
 import torch
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 
-from shardtrain.sharding.quantizing import quantized_layers
+from shardtrain.sharding.quantization.convert import quantized_layers
 from tests.support.inprocess import method_for
 
 NF4_LEVELS = to_nf4(torch.randn(64, 256)).nf4

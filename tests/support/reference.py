@@ -12,7 +12,7 @@ from diffusers.optimization import get_scheduler
 from diffusers.training_utils import EMAModel, compute_snr
 from PIL import Image
 
-from shardtrain.data.order import SampleOrder
+from shardtrain.data.sampling.order import SampleOrder
 from shardtrain.utils.seeds import derive_seed
 
 

@@ -14,8 +14,8 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from shardtrain import ShardtrainError
 from shardtrain.methods.low_precision import train_in_float8
-from shardtrain.sharding import float8
-from shardtrain.sharding.float8 import cast_frozen_weights, float8_layers, use_float8
+from shardtrain.sharding.quantization import float8
+from shardtrain.sharding.quantization.float8 import cast_frozen_weights, float8_layers, use_float8
 from tests.sharding.test_quantizing import Stack, quantized_copy
 from tests.support import emulated_gpu
 from tests.support.faults import before_calls, before_updates

@@ -19,10 +19,10 @@ from shardtrain.optim.lists import in_lists
 from shardtrain.optim.optimizer import Optimizer, Parameter
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.data_parallel import Sharded
-from shardtrain.sharding.lazy_weights import LazyTensor
-from shardtrain.sharding.replica_share import ReplicaShare
-from shardtrain.sharding.shard_group import ShardGroup
+from shardtrain.sharding.fsdp.shard_group import ShardGroup
+from shardtrain.sharding.replicas.share import ReplicaShare
 from shardtrain.sharding.shards import gathered, local_rows
+from shardtrain.sharding.weights.lazy import LazyTensor
 from shardtrain.training.setup.settings import resolve_config
 from shardtrain.utils.log import show_messages
 from tests.config.test_parsing import settings_of

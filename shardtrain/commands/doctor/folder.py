@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardtrain.commands.doctor.finding import Finding
 from shardtrain.commands.doctor.ranks import rank_names
-from shardtrain.distributed.shared_folders import appears, ranks_not_sharing
+from shardtrain.distributed.launch.shared_folders import appears, ranks_not_sharing
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import first_few
 from shardtrain.utils.files import atomic_write, sync

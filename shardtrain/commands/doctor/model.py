@@ -21,16 +21,16 @@ from shardtrain.commands.doctor.stock_run import (
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import ModelSource, TrainConfig, group_from
 from shardtrain.data.batches import Batch
-from shardtrain.data.encodings import Encoding
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION, IMAGE, Fields, ReferenceField, VideoField, picture_fields
-from shardtrain.data.images import from_image
+from shardtrain.data.media.images import from_image
 from shardtrain.distributed.device import is_host
-from shardtrain.families.base_model import find_base_model
-from shardtrain.families.draws import Draws
-from shardtrain.families.encoders import encode_batch
-from shardtrain.families.family import Family, Inputs
-from shardtrain.families.latents import VAE
-from shardtrain.sharding.loading import materialize, set_storage_dtypes
+from shardtrain.families.base.codecs import VAE
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import encode_batch
+from shardtrain.families.base.family import Family, Inputs
+from shardtrain.families.loading.base_model import find_base_model
+from shardtrain.sharding.weights.loading import materialize, set_storage_dtypes
 from shardtrain.training.setup.settings import check_sizes, family_of, methods_for, resolve_config
 from shardtrain.utils.errors import first_few
 from shardtrain.utils.torch_internals import tree_leaves, tree_map_only

@@ -14,9 +14,9 @@ from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from torch import nn
 
 from shardtrain.distributed.device import release_cached_memory
-from shardtrain.families.family import SCHEDULER, Family
-from shardtrain.families.latents import VAE
-from shardtrain.sharding.loading import assign, set_storage_dtypes
+from shardtrain.families.base.codecs import VAE
+from shardtrain.families.base.family import SCHEDULER, Family
+from shardtrain.sharding.weights.loading import assign, set_storage_dtypes
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.torch_internals import FakeTensorMode, tree_map_only
 

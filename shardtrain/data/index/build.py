@@ -16,9 +16,9 @@ from shardtrain.data.fields import Fields, by_column, extra_pictures, video_amon
 from shardtrain.data.index.checking import Checker
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.notation import Notation
+from shardtrain.data.index.scan import refutations
 from shardtrain.data.index.table import ABOUT, join_parts
 from shardtrain.data.samples import Entry, PassedOver
-from shardtrain.data.scan import refutations
 from shardtrain.data.sources import Found, find_source, outline, source_name
 from shardtrain.data.sources.tables import load_table, picture_columns
 from shardtrain.distributed.parallel_map import RankPool

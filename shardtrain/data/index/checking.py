@@ -14,16 +14,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.buckets import Bucket, bucket_of, identity_of
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import CAPTION, MASK, MaskField, video_among
+from shardtrain.data.index.items import Item, checked, pictures_of
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.notation import Notation
-from shardtrain.data.items import Item, checked, pictures_of
-from shardtrain.data.masks import decode_mask
-from shardtrain.data.repeats import repeats_of
+from shardtrain.data.index.scan import Scanner, refutations
+from shardtrain.data.media.masks import decode_mask
 from shardtrain.data.samples import BadPicture, CaptionFiles, PictureFile, Sample, short_of_memory
-from shardtrain.data.scan import Scanner, refutations
+from shardtrain.data.sampling.buckets import Bucket, bucket_of, identity_of
+from shardtrain.data.sampling.repeats import repeats_of
 from shardtrain.data.sources.captions import with_captions_read
 from shardtrain.data.sources.tar_index import TarMember
 from shardtrain.distributed.parallel_map import RankPool

@@ -13,12 +13,12 @@ import numpy as np
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import by_column, extra_pictures
+from shardtrain.data.index.items import each_of
 from shardtrain.data.index.notation import Notation
-from shardtrain.data.items import each_of
-from shardtrain.data.order import shuffled
-from shardtrain.data.repeats import check_counts, counts_in, repeats_of
+from shardtrain.data.index.scan import refutations
 from shardtrain.data.samples import Entry, PassedOver, Sample
-from shardtrain.data.scan import refutations
+from shardtrain.data.sampling.order import shuffled
+from shardtrain.data.sampling.repeats import check_counts, counts_in, repeats_of
 from shardtrain.data.sources import Found, metadata_roots
 from shardtrain.data.sources.captions import with_captions_read
 from shardtrain.data.sources.folders import list_folder, with_pictures_from

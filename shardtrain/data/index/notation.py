@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.data.fields import IMAGE, Field, Fields, ReferenceField, TextField
-from shardtrain.data.items import CheckedPicture, Item
+from shardtrain.data.index.items import CheckedPicture, Item
+from shardtrain.data.index.scan import Scanned
 from shardtrain.data.samples import CaptionFiles, Entry, Picture, PictureFile, Sample
-from shardtrain.data.scan import Scanned
 from shardtrain.data.sources.tables import TableCell, TableColumn
 from shardtrain.data.sources.tar_index import TarMember
 

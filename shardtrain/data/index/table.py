@@ -13,12 +13,12 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from shardtrain.data.buckets import Bucket
 from shardtrain.data.digests import digest
 from shardtrain.data.index.checking import content_digest
+from shardtrain.data.index.items import Item
 from shardtrain.data.index.listing import DamagedIndex
-from shardtrain.data.items import Item
-from shardtrain.data.records import mapped
+from shardtrain.data.index.records import mapped
+from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.utils.files import atomic_write, remove, write_json
 from shardtrain.utils.heartbeat import note_progress
 

@@ -18,6 +18,7 @@ from shardtrain.data.fields import (
     texts_to_read,
     video_among,
 )
+from shardtrain.data.media.video import has_video_stream
 from shardtrain.data.samples import (
     CaptionFiles,
     Entry,
@@ -31,7 +32,6 @@ from shardtrain.data.samples import (
 from shardtrain.data.sources.leftovers import HIDDEN, warn_of_doubtful, without_leftovers
 from shardtrain.data.sources.metadata import ARRAY_NAME, METADATA_NAMES
 from shardtrain.data.sources.pairing import Names, paired, stem_of
-from shardtrain.data.video import has_video_stream
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log

@@ -18,7 +18,7 @@ from shardtrain.data.fields import (
     picture_fields,
     texts_to_read,
 )
-from shardtrain.data.items import each_of
+from shardtrain.data.index.items import each_of
 from shardtrain.data.samples import BadPicture, Entry, PassedOver, Sample, is_media_name, name_test
 from shardtrain.data.sources.captions import as_captions, caption_of_lines, read_text
 from shardtrain.data.sources.columns import matches, normalized

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from shardtrain.distributed.device import synchronize
-from shardtrain.distributed.stop import Stopped
+from shardtrain.distributed.faults.stop import Stopped
 from shardtrain.distributed.world import World
 from shardtrain.training.checkpointing.schedule import Checkpoints
 from shardtrain.training.progress import Diverged

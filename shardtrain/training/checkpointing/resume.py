@@ -11,7 +11,7 @@ from shardtrain.config.batch_size import BatchSplit, batch_splits, splits_of
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.world import World
-from shardtrain.families.base_model import BaseModel, open_base_model
+from shardtrain.families.loading.base_model import BaseModel, open_base_model
 from shardtrain.methods.method import Blueprints
 from shardtrain.training.checkpointing.changes import continued_progress
 from shardtrain.training.checkpointing.stock_checkpoints import is_stock_checkpoint, read_stock_checkpoint, stock_step

@@ -7,7 +7,7 @@ from typing import Any
 from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, Export
 from shardtrain.checkpoint.restore import CheckpointTensors
 from shardtrain.methods.method import Blueprints
-from shardtrain.sharding.lazy_weights import LazyTensor, Weights, load_pickled, pretrained_weights
+from shardtrain.sharding.weights.lazy import LazyTensor, Weights, load_pickled, pretrained_weights
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.model_location import ModelLocation
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.buckets import own_size, training_size
 from shardtrain.data.fields import Fields, PictureField, ReferenceField, picture_fields, text_fields
-from shardtrain.data.images import Size, centred, decode, framed, have_one_shape, to_image
+from shardtrain.data.media.images import Size, centred, decode, framed, have_one_shape, to_image
+from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.samples import NOT_FOUND, BadPicture, PictureFile
-from shardtrain.data.transforms import TRANSFORMS
+from shardtrain.data.sampling.buckets import own_size, training_size
 from shardtrain.utils.errors import ShardtrainError
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from shardtrain.data.batches import Collator, UndecodablePicture, load_value
-from shardtrain.data.crops import crops, crops_among, windows
 from shardtrain.data.fields import text_fields
-from shardtrain.data.images import centred
-from shardtrain.data.mixture import Mixture
-from shardtrain.data.order import ORDER_VERSION, permutation
-from shardtrain.data.stream import Visit
+from shardtrain.data.media.images import centred
+from shardtrain.data.sampling.crops import crops, crops_among, windows
+from shardtrain.data.sampling.mixture import Mixture
+from shardtrain.data.sampling.order import ORDER_VERSION, permutation
+from shardtrain.data.sampling.stream import Visit
 from shardtrain.distributed.world import World
 from shardtrain.methods.method import Method
 from shardtrain.training.evaluation.sampling import evaluating

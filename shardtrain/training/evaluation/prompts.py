@@ -7,10 +7,10 @@ import diffusers
 import torch
 
 from shardtrain.data.fields import CAPTION, picture_fields
-from shardtrain.data.images import from_image
-from shardtrain.data.items import each_of
-from shardtrain.families.family import CAPTIONS
-from shardtrain.families.text_to_image import TextToImage
+from shardtrain.data.index.items import each_of
+from shardtrain.data.media.images import from_image
+from shardtrain.families.base.family import CAPTIONS
+from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.planning.job import Job
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.models import ModelSet

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from shardtrain.distributed.device import release_cached_memory, seeded, send_all
-from shardtrain.distributed.stop import Stopped, StopRequest
+from shardtrain.distributed.faults.stop import Stopped, StopRequest
 from shardtrain.distributed.world import World
-from shardtrain.families.family import CAPTIONS
-from shardtrain.families.sampling import AbsentEncoder, decoding_in_tiles
+from shardtrain.families.base.family import CAPTIONS
+from shardtrain.families.base.sampling import AbsentEncoder, decoding_in_tiles
 from shardtrain.methods.method import Method
-from shardtrain.sharding.context_parallel import undivided
-from shardtrain.sharding.summon import summon_full_params
-from shardtrain.sharding.wrap import is_sharded, reshard
+from shardtrain.sharding.context.parallel import undivided
+from shardtrain.sharding.fsdp.summon import summon_full_params
+from shardtrain.sharding.fsdp.wrap import is_sharded, reshard
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.models import ModelSet
 from shardtrain.utils.errors import ShardtrainError

@@ -6,17 +6,17 @@ from typing import Any
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Collator
-from shardtrain.data.items import each_of
-from shardtrain.data.sheet import contact_sheet
-from shardtrain.data.stream import Visit
-from shardtrain.distributed.stop import StopRequest
+from shardtrain.data.index.items import each_of
+from shardtrain.data.media.sheet import contact_sheet
+from shardtrain.data.sampling.stream import Visit
+from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.distributed.world import World
 from shardtrain.methods.low_precision import frozen_blueprint
 from shardtrain.methods.method import Method
-from shardtrain.sharding.lazy_weights import file_weights
-from shardtrain.sharding.loading import materialize, overwrite, set_storage_dtypes
-from shardtrain.sharding.quantizing import list_stock_weights
+from shardtrain.sharding.quantization.convert import list_stock_weights
 from shardtrain.sharding.shards import local
+from shardtrain.sharding.weights.lazy import file_weights
+from shardtrain.sharding.weights.loading import materialize, overwrite, set_storage_dtypes
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.evaluation.held_out import held_out_loss
 from shardtrain.training.evaluation.sampling import Request, Sampler

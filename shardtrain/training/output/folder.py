@@ -9,11 +9,11 @@ from pathlib import Path
 from shardtrain.checkpoint.folder import OVERWRITTEN, SET_ASIDE, begin_overwriting, checkpoints_in, locked, set_aside
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.schema import TrainConfig
-from shardtrain.distributed.shared_folders import ranks_not_sharing
+from shardtrain.distributed.launch.shared_folders import ranks_not_sharing
 from shardtrain.distributed.world import World
 from shardtrain.export.pipeline import write_pipeline
 from shardtrain.export.writer import ExportOptions, is_model_weights, source_bytes, write_export
-from shardtrain.families.base_model import BaseModel
+from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.training.checkpointing.resume import ResumePoint

@@ -9,8 +9,8 @@ import yaml
 from shardtrain import __version__
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import ReferenceField, picture_fields
-from shardtrain.data.items import each_of
-from shardtrain.data.transforms import TRANSFORMS
+from shardtrain.data.index.items import each_of
+from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.methods.method import Method
 from shardtrain.training.evaluation.cases import Case, paths_in, sample_size
 from shardtrain.utils.files import atomic_write

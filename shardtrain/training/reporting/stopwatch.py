@@ -12,7 +12,7 @@ from torch import nn
 
 from shardtrain.distributed.device import is_host, mark_time, seconds_between
 from shardtrain.distributed.world import World
-from shardtrain.sharding.wrap import fsdp_units
+from shardtrain.sharding.fsdp.wrap import fsdp_units
 from shardtrain.utils.torch_internals import around_communication
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardtrain.data.digests import digest, weights_digest
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.families.family import Family
+from shardtrain.families.base.family import Family
 from shardtrain.utils.model_location import ModelLocation
 
 

@@ -10,9 +10,9 @@ from shardtrain.optim.ema import Ema
 from shardtrain.planning.job import Job
 from shardtrain.planning.placement import graph_obstacle
 from shardtrain.sharding.data_parallel import DataParallel
-from shardtrain.sharding.replica_share import ReplicaShare
-from shardtrain.sharding.replicated import Replicated
-from shardtrain.sharding.shard_group import ShardGroup
+from shardtrain.sharding.fsdp.shard_group import ShardGroup
+from shardtrain.sharding.replicas.replicated import Replicated
+from shardtrain.sharding.replicas.share import ReplicaShare
 from shardtrain.training.models import ModelSet
 from shardtrain.training.progress import Progress
 from shardtrain.training.state import TrainState

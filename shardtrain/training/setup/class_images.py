@@ -7,12 +7,12 @@ from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.dataset import class_image_names, load_class_images
-from shardtrain.data.items import Item
+from shardtrain.data.index.items import Item
+from shardtrain.distributed.faults.stop import StopRequest
+from shardtrain.distributed.launch.shared_folders import ranks_not_sharing
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.shared_folders import ranks_not_sharing
-from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
-from shardtrain.families.family import CAPTIONS
+from shardtrain.families.base.family import CAPTIONS
 from shardtrain.planning.auto import choose_layout
 from shardtrain.planning.estimator import Estimator
 from shardtrain.planning.job import Job

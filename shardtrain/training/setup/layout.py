@@ -9,7 +9,7 @@ from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.buckets import Bucket
+from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed import device as devices
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.world import World

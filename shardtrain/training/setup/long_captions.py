@@ -12,11 +12,11 @@ from shardtrain.config.method_settings import TextualInversionSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest, file_digest
 from shardtrain.data.fields import TextField, text_fields
-from shardtrain.data.items import Item
-from shardtrain.data.mixture import Mixture, Source
+from shardtrain.data.index.items import Item
+from shardtrain.data.sampling.mixture import Mixture, Source
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.families.family import CAPTIONS
-from shardtrain.families.text_to_image import TextToImage
+from shardtrain.families.base.family import CAPTIONS
+from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.methods.method import Method
 from shardtrain.methods.textual_inversion import TextualInversion
 from shardtrain.utils.files import atomic_write, cache_folder

@@ -9,10 +9,10 @@ import transformers
 
 from shardtrain import __version__
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.buckets import Bucket
 from shardtrain.data.digests import digest
-from shardtrain.families.family import CAPTIONS
-from shardtrain.families.text_to_image import TextToImage
+from shardtrain.data.sampling.buckets import Bucket
+from shardtrain.families.base.family import CAPTIONS
+from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.planning.job import Job
 from shardtrain.planning.traces import Request, Traces, forward_request
 from shardtrain.training.evaluation.cases import Case

@@ -13,17 +13,17 @@ import torch
 
 from shardtrain.data.batches import batched, load_value
 from shardtrain.data.cache import note_use
-from shardtrain.data.encoding_store import EncodingStore
-from shardtrain.data.encodings import encoding_batch
-from shardtrain.data.records import as_digest, mapped, write_records
-from shardtrain.data.wanted import WANTED
+from shardtrain.data.encodings.batching import encoding_batch
+from shardtrain.data.encodings.required import WANTED
+from shardtrain.data.encodings.store import EncodingStore
+from shardtrain.data.index.records import as_digest, mapped, write_records
 from shardtrain.distributed.device import is_host
+from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.stop import StopRequest
 from shardtrain.distributed.world import World
-from shardtrain.families.family import CAPTIONS
+from shardtrain.families.base.family import CAPTIONS
 from shardtrain.planning.job import Job
-from shardtrain.sharding.wrap import is_sharded
+from shardtrain.sharding.fsdp.wrap import is_sharded
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.evaluation.prompts import with_embeddings
 from shardtrain.training.models import ModelSet

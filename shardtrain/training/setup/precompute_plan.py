@@ -9,20 +9,20 @@ import numpy as np
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.cache import ENCODINGS
 from shardtrain.data.digests import digest, file_digest, weights_digest
-from shardtrain.data.encoding_store import EncodingStore, verify
+from shardtrain.data.encodings.required import Wanted
+from shardtrain.data.encodings.store import EncodingStore, verify
 from shardtrain.data.fields import Field, picture_fields
-from shardtrain.data.stream import SampleStream, Unlistable
-from shardtrain.data.transforms import TRANSFORMS
-from shardtrain.data.wanted import Wanted
+from shardtrain.data.media.transforms import TRANSFORMS
+from shardtrain.data.sampling.stream import SampleStream, Unlistable
+from shardtrain.distributed.launch.shared_folders import ranks_not_sharing
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.shared_folders import ranks_not_sharing
 from shardtrain.distributed.world import World
-from shardtrain.families.encoders import Encoder
+from shardtrain.families.base.encoders import Encoder
 from shardtrain.planning.job import Job
 from shardtrain.planning.traces import Traces
-from shardtrain.sharding.lazy_weights import was_untied
-from shardtrain.sharding.quantizing import quantized_layers
+from shardtrain.sharding.quantization.convert import quantized_layers
 from shardtrain.sharding.shards import trains
+from shardtrain.sharding.weights.lazy import was_untied
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import cache_folder
 from shardtrain.utils.log import format_bytes, log, progress_bar

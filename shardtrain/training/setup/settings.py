@@ -8,13 +8,13 @@ from shardtrain.config.options import OPTIONS, Invalid
 from shardtrain.config.parsing import Settings, overridden
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig, group_from
-from shardtrain.families.base_model import BaseModel
-from shardtrain.families.family import Family
+from shardtrain.families.base.family import Family
+from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.families.registry import FAMILIES
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.optim.registry import OPTIMIZERS
-from shardtrain.sharding.context_plans import check_context_size, context_sizes
+from shardtrain.sharding.context.plans import check_context_size, context_sizes
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 

@@ -7,7 +7,7 @@ from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import SOURCE_SETTINGS, TrainConfig
 from shardtrain.data.dataset import load_dataset
 from shardtrain.data.fields import Fields
-from shardtrain.data.mixture import Mixture, Source
+from shardtrain.data.sampling.mixture import Mixture, Source
 from shardtrain.data.sources import source_name
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.methods.method import Method

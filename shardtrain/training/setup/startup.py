@@ -12,20 +12,20 @@ from shardtrain.config.parsing import Settings, recorded_settings, to_yaml
 from shardtrain.config.plugins import installed_plugins_of
 from shardtrain.config.schema import READING_VERSION, DataSource, ModelSource, TrainConfig, group_from
 from shardtrain.config.yaml_file import MAX_CONFIG_BYTES
-from shardtrain.data.mixture import Mixture
-from shardtrain.data.order import ORDER_VERSION
+from shardtrain.data.media.transforms import TRANSFORMS
+from shardtrain.data.sampling.mixture import Mixture
+from shardtrain.data.sampling.order import ORDER_VERSION
+from shardtrain.data.sampling.stream import Visit
 from shardtrain.data.sources import source_name
-from shardtrain.data.stream import Visit
-from shardtrain.data.transforms import TRANSFORMS
 from shardtrain.distributed import device as devices
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.world import World
 from shardtrain.export.pipeline import files_to_copy
-from shardtrain.families.base_model import BaseModel, find_base_model
+from shardtrain.families.loading.base_model import BaseModel, find_base_model
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.optim.registry import OPTIMIZERS
-from shardtrain.sharding.policies import require_classes
+from shardtrain.sharding.fsdp.policies import require_classes
 from shardtrain.training.checkpointing import resume
 from shardtrain.training.evaluation.held_out import hold_out
 from shardtrain.training.output.folder import check_nothing_is_lost, check_paths

@@ -19,7 +19,7 @@ from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.data import batches
 from shardtrain.export import writer
-from shardtrain.families.family import Family
+from shardtrain.families.base.family import Family
 from shardtrain.training.evaluation import validation
 from shardtrain.training.output import model_card
 from shardtrain.training.reporting import reporter

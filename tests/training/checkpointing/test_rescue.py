@@ -12,7 +12,7 @@ from huggingface_hub import HfApi
 
 from shardtrain.checkpoint import saver, storage
 from shardtrain.checkpoint.folder import checkpoints_in
-from shardtrain.families.family import Family
+from shardtrain.families.base.family import Family
 from shardtrain.optim.adamw import AdamW
 from shardtrain.training.checkpointing import rescue
 from shardtrain.training.evaluation import sampling

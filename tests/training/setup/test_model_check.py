@@ -9,7 +9,7 @@ import diffusers
 import pytest
 
 from shardtrain import ShardtrainError
-from shardtrain.data.buckets import usual_bucket
+from shardtrain.data.sampling.buckets import usual_bucket
 from shardtrain.export.pipeline import files_to_copy
 from shardtrain.optim.adamw import AdamW
 from shardtrain.planning.job import Job

@@ -20,15 +20,15 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from shardtrain.cli import main
-from shardtrain.data import encoding_store
 from shardtrain.data.batches import Collator
-from shardtrain.data.buckets import usual_bucket
 from shardtrain.data.dataset import load_class_images, load_dataset
-from shardtrain.data.records import as_keys
-from shardtrain.data.stream import SampleStream
-from shardtrain.distributed.stop import StopRequest
+from shardtrain.data.encodings import store as encoding_store
+from shardtrain.data.index.records import as_keys
+from shardtrain.data.sampling.buckets import usual_bucket
+from shardtrain.data.sampling.stream import SampleStream
+from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.distributed.world import join
-from shardtrain.families.latents import VaeCodec
+from shardtrain.families.base.codecs import VaeCodec
 from shardtrain.optim.adamw import AdamW
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout

@@ -1,0 +1,1 @@
+"""What frozen encoders make of the data, and where it is stored."""

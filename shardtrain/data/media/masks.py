@@ -1,0 +1,62 @@
+"""What a mask's pixels mean, however it was saved: a weight from 0 to 1."""
+
+import numpy as np
+from PIL import Image
+
+from shardtrain.data.media.images import decode_source, opened, upright
+from shardtrain.data.samples import BadPicture
+
+# A pixel is coloured if its channels are this far apart, which JPEG's noise on grey is not.
+_LEAST_COLOUR = 48
+# The cosine between two pixels of one colour, and the share of bright pixels that may be of another.
+_SAME_COLOUR, _STRAY_SHARE = 0.9, 0.02
+_FAINTEST = 0.05
+
+
+def decode_mask(source: bytes, *, strict: bool = False) -> Image.Image:
+    """Return the weights as an upright image. With `strict`, refuse a mask whose meaning is in doubt.
+
+    If any of it is transparent, its alpha channel is the mask, since on white a white stroke would vanish.
+    """
+    with opened(source) as image:
+        image.load()
+        if image.mode.startswith("I") or image.mode == "F":
+            values = np.asarray(upright(image, image), dtype=np.float32)
+            weights = Image.fromarray(values / _full_weight(float(values.min()), float(values.max())))
+            return _checked(weights, values.max() / _full_weight(0, float(values.max()))) if strict else weights
+        is_cut_out = image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema() != (255, 255)
+    pixels = np.asarray(decode_source(source, "alpha" if is_cut_out else "colours"))
+    brightness, colour = pixels.max(axis=2), np.ptp(pixels, axis=2)
+    if colour.max() >= _LEAST_COLOUR:
+        if strict:
+            _require_one_colour(pixels, brightness, colour)
+        # A single colour is a label, however dark.
+        full = np.median(brightness[colour > colour.max() / 2])
+    else:
+        brightness, full = pixels.mean(axis=2).round(), _full_weight(0, float(brightness.max()))
+    levels = (brightness * (255 / full)).clip(max=255).round().astype(np.uint8)
+    weights = Image.fromarray(levels).convert("RGB")
+    return _checked(weights, levels.max() / 255) if strict else weights
+
+
+def _full_weight(least: float, most: float) -> int:
+    """Tools write 1, 255 or 65535 for what counts, in a file of any depth."""
+    if not (least >= 0 and most <= 65535):
+        raise BadPicture("has values outside 0 to 65535, so its scale is unknown: save it as a PNG")
+    return next(full for full in (1, 255, 65535) if most <= full)
+
+
+def _checked(weights: Image.Image, heaviest: float) -> Image.Image:
+    if 0 < heaviest < _FAINTEST:
+        raise BadPicture(
+            f"weighs at most {heaviest:.1%}, so its values may be the numbers of classes: save what counts as white"
+        )
+    return weights
+
+
+def _require_one_colour(pixels: np.ndarray, brightness: np.ndarray, colour: np.ndarray) -> None:
+    bright = pixels[brightness > colour.max() / 2].astype(np.float32)
+    strongest = pixels.reshape(-1, 3)[colour.argmax()].astype(np.float32)
+    cosines = bright @ strongest / (np.linalg.norm(bright, axis=1) * np.linalg.norm(strongest))
+    if np.mean(cosines < _SAME_COLOUR) > _STRAY_SHARE:
+        raise BadPicture("has several colours, so what counts is unknown: save that as white, and the rest as black")

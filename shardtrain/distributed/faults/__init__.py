@@ -1,0 +1,1 @@
+"""How a job stops, fails and notices a stall."""

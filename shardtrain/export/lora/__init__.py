@@ -1,0 +1,1 @@
+"""LoRA files in every key format, read and written."""

@@ -1,0 +1,62 @@
+"""This module gives a LoRA the keys that ComfyUI's loader maps. docs/exporting.md says where they are from."""
+
+import re
+
+from shardtrain.checkpoint.manifest import Export, Manifest
+from shardtrain.export.lora.keys import NAMINGS, UNET, Naming, kohya_stem, renamed
+from shardtrain.export.lora.layers import DOWN, UP, LoraLayer, layers_in, lora_of
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.tensorfile import TensorSource
+
+COMFYUI_FILENAME = "pytorch_lora_weights_comfyui.safetensors"
+
+# ComfyUI maps diffusers' names for a transformer's layers, except for these, which it knows by their first names.
+_UNMAPPED = {
+    "Flux2Transformer2DModel": r"time_guidance_embed\..*|\w+_stream_modulation.*",
+    "WanTransformer3DModel": ".*",
+}
+# Once a file has one such name, diffusers reads it only if all but these have theirs.
+_EITHER_WAY = r"transformer_blocks\..*|norm_out\.linear"
+
+
+def comfyui_export(manifest: Manifest, source: TensorSource) -> Export:
+    """Describe a checkpoint's LoRA under ComfyUI's keys. The tensors are those of the file for diffusers."""
+    lora = lora_of(manifest, "--format comfyui")
+    layers = layers_in(lora)
+    if any(layer.magnitudes or layer.bias for layer in layers):
+        raise ShardtrainError(
+            "--format comfyui cannot hold DoRA's magnitudes or an adapter's biases, which tools apply in different "
+            "ways. --merge folds them into the base model."
+        )
+    index = manifest.pipeline.documents.get("model_index.json", {}) if manifest.pipeline else {}
+    denoiser = (index.get("unet") or index.get("transformer") or [None, None])[1]
+    if denoiser not in NAMINGS:
+        raise ShardtrainError(
+            f"--format comfyui knows ComfyUI's keys only for the built-in families, and this LoRA is of a {denoiser}"
+            if denoiser
+            else "--format comfyui needs a checkpoint of `shardtrain train`: this one does not name its model"
+        )
+
+    export = Export("", COMFYUI_FILENAME, {})
+    needs_names = any(re.fullmatch(_UNMAPPED.get(denoiser, ""), layer.name) for layer in layers)
+    for layer in layers:
+        if denoiser == UNET:
+            stem = _kohya_stem(layer, has_two_encoders="text_encoder_2" in index)
+            down, up = f"{stem}.lora_down.weight", f"{stem}.lora_up.weight"
+            export.constants[f"{stem}.alpha"] = source.spec(lora.keys[layer.down]).rows
+        else:
+            stem = _transformer_stem(layer, NAMINGS[denoiser][0] if needs_names else {})
+            down, up = stem + DOWN, stem + UP
+        export.keys.update({down: lora.keys[layer.down], up: lora.keys[layer.up]})
+        export.scales[up] = lora.scales.get(layer.up, 1.0)
+    return export
+
+
+def _kohya_stem(layer: LoraLayer, *, has_two_encoders: bool) -> str:
+    prefixes = {"text_encoder": "lora_te1" if has_two_encoders else "lora_te", "text_encoder_2": "lora_te2"}
+    return kohya_stem(prefixes.get(layer.prefix, "lora_unet"), layer.name)
+
+
+def _transformer_stem(layer: LoraLayer, naming: Naming) -> str:
+    first_name = None if re.fullmatch(_EITHER_WAY, layer.name) else renamed(layer.name, naming)
+    return f"diffusion_model.{first_name}" if first_name else f"{layer.prefix}.{layer.name}"

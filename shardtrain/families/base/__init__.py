@@ -1,0 +1,1 @@
+"""What families are built from: base classes, codecs, objectives and supports."""

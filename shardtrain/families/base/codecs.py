@@ -1,0 +1,125 @@
+"""A codec says what a family's latents are: how they are encoded, sampled, normalised and decoded."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from shardtrain.data.encodings.batching import Encoding
+from shardtrain.distributed.device import constant
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Encoder, Models
+
+VAE = "vae"
+# The side of the square of latent positions that most transformers take as one token.
+PATCH = 2
+
+
+def packed(latents: torch.Tensor, patch: int = PATCH) -> torch.Tensor:
+    """Make one token of each patch."""
+    return pixel_unshuffle(latents, patch).flatten(2).transpose(1, 2).contiguous()
+
+
+def packed_together(images: list[torch.Tensor], patch: int = PATCH) -> torch.Tensor:
+    """Make one sequence of several images' tokens."""
+    return torch.cat([packed(image, patch) for image in images], dim=1) if images[1:] else packed(images[0], patch)
+
+
+def unpacked(tokens: torch.Tensor, like: torch.Tensor, patch: int = PATCH) -> torch.Tensor:
+    """Invert `packed`, for latents of the size of `like`. The tokens of any references that follow are dropped."""
+    rows, columns = (side // patch for side in like.shape[2:])
+    return pixel_shuffle(tokens[:, : rows * columns].transpose(1, 2).unflatten(2, (rows, columns)), patch)
+
+
+class LatentCodec(ABC):
+    @property
+    @abstractmethod
+    def scale(self) -> int:
+        """Return how many pixels lie along one side of a latent position."""
+
+    @abstractmethod
+    def encoder(self) -> Encoder | None:
+        """Return what encodes pixels, if anything does."""
+
+    @abstractmethod
+    def latents(self, encoding: Encoding, draws: Draws, purpose: str = "latent") -> torch.Tensor:
+        """Return the normalised latents that the denoiser works on, in fp32."""
+
+    @abstractmethod
+    def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
+        """Decode the first of a batch, as a pipeline would. The planner traces this."""
+
+    def tile_side(self, models: Models) -> int | None:
+        """Return the side of a tile in pixels, if samples can be decoded in tiles."""
+        return None
+
+
+class PixelCodec(LatentCodec):
+    """This is for a denoiser that works on the pixels themselves."""
+
+    scale = 1
+
+    def encoder(self) -> None:
+        return None
+
+    def latents(self, encoding: Encoding, draws: Draws, purpose: str = "latent") -> torch.Tensor:
+        return 2 * encoding["raw"] - 1
+
+    def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
+        return encoding["raw"][:1]
+
+
+@dataclass(frozen=True)
+class VaeCodec(LatentCodec):
+    """This drives an `AutoencoderKL`, and normalises by the inverse of what the stock pipeline does before decoding."""
+
+    vae_config: dict[str, Any]
+    dtype: torch.dtype
+    # Whether the family's pipeline heeds the VAE's `shift_factor`, and its `latents_mean` and `latents_std`.
+    shifts: bool = False
+    standardizes: bool = False
+
+    @property
+    def stages(self) -> int:
+        return len(self.vae_config["block_out_channels"])
+
+    @property
+    def channels(self) -> int:
+        return self.vae_config.get("latent_channels", 4)
+
+    @property
+    def scale(self) -> int:
+        return 2 ** (self.stages - 1)
+
+    def encoder(self) -> Encoder:
+        return Encoder((VAE,), self.encode, options=(self.dtype,))
+
+    def encode(self, models: Models, device: torch.device, pixels: torch.Tensor) -> Encoding:
+        """Return the distribution of the latents, so that a stored encoding can be sampled anew at each visit."""
+        distribution = models[VAE].encode((2 * pixels - 1).to(self.dtype)).latent_dist
+        return {"mean": distribution.mean, "std": distribution.std}
+
+    def latents(self, encoding: Encoding, draws: Draws, purpose: str = "latent") -> torch.Tensor:
+        mean = encoding["mean"].float()
+        return self.normalized(mean + encoding["std"].float() * draws.normal(purpose, mean.shape[1:]))
+
+    def normalized(self, latents: torch.Tensor) -> torch.Tensor:
+        config = self.vae_config
+        if self.shifts:
+            latents = latents - (config.get("shift_factor") or 0)
+        statistics: list[Any] = [config.get(key) for key in ("latents_mean", "latents_std")]
+        if self.standardizes and None not in statistics:
+            shape = (-1, *[1] * (latents.ndim - 2))
+            offset, spread = (constant(values, latents.device).view(shape) for values in statistics)
+            latents = (latents - offset) / spread
+        return latents * config.get("scaling_factor", 1.0)
+
+    def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
+        return models[VAE].decode(encoding["mean"][:1]).sample
+
+    def tile_side(self, models: Models) -> int | None:
+        return getattr(models[VAE], "tile_sample_min_height", None) or getattr(
+            models[VAE], "tile_sample_min_size", None
+        )

@@ -1,0 +1,240 @@
+"""This is all that the rest of shardtrain knows of a kind of model. docs/plugins.md shows how to add one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import diffusers
+import torch
+from PIL import Image
+
+from shardtrain.checkpoint.manifest import PipelineRecipe
+from shardtrain.config.registry import Component
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.batches import Batch
+from shardtrain.data.encodings.batching import Encoding
+from shardtrain.data.fields import Field, Fields, MaskField, PictureField, ReferenceField, VideoField, image_field
+from shardtrain.data.sampling.buckets import Bucket
+from shardtrain.distributed.device import DTYPES
+from shardtrain.families.base.codecs import LatentCodec
+from shardtrain.families.base.encoders import Encoder, Models
+from shardtrain.families.base.objectives import Objective
+from shardtrain.families.base.sampling import casting_inputs
+from shardtrain.families.base.snippets import loading_code, placing_code
+from shardtrain.families.base.support import Support
+from shardtrain.families.loading.base_model import BaseModel
+from shardtrain.sharding.weights.blueprint import Blueprint
+from shardtrain.utils.errors import ShardtrainError
+
+# The names of the usual two encoders, as messages and fields use them.
+IMAGES, CAPTIONS = "images", "captions"
+SCHEDULER = "scheduler"
+# Every encoder cuts this, so it takes the most memory that a caption can.
+_LONG_TEXT = "a " * 512
+
+
+class Inputs(NamedTuple):
+    """This is what one call of the denoiser is made from."""
+
+    # In the compute dtype. Timesteps keep their precision.
+    noisy: torch.Tensor
+    timesteps: torch.Tensor
+    # The encoding of every field, by its name.
+    encodings: Mapping[str, Encoding]
+    geometry: torch.Tensor
+
+
+class Distillation(NamedTuple):
+    """What is known of a model that was distilled to a few steps."""
+
+    # The published model to train on instead.
+    teacher: str
+    steps: int
+    guidance: float
+
+
+class Family(Component, ABC):
+    pipeline: str
+    # Other values of `_class_name` in model_index.json that have the same components.
+    related_pipelines: ClassVar[tuple[str, ...]] = ()
+    denoiser: str = "unet"
+    # Frozen denoisers that only the pipeline runs. They are loaded for making samples, and leave afterwards.
+    sampling_models: tuple[str, ...] = ()
+    trainable_text_encoders: ClassVar[tuple[str, ...]] = ()
+    supports: ClassVar[tuple[type[Support], ...]]
+    sample_suffix: ClassVar[str] = ".png"
+    # How a user takes the sample from a call of the pipeline.
+    sample_code: ClassVar[str] = "image = {}.images[0]"
+    guidance_argument: ClassVar[str] = "guidance_scale"
+    # Whether the pipeline guides with one call on a batch of two, and not with two calls, or with none.
+    guides_in_one_batch: ClassVar[bool] = True
+    # If captions are padded to the longest in a batch, the argument by which the attention modules learn of that.
+    padding_mask: ClassVar[str | None] = None
+
+    def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
+        self._config, self._seed, self.base = config, seed, base
+        for name in self.required_components():
+            base.component_class(name)
+        self.dtype = DTYPES[config.mixed_precision]
+        self.tokenizers: dict[str, Any] = {}
+        self.objective = self.make_objective()
+        self.codec = self.make_codec()
+        self.encoders = self.make_encoders()
+        self.encoder_models = [*dict.fromkeys(name for encoder in self.encoders.values() for name in encoder.models)]
+        # A VAE is small, and a pipeline would need it whole on every rank anyway.
+        self.unsharded_models = self.encoders[IMAGES].models if IMAGES in self.encoders else ()
+
+    @classmethod
+    def pipelines(cls) -> tuple[str, ...]:
+        return (cls.pipeline, *cls.related_pipelines)
+
+    @classmethod
+    def support(cls, kind: type[Support]) -> type[Support] | None:
+        return next((support for support in cls.supports if issubclass(support, kind)), None)
+
+    @classmethod
+    def required_components(cls) -> list[str]:
+        """List what a base model must have to be trained."""
+        return [cls.denoiser, SCHEDULER]
+
+    @classmethod
+    def distillation(cls, base: BaseModel) -> Distillation | None:
+        """Recognise a base model that was distilled to a few steps."""
+        return None
+
+    @abstractmethod
+    def make_objective(self) -> Objective: ...
+
+    @abstractmethod
+    def make_codec(self) -> LatentCodec: ...
+
+    @abstractmethod
+    def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
+        """Call the denoiser as the stock pipeline would, with any `extra` arguments that the method has for it."""
+
+    def squared_errors(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """Return the error at each position that the pipeline uses the prediction for."""
+        return (prediction - target).square()
+
+    def make_encoders(self) -> dict[str, Encoder]:
+        return {IMAGES: encoder} if (encoder := self.codec.encoder()) else {}
+
+    def fields(self, config: TrainConfig) -> Fields:
+        """List what the family needs of each sample, whatever the method. `config` is that of one source."""
+        return (image_field(config, IMAGES if IMAGES in self.encoders else None),)
+
+    @property
+    def model_names(self) -> list[str]:
+        return [self.denoiser, *self.sampling_models, *self.encoder_models]
+
+    @property
+    def takes_embeddings(self) -> bool:
+        """Whether the pipeline can be given a prompt's embeddings, and then needs no text encoder."""
+        return False
+
+    @property
+    def task(self) -> str:
+        """Return the Hub's name for what the model does."""
+        return "unconditional-image-generation"
+
+    @property
+    def size_multiple(self) -> int:
+        """The sides of an image must be multiples of this."""
+        return max(8, self.codec.scale)
+
+    def blueprint(self, name: str) -> Blueprint:
+        return self.base.blueprint(name)
+
+    def storage_dtype(self, name: str) -> torch.dtype:
+        """Return the dtype of a component's frozen weights."""
+        return self.dtype
+
+    def example_batch(self, fields: Fields, size: int, bucket: Bucket) -> Batch:
+        """Make a batch that takes as much memory as any real one, with nothing precomputed. The planner traces it."""
+
+        def example(field: Field) -> Any:
+            if isinstance(field, ReferenceField):
+                return [torch.empty(size, 3, *sides[::-1]) for sides in bucket.references]
+            if isinstance(field, MaskField):
+                return torch.empty(size, 1, *bucket.size[::-1])
+            if isinstance(field, VideoField):
+                return torch.empty(size, 3, bucket.frames, *bucket.size[::-1])
+            return torch.empty(size, 3, *bucket.size[::-1]) if isinstance(field, PictureField) else [_LONG_TEXT] * size
+
+        raw = {field.name: example(field) for field in fields}
+        return Batch(raw, {}, torch.empty(size, 6), list(range(size)), torch.empty(size))
+
+    def make_scheduler(self) -> Any:
+        return self.base.component_class(SCHEDULER).from_config(self.objective.scheduler_config)
+
+    def check_sampling(self, steps: int | None) -> None:
+        """Refuse a number of denoising steps that the scheduler cannot take. None stands for the pipeline's own."""
+        scheduler = self.make_scheduler()
+        if steps is None or not hasattr(scheduler, "alphas_cumprod"):
+            return
+        try:
+            if steps > (limit := len(scheduler.alphas_cumprod)):
+                raise ValueError(f"it has only {limit} timesteps")
+            scheduler.set_timesteps(steps)
+            sample = scheduler.scale_model_input(torch.ones(1, 1, 1, 1), scheduler.timesteps[0])
+            scheduler.step(sample, scheduler.timesteps[0], sample)
+        except (ValueError, IndexError) as error:
+            raise ShardtrainError(
+                f"--validation_inference_steps {steps} is too many for the {type(scheduler).__name__}: {error}"
+            ) from error
+
+    def make_pipeline(self, models: Models, tokenizers: Mapping[str, Any], pipeline: str | None = None) -> Any:
+        """Put a stock pipeline around the given models: the family's own, unless another class is named."""
+        components = {**self.pipeline_options(), **models, **tokenizers}
+        made = getattr(diffusers, pipeline or self.pipeline)(**components, scheduler=self.make_scheduler())
+        made.set_progress_bar_config(disable=True)
+        return made
+
+    def pipeline_options(self) -> dict[str, Any]:
+        """Return the other arguments of the pipeline's constructor."""
+        return {}
+
+    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
+        """Return the arguments of a pipeline call that makes one sample."""
+        config = self._config
+        chosen = {
+            self.guidance_argument: config.validation_guidance_scale,
+            "negative_prompt": config.validation_negative_prompt,
+        }
+        return {"prompt": prompt, "width": width, "height": height} | {k: v for k, v in chosen.items() if v is not None}
+
+    def sampling(self, pipeline: Any, denoisers: Iterable[str]) -> AbstractContextManager[object]:
+        """Fit a pipeline of the run's own models for `write_sample`, for a block."""
+        return casting_inputs(pipeline, [*denoisers, *self.sampling_models], self.dtype)
+
+    def write_sample(self, pipeline: Any, arguments: dict[str, Any], path: Path) -> None:
+        pipeline(**arguments).images[0].save(path, "PNG")
+
+    def previews(self, path: Path) -> list[Image.Image]:
+        """Return pictures of a written sample, for the contact sheet."""
+        return [Image.open(path).convert("RGB")]
+
+    def pipeline_recipe(self, trained_folders: Iterable[str]) -> PipelineRecipe:
+        """Describe the base pipeline around the folders that training makes."""
+        base, made = self.base, {SCHEDULER, *trained_folders}
+        index = {key: value for key, value in base.index.items() if key not in ("_module", "_name_or_path")}
+        return PipelineRecipe(
+            documents={"model_index.json": index, "scheduler/scheduler_config.json": self.objective.scheduler_config},
+            copies={name: location for name, location in base.components.items() if name not in made},
+            base=base.root.name_or_path if base.root else None,
+        )
+
+    def loading_code(self, pipeline: str | None = None, arguments: str = "") -> list[str]:
+        """Return Python for a user, which imports what it needs and sets `pipeline` to the base model."""
+        scheduler, dtypes = self.objective.scheduler_config, self.loading_dtypes()
+        return loading_code(self._config, self.base, scheduler, pipeline or self.pipeline, arguments, dtypes)
+
+    def loading_dtypes(self) -> dict[str, torch.dtype]:
+        """Return the dtype that a user should load the pipeline in, as "default", and any component's own."""
+        return {"default": self.dtype}
+
+    def preparing_code(self) -> list[str]:
+        """Return Python that readies a loaded `pipeline` to be called as training calls its models."""
+        return placing_code(self.base)

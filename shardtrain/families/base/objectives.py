@@ -1,0 +1,180 @@
+"""An objective says how clean latents are noised, and what the denoiser should predict."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from diffusers import DDPMScheduler
+from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
+
+from shardtrain.config.family_settings import DiffusionSettings, FlowMatchingSettings
+from shardtrain.families.base.draws import Draws
+from shardtrain.utils.errors import ShardtrainError
+
+
+class Noised(NamedTuple):
+    noisy: torch.Tensor
+    timesteps: torch.Tensor
+    target: torch.Tensor
+    loss_weights: torch.Tensor
+
+
+class Objective(Protocol):
+    # The config of a scheduler that samples what is trained.
+    scheduler_config: dict[str, Any]
+
+    def noised(self, clean: torch.Tensor, draws: Draws) -> Noised: ...
+
+
+class Diffusion:
+    """This is epsilon or v-prediction, on a discrete noise schedule."""
+
+    def __init__(self, scheduler_config: dict[str, Any], settings: DiffusionSettings) -> None:
+        if settings.prediction_type:
+            scheduler_config = {**scheduler_config, "prediction_type": settings.prediction_type}
+        self.scheduler_config = scheduler_config
+        scheduler = DDPMScheduler.from_config(scheduler_config)
+        name, prediction = scheduler_config.get("_class_name", ""), scheduler.config.prediction_type
+        if prediction not in ("epsilon", "v_prediction") or name.startswith(("EDM", "FlowMatch")):
+            raise ShardtrainError(
+                f'the base model\'s {name} with prediction_type "{prediction}" is not supported: '
+                "this family trains epsilon or v_prediction on a DDPM noise schedule"
+            )
+        self._predicts_velocity = prediction == "v_prediction"
+        self._signal_variance: torch.Tensor = scheduler.alphas_cumprod
+        self._settings = settings
+        self._odds = _timestep_odds(settings, len(self._signal_variance))
+
+    def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
+        settings, shape = self._settings, clean.shape[1:]
+        timesteps, signal, sigma, weights = draws.on_host(self._draw_levels)
+        signal, sigma = _per_sample(signal, clean), _per_sample(sigma, clean)
+        noise = draws.normal("noise", shape)
+        if settings.noise_offset:
+            noise = noise + settings.noise_offset * draws.normal("noise offset", (shape[0], *[1] * len(shape[1:])))
+        added = noise
+        if settings.input_perturbation:
+            added = noise + settings.input_perturbation * draws.normal("perturbation", shape)
+        target = signal * noise - sigma * clean if self._predicts_velocity else noise
+        return Noised(signal * clean + sigma * added, timesteps, target, weights)
+
+    def _draw_levels(self, draws: Draws) -> tuple[torch.Tensor, ...]:
+        """Return each sample's timestep, the factors of its signal and its noise, and its weight in the loss."""
+        timesteps = draws.each("timestep", self._draw_timestep)
+        variance = self._signal_variance[timesteps]
+        return timesteps, variance.sqrt(), (1 - variance).sqrt(), self._loss_weights(variance / (1 - variance))
+
+    def _draw_timestep(self, generator: torch.Generator) -> torch.Tensor:
+        if self._odds is None:
+            return torch.randint(len(self._signal_variance), (), generator=generator)
+        return torch.multinomial(self._odds, 1, generator=generator)[0]
+
+    def _loss_weights(self, snr: torch.Tensor) -> torch.Tensor:
+        gamma = self._settings.snr_gamma
+        if gamma is None:
+            return torch.ones_like(snr)
+        # In this form, a last timestep with no signal at all does not give 0 / 0.
+        return snr.clamp(max=gamma) / (snr + 1) if self._predicts_velocity else (gamma / snr).clamp(max=1)
+
+
+def _timestep_odds(settings: DiffusionSettings, count: int) -> torch.Tensor | None:
+    """Return how often each timestep is drawn, unless all are drawn alike."""
+    strategy, begin, end = settings.timestep_bias_strategy, settings.timestep_bias_begin, settings.timestep_bias_end
+    if strategy == "none":
+        return None
+    if strategy == "range" and not begin < end <= count:
+        raise ShardtrainError(
+            f"--timestep_bias_begin {begin} and --timestep_bias_end {end} are no range in 0 to {count}"
+        )
+    portion, odds = int(settings.timestep_bias_portion * count), torch.ones(count)
+    biased = {"earlier": slice(portion), "later": slice(count - portion, count), "range": slice(begin, end)}
+    odds[biased[strategy]] = settings.timestep_bias_multiplier
+    return odds
+
+
+def shift_by_length(scheduler_config: dict[str, Any], tokens: int) -> float:
+    """Return the `mu` that most pipelines hand their scheduler for an image of this many tokens."""
+    (short, low), (long, high) = (
+        (scheduler_config.get(f"{end}_image_seq_len", length), scheduler_config.get(f"{end}_shift", shift))
+        for end, length, shift in (("base", 256, 0.5), ("max", 4096, 1.15))
+    )
+    return low + (high - low) * (tokens - short) / (long - short)
+
+
+class FlowMatching:
+    """This is rectified flow, which predicts the velocity along the straight line from the latent to noise.
+
+    A token is a square of `patch` latent positions, and `mu` is the pipeline's function of their number. Only noise
+    levels within `sigma_range` are trained, which includes its lower end.
+    """
+
+    def __init__(
+        self,
+        scheduler_config: dict[str, Any],
+        settings: FlowMatchingSettings,
+        *,
+        loss_on_latent: bool = False,
+        patch: int = 2,
+        mu: Callable[[int], float] | None = None,
+        sigma_range: tuple[float, float] = (0, math.inf),
+    ) -> None:
+        if settings.dynamic_shift and settings.flow_shift:
+            raise ShardtrainError("--dynamic_shift and --flow_shift each set the shift: give only one")
+        self._patch, self._mu = patch, mu or partial(shift_by_length, scheduler_config)
+        self.scheduler_config = scheduler_config
+        self._steps = scheduler_config.get("num_train_timesteps", 1000)
+        # A scheduler that shifts by image size does so only when it samples.
+        static = scheduler_config.get("flow_shift" if scheduler_config.get("use_flow_sigmas") else "shift", 1.0)
+        self._shift = settings.flow_shift or (1.0 if scheduler_config.get("use_dynamic_shifting") else static)
+        low, high = sigma_range
+        # The numbers of the scheduler's training timesteps, which run from pure noise down to 1 / steps.
+        self._trained = [n for n in range(self._steps) if low <= _shifted(1 - n / self._steps, self._shift) < high]
+        if not self._trained:
+            raise ShardtrainError(
+                f"with a shift of {self._shift:g}, no timestep has a noise level from {low} to {high}"
+            )
+        self._loss_on_latent = loss_on_latent
+        self._settings = settings
+
+    def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
+        shift = self._shift_for(clean) if self._settings.dynamic_shift else self._shift
+        sigma, weights = draws.on_host(partial(self._draw_levels, shift))
+        velocity = draws.normal("noise", clean.shape[1:]) - clean
+        return Noised(clean + _per_sample(sigma, clean) * velocity, sigma * self._steps, velocity, weights)
+
+    def _draw_levels(self, shift: float, draws: Draws) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return each sample's noise level, and its weight in the loss."""
+        settings = self._settings
+        position = draws.each(
+            "timestep",
+            lambda generator: compute_density_for_timestep_sampling(
+                settings.weighting_scheme,
+                1,
+                settings.logit_mean,
+                settings.logit_std,
+                settings.mode_scale,
+                generator=generator,
+            )[0],
+        )
+        count = len(self._trained)
+        level = 1 - (self._trained[0] + (position * count).floor().clamp(0, count - 1)) / self._steps
+        sigma = _shifted(level, shift)
+        weights = compute_loss_weighting_for_sd3(settings.weighting_scheme, sigma)
+        if self._loss_on_latent:
+            weights = weights * sigma**2  # An error in the velocity moves the predicted latent sigma times as far.
+        return sigma, weights
+
+    def _shift_for(self, latents: torch.Tensor) -> float:
+        mu = self._mu(math.prod(latents.shape[2:]) // self._patch**2)
+        return mu if self.scheduler_config.get("time_shift_type") == "linear" else math.exp(mu)
+
+
+def _shifted(level: Any, shift: float) -> Any:
+    return shift * level / (1 + (shift - 1) * level)
+
+
+def _per_sample(values: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:
+    """Shape one value for each sample so that it broadcasts over latents of any number of dimensions."""
+    return values.view(-1, *[1] * (latents.ndim - 1))

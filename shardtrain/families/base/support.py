@@ -1,0 +1,94 @@
+"""A family supports a method by listing a subclass of one of these, which holds all that is particular to the pair.
+
+Families and methods meet only here: neither imports the other.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from shardtrain.config.registry import Component
+from shardtrain.config.schema import TrainConfig
+from shardtrain.families.base.draws import Draws
+from shardtrain.utils.errors import ShardtrainError
+
+if TYPE_CHECKING:
+    from shardtrain.data.encodings.batching import Encoding
+    from shardtrain.families.base.family import Inputs
+
+# For the pairs whose example script in diffusers is a DreamBooth one.
+DREAMBOOTH_DEFAULTS = {"train_batch_size": 4, "num_train_epochs": 1, "adam_weight_decay": 1e-4, "validation_epochs": 50}
+
+
+class Support(Component):
+    def __init__(self, family: Any, config: TrainConfig) -> None:
+        self.family, self._config = family, config
+
+
+class FineTuningSupport(Support):
+    """The denoiser's own weights can be trained."""
+
+
+class LoraSupport(Support):
+    # The ends of the names of the layers that get adapters by default.
+    denoiser_layers: ClassVar[tuple[str, ...]]
+    text_encoder_layers: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj", "out_proj")
+
+    def loader_arguments(self) -> dict[str, Any]:
+        """Return what `load_lora_weights` needs besides the file."""
+        return {}
+
+    def kohya_prefixes(self) -> Mapping[str, str] | None:
+        """Return kohya's prefix for each component, if a file with its key names is wanted."""
+        return None
+
+
+class TextualInversionSupport(Support):
+    """The trainable text encoders can learn a new word."""
+
+    def embedding_layer(self, text_encoder: Any) -> str:
+        return next(name for name, _ in text_encoder.named_modules() if name.endswith("token_embedding"))
+
+    def filename(self, component: str) -> str:
+        return f"learned_embeds{component.removeprefix('text_encoder')}.safetensors"
+
+
+class ControlNetSupport(Support, ABC):
+    # The ControlNet's name in a pipeline, its class, and the pipeline's class.
+    component: ClassVar[str] = "controlnet"
+    model_class: ClassVar[Any]
+    pipeline: ClassVar[str]
+    # The pipeline's argument for the conditioning image, and the encoder that it goes through, if any.
+    pipeline_argument: ClassVar[str] = "image"
+    encoder: ClassVar[str | None] = None
+    # What else the pipeline is called with, for the ControlNet to act as it did in training.
+    call_arguments: ClassVar[Mapping[str, Any]] = {}
+    # The denoiser's attributes that the stock ControlNet runs as its own. They are neither trained nor saved.
+    borrowed: ClassVar[tuple[str, ...]] = ()
+
+    def source_of(self, name: str) -> str:
+        """Return the name of the denoiser's weight that a new ControlNet's starts from, if the shapes agree."""
+        return name
+
+    def borrow(self, controlnet: Any, denoiser: Any) -> None:
+        """Give the ControlNet frozen copies. A module that two models shared could not be sharded with either."""
+        for name in self.borrowed:
+            setattr(controlnet, name, deepcopy(getattr(denoiser, name)))
+
+    @staticmethod
+    def check_width(width: int, transformer_width: int) -> None:
+        if width != transformer_width:
+            raise ShardtrainError(f"it is {width} wide, and the transformer is {transformer_width}")
+
+    @abstractmethod
+    def new(self, denoiser: Any) -> Any:
+        """Build the architecture of a ControlNet for `denoiser`. Its weights are filled in by name."""
+
+    @abstractmethod
+    def check(self, controlnet: Any, denoiser: Any) -> None:
+        """Refuse a pretrained ControlNet of a kind that `residuals` cannot drive."""
+
+    @abstractmethod
+    def residuals(self, controlnet: Any, inputs: "Inputs", conditioning: "Encoding", draws: Draws) -> dict[str, Any]:
+        """Call the ControlNet as the stock pipeline would, and return the arguments that it adds to the denoiser's."""

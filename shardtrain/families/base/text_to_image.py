@@ -1,0 +1,129 @@
+"""Families with a VAE and text encoders have this much in common."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.encodings.batching import Encoding, stacked
+from shardtrain.data.fields import REFERENCE, Fields, asks_for_references, caption_field, reference_field
+from shardtrain.distributed.device import send
+from shardtrain.families.base.codecs import VAE, VaeCodec
+from shardtrain.families.base.encoders import Encoder, Models
+from shardtrain.families.base.family import CAPTIONS, IMAGES, Family, Inputs
+from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.torch_internals import tree_map_only
+
+# Most pipelines refuse a larger max_sequence_length.
+MOST_TOKENS = 512
+# Every family with captions honours these.
+TEXT_SETTINGS = (
+    *("pretrained_vae_model_name_or_path", "upcast_vae", "tokenizer_name", "single_file_config"),
+    *("caption_column", "default_caption", "proportion_empty_prompts", "instance_prompt", "with_prior_preservation"),
+    *("shuffle_caption", "caption_tag_dropout_rate", "keep_tokens"),
+    *("validation_prompt", "validation_guidance_scale", "validation_size"),
+)
+# Every family that takes reference images honours these.
+REFERENCE_SETTINGS = ("reference_image_column", "reference_data_dir")
+
+
+class TextLimit(NamedTuple):
+    tokens: int
+    # What --max_sequence_length can raise it to.
+    at_most: int
+
+
+class TextToImage(Family):
+    honours: ClassVar[tuple[str, ...]] = (*TEXT_SETTINGS, "train_text_encoder", "validation_negative_prompt")
+    # Each has a tokenizer, named like it.
+    text_encoders: ClassVar[tuple[str, ...]]
+    # Those that some published models lack.
+    optional_text_encoders: ClassVar[tuple[str, ...]] = ()
+    # Embeddings of different lengths are `listed` instead.
+    collate_text = staticmethod(stacked)
+    codec_class: ClassVar[type[VaeCodec]] = VaeCodec
+    codec: VaeCodec
+    # How many reference images a sample may have, and whether a run may do without.
+    most_references: ClassVar[int] = 0
+    needs_references: ClassVar[bool] = False
+
+    @classmethod
+    def required_components(cls) -> list[str]:
+        encoders = [name for name in cls.text_encoders if name not in cls.optional_text_encoders]
+        return [*super().required_components(), VAE, *encoders]
+
+    @abstractmethod
+    def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
+        """Return the embeddings that the stock pipeline would make."""
+
+    def text_options(self) -> tuple[object, ...]:
+        """Return the settings on which `encode_text` depends. Stored embeddings are kept apart by them."""
+        return ()
+
+    def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
+        """Return the pipeline's arguments that stand for a prompt, given what `encode_text` made of that one.
+
+        Those of a negative prompt have the same names after "negative_". A family that leaves this out has its text
+        encoders loaded for each validation.
+        """
+        raise NotImplementedError
+
+    @property
+    def takes_embeddings(self) -> bool:
+        return type(self).prompt_arguments is not TextToImage.prompt_arguments
+
+    def make_codec(self) -> VaeCodec:
+        vae_config = self.base.config_of(VAE)
+        overflows = self.dtype == torch.float16 and vae_config.get("force_upcast", True)
+        return self.codec_class(vae_config, torch.float32 if overflows or self._config.upcast_vae else self.dtype)
+
+    def make_encoders(self) -> dict[str, Encoder]:
+        present = tuple(name for name in self.text_encoders if name in self.base.components)
+        self.tokenizers = {name: self.base.tokenizer(name) for name in map(self.tokenizer_of, present)}
+        options = (self.dtype, *self.text_options())
+        text = Encoder(present, self._encode, tuple(self.tokenizers), options, collate=self.collate_text)
+        return {**super().make_encoders(), CAPTIONS: text}
+
+    def fields(self, config: TrainConfig) -> Fields:
+        if self._edits(config) and config.with_prior_preservation:
+            raise ShardtrainError("--with_prior_preservation does not work with references: class images have none")
+        references = [reference_field(config, self.most_references, IMAGES)] if self._edits(config) else []
+        return (*super().fields(config), *references, caption_field(config, CAPTIONS))
+
+    def _edits(self, config: TrainConfig) -> bool:
+        return self.needs_references or bool(self.most_references and asks_for_references(config))
+
+    @property
+    def task(self) -> str:
+        return "image-to-image" if self._edits(self._config) else "text-to-image"
+
+    def with_references(self, inputs: Inputs) -> list[torch.Tensor]:
+        """Return the noisy latents, and then those of each reference, of which the pipelines take the mode."""
+        means = inputs.encodings[REFERENCE]["mean"] if REFERENCE in inputs.encodings else []
+        return [inputs.noisy, *(self.codec.normalized(mean.float()).to(self.dtype) for mean in means)]
+
+    def storage_dtype(self, name: str) -> torch.dtype:
+        return self.codec.dtype if name == VAE else self.dtype
+
+    def tokenizer_of(self, text_encoder: str) -> str:
+        return text_encoder.replace("text_encoder", "tokenizer")
+
+    def plain_tokenizer(self, encoder: str) -> Any:
+        """Return the encoder's tokenizer, also where the pipeline has it inside a processor."""
+        tokenizer = self.tokenizers[self.tokenizer_of(encoder)]
+        return getattr(tokenizer, "tokenizer", tokenizer)
+
+    def text_limit(self, encoder: str) -> TextLimit:
+        """Return how many tokens of a caption the encoder reads. The rest are cut off."""
+        tokens = self.tokenizers[self.tokenizer_of(encoder)].model_max_length
+        return TextLimit(tokens, tokens)
+
+    def token_ids(self, encoder: str, captions: list[str], device: torch.device) -> Any:
+        tokenizer, length = self.tokenizers[self.tokenizer_of(encoder)], self.text_limit(encoder).tokens
+        tokens = tokenizer(captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        return send(tokens.input_ids, device)
+
+    def _encode(self, models: Models, device: torch.device, captions: list[str], *others: Any) -> Encoding:
+        text = self.encode_text(models, captions, device, *others)
+        return tree_map_only(torch.Tensor, lambda t: t.to(self.dtype) if t.is_floating_point() else t, text)

@@ -1,0 +1,1 @@
+"""The files of a base model, in a folder, on the Hub or in a single file."""

@@ -1,0 +1,1 @@
+"""What users' own training loops call: sharding, its guards, and saving."""

@@ -1,0 +1,1 @@
+"""Context parallelism, which divides a sample's tokens among ranks."""

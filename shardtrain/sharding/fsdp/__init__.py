@@ -1,0 +1,1 @@
+"""FSDP2 for stock models: units, prefetching, and whole weights again."""

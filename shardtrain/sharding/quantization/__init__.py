@@ -1,0 +1,1 @@
+"""Quantised frozen weights, and float8 matrix products."""

@@ -1,0 +1,1 @@
+"""Work among replicas, which are the ranks that hold the same weights."""
