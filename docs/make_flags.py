@@ -26,7 +26,7 @@ def _shown(value: object) -> str:
 
 
 def _row(option: Option, default: object) -> str:
-    notes = [option.field.metadata["help"]]
+    notes = [option.facts.help]
     if option.choices:
         notes.append(f"{'Any' if option.is_list else 'One'} of {', '.join(map(_shown, option.choices))}.")
     for _, taken_by in setting_owners():
@@ -37,7 +37,7 @@ def _row(option: Option, default: object) -> str:
 
 
 def page() -> str:
-    usual, lines = {name: option.field.default for name, option in OPTIONS.items()}, [_INTRODUCTION]
+    usual, lines = {name: option.default for name, option in OPTIONS.items()}, [_INTRODUCTION]
     usual |= resolve_config({}, FAMILIES["sd"]).flat()
     for section, options in options_by_section().items():
         lines += ["", f"## {section}", "", "| Flag | Default | Meaning |", "|---|---|---|"]

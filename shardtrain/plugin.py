@@ -4,7 +4,8 @@ import inspect
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
-from shardtrain.config.family_settings import DiffusionSettings, FlowMatchingSettings
+from shardtrain.config.groups.families import DiffusionSettings, FlowMatchingSettings
+from shardtrain.config.groups.optimizers import AdamSettings, WeightDecaySettings
 from shardtrain.config.options import OPTIONS, setting, settings_group
 from shardtrain.config.registry import Component, Registry
 from shardtrain.data.fields import Column, PictureField, TextField
@@ -24,6 +25,7 @@ from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
 __all__ = [
+    "AdamSettings",
     "Column",
     "ControlNet",
     "ControlNetSupport",
@@ -41,6 +43,7 @@ __all__ = [
     "TextLimit",
     "TextToImage",
     "Transform",
+    "WeightDecaySettings",
     "register",
     "setting",
     "settings_group",

@@ -5,8 +5,9 @@ from typing import Any
 
 from PIL import Image
 
+from shardtrain.config.groups.model import ModelSource
 from shardtrain.config.parsing import Settings
-from shardtrain.config.schema import ModelSource, TrainConfig, group_from
+from shardtrain.config.schema import TrainConfig, group_from
 from shardtrain.data.batches import load_value
 from shardtrain.data.fields import (
     MOST_REFERENCES,
@@ -58,7 +59,7 @@ def check_data(given: Settings, sheet: Path) -> None:
     with StopRequest(world.channel, config.stop_path) as stop:
         pool, fields_of = RankPool(world, stop), method.fields_for if method else _fields_without_model
         try:
-            mixture = load_mixture(config, given, method, fields_of, config.seed or 0, pool, skip_bad=True)
+            mixture = load_mixture(config, method, fields_of, config.seed or 0, pool, skip_bad=True)
             if method:
                 warn_of_long_captions(config, method, mixture, pool)
             else:

@@ -5,10 +5,12 @@ from dataclasses import fields, replace
 
 from shardtrain.commands.forecast import DEVICE_COUNTS, Hardware, fitting, forecast, speeds_of
 from shardtrain.config.batch_size import batch_splits
+from shardtrain.config.groups.data import DataSource
+from shardtrain.config.groups.model import ModelSource
 from shardtrain.config.parsing import Settings
-from shardtrain.config.schema import DataSource, ModelSource, TrainConfig, group_from
+from shardtrain.config.schema import TrainConfig, group_from
 from shardtrain.data.fields import picture_fields
-from shardtrain.data.sampling.buckets import usual_bucket
+from shardtrain.data.sampling.buckets import Bucket, usual_bucket
 from shardtrain.data.sampling.mixture import Mixture
 from shardtrain.distributed.faults.stop import Stopped, StopRequest
 from shardtrain.distributed.parallel_map import RankPool
@@ -21,8 +23,9 @@ from shardtrain.planning.candidates import advice_for, next_flag
 from shardtrain.planning.estimator import Estimator, Prediction
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.sharding.shards import trains
+from shardtrain.training.evaluation.cases import sample_size
 from shardtrain.training.setup.settings import allowed_contexts, family_of, make_method, resolve_config
-from shardtrain.training.setup.sources import load_mixture, source_configs
+from shardtrain.training.setup.sources import checked_sources, load_mixture
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
@@ -44,9 +47,18 @@ def planned_job(given: Settings, cluster: Cluster) -> tuple[Job, TrainConfig]:
         batch_splits(config, cluster.ranks, allowed_contexts(config, base, cluster.ranks)),
     )
     precomputed = _likely_precomputed(method, blueprints, config)
-    configs = [own for _, own in source_configs(config, given, method)] if config.datasets else [config]
+    configs = [own for _, own in checked_sources(config, method)] if config.datasets else [config]
     bucket = max((usual_bucket(method.fields_for(own), own) for own in configs), key=lambda each: each.pixels)
-    return Job(method, blueprints, OPTIMIZERS[config.optimizer], splits, bucket, precomputed), config
+    job = Job(method, blueprints, OPTIMIZERS[config.optimizer], splits, bucket, precomputed)
+    return replace(job, sampled=_likely_sample(method, config)), config
+
+
+def _likely_sample(method: Method, config: TrainConfig) -> Bucket | None:
+    """Judge without the validation images what the largest sample will be."""
+    usual = usual_bucket(method.fields, config)
+    if config.num_validation_images and (config.validation_prompt or not method.family.tokenizers):
+        return usual._replace(size=sample_size(config) if config.validation_size else usual.size)
+    return Bucket((config.resolution, config.resolution)) if config.with_prior_preservation else None
 
 
 def _likely_precomputed(method: Method, blueprints: Blueprints, config: TrainConfig) -> frozenset[str]:
@@ -67,7 +79,7 @@ def report(given: Settings, hardware: Hardware, samples: int | None = None) -> I
     cluster = hardware.cluster(hardware.devices or given.get("context_parallel_size") or 1)
     job, config = planned_job(given, cluster)
     speeds_of(hardware, config)  # A wrong report is refused before the slow part.
-    if isinstance(data := samples or _mixture(job, config, given), Mixture):
+    if isinstance(data := samples or _mixture(job, config), Mixture):
         job = replace(job, bucket=data.largest_bucket())
     estimator = Estimator(job, config, cluster)
     if not hardware.devices:
@@ -80,7 +92,7 @@ def report(given: Settings, hardware: Hardware, samples: int | None = None) -> I
         yield "\nFor the hours and the disk that it takes, pass the data or --num_samples."
 
 
-def _mixture(job: Job, config: TrainConfig, given: Settings) -> Mixture | None:
+def _mixture(job: Job, config: TrainConfig) -> Mixture | None:
     """A config may name data that only the cluster has, which is no reason to make no plan."""
     if not any(getattr(config, each.name) for each in fields(DataSource)):
         return None
@@ -88,7 +100,7 @@ def _mixture(job: Job, config: TrainConfig, given: Settings) -> Mixture | None:
     try:
         with StopRequest(world.channel, config.stop_path) as stop:
             method, pool = job.method, RankPool(world, stop)
-            return load_mixture(config, given, method, method.fields_for, config.seed or 0, pool, skip_bad=True)
+            return load_mixture(config, method, method.fields_for, config.seed or 0, pool, skip_bad=True)
     except (ShardtrainError, Stopped) as error:
         log.warning(f"the plan is made without the data: {error}")
         return None

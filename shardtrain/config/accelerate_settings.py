@@ -87,7 +87,7 @@ def _mapped(values: dict[str, str]) -> dict[str, Any]:
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
     # The launcher states its defaults too, and those are not the user's wish.
-    return {name: value for name, value in settings.items() if value != OPTIONS[name].field.default}
+    return {name: value for name, value in settings.items() if value != OPTIONS[name].default}
 
 
 def _fsdp(values: dict[str, str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ import os
 import types
 import typing
 from collections.abc import Callable
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from string import Template
 from typing import Any, Literal, TypeVar
 
@@ -26,33 +26,51 @@ _TRUTH = {
 }
 
 
-def setting(
-    default: Any,
-    help: str,
-    *,
-    section: str | None = None,
-    at_least: float | None = None,
-    above: float | None = None,
-    at_most: float | None = None,
-    below: float | None = None,
-    path: bool = False,
-    aliases: tuple[str, ...] = (),
-    secret: bool = False,
-    was_ignored: bool = False,
-    usually_one: bool = False,
-    names_folder: bool = False,
-) -> Any:
-    """Declare a setting.
+@dataclass(frozen=True)
+class Facts:
+    """All that is known of a setting beside its type and default. No other table names settings."""
 
-    `section` starts a heading that lasts until the next. A `path` may be a file or a folder, and so is expanded. A
-    `secret` is never written out. A flag that `was_ignored` by an earlier release still takes any value in a run that
-    has no use for it. A list that is `usually_one` value is then recorded as that value. A text that `names_folder`
-    within the run's may not lead out of it.
-    """
-    limits = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    traits = {"aliases": aliases, "secret": secret, "path": path, "was_ignored": was_ignored}
-    traits |= {"usually_one": usually_one, "names_folder": names_folder}
-    return field(default=default, repr=not secret, metadata={"help": help, "section": section, **traits, **limits})
+    help: str
+    # The heading that it and the settings after it stand under, if not their group's.
+    section: str | None = None
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    aliases: tuple[str, ...] = ()
+    # Whether it may name a file or a folder, and so has `~` and variables expanded.
+    path: bool = False
+    # Whether it is never written out.
+    secret: bool = False
+    # Whether it takes any value in a run that has no use for it, as it does in diffusers' scripts.
+    was_ignored: bool = False
+    # Whether a list of one value is recorded as that value.
+    usually_one: bool = False
+    # Whether it names a folder within the run's, and so may not lead out of it.
+    names_folder: bool = False
+    # It has no effect without all of the first, or with any of the second. Each is a name, or a name and a value.
+    needs: tuple[str, ...] = ()
+    idle_with: tuple[str, ...] = ()
+    # The settings that are dropped from the defaults if a config sets this one, and from a config if a flag does.
+    displaces: tuple[str, ...] = ()
+    # Whether run.yaml has it. "if set" is for one whose mere presence means something. "never" is for a short way to
+    # write others, and for what concerns only one start.
+    recorded: Literal["always", "if set", "never"] = "always"
+    # Whether an entry of `datasets` may have its own, and whether each node may.
+    per_source: bool = False
+    per_node: bool = False
+    # What it gives the place of. That may move between starts, since its content is compared.
+    locates: Literal["data", "class images", "model"] | None = None
+    # Whether the trained weights depend on it beyond rounding. By default its group says.
+    changes_result: bool | None = None
+    # Whether a resume that changes it chooses its layout anew.
+    decides_layout: bool = False
+
+
+def setting(default: Any, help: str, **facts: Any) -> Any:
+    """Declare a field of a settings group. The keywords are the fields of `Facts`, such as `at_least` or `path`."""
+    known = Facts(help, **facts)
+    return field(default=default, repr=not known.secret, metadata={"facts": known})
 
 
 class Invalid(str):
@@ -67,27 +85,27 @@ class Option:
     choices: tuple[str, ...]
     is_list: bool
     is_optional: bool
-    field: Field[Any]
+    default: Any
+    facts: Facts
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        return (self.name, *self.field.metadata["aliases"])
+        return (self.name, *self.facts.aliases)
 
-    @property
-    def was_ignored(self) -> bool:
-        return self.field.metadata["was_ignored"]
+    def is_default(self, value: Any) -> bool:
+        return self.recorded(value) == self.recorded(self.default)
 
     def parse(self, text: str, *, from_shell: bool = False) -> Any:
         """Parse one value, or one item of a list. Raise ValueError with the cause."""
         try:
             return self._parse(text, from_shell)
         except ValueError as error:
-            if self.was_ignored:
+            if self.facts.was_ignored:
                 return Invalid(error)
             raise
 
     def _parse(self, text: str, from_shell: bool) -> Any:
-        if self.field.metadata["path"]:
+        if self.facts.path:
             return _expanded(text, variables=not from_shell)
         if self.choices:
             return self._choice(text.strip().lower())
@@ -105,14 +123,15 @@ class Option:
         """Return a value as plain data."""
         if not isinstance(value, tuple):
             return value
-        return value[0] if len(value) == 1 and self.field.metadata["usually_one"] else list(value)
+        return value[0] if len(value) == 1 and self.facts.usually_one else list(value)
 
     def _text(self, text: str) -> str:
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"character {error.start + 1} is not valid UTF-8") from None
-        if self.field.metadata["names_folder"] and (text.startswith("/") or ".." in text.split("/") or "\0" in text):
+            # JSON writes a character such as an emoji as two escapes, which PyYAML leaves apart.
+            text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"character {error.start // 2 + 1} is not valid UTF-8") from None
+        if self.facts.names_folder and (text.startswith("/") or ".." in text.split("/") or "\0" in text):
             raise ValueError(f'"{text}" also names a folder, and would lead out of the run\'s')
         return text
 
@@ -137,15 +156,15 @@ class Option:
                 raise ValueError(f'"{text}" is not a whole number')
             # Through float only for forms like 1e4, since a long seed would lose digits.
             value = int(text) if text.strip().lstrip("+-").isdecimal() else int(value)
-        limits = self.field.metadata
-        if limits["at_least"] is not None and value < limits["at_least"]:
-            raise ValueError(f"{text} is less than {limits['at_least']}")
-        if limits["above"] is not None and value <= limits["above"]:
-            raise ValueError(f"{text} is not more than {limits['above']}")
-        if limits["at_most"] is not None and value > limits["at_most"]:
-            raise ValueError(f"{text} is more than {limits['at_most']}")
-        if limits["below"] is not None and value >= limits["below"]:
-            raise ValueError(f"{text} is not less than {limits['below']}")
+        limits = self.facts
+        if limits.at_least is not None and value < limits.at_least:
+            raise ValueError(f"{text} is less than {limits.at_least}")
+        if limits.above is not None and value <= limits.above:
+            raise ValueError(f"{text} is not more than {limits.above}")
+        if limits.at_most is not None and value > limits.at_most:
+            raise ValueError(f"{text} is more than {limits.at_most}")
+        if limits.below is not None and value >= limits.below:
+            raise ValueError(f"{text} is not less than {limits.below}")
         return value
 
 
@@ -169,15 +188,18 @@ OPTIONS: dict[str, Option] = {}
 BY_SPELLING: dict[str, Option] = {}
 
 
-def settings_group(section: str) -> Callable[[Group], Group]:
+def settings_group(section: str, *, changes_result: bool = True) -> Callable[[Group], Group]:
     """Make the `setting` fields of a dataclass flags and YAML keys, under the heading `section`."""
 
     def register(group: Group) -> Group:
         heading = section
         for declared in fields(group):
             if declared.metadata and declared.name in group.__annotations__:
-                heading = declared.metadata["section"] or heading
-                option = _option(declared, typing.get_type_hints(group)[declared.name], heading)
+                facts = declared.metadata["facts"]
+                heading = facts.section or heading
+                if facts.changes_result is None:
+                    facts = replace(facts, changes_result=changes_result)
+                option = _option(declared, typing.get_type_hints(group)[declared.name], heading, facts)
                 if taken := BY_SPELLING.keys() & set(option.spellings):
                     raise ShardtrainError(f"{group.__name__}: --{min(taken)} is already a flag")
                 OPTIONS[option.name] = option
@@ -187,7 +209,7 @@ def settings_group(section: str) -> Callable[[Group], Group]:
     return register
 
 
-def _option(declared: Field[Any], kind: Any, section: str) -> Option:
+def _option(declared: Field[Any], kind: Any, section: str, facts: Facts) -> Option:
     is_optional = typing.get_origin(kind) in (typing.Union, types.UnionType)
     is_list = typing.get_origin(kind) is tuple
     if is_optional or is_list:
@@ -195,7 +217,9 @@ def _option(declared: Field[Any], kind: Any, section: str) -> Option:
     choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
     if not choices and kind not in (bool, int, float, str, dict):
         raise ShardtrainError(f"{declared.name}: a setting is a bool, int, float, str or Literal, or a tuple of such")
-    return Option(declared.name, section, str if choices else kind, choices, is_list, is_optional, declared)
+    return Option(
+        declared.name, section, str if choices else kind, choices, is_list, is_optional, declared.default, facts
+    )
 
 
 def options_by_section() -> dict[str, list[Option]]:
@@ -203,8 +227,3 @@ def options_by_section() -> dict[str, list[Option]]:
     for option in OPTIONS.values():
         sections.setdefault(option.section, []).append(option)
     return sections
-
-
-def is_changed(settings: object, name: str) -> bool:
-    """Say whether a field of a settings dataclass differs from its default."""
-    return getattr(settings, name) != OPTIONS[name].field.default

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,36 +12,18 @@ import yaml
 from shardtrain.config.accelerate_settings import accelerate_settings
 from shardtrain.config.idle import idle_settings
 from shardtrain.config.options import BY_SPELLING, OPTIONS, Option, options_by_section
-from shardtrain.config.schema import SOURCE_SETTINGS, DataSource, TrainConfig
+from shardtrain.config.schema import TrainConfig
 from shardtrain.config.stock import STOCK_FLAGS, stock_note
-from shardtrain.config.yaml_file import compose_yaml, plain_text
+from shardtrain.config.yaml_file import compose_yaml, pairs_of, plain_text
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import log
 
 Settings = dict[str, Any]
 
-# Settings that say one thing in different ways. Giving a key drops what a weaker source says of its values.
-_DISPLACES = {
-    "validation_steps": ("validation_epochs",),
-    "num_train_epochs": ("max_train_steps",),
-    "global_batch_size": ("train_batch_size", "gradient_accumulation_steps"),
-    "recompute": ("gradient_checkpointing",),
-    "gradient_checkpointing": ("recompute",),
-    "dynamic_shift": ("flow_shift",),
-    "flow_shift": ("dynamic_shift",),
-}
-# They are about one start, not about the run. Replayed from run.yaml, they would delete or rewind it.
-_NOT_RECORDED = ("overwrite_output_dir", "resume_from_checkpoint", "stop_file", "accelerate_config")
-# Whoever gives one of these twice expects both to be trained on.
-_SOURCES = {
-    *(each.name for each in fields(DataSource)),
-    "class_data_dir",
-    "conditioning_data_dir",
-    "reference_data_dir",
-    "mask_data_dir",
-}
+# A run.yaml has all of these, and one that a released commit wrote lacks `cuda_graphs`.
+_SIGNS_OF_A_RECORD = {"timeout_seconds", "checkpoint_format", "logging_dir", "tracker_project_name", "wrap_policy"}
 _SOURCE_OPTIONS = {
-    **{name: OPTIONS[name] for name in SOURCE_SETTINGS},
+    **{name: option for name, option in OPTIONS.items() if option.facts.per_source},
     "resolution": replace(OPTIONS["resolution"], is_list=True),
     # Like a learning rate, it is any positive number.
     "weight": replace(OPTIONS["learning_rate"], name="weight"),
@@ -53,12 +35,14 @@ class _StoreOnce(argparse.Action):
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
         if (earlier := getattr(namespace, self.dest, None)) not in (None, value):
-            if self.dest in _SOURCES:
+            facts = OPTIONS[self.dest].facts if self.dest in OPTIONS else None
+            # Whoever names two folders expects both to be trained on.
+            if facts and facts.locates in ("data", "class images"):
                 raise ShardtrainError(
                     f"--{self.dest} is given twice ({earlier} and {value}), and a run takes one. "
                     "For several, list them under `datasets` in a config."
                 )
-            is_secret = self.dest in OPTIONS and OPTIONS[self.dest].field.metadata["secret"]
+            is_secret = facts and facts.secret
             log.warning(f"--{self.dest} is given twice, and the last wins" + ("" if is_secret else f": {value}"))
         setattr(namespace, self.dest, value)
 
@@ -73,15 +57,15 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
         shape["action"] = "extend" if option.is_list else _StoreOnce
         if option.is_list:
             shape["nargs"] = "+"
-        elif option.kind is bool or option.was_ignored:
+        elif option.kind is bool or option.facts.was_ignored:
             shape |= {"nargs": "?", "const": "true"}
         groups[option.section].add_argument(
             *(f"--{spelling}" for spelling in option.spellings),
-            *([f"--{option.name.replace('_', '-')}"] if option.was_ignored else []),
+            *([f"--{option.name.replace('_', '-')}"] if option.facts.was_ignored else []),
             dest=option.name,
             type=partial(_parse_flag, option),
             default=argparse.SUPPRESS,
-            help=option.field.metadata["help"].replace("%", "%%"),
+            help=option.facts.help.replace("%", "%%"),
             **shape,
         )
     for name in STOCK_FLAGS:
@@ -99,7 +83,10 @@ def given_settings(arguments: argparse.Namespace) -> Settings:
     for name in STOCK_FLAGS:
         if name in arguments:
             log.info(stock_note(name, getattr(arguments, name)))
-    given = overridden(read_yaml(arguments.config) if arguments.config else {}, flags)
+    from_file = read_yaml(arguments.config) if arguments.config else {}
+    given = overridden(from_file, flags)
+    if dropped := [name for name, value in from_file.items() if value and name not in given]:
+        log.info(f"The command line overrules {', '.join(dropped)} in {arguments.config}.")
     # Not kept: what it asked for is recorded, and the file may be gone by the next run.
     path = given.pop("accelerate_config", None)
     return accelerate_settings(Path(path) if path else None, given) | given
@@ -108,7 +95,7 @@ def given_settings(arguments: argparse.Namespace) -> Settings:
 def overridden(weaker: Settings, stronger: Settings) -> Settings:
     # A switch that is off asks for nothing, except for this one, which then means `--recompute off`.
     asked = [name for name, value in stronger.items() if value or name == "gradient_checkpointing"]
-    displaced = {name for given in asked for name in _DISPLACES.get(given, ())}
+    displaced = {name for given in asked for name in OPTIONS[given].facts.displaces}
     return {name: value for name, value in weaker.items() if name not in displaced} | stronger
 
 
@@ -151,12 +138,21 @@ def read_yaml(path: Path, only: str | None = None) -> Settings:
                 settings[option.name] = None
         except ValueError as error:
             raise ShardtrainError(f"{place}: {option.name}: {error}") from error
-    return settings
+    return _migrated(settings) if settings.keys() >= _SIGNS_OF_A_RECORD and "cuda_graphs" not in settings else settings
+
+
+def _migrated(record: Settings) -> Settings:
+    """Drop the defaults that released commits recorded, but that mean something when they are set.
+
+    `reference_image_column` stays, since it is all that makes Flux.2 an editor.
+    """
+    unset = [name for name in record if OPTIONS[name].facts.recorded == "if set" and name != "reference_image_column"]
+    return {name: value for name, value in record.items() if not (name in unset and OPTIONS[name].is_default(value))}
 
 
 def _parse_node(option: Option, node: yaml.Node) -> Any:
     items = node.value if option.is_list and isinstance(node, yaml.SequenceNode) else [node]
-    if not items and option.field.metadata["usually_one"]:
+    if not items and option.facts.usually_one:
         raise ValueError("expected at least one value")
     if option.kind is dict:
         return tuple(map(_parse_source, items))
@@ -171,7 +167,7 @@ def _parse_source(node: yaml.Node | None) -> Settings:
     if not isinstance(node, yaml.MappingNode):
         raise ValueError('expected a list of sources, each like "- train_data_dir: photos"')
     source: Settings = {}
-    for key, value in node.value:
+    for key, value in pairs_of(node):
         spelling = _spelling(key.value) if isinstance(key, yaml.ScalarNode) else ""
         option = _SOURCE_OPTIONS.get(BY_SPELLING[spelling].name if spelling in BY_SPELLING else spelling)
         place = f'"{spelling}" in line {key.start_mark.line + 1}'
@@ -196,18 +192,17 @@ def _spelling(key: str) -> str:
 
 
 def recorded_settings(config: TrainConfig, leave_out: Iterable[str] = ()) -> Settings:
-    """Return the config as plain data, without secrets."""
-    hidden = {
-        *leave_out,
-        *_NOT_RECORDED,
-        *(idle_settings(config).keys() - config.given),  # The record would make them look as if they had acted.
-        # These have become other settings.
-        *("gradient_checkpointing", "cache_latents", "offset_noise", "use_aspect_ratio_buckets", "use_adafactor"),
-        *(name for name, option in OPTIONS.items() if option.field.metadata["secret"]),
-    }
-    if config.instance_prompt is not None:
-        hidden.add("caption_column")  # Read back, it would win over the prompt.
-    return {name: OPTIONS[name].recorded(value) for name, value in config.flat().items() if name not in hidden}
+    """Return the config as plain data, without secrets. Given back, it is the same run."""
+    # Recorded, idle defaults would look as if they had acted.
+    hidden = {*leave_out, *(idle_settings(config).keys() - config.given.keys())}
+
+    def is_recorded(option: Option, value: Any) -> bool:
+        if option.facts.recorded == "if set":
+            return option.name in config.given or not option.is_default(value)
+        return option.facts.recorded == "always" and not option.facts.secret
+
+    values = {name: value for name, value in config.flat().items() if name not in hidden}
+    return {name: OPTIONS[name].recorded(value) for name, value in values.items() if is_recorded(OPTIONS[name], value)}
 
 
 def to_yaml(settings: Settings) -> str:

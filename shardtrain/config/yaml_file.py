@@ -27,7 +27,7 @@ def compose_yaml(path: Path) -> yaml.Node | None:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Put a Windows path in single quotes." if "escape" in str(error.problem) else ""
         raise ShardtrainError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:
         raise ShardtrainError(f"{path}: not valid YAML: {error}") from error
 
 
@@ -53,3 +53,14 @@ def plain_text(node: yaml.Node, path: Path) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ShardtrainError(f"{path}, line {node.start_mark.line + 1}: expected a plain value")
     return node.value
+
+
+def pairs_of(node: yaml.MappingNode) -> list[tuple[yaml.Node, yaml.Node]]:
+    """Return a mapping's keys and values, with those that a merge key `<<` brings and that it lacks itself."""
+    pairs = [(key, value) for key, value in node.value if not key.tag.endswith(":merge")]
+    for merged in (value for key, value in node.value if key.tag.endswith(":merge")):
+        for other in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
+            if not isinstance(other, yaml.MappingNode):
+                raise ValueError(f"the << in line {merged.start_mark.line + 1} merges something that is no mapping")
+            pairs += [pair for pair in pairs_of(other) if pair[0].value not in [key.value for key, _ in pairs]]
+    return pairs

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from shardtrain.config.options import is_changed
+from shardtrain.config.options import OPTIONS
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.sampling.tags import TagRules
 
@@ -25,7 +25,7 @@ class Column(NamedTuple):
 
     flag: str
     header: str
-    # If the user has named the column it must be there. Otherwise the usual other names for it are tried too.
+    # A header other than the default must be there. For the default, the usual other names are tried too.
     is_named: bool
     usual: tuple[str, ...] = ()
     # The headers of further columns, for a field that is a list.
@@ -35,7 +35,7 @@ class Column(NamedTuple):
     def of(settings: object, flag: str, *usual: str) -> "Column":
         """Take the header from the field `flag` of a settings dataclass."""
         header, *others = [value] if isinstance(value := getattr(settings, flag), str) else value
-        return Column(flag, header, is_changed(settings, flag), usual, tuple(others))
+        return Column(flag, header, not OPTIONS[flag].is_default(value), usual, tuple(others))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +169,7 @@ def with_mask(fields: Fields, config: TrainConfig) -> Fields:
     if not config.masked_loss:
         return fields
     column = Column.of(config, "mask_column", "mask_image", "mask_path")
-    is_optional = not (column.is_named or config.mask_data_dir)
+    is_optional = not ("mask_column" in config.given or config.mask_data_dir)
     folder: dict[str, Any] = {"folder": config.mask_data_dir, "folder_flag": "mask_data_dir"}
     return (*fields, MaskField(name=MASK, label="mask", column=column, is_optional=is_optional, **folder))
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from diffusers import FluxControlNetModel
 
-from shardtrain.config.family_settings import (
+from shardtrain.config.groups.families import (
     FlowMatchingSettings,
     FluxControlNetSettings,
     FluxSettings,

@@ -6,7 +6,7 @@ import torch
 from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from shardtrain.config.family_settings import FlowMatchingSettings, FluxSettings, HiddenLayerSettings
+from shardtrain.config.groups.families import FlowMatchingSettings, FluxSettings, HiddenLayerSettings
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION, MOST_REFERENCES
 from shardtrain.families.base.codecs import PATCH, VAE, VaeCodec, packed_together, unpacked

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from diffusers import ControlNetModel
 
-from shardtrain.config.family_settings import DiffusionSettings, KohyaSettings
+from shardtrain.config.groups.families import DiffusionSettings, KohyaSettings
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION
 from shardtrain.families.base.draws import Draws

@@ -8,7 +8,7 @@ import torch
 from diffusers import SD3ControlNetModel
 from torch.nn.functional import pad
 
-from shardtrain.config.family_settings import FlowMatchingSettings, SD3Settings, TextLengthSettings
+from shardtrain.config.groups.families import FlowMatchingSettings, SD3Settings, TextLengthSettings
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION
 from shardtrain.families.base.codecs import VaeCodec

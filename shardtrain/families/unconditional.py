@@ -10,7 +10,7 @@ import torch
 from diffusers import DDPMScheduler, UNet2DModel
 from diffusers.models.unets.unet_2d import UNet2DOutput
 
-from shardtrain.config.family_settings import DiffusionSettings
+from shardtrain.config.groups.families import DiffusionSettings
 from shardtrain.families.base.codecs import PixelCodec
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Family, Inputs

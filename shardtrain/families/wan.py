@@ -14,7 +14,7 @@ from PIL import Image
 from torch.nn.functional import pad
 
 from shardtrain.checkpoint.manifest import PipelineRecipe
-from shardtrain.config.family_settings import FlowMatchingSettings, TextLengthSettings, WanSettings
+from shardtrain.config.groups.families import FlowMatchingSettings, TextLengthSettings, WanSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION, IMAGE, Fields, video_field

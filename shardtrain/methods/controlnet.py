@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardtrain.checkpoint.manifest import Export, PipelineRecipe
-from shardtrain.config.method_settings import ControlNetSettings
+from shardtrain.config.groups.methods import ControlNetSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Column, Fields, PictureField
 from shardtrain.data.media.transforms import TRANSFORMS

@@ -8,8 +8,8 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.config.method_settings import LoraSettings
-from shardtrain.config.options import is_changed
+from shardtrain.config.groups.methods import LoraSettings
+from shardtrain.config.options import OPTIONS
 from shardtrain.export.lora.adapters import LORA_FILENAME, lora_export, lora_layers
 from shardtrain.families.base.support import LoraSupport
 from shardtrain.methods.method import (
@@ -27,7 +27,6 @@ from shardtrain.sharding.weights.new_adapters import attach_adapter_weights
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 
 _ALL_LINEAR = "all-linear"
-_SHAPE_SETTINGS = ("rank", "lora_alpha", "lora_dropout", "lora_layers", "lora_blocks", "use_dora")
 
 
 class Lora(Method):
@@ -82,8 +81,8 @@ class Lora(Method):
         inject_adapter_in_model(adapter, model, ADAPTER)
 
     def _load_adapters(self, source: str, blueprints: Blueprints) -> dict[str, Weights]:
-        for name in _SHAPE_SETTINGS:
-            if is_changed(self._config.of(LoraSettings), name):
+        for name in OPTIONS["lora_model_name_or_path"].facts.displaces:
+            if name in self._config.given and not OPTIONS[name].is_default(self._config.given[name]):
                 raise ShardtrainError(f"--{name} cannot be set: the LoRA in --lora_model_name_or_path decides it")
         loaded = load_starting_lora(source, self._config.cache_dir, self.family, blueprints, self.resumed)
         if untrained := loaded.keys() - set(self.trained_components()):

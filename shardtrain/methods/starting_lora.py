@@ -48,10 +48,10 @@ def load_starting_lora(
     try:
         settings = _settings(path)
         adapters = _stored_adapters(resumed) if resumed else _read(source, stored, settings, family, blueprints)
-        # Stock headers have one name for both of two experts.
-        prefixes = {name: name.removesuffix("_2") if name == family.denoiser else name for name in adapters}
-        dropouts = {name: setting_for(settings, prefixes[name], "lora_dropout") or 0.0 for name in adapters}
-        return {name: _inject(blueprints[name], own, dropouts[name]) for name, own in adapters.items()}
+        # A bare setting is the denoiser's, and stock headers have one name for both of two experts.
+        dropouts = {name: settings.get(f"{name}.lora_dropout") for name in adapters}
+        dropouts[family.denoiser] = setting_for(settings, family.denoiser.removesuffix("_2"), "lora_dropout")
+        return {name: _inject(blueprints[name], own, dropouts[name] or 0.0) for name, own in adapters.items()}
     except (ValueError, RuntimeError, LookupError, TypeError, AttributeError, re.error) as error:
         raise ShardtrainError(f"{source} cannot be loaded as a LoRA for this model: {str(error)[:400]}") from error
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.config.method_settings import TextualInversionSettings
+from shardtrain.config.groups.methods import TextualInversionSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Fields, TextField
 from shardtrain.families.base.family import Family

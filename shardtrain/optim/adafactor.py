@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardtrain.config.optimizer_settings import WeightDecaySettings
+from shardtrain.config.groups.optimizers import WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import constant
 from shardtrain.optim.lists import ParameterList, in_lists

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-from shardtrain.config.optimizer_settings import AdamSettings, EightBitSettings, WeightDecaySettings
+from shardtrain.config.groups.optimizers import AdamSettings, EightBitSettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.optim import eight_bit
 from shardtrain.optim.lists import by_group

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardtrain.config.optimizer_settings import AdamSettings, WeightDecaySettings
+from shardtrain.config.groups.optimizers import AdamSettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.optim.adamw import AdamW, adam_options
 from shardtrain.optim.lists import ParameterList, in_lists

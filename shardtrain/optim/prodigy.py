@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardtrain.config.optimizer_settings import AdamSettings, ProdigySettings, WeightDecaySettings
+from shardtrain.config.groups.optimizers import AdamSettings, ProdigySettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.optim.adamw import adam_options
 from shardtrain.optim.lists import ParameterList, in_lists

@@ -17,7 +17,7 @@ from shardtrain.planning.footprint import Footprint, footprint
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import graph_obstacle, uses_fsdp
-from shardtrain.planning.traces import SAMPLING, Request, Traces, training_request
+from shardtrain.planning.traces import Request, Traces, sampling_request, training_request
 from shardtrain.planning.tracing import SamplingTrace, Stretch, Trace
 from shardtrain.planning.units import UnitName, Units, UnitSize
 from shardtrain.sharding.fsdp.policies import innermost_blocks
@@ -86,8 +86,8 @@ class Estimator:
         self.splits, self.bucket, self.cluster = job.splits, job.bucket, cluster
         self._job, self._config, self._family = job, config, job.method.family
         self.traces = traces or Traces(job, config)
-        makes_samples = config.num_validation_images and (config.validation_prompt or not self._family.tokenizers)
-        self._validates = bool(makes_samples or config.with_prior_preservation)
+        self._sampling = sampling_request(job.sampled) if job.sampled else None
+        self._validates = job.sampled is not None
 
     @property
     def _units(self) -> Units:
@@ -115,7 +115,7 @@ class Estimator:
         """Yield what predicting each of the layouts in turn would trace."""
         for layout in candidates(self._config, self.splits, self.cluster):
             yield training_request(layout, self._traced_size(layout))
-            yield from [SAMPLING] * self._validates
+            yield from [self._sampling] if self._sampling else []
 
     def _trace(self, layout: Layout, size: int) -> Trace:
         trace = self.traces.get(training_request(layout, size), self._likely_traces())
@@ -172,7 +172,7 @@ class Estimator:
 
     def _validation(self, layout: Layout, held: Footprint, sizes: Sizes, beside: int) -> tuple[Layout, int]:
         """Return the fastest way to validate that fits, or else the smallest, and its peak."""
-        trace = self.traces.get(SAMPLING, self._likely_traces()) if self._validates else SamplingTrace(0, 0, 0)
+        trace = self.traces.get(self._sampling, self._likely_traces()) if self._sampling else SamplingTrace(0, 0, 0)
         modes = (
             ["summon", *["sharded"] * bool(held.summoned)]
             if layout.validation_mode == "auto"

@@ -47,6 +47,8 @@ class Job:
     precomputed_encoders: frozenset[str] = frozenset()
     # Those among them whose stores are already full, so that they need not run at all.
     filled_encoders: frozenset[str] = frozenset()
+    # The shape of the largest sample that the stock pipeline is to make, if it makes any.
+    sampled: Bucket | None = None
 
     @property
     def models(self) -> dict[str, Any]:

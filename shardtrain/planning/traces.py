@@ -12,6 +12,7 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Field
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.methods.method import Method
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.tracing import Trace, Tracer
@@ -21,11 +22,14 @@ from shardtrain.utils.torch_internals import UNTRACEABLE
 
 # The name of a method of `Tracer`, and its arguments.
 Request = tuple[Any, ...]
-SAMPLING: Request = ("sampling",)
 
 
 def training_request(layout: Layout, size: int) -> Request:
     return ("training_pass", layout.recompute, layout.recompute_blocks, size, layout.context)
+
+
+def sampling_request(bucket: Bucket) -> Request:
+    return ("sampling", bucket)
 
 
 def forward_request(bucket: Bucket) -> Request:
@@ -101,7 +105,10 @@ class Traces:
         try:
             return getattr(self._tracer, name)(*arguments)
         except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
-            message = f"{_place(error, self._job.models)}: {' '.join(str(error).split())[:400]}"
+            cause = " ".join(str(error).split())[:400]
+            message = f"{_place(error, self._job.models)}: {cause}"
+            if line := _line_of_plugin(error, self._job.method):
+                message = f"The plug-in fails at {line}, with {type(error).__name__}: {cause}"
             return Failure(message, isinstance(error, UNTRACEABLE))
 
 
@@ -114,3 +121,15 @@ def _place(error: Exception, models: Mapping[str, Any]) -> str:
     component = next((name for name, model in models.items() if type(model) is type(modules[0])), "model")
     layer = next((name for name, module in modules[0].named_modules() if module is modules[-1]), "")
     return f"Its {component} fails{f' in {layer}' if layer else ''}"
+
+
+def _line_of_plugin(error: Exception, method: Method) -> str | None:
+    """Return the last line of a plug-in's that the error came through."""
+    classes = [each for part in (method, method.family, method.support) for each in type(part).__mro__]
+    modules = {each.__module__ for each in classes if not each.__module__.startswith("shardtrain.")}
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") in modules
+    ]
+    return f"{frames[-1][0].f_code.co_filename}, line {frames[-1][1]}" if frames else None

@@ -133,12 +133,9 @@ class Tracer:
             self._method.loss(models, self._batch(1, bucket), _CPU)
         return {name: _bytes(encoding) for name, encoding in encoded.encodings.items()}
 
-    def sampling(self) -> SamplingTrace:
-        """Trace the making of one sample of the largest size that validation has."""
-        family, config, fields = self._family, self._config, self._method.fields
-        size, sides = 1 + family.guides_in_one_batch, config.validation_size
-        bucket = self._bucket._replace(frames=max(config.num_frames, default=self._bucket.frames))
-        bucket = bucket._replace(size=(sides[0], sides[-1])) if sides else bucket
+    def sampling(self, bucket: Bucket) -> SamplingTrace:
+        """Trace the making of one sample."""
+        family, fields, size = self._family, self._method.fields, 1 + self._family.guides_in_one_batch
         # The pipeline encodes the pictures that it is given, and the prompt unless it is given embeddings.
         running = {field.encoder for field in picture_fields(fields) if field.pipeline_argument}
         running |= set() if family.takes_embeddings else {CAPTIONS}

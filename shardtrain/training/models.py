@@ -8,11 +8,8 @@ from typing import Any
 
 import torch
 
-from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import is_host, release_cached_memory, require_float8
-from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.distributed.host import tune_allocator
-from shardtrain.distributed.world import World
 from shardtrain.families.base.family import Family
 from shardtrain.methods.low_precision import describe_precision, frozen_blueprint
 from shardtrain.methods.method import Blueprints
@@ -27,21 +24,15 @@ from shardtrain.sharding.shards import trains
 from shardtrain.sharding.transforms import apply_transforms
 from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.sharding.weights.loading import materialize
+from shardtrain.training.runtime import Runtime
 from shardtrain.utils.log import PATIENCE_SECONDS, log, progress_bar
 
 
 class ModelSet:
     def __init__(
-        self,
-        family: Family,
-        blueprints: Blueprints,
-        config: TrainConfig,
-        layout: Layout,
-        world: World,
-        stop: StopRequest,
-        *,
-        varying_shapes: bool = False,
+        self, runtime: Runtime, family: Family, blueprints: Blueprints, layout: Layout, *, varying_shapes: bool = False
     ) -> None:
+        config, world = runtime.config, runtime.world
         self._family, self._config, self.layout = family, config, layout
         # Whether samples are made with the sharded models, by all ranks at once.
         self.samples_in_lockstep = layout.validation_mode == "sharded"
@@ -52,7 +43,7 @@ class ModelSet:
         # Each is taken out as it is loaded, so that nothing else keeps the model or its mapped files alive.
         self._blueprints = blueprints
         self._world = world
-        self._stop = stop
+        self._stop = runtime.stop
         self._context = world.context_group(layout.context) if layout.context > 1 else None
         is_checked = config.attention_backend in ("flash3", "cudnn") and not is_host(world.device)
         self._kernel = CheckedKernel(config.attention_backend) if is_checked else None

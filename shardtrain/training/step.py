@@ -1,4 +1,4 @@
-"""This is one update."""
+"""One optimizer update: forward and backward passes, gradient clipping and the step."""
 
 import math
 from collections.abc import Callable
@@ -11,23 +11,25 @@ from shardtrain.data.batches import Batch
 from shardtrain.distributed.device import receive, send
 from shardtrain.distributed.world import World
 from shardtrain.methods.graphs import warn_of_eager
+from shardtrain.methods.loss import Loss
 from shardtrain.methods.method import Method
 from shardtrain.methods.update import run_passes
 from shardtrain.sharding.fsdp.wrap import reshard
 from shardtrain.training.progress import DIVERGENCE_ADVICE, Diverged
 from shardtrain.training.reporting.stopwatch import Stopwatch
+from shardtrain.training.runtime import Runtime
 from shardtrain.training.state import TrainState
 from shardtrain.utils import foreach
 from shardtrain.utils.heartbeat import HEAD_START_SECONDS, grace_period
 from shardtrain.utils.log import log
 
 
-class Pooled(NamedTuple):
-    """This is what all ranks know after an update's all-reduce."""
+class StepResult(NamedTuple):
+    """Metrics and flags, all-reduced over the ranks."""
 
     metrics: dict[str, float]
     squared_norm: float
-    any_has_news: bool
+    any_has_signal: bool
     any_has_replaced: bool
     any_graph_failed: bool
     # Each rank's seconds in the update before, since those of this one are not known until the device is done.
@@ -35,41 +37,52 @@ class Pooled(NamedTuple):
     compute_seconds: list[float]
 
 
-def train_step(
-    state: TrainState,
-    batches: list[Batch],
-    method: Method,
-    max_grad_norm: float,
-    world: World,
-    stopwatch: Stopwatch,
-    look_for_news: Callable[[], bool],
-) -> Pooled:
-    """Train on this rank's batches. The result has the metrics, and says if `look_for_news` found any on any rank."""
-    scale, graphs = state.progress.loss_scale or 1.0, state.graphs
-    with grace_period(HEAD_START_SECONDS):
-        if graphs:
-            graphs.prepare(batches, scale)
-        loss_of = graphs.loss if graphs else lambda batch: method.loss(state.models.loaded, batch, world.device)
-        own = run_passes(loss_of, batches, state.parallel, world.device, scale)
-        with stopwatch.waiting():
-            gradients = state.parallel.take_gradients()
-    # This may wait for data while the device works. A rank that is stuck here gets no grace, so that it speaks first.
-    has_news = look_for_news()
-    replaced = [each for batch in batches for each in batch.replaced.items()]
-    with grace_period(HEAD_START_SECONDS):
-        measured = state.parallel.to_measure(gradients, state.share.names)
-        own |= {name: send(torch.as_tensor(value), world.device) for name, value in state.optimizer.metrics().items()}
-        pooled = _add_up(own, measured, (has_news, bool(replaced), bool(graphs and graphs.failure)), stopwatch, world)
-        metrics, norm = pooled.metrics, math.sqrt(pooled.squared_norm)
-        if pooled.any_has_replaced:
-            _count_replaced(state, replaced, world)
-        if graphs and pooled.any_graph_failed:
-            warn_of_eager(next(filter(None, world.channel.gather(graphs.failure))))
-            graphs.release()
-            state.graphs = None
-        metrics |= {"grad_norm": norm / scale, "lr": state.optimizer.learning_rate(state.progress.step)}
-        _apply(state, gradients, metrics["loss"], norm, max_grad_norm)
-    return pooled
+class TrainStep:
+    def __init__(self, runtime: Runtime, state: TrainState, method: Method, stopwatch: Stopwatch) -> None:
+        self._world, self._max_grad_norm = runtime.world, runtime.config.max_grad_norm
+        self._state, self._method, self._stopwatch = state, method, stopwatch
+
+    def __call__(self, batches: list[Batch], meanwhile: Callable[[], bool]) -> StepResult:
+        """Train on this rank's batches. `meanwhile` runs while the device works, and says if this rank has a signal."""
+        state, world = self._state, self._world
+        scale, graphs = state.progress.loss_scale or 1.0, state.graphs
+        with grace_period(HEAD_START_SECONDS):
+            if graphs:
+                graphs.prepare(batches, scale)
+            own = run_passes(graphs.loss if graphs else self._loss, batches, state.parallel, world.device, scale)
+            with self._stopwatch.waiting():
+                gradients = state.parallel.take_gradients()
+        # It may wait for data. A rank that is stuck here gets no grace, so that it speaks first.
+        has_signal = meanwhile()
+        replaced = [each for batch in batches for each in batch.replaced.items()]
+        with grace_period(HEAD_START_SECONDS):
+            measured = state.parallel.to_measure(gradients, state.share.names)
+            own |= {name: send(torch.as_tensor(each), world.device) for name, each in state.optimizer.metrics().items()}
+            flags = has_signal, bool(replaced), bool(graphs and graphs.failure)
+            result = _all_reduce(own, measured, flags, self._stopwatch, world)
+            if result.any_has_replaced:
+                _count_replaced(state, replaced, world)
+            if graphs and result.any_graph_failed:
+                warn_of_eager(next(filter(None, world.channel.gather(graphs.failure))))
+                graphs.release()
+                state.graphs = None
+            norm = math.sqrt(result.squared_norm)
+            result.metrics.update(grad_norm=norm / scale, lr=state.optimizer.learning_rate(state.progress.step))
+            _apply(state, gradients, result.metrics["loss"], norm, self._max_grad_norm)
+        return result
+
+    def check_last_weights(self, batches: list[Batch]) -> None:
+        """Raise unless the weights give a finite loss. No update follows the last one to find that out."""
+        state = self._state
+        with state.parallel.computing(), torch.no_grad():
+            loss = self._loss(batches[0]).value
+        for model in state.models.loaded.values():
+            reshard(model)
+        if self._world.channel.any(not math.isfinite(loss.item())):
+            raise Diverged(f"the loss is not finite after the last update, {state.progress.step}. {DIVERGENCE_ADVICE}")
+
+    def _loss(self, batch: Batch) -> Loss:
+        return self._method.loss(self._state.models.loaded, batch, self._world.device)
 
 
 def _count_replaced(state: TrainState, own: list[tuple[int, str]], world: World) -> None:
@@ -102,23 +115,13 @@ def _apply(
         log.warning(f"update {progress.step} was skipped: its gradients are not finite{routine}")
 
 
-def check_last_weights(state: TrainState, batches: list[Batch], method: Method, world: World) -> None:
-    """Raise unless the weights give a finite loss. No update follows the last one to find that out."""
-    with state.parallel.computing(), torch.no_grad():
-        loss = method.loss(state.models.loaded, batches[0], world.device).value
-    for model in state.models.loaded.values():
-        reshard(model)
-    if world.channel.any(not math.isfinite(loss.item())):
-        raise Diverged(f"the loss is not finite after the last update, {state.progress.step}. {DIVERGENCE_ADVICE}")
-
-
-def _add_up(
+def _all_reduce(
     metrics: dict[str, torch.Tensor],
     gradients: list[torch.Tensor],
     flags: tuple[bool, bool, bool],
     stopwatch: Stopwatch,
     world: World,
-) -> Pooled:
+) -> StepResult:
     """Average the metrics, measure the gradients, and pool the flags and the ranks' times in one small collective.
 
     It is the only wait for the device.
@@ -134,5 +137,5 @@ def _add_up(
     stopwatch.stop()
     squared_norm, *rest = receive(sums)
     means = {name: total / world.size for name, total in zip(metrics, rest, strict=False)}
-    news, replaced, failed, *seconds = rest[len(metrics) :]
-    return Pooled(means, squared_norm, news > 0, replaced > 0, failed > 0, seconds[::2], seconds[1::2])
+    signals, replaced, failed, *seconds = rest[len(metrics) :]
+    return StepResult(means, squared_norm, signals > 0, replaced > 0, failed > 0, seconds[::2], seconds[1::2])

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from shardtrain.utils.terminal import printable
+
 
 class ShardtrainError(Exception):
     """This is a problem that the user can mend. The message names the place, the cause and the way out."""
@@ -20,7 +22,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def first_few(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
-    shown = list(items[:limit])
+    shown = [printable(item) for item in items[:limit]]
     if len(items) > limit:
         shown.append(f"and {len(items) - limit} more")
     return separator.join(shown)

@@ -36,7 +36,7 @@ def test_every_family_passes(family, base):
     assert {"latents", "denoiser inputs", *["text embeddings"] * (family != "unconditional")} <= findings.keys()
 
 
-@pytest.mark.parametrize("family", ["sdxl", "flux2", "wan_i2v"])
+@pytest.mark.parametrize("family", ["sdxl", "flux2", "wan_i2v", "unconditional"])
 def test_half_precision_passes(family, base):
     assert failures(settings_of(family, base) | {"mixed_precision": "bf16"}) == {}
 
@@ -99,3 +99,7 @@ def test_the_command_reports_and_exits(base, tmp_path, is_sound):
         assert (set(job.wait()) == {0}) == is_sound, job.output
         assert re.search(rf"{'ok' if is_sound else 'FAILED'} +latents", job.output)
     assert json.loads((tmp_path / "doctor-model.json").read_text())["passed"] == is_sound
+
+
+def test_a_guidance_of_zero_reaches_both_sides(base):
+    assert failures(settings_of("flux", base) | {"guidance_scale": 0.0}) == {}

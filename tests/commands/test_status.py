@@ -17,8 +17,8 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 from shardtrain.cli import _parser
-from shardtrain.training import run as training
 from shardtrain.training.reporting.job_record import FAILED, JobRecord, JobRecorder
+from shardtrain.training.setup import build
 from shardtrain.utils.errors import ShardtrainError
 from tests.support.faults import before_calls, before_updates, open_gate, pause, waiting
 from tests.support.runs import start
@@ -53,7 +53,7 @@ def test_a_job_is_followed_from_its_start_through_a_stop_to_a_kill(job, status, 
     run, settings = job["output_dir"], {**job, "max_train_steps": 9, "resume_from_checkpoint": "latest"}
 
     def plant(rank):
-        before_calls(training, "build_state", lambda *_: pause(tmp_path / "loading"))
+        before_calls(build, "build_state", lambda *_: pause(tmp_path / "loading"))
         before_updates(lambda step: step in (2, 5) and pause(tmp_path / f"update-{step}"))
 
     with start(settings, 1, before=plant) as running:

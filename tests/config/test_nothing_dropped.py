@@ -16,6 +16,10 @@ from tests.support.inprocess import method_for
 from tests.support.runs import column, train
 
 
+def notes(config):
+    return idle_notes(config, config.given)
+
+
 def settings_of(*arguments):
     return given_settings(_parser().parse_args(["train", *map(str, arguments)]))
 
@@ -48,12 +52,12 @@ def test_a_flag_given_twice(warnings):
 
 def test_an_idle_setting_is_noted_even_at_its_default_and_is_recorded_only_if_given(warnings):
     config = resolve_config({"method": "full", "lr_warmup_steps": 500, "lr_power": 1.0, "rank": 4}, None)
-    assert [note.split()[0] for note in idle_notes(config)] == ["--lr_power", "--lr_warmup_steps"]
+    assert [note.split()[0] for note in notes(config)] == ["--lr_warmup_steps", "--lr_power"]
     assert warnings == ["--rank is for --method lora, and this run is full with adamw, so it has no effect"]
     assert "lr_power" in recorded_settings(config)
     assert "ema_power" not in recorded_settings(config)
-    assert idle_notes(resolve_config({"lr_warmup_steps": 0}, None)) == []
-    assert idle_notes(resolve_config(recorded_settings(resolve_config({"max_train_steps": 5}, None)), None)) == []
+    assert notes(resolve_config({"lr_warmup_steps": 0}, None)) == []
+    assert notes(resolve_config(recorded_settings(resolve_config({"max_train_steps": 5}, None)), None)) == []
 
 
 def test_paths_are_expanded_and_prompts_are_not(tmp_path, monkeypatch):

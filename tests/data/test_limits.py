@@ -1,6 +1,7 @@
 """Input past a limit is refused where it is read, and users' text stays text."""
 
 import json
+import tarfile
 
 import pytest
 import yaml
@@ -54,8 +55,9 @@ def test_a_huge_manifest_is_refused_unread(tmp_path):
         (f"instance_prompt: &a {'x' * 200_000}\nvalidation_prompt: [{'*a, ' * 5}]", "aliases spelled out"),
         (f"datasets: [&a {{train_data_dir: a}}, {'*a, ' * 20_000}]", "20,001 sources"),
         ("datasets: &a [*a]", "not valid YAML"),
+        ('output_dir: "C:\\UDEADBEEF"', "not valid YAML"),
     ],
-    ids=["many aliases", "five", "sources", "a circle"],
+    ids=["many aliases", "five", "sources", "a circle", "no character"],
 )
 def test_the_limit_is_on_the_expanded_settings(tmp_path, text, message):
     with pytest.raises(ShardtrainError, match=message):
@@ -109,3 +111,19 @@ def test_escapes_in_names_are_spelled_out_in_all_that_is_printed(job, tmp_path):
         assert r"\x1b[2J\nerror: forged" in output
         assert "\x1b[2J" not in output
         assert "\nerror: forged" not in output
+
+
+def test_json_and_merge_keys_mean_what_they_say(tmp_path):
+    merging = "datasets:\n- &a {train_data_dir: a, random_flip: true}\n- {<<: *a, train_data_dir: b}\n"
+    write(tmp_path, {"a.yaml": json.dumps({"instance_prompt": "a \N{CAT}"}), "b.yaml": merging})
+    assert read_yaml(tmp_path / "a.yaml") == {"instance_prompt": "a \N{CAT}"}
+    assert read_yaml(tmp_path / "b.yaml")["datasets"][1] == {"train_data_dir": "b", "random_flip": True}
+
+
+def test_a_tars_header_has_a_limit(refusal, tmp_path):
+    header = tarfile.TarInfo("a")
+    header.type, header.size = tarfile.XHDTYPE, 7 << 30
+    with (tmp_path / "0.tar").open("wb") as file:
+        file.write(header.tobuf(tarfile.USTAR_FORMAT))
+        file.truncate(8 << 30)
+    assert "has a header past the limit" in refusal(tmp_path / "0.tar", pairs=False)

@@ -90,6 +90,11 @@ WAYS_TO_SAVE = {
     "16 bits of 0 and 65535": saved(HALF.astype(np.uint16) * 65535),
     "32 bits of 0 and 1": saved(HALF.astype(np.int32), "TIFF"),
     "floats": saved(HALF.astype(np.float32), "TIFF"),
+    "the darkest red": saved(coloured(1, 0, 0)),
+    "a dark blue": saved(coloured(0, 0, 45)),
+    "an alpha channel that is all but opaque": saved(
+        np.dstack([coloured(255, 255, 255), 255 - np.eye(16, dtype=np.uint8)])
+    ),
     "red on black": saved(coloured(255, 0, 0)),
     "yellow on black": saved(coloured(255, 255, 0)),
     "a palette's dark red": saved(coloured(128, 0, 0), palette=True),
@@ -107,10 +112,14 @@ def test_a_mask_means_the_same_however_it_was_saved(batch, tmp_path, way):
     ("mask", "message"),
     [
         (saved(coloured(255, 0, 0) + coloured(0, 0, 255)[:, ::-1]), "has several colours"),
+        (saved(coloured(253, 231, 37) + coloured(68, 1, 84)[:, ::-1]), "has several colours"),
+        (saved(coloured(255, 0, 0) + coloured(100, 100, 100)[:, ::-1]), "has several colours"),
+        (saved(np.dstack([coloured(255, 255, 255), 255 - 255 * np.eye(16, dtype=np.uint8)])), "either may be the mask"),
+        (saved(np.maximum(HALF, 255 * np.eye(16, dtype=np.uint8))), "may be the numbers of classes"),
         (saved(HALF * 3), "may be the numbers of classes"),
         (saved(HALF.astype(np.float32) - 0.5, "TIFF"), "its scale is unknown"),
     ],
-    ids=["two colours", "classes", "negative"],
+    ids=["two colours", "viridis", "on grey", "two masks", "a border", "classes", "negative"],
 )
 def test_a_mask_whose_meaning_is_in_doubt_is_refused(refusal, tmp_path, mask, message):
     found = refusal(write(tmp_path, {"a.png": png(), "a-masklabel.png": mask}), **MASKED)

@@ -265,3 +265,10 @@ def test_max_train_samples_chooses_by_the_seed(load, folder):
     assert chosen[0] == chosen[1]
     assert len(set(map(tuple, chosen))) > 1
     assert seen(load(folder, max_train_samples=100)) == EXPECTED
+
+
+@pytest.mark.parametrize("content", ['[{"id": 1},', '{"data": []}', '[{"file_path": "0.png"}]'])
+def test_another_tools_metadata_json_is_pointed_out_and_stops_nothing(load, said, tmp_path, content):
+    files = {"0.png": png(), "metadata.json": content}
+    assert len(load(write(tmp_path / "other", files), pairs=False, default_caption="a")) == 1
+    assert "metadata.json is not read. Only an array of rows" in said()

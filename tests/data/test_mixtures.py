@@ -48,7 +48,7 @@ def config(tmp_path):
 def mixture(config, pool):
     def loaded(**settings):
         given = read_yaml(config(**settings))
-        return load_mixture(resolve_config(given, None), given, None, _fields_without_model, 0, pool)
+        return load_mixture(resolve_config(given, None), None, _fields_without_model, 0, pool)
 
     return loaded
 

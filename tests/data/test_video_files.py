@@ -339,3 +339,22 @@ def test_a_lossless_cut_of_open_gop_h264_has_the_frames_from_its_keyframe_on(enc
             output.mux(packet)
     assert frames_in(examine(file.getvalue()).seconds, 16) == 30
     assert list(read_frames(file.getvalue(), 0, 30, 16)) == list(read_frames(whole, 10, 30, 16))
+
+
+@pytest.mark.parametrize(("fps", "exact"), [(10, True), (25, True), (50, True), (16, True), (24, True), (30, False)])
+def test_an_animations_durations_are_only_stretched_if_all_were_rounded_alike(fps, exact):
+    edges = [round(1000 * number / fps) if exact else number * (1000 // fps) for number in range(82)]
+    file, (first, *others) = io.BytesIO(), map(Image.fromarray, numbered_frames(81))
+    first.save(file, "WEBP", save_all=True, append_images=others, duration=np.diff(edges).tolist(), lossless=True)
+    assert numbers(file.getvalue(), fps) == list(range(81))
+
+
+@pytest.mark.parametrize("container", ["mpeg", "asf"])
+def test_h264_in_a_container_that_lacks_its_timestamps(container):
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        stream = output.add_stream("libx264", 25, {"crf": "8"}, width=16, height=16)
+        for values in numbered_frames(40):
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(values, "rgb24")))
+        output.mux(stream.encode())
+    assert numbers(file.getvalue(), 25) == list(range(40))

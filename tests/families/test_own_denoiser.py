@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from shardtrain import ShardtrainError
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.cli import main
-from shardtrain.config.schema import ModelSource
+from shardtrain.config.groups.model import ModelSource
 from shardtrain.data.digests import digest, weights_digest
 from shardtrain.families.loading.base_model import find_base_model
 from shardtrain.families.loading.denoiser_file import DenoiserFile

@@ -6,9 +6,11 @@ with our table of names, say what such a change is in diffusers' layers.
 
 import json
 
+import diffusers
 import pytest
 import torch
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from shardtrain import ShardtrainError
@@ -353,4 +355,24 @@ def test_a_resume_keeps_the_adapters_and_scales_of_its_checkpoint(base, data, tm
     # As another release might read the same file: with the scale in the weights.
     save_file({key: tensor * (ALPHA / RANK) ** 0.5 for key, tensor in tensors.items()}, source)
     train({**settings, "resume_from_checkpoint": "checkpoint-1"})
+    assert_identical(stored(tmp_path / "run/checkpoint-3"), unbroken)
+
+
+def test_a_three_dimensional_convolution_and_a_header_without_an_alpha(base, tmp_path):
+    down, up = torch.randn(RANK, 4, 1, 2, 2), torch.randn(24, RANK, 1, 1, 1)
+    tensors = {"transformer.patch_embedding.lora_A.weight": down, "transformer.patch_embedding.lora_B.weight": up}
+    model = started("wan", base, tensors, tmp_path, {"lora_adapter_metadata": json.dumps({"transformer.r": RANK})})
+    clip, layer = torch.randn(1, 4, 1, 4, 4), model.patch_embedding
+    expected = torch.nn.functional.conv3d(clip, product(down, up) * LoraConfig().lora_alpha / RANK, stride=(1, 2, 2))
+    torch.testing.assert_close(layer(clip) - layer.base_layer(clip), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_resume_gives_new_text_adapters_no_dropout_of_the_denoisers(base, data, tmp_path):
+    unet = diffusers.UNet2DConditionModel.from_pretrained(base("sd") / "unet")
+    get_peft_model(unet, LoraConfig(r=2, target_modules=["to_q"], lora_dropout=0.3)).save_pretrained(tmp_path / "start")
+    settings = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "output_dir": tmp_path / "run"}
+    settings |= {"method": "lora", "lora_model_name_or_path": tmp_path / "start", "train_text_encoder": True}
+    train(settings | {"checkpointing_steps": 1}, 1)
+    unbroken = stored(tmp_path / "run/checkpoint-3")
+    train(settings | {"resume_from_checkpoint": "checkpoint-1"}, 1)
     assert_identical(stored(tmp_path / "run/checkpoint-3"), unbroken)

@@ -14,6 +14,7 @@ from shardtrain.planning.job import Cluster
 from shardtrain.training import run
 from shardtrain.training.evaluation.validation import Validator
 from shardtrain.training.output import folder
+from shardtrain.training.setup import build
 from tests.planning.test_plan import GIB, estimator_for
 from tests.support import models
 from tests.support.pairs import text_settings
@@ -56,7 +57,8 @@ def measure_phases(rank):
         events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
         # The profiler also counts a file of weights that is mapped.
         mapped = {
-            path.stat().st_size for path in Path(arguments[0].pretrained_model_name_or_path).rglob("*.safetensors")
+            path.stat().st_size
+            for path in Path(arguments[0].config.pretrained_model_name_or_path).rglob("*.safetensors")
         }
         changes = [event for event in events if event.name() == "[memory]" and abs(event.nbytes()) not in mapped]
         times, held = torch.tensor([[event.start_ns(), event.nbytes()] for event in changes]).T
@@ -67,7 +69,7 @@ def measure_phases(rank):
         return result
 
     if rank == 0:
-        marked(run, "encode_ahead", "encoding")
+        marked(build, "encode_ahead", "encoding")
         marked(Validator, "run", "validation")
         marked(Validator, "run_on_result", "result")
         marked(folder, "write_result", "export")
@@ -140,11 +142,15 @@ def test_a_sample_is_decoded_in_tiles_when_it_must_be(large_samples, data, tmp_p
     assert measured < 0.6 * whole.validation_peak
 
 
-def test_start_up_refuses_a_validation_that_cannot_fit(large_samples, data, tmp_path):
+@pytest.mark.parametrize("by_sources", [False, True], ids=["its own size", "sources that are smaller than the run"])
+def test_start_up_refuses_a_validation_that_cannot_fit(large_samples, data, tmp_path, by_sources):
     def plant(rank):
         device.memory_bytes = lambda *_: 3 * 2**20
 
     own = {"train_data_dir": data, "output_dir": tmp_path}
+    if by_sources:
+        sources = [{"train_data_dir": str(own.pop("train_data_dir")), "resolution": 16}]
+        own |= {"datasets": sources, "resolution": 160, "validation_size": None}
     output = refused(large_samples | own, before=plant)
     assert re.search("validation would need about .* a device has 3 MiB. Try .*--validation_size", output)
     assert "(frozen)" not in output, "before any model loads"
@@ -166,3 +172,12 @@ def test_a_quantised_encoders_expanded_weight_counts_once_for_a_batch(tmp_path):
     settings |= {"max_sequence_length": 2, "precompute": "on", "quantize_frozen": "int8", "train_batch_size": 1}
     one, eight = (next(predictions(*estimator_for(settings, Cluster(1, 1, GIB, on_host)))) for on_host in (True, False))
     assert one.encoding_peak < eight.encoding_peak < 1.15 * one.encoding_peak
+
+
+def test_a_run_that_makes_no_sample_is_not_refused_for_their_size(large_samples, data, tmp_path):
+    def plant(rank):
+        device.memory_bytes = lambda *_: 3 * 2**20
+
+    own = {"train_data_dir": data, "output_dir": tmp_path, "num_validation_images": 0, "with_prior_preservation": True}
+    own |= {"class_prompt": "a", "class_data_dir": data / "edges", "num_class_images": 2}
+    assert "Finished" in train(large_samples | own, 1, before=plant)

@@ -149,7 +149,7 @@ def chosen(sd15, monkeypatch):
     """
     monkeypatch.setattr(auto, "_MOST_TRIES", 0)
     traces, trace = {}, Tracer.training_pass
-    monkeypatch.setattr(Tracer, "sampling", lambda self: SamplingTrace(GIB, GIB, GIB))
+    monkeypatch.setattr(Tracer, "sampling", lambda self, bucket: SamplingTrace(GIB, GIB, GIB))
     monkeypatch.setattr(
         Tracer,
         "training_pass",
@@ -231,7 +231,10 @@ def test_the_ranks_share_the_traces_out_and_none_is_made_twice_or_on_a_resume(mi
     settings |= {"resolution": 48, "peak_tflops": 1, "precompute": "on", "max_train_steps": 1}
     settings |= validation_settings("sd", "controlnet", data)
     output = train(settings, before=report_traces, env={"SHARDTRAIN_CACHE": tmp_path / "cache"})
-    assert sorted(re.findall(r"traced (.*)", output)) == ["0 training_pass('off', None, 2, 1)", "1 sampling()"]
+    assert sorted(re.findall(r"traced (.*)", output)) == [
+        "0 training_pass('off', None, 2, 1)",
+        "1 sampling(Bucket(size=(48, 48), frames=1, references=()),)",
+    ]
 
     resumed = {**settings, "resume_from_checkpoint": "latest", "max_train_steps": 2}
     resumed["precompute_dir"] = tmp_path / "cache/encodings"

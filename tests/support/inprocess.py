@@ -2,7 +2,8 @@
 
 import torch
 
-from shardtrain.config.schema import ModelSource, group_from
+from shardtrain.config.groups.model import ModelSource
+from shardtrain.config.schema import group_from
 from shardtrain.data.batches import Batch
 from shardtrain.families.loading.base_model import find_base_model
 from shardtrain.sharding.shards import trains

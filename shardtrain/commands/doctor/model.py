@@ -18,21 +18,24 @@ from shardtrain.commands.doctor.stock_run import (
     run_stock_pipeline,
     weightless,
 )
+from shardtrain.config.groups.model import ModelSource
 from shardtrain.config.parsing import Settings
-from shardtrain.config.schema import ModelSource, TrainConfig, group_from
+from shardtrain.config.schema import TrainConfig, group_from
 from shardtrain.data.batches import Batch
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import CAPTION, IMAGE, Fields, ReferenceField, VideoField, picture_fields
 from shardtrain.data.media.images import from_image
-from shardtrain.distributed.device import is_host
+from shardtrain.distributed.device import is_host, memory_bytes
 from shardtrain.families.base.codecs import VAE
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import encode_batch
 from shardtrain.families.base.family import Family, Inputs
 from shardtrain.families.loading.base_model import find_base_model
+from shardtrain.planning.job import USABLE_SHARE
 from shardtrain.sharding.weights.loading import materialize, set_storage_dtypes
 from shardtrain.training.setup.settings import check_sizes, family_of, methods_for, resolve_config
 from shardtrain.utils.errors import first_few
+from shardtrain.utils.log import log
 from shardtrain.utils.torch_internals import tree_leaves, tree_map_only
 
 _PROMPT = "A red fox in the snow"
@@ -47,6 +50,9 @@ _TEXT, _LATENTS, _OTHERS = "text embeddings", "latents", "denoiser inputs"
 def check_model(given: Settings, device: torch.device) -> dict[str, Finding]:
     """Compare one sample's way to the denoiser, whose own weights are never loaded."""
     family, config = _family(given, device)
+    if not is_host(device) and _spares_the_device(family, config, device):
+        log.info("The check runs on the host, since training would not hold a whole encoder on this device.")
+        device = torch.device("cpu")
     fields, side = family.fields(config), config.resolution
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)).resize(
         (side, side)
@@ -83,11 +89,19 @@ def _family(given: Settings, device: torch.device) -> tuple[Family, TrainConfig]
     given = usual | ({"num_frames": (5,)} if "num_frames" in kind.honours else {}) | given
     config = resolve_config(given, kind, base)
     # A model that takes its guidance as an input gets that of training from both sides.
-    if guidance := config.flat().get("guidance_scale"):
+    if (guidance := config.flat().get("guidance_scale")) is not None:
         config = resolve_config(given | {"validation_guidance_scale": guidance}, kind, base)
     family = kind(config, base, 0)
     check_sizes(config, family)
     return family, config
+
+
+def _spares_the_device(family: Family, config: TrainConfig, device: torch.device) -> bool:
+    if config.quantize_frozen != "no" or config.shard_frozen == "on" or config.cpu_offload:
+        return True
+    encoders = {name: family.blueprint(name).model for name in family.encoder_models}
+    sizes = (family.storage_dtype(n).itemsize * sum(p.numel() for p in m.parameters()) for n, m in encoders.items())
+    return max(sizes, default=0) > USABLE_SHARE * memory_bytes(device, 1)
 
 
 def _different_weights(family: Family, name: str, stock: nn.Module) -> Iterator[str]:

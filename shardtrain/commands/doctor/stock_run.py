@@ -63,6 +63,8 @@ def run_stock_pipeline(
         if calls:
             run.arguments, run.timestep, run.sample = calls[0], torch.as_tensor(timestep), sample
         calls.clear()
+        if VAE not in models:
+            raise _Decoding  # There are no latents to see.
         return SchedulerOutput(sample) if options.get("return_dict", True) else (sample,)
 
     pipeline.scheduler.step = stand_still

@@ -113,7 +113,7 @@ def _settings(runs: list[Run]) -> Iterator[str]:
     rows: list[tuple[str, list[object]]] = []
     for name in dict.fromkeys(name for run in runs for name in run.settings):
         # A run leaves out the flags that its release or its method lacks. That is no difference from their defaults.
-        default = OPTIONS[name].field.default if name in OPTIONS else None
+        default = OPTIONS[name].default if name in OPTIONS else None
         if len({_plain(run.settings.get(name, default)) for run in runs if run.settings}) > 1:
             rows.append((name, [run.settings.get(name, _NOT_RECORDED) for run in runs]))
     yield "<h2>Settings that differ</h2>"

@@ -106,5 +106,5 @@ def _read_settings(path: Path) -> tuple[dict[str, Any], str | None]:
     if not isinstance(settings, dict):
         return {}, f"{path}: not a mapping of settings"
     # shardtrain records no token, but the user may have added one.
-    secret = {name for name, option in OPTIONS.items() if option.field.metadata["secret"]}
+    secret = {name for name, option in OPTIONS.items() if option.facts.secret}
     return {str(name): value for name, value in settings.items() if name not in secret}, None

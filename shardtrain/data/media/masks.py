@@ -10,7 +10,7 @@ from shardtrain.data.samples import BadPicture
 _LEAST_COLOUR = 48
 # The cosine between two pixels of one colour, and the share of bright pixels that may be of another.
 _SAME_COLOUR, _STRAY_SHARE = 0.9, 0.02
-_FAINTEST = 0.05
+_FAINTEST, _OPAQUE = 0.05, 250
 
 
 def decode_mask(source: bytes, *, strict: bool = False) -> Image.Image:
@@ -24,10 +24,13 @@ def decode_mask(source: bytes, *, strict: bool = False) -> Image.Image:
             values = np.asarray(upright(image, image), dtype=np.float32)
             weights = Image.fromarray(values / _full_weight(float(values.min()), float(values.max())))
             return _checked(weights, values.max() / _full_weight(0, float(values.max()))) if strict else weights
-        is_cut_out = image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema() != (255, 255)
+        layers = np.asarray(image.convert("RGBA")) if image.has_transparency_data else None
+    is_cut_out = layers is not None and layers[..., 3].min() < _OPAQUE
+    if strict and is_cut_out and layers is not None and _is_black_and_white(layers[layers[..., 3] >= _OPAQUE][:, :3]):
+        raise BadPicture("is black and white, and partly transparent, so either may be the mask: save only one")
     pixels = np.asarray(decode_source(source, "alpha" if is_cut_out else "colours"))
     brightness, colour = pixels.max(axis=2), np.ptp(pixels, axis=2)
-    if colour.max() >= _LEAST_COLOUR:
+    if colour.max() >= min(_LEAST_COLOUR, max(1, 0.9 * brightness.max())):
         if strict:
             _require_one_colour(pixels, brightness, colour)
         # A single colour is a label, however dark.
@@ -35,6 +38,10 @@ def decode_mask(source: bytes, *, strict: bool = False) -> Image.Image:
     else:
         brightness, full = pixels.mean(axis=2).round(), _full_weight(0, float(brightness.max()))
     levels = (brightness * (255 / full)).clip(max=255).round().astype(np.uint8)
+    if strict and _has_faint_class(levels):
+        raise BadPicture(
+            "has a few low values beside 255, which may be the numbers of classes: save what counts as white"
+        )
     weights = Image.fromarray(levels).convert("RGB")
     return _checked(weights, levels.max() / 255) if strict else weights
 
@@ -55,8 +62,20 @@ def _checked(weights: Image.Image, heaviest: float) -> Image.Image:
 
 
 def _require_one_colour(pixels: np.ndarray, brightness: np.ndarray, colour: np.ndarray) -> None:
-    bright = pixels[brightness > colour.max() / 2].astype(np.float32)
+    bright = pixels[brightness > brightness.max() / 4].astype(np.float32)
     strongest = pixels.reshape(-1, 3)[colour.argmax()].astype(np.float32)
     cosines = bright @ strongest / (np.linalg.norm(bright, axis=1) * np.linalg.norm(strongest))
     if np.mean(cosines < _SAME_COLOUR) > _STRAY_SHARE:
         raise BadPicture("has several colours, so what counts is unknown: save that as white, and the rest as black")
+
+
+def _is_black_and_white(pixels: np.ndarray) -> bool:
+    black, white = ((test.all(axis=1).sum() / max(1, len(pixels))) for test in (pixels < 16, pixels > 239))
+    return black + white > 0.9 and min(black, white) > _STRAY_SHARE
+
+
+def _has_faint_class(levels: np.ndarray) -> bool:
+    """Say whether it looks like a map of classes with 255 for "ignore". A soft edge or a JPEG has many more levels."""
+    shares = np.bincount(levels.ravel(), minlength=256) / levels.size
+    is_faint = shares[1 : round(255 * _FAINTEST)].max() > _STRAY_SHARE
+    return bool(is_faint and shares[0] and shares[255] and np.count_nonzero(shares) <= 8)

@@ -102,7 +102,7 @@ def examine(source: bytes, *, by_content: bool = True) -> VideoFacts:
                 _check_colours(frame)
                 converted.add(kind)
             if (time := frame.time - opening.time) < latest:
-                raise BadPicture(f"is damaged: its timestamps go backwards after {latest:.2f} seconds")
+                raise BadPicture(f"is damaged or joined: its timestamps go backwards after {latest:.2f} seconds")
             latest, seconds = time, time + _duration(stream, frame)
             _check_length(seconds, count)
         return VideoFacts(Image.new("1", size).transpose(turn).size if turn is not None else size, seconds)
@@ -236,15 +236,19 @@ def _check_length(seconds: float, frames: int) -> None:
 
 
 def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["VideoFrame"]:
-    # AVI knows only when each frame is decoded, so the frames take those times in the order that they are shown.
-    is_untimed, times = container.format.name == "avi", deque[int | None]()
+    # AVI and ASF know only when each frame is decoded, so the frames take those times in the order that they are shown.
+    kind, times, following = container.format.name, deque[int | None](), None
     for packet in container.demux(stream):
         note_progress()
         frames = stream.decode(packet)
-        if is_untimed:
-            times.extend([packet.dts] * bool(packet.size))
-            for frame in frames:
+        times.extend([packet.dts] * bool(packet.size and kind in ("avi", "asf")))
+        for frame in frames:
+            if kind in ("avi", "asf"):
                 frame.pts = times.popleft() if times else None
+            # MPEG's program streams state the time of only some frames.
+            if frame.pts is None and kind in ("asf", "mpeg"):
+                frame.pts = following or 0
+            following = (frame.pts or 0) + round(_duration(stream, frame) / _seconds(stream, 1))
         if packet.is_corrupt or any(frame.is_corrupt or frame.pts is None for frame in frames):
             raise BadPicture("is damaged: one of its frames cannot be decoded")
         yield from frames

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from shardtrain.config.schema import DataSource, TrainConfig
+from shardtrain.config.groups.data import DataSource
+from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Fields, extra_pictures
 from shardtrain.data.samples import NameTest, PassedOver, name_test
 from shardtrain.data.sources.folders import (
@@ -86,7 +87,7 @@ def _metadata_file(source: Path) -> Path | None:
 def _array_of_rows(source: Path, config: TrainConfig, fields: Fields) -> Path | None:
     paths = (path for folder in filter(Path.is_dir, (source, source / "train")) for path in entries_of(folder))
     path = next((path for path in paths if path.name.lower() == ARRAY_NAME and path.is_file()), None)
-    return path if path and config.reading_version > 1 and holds_rows(path, config, fields) else None
+    return path if path and config.reading_version > 1 and holds_rows(path, fields) else None
 
 
 def metadata_roots(metadata: Path, source: Path, config: TrainConfig) -> tuple[Path, ...]:

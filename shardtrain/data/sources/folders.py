@@ -169,13 +169,12 @@ def _holds_clip(root: Path, name: str) -> bool:
 def _warn_of_unread_tables(root: Path, files: list[str], *, lacks_captions: bool) -> None:
     if parquet := next((name for name in files if name.lower().endswith(".parquet")), None):
         log.warning(f"{root / parquet} is not read, but the images are. If it is the data, pass it as --dataset_name.")
-    if ARRAY_NAME in files and not lacks_captions:
-        log.info(f"{root / ARRAY_NAME} is not read. Only an array of rows with a file_name or image column is.")
-    if not lacks_captions:
+    if ARRAY_NAME in files:
+        say = log.warning if lacks_captions else log.info
+        say(f"{root / ARRAY_NAME} is not read. Only an array of rows with a file_name or image column is.")
+    if ARRAY_NAME in files or not lacks_captions:
         return
-    if nested := next(
-        (name for name in files if name.rpartition("/")[2].lower() in (*METADATA_NAMES, ARRAY_NAME)), None
-    ):
+    if nested := next((n for n in files if n.rpartition("/")[2].lower() in (*METADATA_NAMES, ARRAY_NAME)), None):
         log.warning(f"{root / nested} is not read from a subfolder. Pass that folder, or join such files in {root}.")
     elif table := next((name for name in files if "/" not in name and name.lower().endswith(_TABLE_SUFFIXES)), None):
         log.warning(f"{root / table} is not read. If it has the captions, save them as metadata.jsonl or metadata.csv.")

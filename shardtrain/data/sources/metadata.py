@@ -90,15 +90,20 @@ def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fiel
             yield f"{origin}, row {number}: {error}"
 
 
-def holds_rows(path: Path, config: TrainConfig, fields: Fields) -> bool:
-    """Say whether a JSON file is an array of rows that have the images' column."""
-    return _is_array(path) and bool(matches(_json_keys(_elements(path, config)[:1]), image_column(fields)))
+def holds_rows(path: Path, fields: Fields) -> bool:
+    """Say whether a JSON file starts as an array of rows that have the images' column."""
+    return _is_array(path) and bool(matches(re.findall(r'"([^"]+)"\s*:', _opening(path)), image_column(fields)))
 
 
 def _is_array(path: Path) -> bool:
+    return _opening(path).lstrip().startswith("[")
+
+
+def _opening(path: Path) -> str:
+    """Return the ASCII characters at the start of a file, which are the same in every encoding of Unicode."""
     with suppress(OSError), path.open("rb") as file:
-        return file.read(256).lstrip(b"\0\xef\xbb\xbf\xfe\xff \t\r\n").startswith(b"[")
-    return False
+        return file.read(1 << 16).decode("ascii", "ignore").replace("\0", "")
+    return ""
 
 
 def _elements(path: Path, config: TrainConfig) -> list[str]:

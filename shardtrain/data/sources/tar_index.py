@@ -1,5 +1,6 @@
 """This module finds the files in a tar, and reads them in place."""
 
+import io
 import json
 import tarfile
 import zlib
@@ -75,12 +76,21 @@ def _index_path(path: Path) -> Path:
     return cache_folder("shards") / f"{digest(file_stamp(path))}.json"
 
 
+class _SmallReads(io.BufferedReader):
+    """A file for tarfile, which reads an extended header whole, whatever size it states."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if (size or 0) > _CHUNK_BYTES:
+            raise tarfile.ReadError(f"it has a header past the limit of {_CHUNK_BYTES >> 20} MiB")
+        return super().read(size)
+
+
 def _walk(path: Path) -> tuple[list[Any], list[str]]:
     if is_lfs_pointer(path):
         raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
     entries, links = [], []
     try:
-        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        with _SmallReads(io.FileIO(path)) as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for member in tar:
                 note_progress()
                 if member.isfile():

@@ -14,6 +14,8 @@ from shardtrain.export.lora import keys
 from shardtrain.utils.errors import first_few
 
 Tensors = Mapping[str, torch.Tensor]
+# What a config means that states no alpha.
+_PEFT_ALPHA = 8
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,13 @@ def read_lora(tensors: Tensors, settings: Mapping[str, Any], models: Mapping[str
             raise ValueError(f"{stems[match[1]][role]} and {key} are of two adapters: keep one")
         unplaced += [] if match else [key]
     adapters, sources = defaultdict[str, dict[str, Adapter]](dict), dict[tuple[str, str], str]()
-    for stem, keys in stems.items():
+    for stem, roles in stems.items():
         target = targets.get(_flat(stem))
-        if target is None or not keys.keys() >= {"down", "up"}:
-            unplaced += keys.values()
+        if target is None or not roles.keys() >= {"down", "up"}:
+            unplaced += roles.values()
             continue
-        parts = {role: tensors[key].float() for role, key in keys.items()}
-        if keys.get("magnitudes", "").endswith("dora_scale") and len(parts["magnitudes"]) != len(parts["up"]):
+        parts = {role: tensors[key].float() for role, key in roles.items()}
+        if roles.get("magnitudes", "").endswith("dora_scale") and len(parts["magnitudes"]) != len(parts["up"]):
             raise ValueError(
                 f"{stem} is a DoRA that normalises each input, and not each output as peft's does. "
                 "No low-rank adapter has that effect: merge it into the model instead."
@@ -91,7 +93,9 @@ def _targets(models: Mapping[str, Any], denoiser: str) -> dict[str, _Target]:
     """Return every name by which a file may call a layer of the models."""
     targets: dict[str, _Target] = {}
     for component, model in models.items():
-        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+        layers = {
+            name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d)
+        }
         names = {name.removeprefix("text_model."): _Target(component, {name: layer}) for name, layer in layers.items()}
         for naming in keys.namings_of(type(model).__name__, model.config):
             fused = defaultdict(list)
@@ -125,7 +129,8 @@ def _scale(stem: str, parts: Tensors, settings: Mapping[str, Any]) -> float:
         raise ValueError(f"its header says that {stem} has a rank of {stated_rank}, and its tensors have {rank}")
     if "alpha" in parts:
         return (parts["alpha"].item() or rank) / rank  # To kohya's tools, zero means the rank.
-    alpha = stated("lora_alpha", "alpha_pattern")
+    if (alpha := stated("lora_alpha", "alpha_pattern")) is None and stated_rank:
+        alpha = _PEFT_ALPHA
     return 1.0 if alpha is None else alpha / (rank**0.5 if setting_for(settings, prefix, "use_rslora") else rank)
 
 

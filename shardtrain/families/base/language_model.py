@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from shardtrain.config.family_settings import FlowMatchingSettings, FluxSettings, TextLengthSettings
-from shardtrain.config.options import is_changed
+from shardtrain.config.groups.families import FlowMatchingSettings, FluxSettings, TextLengthSettings
+from shardtrain.config.options import OPTIONS
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.distributed.device import send
@@ -41,7 +41,7 @@ class LanguageModelFamily(TextToImage):
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         super().__init__(config, base, seed)
         # diffusers' commands pass it to every one of these families, so it is not refused.
-        if not self.takes_guidance and is_changed(config.of(FluxSettings), "guidance_scale"):
+        if not self.takes_guidance and not OPTIONS["guidance_scale"].is_default(config.of(FluxSettings).guidance_scale):
             log.warning(
                 f"--guidance_scale has no effect, since {self.name} takes none. See --validation_guidance_scale."
             )

@@ -9,7 +9,7 @@ import torch
 from diffusers import DDPMScheduler
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
 
-from shardtrain.config.family_settings import DiffusionSettings, FlowMatchingSettings
+from shardtrain.config.groups.families import DiffusionSettings, FlowMatchingSettings
 from shardtrain.families.base.draws import Draws
 from shardtrain.utils.errors import ShardtrainError
 

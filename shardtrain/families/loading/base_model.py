@@ -9,7 +9,7 @@ from typing import Any
 import diffusers
 import transformers
 
-from shardtrain.config.schema import ModelSource
+from shardtrain.config.groups.model import ModelSource
 from shardtrain.export.sources import DENOISERS
 from shardtrain.families.loading.own_denoiser import OwnDenoiser, find_denoiser, warn_of_other_prediction
 from shardtrain.families.loading.single_file import converted_folder

@@ -6,7 +6,7 @@ from pathlib import Path
 import diffusers
 import xxhash
 
-from shardtrain.config.schema import ModelSource
+from shardtrain.config.groups.model import ModelSource
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, cache_folder, read_json
 from shardtrain.utils.heartbeat import grace_period

@@ -91,12 +91,12 @@ def continued_splits(config: TrainConfig, checkpoint: Checkpoint, ranks: int, co
     return splits
 
 
-def check_can_continue(config: TrainConfig, checkpoint: Checkpoint, given: Settings) -> None:
+def check_can_continue(config: TrainConfig, checkpoint: Checkpoint) -> None:
     for name, default in (("method", None), ("optimizer", "adamw")):
         if (before := checkpoint.manifest.run_config.get(name, default)) != getattr(config, name):
             raise ShardtrainError(f"{checkpoint.path} was trained with --{name} {before}, not {getattr(config, name)}")
     # A forgotten flag would end the average, and rotation would then remove it for good.
-    if checkpoint.manifest.ema is not None and not config.use_ema and "use_ema" not in given:
+    if checkpoint.manifest.ema is not None and not config.use_ema and "use_ema" not in config.given:
         raise ShardtrainError(f"{checkpoint.path} has an EMA: pass --use_ema to keep it, or --use_ema false to drop it")
 
 

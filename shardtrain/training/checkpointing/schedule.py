@@ -5,37 +5,33 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from shardtrain.checkpoint.folder import checkpoint_path, checkpoints_in, remove_overwritten, rotate, set_aside
-from shardtrain.checkpoint.manifest import Export, Manifest
+from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.saver import Saver
-from shardtrain.config.parsing import Settings
-from shardtrain.config.schema import TrainConfig
-from shardtrain.distributed.world import World
 from shardtrain.export.writer import write_all_components
-from shardtrain.methods.method import Method
-from shardtrain.training.checkpointing.resume import ResumePoint
+from shardtrain.training.runtime import Runtime
+from shardtrain.training.setup.run_plan import RunPlan
 from shardtrain.training.state import TrainState
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.log import log
 
 
-def manifest_template(
-    config: TrainConfig, method: Method, exports: list[Export], layout: dict[str, Any], settings: Settings
-) -> Manifest:
-    """Return what all of a run's checkpoints say alike."""
-    recipe, limit = method.pipeline_recipe(exports), config.checkpoints_total_limit
-    return Manifest(step=0, exports=exports, pipeline=recipe, total_limit=limit, layout=layout, run_config=settings)
-
-
 class Checkpoints:
     """Every rank must call each method."""
 
-    def __init__(
-        self, config: TrainConfig, template: Manifest, total_steps: int, resumed: ResumePoint | None, world: World
-    ) -> None:
-        self._config, self._template, self.total_steps, self._world = config, template, total_steps, world
+    def __init__(self, runtime: Runtime, plan: RunPlan) -> None:
+        config, world, resumed = runtime.config, runtime.world, plan.start.resumed
+        self._config, self.total_steps, self._world = config, plan.total_steps, world
+        # What all of the run's checkpoints say alike.
+        self._template = Manifest(
+            step=0,
+            exports=plan.exports,
+            pipeline=plan.job.method.pipeline_recipe(plan.exports),
+            total_limit=config.checkpoints_total_limit,
+            layout=plan.decision.record,
+            run_config=plan.start.settings,
+        )
         self._run = Path(config.output_dir)
         gather = write_all_components if config.checkpoint_format == "diffusers" else None
         self._saver = Saver(world, background=config.async_checkpointing, before_commit=gather)
@@ -55,23 +51,23 @@ class Checkpoints:
             self._saver.prepare(state.parts())
 
     @property
-    def has_news(self) -> bool:
-        """Say whether this rank knows of something that `due` would have to ask the others about."""
+    def needs_sync(self) -> bool:
+        """Whether this rank knows of something that `due` would have to ask the others about."""
         return self._saver.needs_check or self._is_time_to_save()
 
-    def due(self, step: int, *, any_has_news: bool = True) -> bool:
+    def due(self, step: int, *, any_needs_sync: bool = True) -> bool:
         """Say whether this step is to be saved, and raise if a background save has failed.
 
-        The ranks need not talk if they know that none of them has news.
+        The ranks need not talk if they know that none of them has a signal.
         """
-        if any_has_news:
+        if any_needs_sync:
             self._saver.check()
         config = self._config
         if step == self.total_steps or step % config.checkpointing_steps == 0 or self._is_milestone(step):
             return True
         # The ranks' clocks differ, so one that sees the time pass decides for all.
         is_timed = config.checkpointing_minutes is not None
-        return any_has_news and is_timed and self._world.channel.any(self._is_time_to_save())
+        return any_needs_sync and is_timed and self._world.channel.any(self._is_time_to_save())
 
     def note_proven(self, step: int) -> None:
         """Learn that the weights of `step` give a finite loss."""

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.fields import Fields, PictureField, ReferenceField, picture_fields, text_fields
+from shardtrain.data.fields import Fields, PictureField, ReferenceField, picture_fields, references_among, text_fields
+from shardtrain.data.index.items import each_of
 from shardtrain.data.media.images import Size, centred, decode, framed, have_one_shape, to_image
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.samples import NOT_FOUND, BadPicture, PictureFile
-from shardtrain.data.sampling.buckets import own_size, training_size
+from shardtrain.data.sampling.buckets import Bucket, own_size, training_size, usual_bucket
 from shardtrain.utils.errors import ShardtrainError
 
 
@@ -41,6 +42,16 @@ def validation_cases(config: TrainConfig, fields: Fields) -> list[Case]:
             )
     count = max([len(prompts), *(len(field.validation_paths) for field in taken.values())])
     return [_case(prompts[index % len(prompts)], index, taken, config) for index in range(count)]
+
+
+def largest_sample(cases: list[Case], fields: Fields, config: TrainConfig) -> Bucket | None:
+    """Return the shape of the case that takes the most memory."""
+    frames, field = usual_bucket(fields, config).frames, references_among(fields)
+
+    def references(case: Case) -> tuple[Size, ...]:
+        return tuple(each.size for each in each_of(case.pictures[field.pipeline_argument or ""])) if field else ()
+
+    return max((Bucket(case.size, frames, references(case)) for case in cases), key=lambda b: b.pixels, default=None)
 
 
 def paths_in(entry: str, field: PictureField) -> list[str]:

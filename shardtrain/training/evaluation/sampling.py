@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from shardtrain.distributed.device import release_cached_memory, seeded, send_all
-from shardtrain.distributed.faults.stop import Stopped, StopRequest
-from shardtrain.distributed.world import World
+from shardtrain.distributed.faults.stop import Stopped
 from shardtrain.families.base.family import CAPTIONS
 from shardtrain.families.base.sampling import AbsentEncoder, decoding_in_tiles
 from shardtrain.methods.method import Method
@@ -21,6 +20,7 @@ from shardtrain.sharding.fsdp.summon import summon_full_params
 from shardtrain.sharding.fsdp.wrap import is_sharded, reshard
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.models import ModelSet
+from shardtrain.training.runtime import Runtime
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write
 from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
@@ -35,10 +35,9 @@ class Request(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, method: Method, world: World, stop: StopRequest) -> None:
+    def __init__(self, runtime: Runtime, method: Method) -> None:
         self._method, self._family = method, method.family
-        self._world = world
-        self._stop = stop
+        self._world, self._stop = runtime.world, runtime.stop
 
     def from_models(self, models: ModelSet, requests: list[Request]) -> None:
         """Write each image once, leaving the models as they were. Every rank must call this."""

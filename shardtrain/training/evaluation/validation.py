@@ -4,25 +4,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shardtrain.config.schema import TrainConfig
-from shardtrain.data.batches import Collator
 from shardtrain.data.index.items import each_of
 from shardtrain.data.media.sheet import contact_sheet
-from shardtrain.data.sampling.stream import Visit
-from shardtrain.distributed.faults.stop import StopRequest
-from shardtrain.distributed.world import World
 from shardtrain.methods.low_precision import frozen_blueprint
-from shardtrain.methods.method import Method
 from shardtrain.sharding.quantization.convert import list_stock_weights
 from shardtrain.sharding.shards import local
 from shardtrain.sharding.weights.lazy import file_weights
 from shardtrain.sharding.weights.loading import materialize, overwrite, set_storage_dtypes
-from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.evaluation.held_out import held_out_loss
 from shardtrain.training.evaluation.sampling import Request, Sampler
 from shardtrain.training.output.folder import VALIDATION
-from shardtrain.training.progress import Duration
 from shardtrain.training.reporting.reporter import Reporter
+from shardtrain.training.runtime import Runtime
+from shardtrain.training.setup.build import Loaded
+from shardtrain.training.setup.run_plan import RunPlan
 from shardtrain.training.state import TrainState
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write
@@ -34,22 +29,12 @@ SHEET = "contact-sheet.png"
 class Validator:
     """Every rank must call each method."""
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        method: Method,
-        cases: list[Case],
-        held_out: list[Visit],
-        collate: Collator,
-        duration: Duration,
-        seed: int,
-        reporter: Reporter,
-        world: World,
-        stop: StopRequest,
-    ) -> None:
-        self._config, self._method, self._cases, self._held_out = config, method, cases, held_out
-        self._collate, self._seed, self._reporter, self._world = collate, seed, reporter, world
-        self._sampler = Sampler(method, world, stop)
+    def __init__(self, runtime: Runtime, plan: RunPlan, loaded: Loaded, reporter: Reporter) -> None:
+        config, duration = runtime.config, plan.data.duration
+        self._config, self._world, self._reporter = config, runtime.world, reporter
+        self._method, self._seed, self._held_out = plan.job.method, plan.start.seed, plan.data.held_out
+        self._cases, self._collate = loaded.cases, loaded.collate
+        self._sampler = Sampler(runtime, self._method)
         self._last_step = duration.total_steps
         epochs = config.validation_epochs
         self._interval = epochs * duration.steps_per_epoch if epochs else config.validation_steps

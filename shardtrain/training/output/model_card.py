@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -62,9 +63,9 @@ def write_model_card(
 ) -> list[Path]:
     """Write the card, and return its files. A README that the user has made their own is left as it is."""
     run = Path(config.output_dir)
-    earlier = (run / CARD).read_text(encoding="utf-8", errors="replace") if (run / CARD).exists() else None
-    if earlier is not None and _MARK not in earlier:
-        return [run / CARD]
+    with suppress(FileNotFoundError), (run / CARD).open("rb") as earlier:
+        if _MARK.encode() not in earlier.read(1 << 20):
+            return [run / CARD]
     base = config.pretrained_model_name_or_path
     task = method.family.task
     front: dict[str, object] = {"library_name": "diffusers", "pipeline_tag": task, "tags": ["shardtrain", method.name]}

@@ -4,26 +4,17 @@ from pathlib import Path
 from textwrap import indent
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.methods.method import Method
-from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.output.hub_upload import upload
 from shardtrain.training.output.model_card import usage, write_model_card
-from shardtrain.training.progress import Progress
+from shardtrain.training.setup.run_plan import RunPlan
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
 
-def publish(
-    config: TrainConfig,
-    method: Method,
-    progress: Progress,
-    seed: int,
-    files: list[Path],
-    cases: list[Case],
-    sheet: Path | None,
-    repository: str | None,
-) -> None:
+def publish(config: TrainConfig, plan: RunPlan, files: list[Path], sheet: Path | None) -> None:
     """Write the model card, and upload it with the result's `files`. `sheet` shows the last validation."""
+    method, seed, cases = plan.job.method, plan.start.seed, plan.start.cases
+    progress, repository = plan.progress, plan.repository
     facts: dict[str, object] = {"updates": progress.step, "global_batch": progress.global_batch, "seed": seed}
     if progress.skipped_steps:
         facts["skipped_updates"] = progress.skipped_steps

@@ -10,8 +10,9 @@ import yaml
 
 from shardtrain.checkpoint.folder import RUN_CONFIG
 from shardtrain.config.parsing import Settings, to_yaml
+from shardtrain.config.yaml_file import MAX_CONFIG_BYTES
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import atomic_write
+from shardtrain.utils.files import atomic_write, read_at_most
 
 METRICS = "metrics.jsonl"
 _EARLIER = "# Up to update "
@@ -35,8 +36,8 @@ def foreign_records(run: Path) -> Iterator[Path]:
 
 
 def _is_our_config(path: Path) -> bool:
-    with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
-        lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
+    with suppress(ShardtrainError, ValueError, RecursionError, yaml.YAMLError):
+        lines = read_at_most(path, 2 * MAX_CONFIG_BYTES, "a config").decode().splitlines(keepends=True)
         text = "".join(line for line in lines if not line.startswith(_EARLIER))
         settings = yaml.safe_load(text)
         return isinstance(settings, dict) and "timeout_seconds" in settings and to_yaml(settings) == text

@@ -11,56 +11,46 @@ from pathlib import Path
 
 from PIL import Image
 
-from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import is_host, peak_memory_bytes
-from shardtrain.distributed.world import World
 from shardtrain.training.output.records import METRICS, forget_metrics_after
-from shardtrain.training.progress import Progress
 from shardtrain.training.reporting.job_record import JobRecord, JobRecorder
 from shardtrain.training.reporting.profiling import profiling
 from shardtrain.training.reporting.slow_ranks import SlowRanks
 from shardtrain.training.reporting.stopwatch import Times
 from shardtrain.training.reporting.trackers import Trackers
+from shardtrain.training.runtime import Runtime
+from shardtrain.training.setup.run_plan import RunPlan
 from shardtrain.utils.files import sync
 from shardtrain.utils.log import log, progress_bar
 
 
-def watch_ranks(world: World, context: int) -> SlowRanks:
-    """Learn the ranks' hosts now, so that naming one takes no collective later. Every rank must call this."""
-    hosts = world.channel.gather(socket.gethostname())
-    return SlowRanks([*map(sys.intern, hosts)] if world.is_main else [], on_cpu=is_host(world.device), context=context)
-
-
 class Reporter:
-    """`ideal_seconds` is how long an update would take at the device's peak, if that is known."""
+    """Every rank makes one, but only that of rank 0 does anything."""
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        settings: Settings,
-        progress: Progress,
-        total_steps: int,
-        ideal_seconds: float | None,
-        resumed: Path | None,
-        recorder: JobRecorder,
-        slow_ranks: SlowRanks,
-        world: World,
-    ) -> None:
-        self._active = world.is_main
-        self._progress, self._ideal_seconds, self._device = progress, ideal_seconds, world.device
+    def __init__(self, runtime: Runtime, plan: RunPlan, recorder: JobRecorder) -> None:
+        world, self._progress = runtime.world, plan.progress
+        self._active, self._ideal_seconds, self._device = world.is_main, plan.decision.ideal_seconds, world.device
         self._stack = ExitStack()
-        if not self._active:
-            return
+        # Learned now, so that naming a slow rank's host takes no collective later.
+        hosts = [*map(sys.intern, world.channel.gather(socket.gethostname()))]
+        with world.channel.together():
+            if self._active:
+                self._slow_ranks = SlowRanks(hosts, on_cpu=is_host(world.device), context=plan.decision.layout.context)
+                self._open(runtime.config, plan, recorder)
+
+    def _open(self, config: TrainConfig, plan: RunPlan, recorder: JobRecorder) -> None:
+        progress, total_steps = plan.progress, plan.total_steps
+        resumed = plan.start.resumed.path if plan.start.resumed else None
         self._path, self._has_warned = Path(config.output_dir, METRICS), False
         with self._writing_metrics():
             forget_metrics_after(self._path, progress.step)
-        self._recorder, self._slow_ranks, self._warned_of = recorder, slow_ranks, set[int]()
+        self._recorder, self._warned_of = recorder, set[int]()
         record = JobRecord.for_start(self._path.parent, resumed, asked_to_resume=bool(config.resume_from_checkpoint))
         self._record = replace(record, first_step=progress.step, total_steps=total_steps)
         # Once before the trackers, which can take minutes to start, and again with the ids of their new runs.
         recorder.write(self._record)
-        self._trackers = Trackers(config, settings, progress.step, self._record.tracker_runs)
+        self._trackers = Trackers(config, plan.start.settings, progress.step, self._record.tracker_runs)
         self._stack.callback(self._trackers.close)
         if self._record.tracker_runs:
             recorder.write(self._record)

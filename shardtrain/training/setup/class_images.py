@@ -5,13 +5,10 @@ from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
-from shardtrain.config.schema import TrainConfig
 from shardtrain.data.dataset import class_image_names, load_class_images
 from shardtrain.data.index.items import Item
-from shardtrain.distributed.faults.stop import StopRequest
+from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.launch.shared_folders import ranks_not_sharing
-from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.world import World
 from shardtrain.families.base.family import CAPTIONS
 from shardtrain.planning.auto import choose_layout
 from shardtrain.planning.estimator import Estimator
@@ -21,16 +18,16 @@ from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.evaluation.prompts import with_embeddings
 from shardtrain.training.evaluation.sampling import Request, Sampler
 from shardtrain.training.models import ModelSet
+from shardtrain.training.runtime import Runtime
 from shardtrain.training.setup.layout import cluster_of, out_of_memory_advice
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.log import log
 from shardtrain.utils.seeds import derive_seed
 
 
-def class_images(
-    job: Job, config: TrainConfig, seed: int, traces: Traces, pool: RankPool, world: World, stop: StopRequest
-) -> Sequence[Item]:
-    """Return the class images, making any that are lacking. Every rank must call this."""
+def class_images(runtime: Runtime, job: Job, seed: int, traces: Traces) -> Sequence[Item]:
+    """Return the class images, making any that are lacking."""
+    config, world = runtime.config, runtime.world
     if not config.with_prior_preservation:
         return []
     folder, suffix = Path(config.class_data_dir or ""), job.method.family.sample_suffix
@@ -43,23 +40,23 @@ def class_images(
         # A name always gets the same seed, so an interrupted run ends up with the same images.
         names = islice((name for number in count() if (name := f"class-{number:05d}{suffix}") not in present), lacking)
         case = Case(config.class_prompt or "", {}, size)
-        _sample(case, {folder / name: derive_seed(seed, name) for name in names}, job, config, traces, world, stop)
-    return load_class_images(config, job.method.fields, pool)
+        _sample(runtime, job, case, {folder / name: derive_seed(seed, name) for name in names}, traces)
+    return load_class_images(config, job.method.fields, runtime.pool)
 
 
-def _sample(
-    case: Case, seeds: dict[Path, int], job: Job, config: TrainConfig, traces: Traces, world: World, stop: StopRequest
-) -> None:
-    """The run's own layout depends on the data, so these copies of the models get one of their own."""
-    family = job.method.family
-    job = replace(job, precomputed_encoders=frozenset([CAPTIONS] if job.prompt_encoders else []))
+def _sample(runtime: Runtime, job: Job, case: Case, seeds: dict[Path, int], traces: Traces) -> None:
+    """Make the images with copies of the models in a layout of their own, since the run's depends on the data."""
+    config, world, family = runtime.config, runtime.world, job.method.family
+    job = replace(
+        job, precomputed_encoders=frozenset([CAPTIONS] if job.prompt_encoders else []), sampled=Bucket(case.size)
+    )
     layout, _ = choose_layout(Estimator(job, config, cluster_of(world), traces), config)
     copies = {name: blueprint.copy() for name, blueprint in job.blueprints.items()}
-    models, distilled = ModelSet(family, copies, config, layout, world, stop), family.distillation(family.base)
-    with out_of_memory_advice(config, layout, job.splits, lambda: True, world):
+    models, distilled = ModelSet(runtime, family, copies, layout), family.distillation(family.base)
+    with out_of_memory_advice(runtime, layout, job.splits, lambda: True):
         (case,) = with_embeddings([case], job, models, world.device)
         requests = [Request(case, seed, path, distilled.steps if distilled else None) for path, seed in seeds.items()]
         models.load(name for name in models.names if name not in job.prompt_encoders)
         with models.data_parallel().computing():
-            Sampler(job.method, world, stop).from_models(models, requests)
+            Sampler(runtime, job.method).from_models(models, requests)
     models.unload(models.names)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.config.batch_size import BatchSplit
+from shardtrain.config.options import OPTIONS
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed import device as devices
-from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.world import World
 from shardtrain.planning.auto import choose_layout, is_negligible, layout_without_tracing
 from shardtrain.planning.candidates import advice_for, next_flag
@@ -22,25 +22,10 @@ from shardtrain.planning.traces import Traces, Untraceable
 from shardtrain.sharding.data_parallel import trained_parameters
 from shardtrain.training.checkpointing.resume import ResumePoint
 from shardtrain.training.evaluation.cases import Case
+from shardtrain.training.runtime import Runtime
 from shardtrain.training.setup.model_check import check_passes, shapes_digest, unchecked_buckets
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import format_bytes, log
-
-# While these are unchanged, a resume keeps the checkpoint's layout, and with it the very same bits.
-_DECIDES_MEMORY = (
-    "ranks",
-    "device",
-    "device_gib",
-    "resolution",
-    "num_frames",
-    "mixed_precision",
-    "quantize_frozen",
-    "use_ema",
-    "use_8bit_adam",
-    "fp8_training",
-    "cuda_graphs",
-)
-_DECIDES_VALIDATION = ("validation_size", "validation_mode", "num_validation_images", "with_prior_preservation")
 
 
 def cluster_of(world: World) -> Cluster:
@@ -66,16 +51,9 @@ class Decision(NamedTuple):
 class Planner:
     """The stages that trace the models. The ranks share the traces out, and every rank must call each method."""
 
-    def __init__(
-        self,
-        job: Job,
-        config: TrainConfig,
-        resumed: ResumePoint | None,
-        settings: Settings,
-        pool: RankPool,
-        world: World,
-    ) -> None:
-        self.traces = Traces(job, config, pool)
+    def __init__(self, runtime: Runtime, job: Job, resumed: ResumePoint | None, settings: Settings) -> None:
+        config, world = runtime.config, runtime.world
+        self.traces = Traces(job, config, runtime.pool)
         self._job, self._config, self._world, self._cluster = job, config, world, cluster_of(world)
         manifest = resumed.checkpoint.manifest if resumed and resumed.checkpoint else None
         self._earlier = world.channel.on_main(lambda: _earlier_layout(manifest, settings, world) if manifest else None)
@@ -111,10 +89,8 @@ class Planner:
     def _checked_in_every_phase(self, layout: Layout, job: Job, estimator: Estimator) -> Layout:
         """Refuse a run that would end in encoding or validation. A layout that was not predicted is, now."""
         config, cluster = self._config, self._cluster
-        sampling = [getattr(config, name) for name in _DECIDES_VALIDATION]
-        key = shapes_digest(
-            job, job.bucket, sorted(job.precomputed_encoders), cluster, bool(config.validation_prompt), sampling
-        )
+        precomputed = sorted(job.precomputed_encoders)
+        key = shapes_digest(job, job.bucket, precomputed, cluster, job.sampled, config.validation_mode)
         self._found[key := self._world.channel.broadcast(key)] = 1.0
         was_checked = key in self._stored and layout == self._earlier
         if was_checked or not estimator.has_other_phases or is_negligible(estimator, layout):
@@ -147,7 +123,9 @@ class Planner:
 def _earlier_layout(manifest: Manifest, settings: Settings, world: World) -> Layout | None:
     # A checkpoint that does not name --cuda_graphs was trained without them.
     before, now = {"cuda_graphs": "auto"} | manifest.layout | manifest.run_config, devices_of(world) | settings
-    if all(before.get(name, now.get(name)) == now.get(name) for name in _DECIDES_MEMORY):
+    # While these are unchanged, a resume keeps the checkpoint's layout, and with it the very same bits.
+    deciding = [*devices_of(world), *(name for name, option in OPTIONS.items() if option.facts.decides_layout)]
+    if all(before.get(name, now.get(name)) == now.get(name) for name in deciding):
         return Layout.from_manifest(manifest.layout, manifest.run_config)
     return None
 
@@ -159,8 +137,9 @@ def _peak_flops(config: TrainConfig, world: World) -> float | None:
 
 @contextmanager
 def out_of_memory_advice(
-    config: TrainConfig, layout: Layout, splits: list[BatchSplit], is_sampling: Callable[[], bool], world: World
+    runtime: Runtime, layout: Layout, splits: list[BatchSplit], is_sampling: Callable[[], bool]
 ) -> Iterator[None]:
+    config, world = runtime.config, runtime.world
     try:
         yield
     except RuntimeError as error:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardtrain.config.method_settings import TextualInversionSettings
+from shardtrain.config.groups.methods import TextualInversionSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest, file_digest
 from shardtrain.data.fields import TextField, text_fields

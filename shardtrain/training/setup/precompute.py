@@ -18,15 +18,14 @@ from shardtrain.data.encodings.required import WANTED
 from shardtrain.data.encodings.store import EncodingStore
 from shardtrain.data.index.records import as_digest, mapped, write_records
 from shardtrain.distributed.device import is_host
-from shardtrain.distributed.faults.stop import StopRequest
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.world import World
 from shardtrain.families.base.family import CAPTIONS
 from shardtrain.planning.job import Job
 from shardtrain.sharding.fsdp.wrap import is_sharded
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.training.evaluation.prompts import with_embeddings
 from shardtrain.training.models import ModelSet
+from shardtrain.training.runtime import Runtime
 from shardtrain.training.setup.precompute_plan import EncodingPlan
 from shardtrain.utils.log import progress_bar
 from shardtrain.utils.stamps import require_unchanged
@@ -37,45 +36,30 @@ _PIXELS_AHEAD = 2**27
 
 
 def encode_ahead(
-    plans: dict[str, EncodingPlan],
-    cases: list[Case],
-    job: Job,
-    models: ModelSet,
-    interpolation: str,
-    pool: RankPool,
-    world: World,
-    stop: StopRequest,
+    runtime: Runtime, job: Job, models: ModelSet, plans: dict[str, EncodingPlan], cases: list[Case]
 ) -> tuple[dict[str, EncodingStore], list[Case]]:
-    """Fill the stores and encode the cases' prompts, with one visit of each encoder. Every rank must call this."""
+    """Fill the stores and encode the cases' prompts, with one visit of each encoder."""
     captions = {name: plan for name, plan in plans.items() if name == CAPTIONS}
-    stores = fill_stores(
-        {name: plans[name] for name in plans if name not in captions}, models, interpolation, pool, world, stop
-    )
+    stores = fill_stores(runtime, models, {name: plans[name] for name in plans if name not in captions})
     visitors = job.prompt_encoders if cases else ()
     models.load(name for name in visitors if name not in job.unloaded_models)
     with models.borrowing(visitors):
-        stores |= fill_stores(captions, models, interpolation, pool, world, stop)
-        return stores, with_embeddings(cases, job, models, world.device)
+        stores |= fill_stores(runtime, models, captions)
+        return stores, with_embeddings(cases, job, models, runtime.world.device)
 
 
-def fill_stores(
-    plans: dict[str, EncodingPlan],
-    models: ModelSet,
-    interpolation: str,
-    pool: RankPool,
-    world: World,
-    stop: StopRequest,
-) -> dict[str, EncodingStore]:
-    """Encode what is missing, and return each encoder's store. Every rank must call this."""
+def fill_stores(runtime: Runtime, models: ModelSet, plans: dict[str, EncodingPlan]) -> dict[str, EncodingStore]:
+    """Encode what is missing, and return each encoder's store."""
+    pool = runtime.pool
     for name, plan in plans.items():
         if plan.missing:
             with models.borrowing(plan.encoder.models), torch.no_grad(), _missing(plan, pool) as missing:
                 with pool.together():
                     require_unchanged(plan.weights)
-                _encode(name, plan, missing, models.loaded, interpolation, pool, world, stop)
+                _encode(runtime, name, plan, missing, models.loaded)
         with pool.together():
             plan.store.flush()
-        stop.raise_if_agreed()
+        runtime.stop.raise_if_agreed()
         plan.store.open(pool.on_main(partial(_finish, plan)))
     return {name: plan.store for name, plan in plans.items()}
 
@@ -101,18 +85,11 @@ def _missing(plan: EncodingPlan, pool: RankPool) -> Iterator[np.ndarray]:
     path.unlink(missing_ok=True)
 
 
-def _encode(
-    name: str,
-    plan: EncodingPlan,
-    missing: np.ndarray,
-    models: dict[str, Any],
-    interpolation: str,
-    pool: RankPool,
-    world: World,
-    stop: StopRequest,
-) -> None:
+def _encode(runtime: Runtime, name: str, plan: EncodingPlan, missing: np.ndarray, models: dict[str, Any]) -> None:
+    pool, world, stop = runtime.pool, runtime.world, runtime.stop
+
     def load(entry: np.void) -> list[Any]:
-        return [load_value(value, interpolation) for value in plan.wanted.inputs_of(entry)]
+        return [load_value(value, runtime.config.image_interpolation_mode) for value in plan.wanted.inputs_of(entry)]
 
     runs = pool.on_main(lambda: _runs(missing, on_host=is_host(world.device)))
 

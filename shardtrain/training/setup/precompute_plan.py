@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardtrain.config.schema import TrainConfig
 from shardtrain.data.cache import ENCODINGS
 from shardtrain.data.digests import digest, file_digest, weights_digest
 from shardtrain.data.encodings.required import Wanted
@@ -15,14 +14,13 @@ from shardtrain.data.fields import Field, picture_fields
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.sampling.stream import SampleStream, Unlistable
 from shardtrain.distributed.launch.shared_folders import ranks_not_sharing
-from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.distributed.world import World
 from shardtrain.families.base.encoders import Encoder
 from shardtrain.planning.job import Job
 from shardtrain.planning.traces import Traces
 from shardtrain.sharding.quantization.convert import quantized_layers
 from shardtrain.sharding.shards import trains
 from shardtrain.sharding.weights.lazy import was_untied
+from shardtrain.training.runtime import Runtime
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import cache_folder
 from shardtrain.utils.log import format_bytes, log, progress_bar
@@ -58,18 +56,18 @@ class _Declined(Exception):
 
 
 def plan_encodings(
-    job: Job, config: TrainConfig, stream: SampleStream, samples: int, traces: Traces, pool: RankPool, world: World
+    runtime: Runtime, job: Job, stream: SampleStream, samples: int, traces: Traces
 ) -> dict[str, EncodingPlan]:
-    """Return a plan for each encoder that is to be precomputed, and say what was chosen. Every rank must call this.
+    """Return a plan for each encoder that is to be precomputed, and say what was chosen.
 
     All are planned before any is begun, so that a refusal does not come after hours of work.
     """
-    encoders = job.method.family.encoders
+    config, encoders = runtime.config, job.method.family.encoders
     if config.precompute == "off" or not encoders:
         if config.precompute == "on":
             raise ShardtrainError("--precompute on: this model has no encoders")
         return {}
-    planner, plans, notes = _Planner(job, config, stream, samples, traces, pool, world), {}, []
+    planner, plans, notes = _Planner(runtime, job, stream, samples, traces), {}, []
     for name, encoder in sorted(encoders.items()):
         if any(trains(job.models[model]) for model in encoder.models):
             # Even `on` can then only mean the others.
@@ -94,21 +92,12 @@ def plan_encodings(
 
 
 class _Planner:
-    def __init__(
-        self,
-        job: Job,
-        config: TrainConfig,
-        stream: SampleStream,
-        samples: int,
-        traces: Traces,
-        pool: RankPool,
-        world: World,
-    ) -> None:
-        self._method, self._config, self._stream, self._world = job.method, config, stream, world
-        self._job, self._traces, self._pool = job, traces, pool
+    def __init__(self, runtime: Runtime, job: Job, stream: SampleStream, samples: int, traces: Traces) -> None:
+        self._config, self._world, self._pool = runtime.config, runtime.world, runtime.pool
+        self._job, self._method, self._stream, self._traces = job, job.method, stream, traces
         self._visits = samples * stream.visits_per_position
         self._promised_bytes = 0
-        self.root = Path(config.precompute_dir or cache_folder(ENCODINGS))
+        self.root = Path(runtime.config.precompute_dir or cache_folder(ENCODINGS))
 
     def plan(self, name: str, encoder: Encoder) -> EncodingPlan:
         on_main, is_auto = self._world.channel.on_main, self._config.precompute == "auto"

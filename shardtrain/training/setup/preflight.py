@@ -13,8 +13,6 @@ from shardtrain.distributed.world import World
 from shardtrain.utils.errors import ShardtrainError, first_few
 
 _LIBRARIES = ("diffusers", "transformers", "accelerate", "peft", "numpy", "pillow")
-# Each node may have its own.
-_LOCAL_SETTINGS = ("cache_dir", "dataloader_num_workers")
 
 
 def software_versions() -> dict[str, str]:
@@ -32,7 +30,7 @@ def check_same_job(settings: Settings, world: World) -> None:
         **{
             f"--{name}": value
             for name, value in settings.items()
-            if name not in _LOCAL_SETTINGS and not OPTIONS[name].field.metadata["secret"]
+            if not (OPTIONS[name].facts.per_node or OPTIONS[name].facts.secret)
         },
     }
     host = socket.gethostname()

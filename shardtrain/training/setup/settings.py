@@ -49,9 +49,11 @@ def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel
     _check_given(given, foreign_settings(family, method.name, optimizer.name), run)
     groups = [group for part in (family, support, method, optimizer) if part for group in part.settings_groups]
     filled: tuple[object, ...] = tuple(group_from(group, values) for group in groups)
-    config = group_from(TrainConfig, values | {"groups": filled, "given": frozenset(given)})
+    config = group_from(TrainConfig, values | {"groups": filled, "given": given})
     check_consistency(config)
-    if "caption_column" in given and config.instance_prompt is not None and not config.instance_data_dir:
+    # Each of several sources settles this for itself.
+    may_have_captions = not (config.instance_data_dir or config.datasets)
+    if "caption_column" in given and config.instance_prompt is not None and may_have_captions:
         # As in diffusers' DreamBooth scripts, which demand the prompt even when the data has captions.
         fallback = config.instance_prompt if config.default_caption is None else config.default_caption
         return replace(config, instance_prompt=None, default_caption=fallback)
@@ -62,10 +64,7 @@ def _check_given(given: Settings, foreign: dict[str, str], run: str) -> None:
     for name, value in sorted(given.items()):
         if name in foreign:
             problem = f"--{name} is for {foreign[name]}, and this run is {run}"
-            if (
-                OPTIONS[name].recorded(value) != OPTIONS[name].recorded(OPTIONS[name].field.default)
-                and not OPTIONS[name].was_ignored
-            ):
+            if not (OPTIONS[name].is_default(value) or OPTIONS[name].facts.was_ignored):
                 raise ShardtrainError(problem)
             if value:
                 log.warning(f"{problem}, so it has no effect")

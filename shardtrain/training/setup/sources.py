@@ -1,23 +1,27 @@
 """This stage gives each source of the data its own settings, and loads them all into one mixture."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from shardtrain.config.parsing import Settings
-from shardtrain.config.schema import SOURCE_SETTINGS, TrainConfig
+from shardtrain.config.idle import idle_notes, idle_settings
+from shardtrain.config.options import OPTIONS
+from shardtrain.config.schema import TrainConfig
 from shardtrain.data.dataset import load_dataset
 from shardtrain.data.fields import Fields
 from shardtrain.data.sampling.mixture import Mixture, Source
 from shardtrain.data.sources import source_name
 from shardtrain.distributed.parallel_map import RankPool
+from shardtrain.families.base.family import Family
 from shardtrain.methods.method import Method
 from shardtrain.training.setup.settings import check_sizes, resolve_config
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
 
 FieldsOf = Callable[[TrainConfig], Fields]
 
 
-def source_configs(config: TrainConfig, given: Settings, method: Method | None) -> list[tuple[int, TrainConfig]]:
+def source_configs(config: TrainConfig, family: type[Family] | None) -> list[tuple[int, TrainConfig]]:
     """Return each entry's number and settings, once for each of its resolutions. The run's own are the defaults."""
     source_name(config)
     weighed = ["weight" in entry for entry in config.datasets]
@@ -25,24 +29,37 @@ def source_configs(config: TrainConfig, given: Settings, method: Method | None) 
         raise ShardtrainError("in `datasets`, give every source a `weight` and none `repeats`, or give none a `weight`")
     configs = []
     for number, entry in enumerate(config.datasets):
-        own = {name: value for name, value in entry.items() if name in SOURCE_SETTINGS and name != "repeats"}
+        own = {name: value for name, value in entry.items() if name not in ("weight", "repeats")}
         own = {name: tuple(value) if isinstance(value, list) else value for name, value in own.items()}
-        try:
+        with _naming_source(number):
             for resolution in dict.fromkeys(entry.get("resolution") or [config.resolution]):
-                settings = given | own | {"resolution": resolution, "datasets": ()}
-                resolved = resolve_config(settings, type(method.family) if method else None)
+                settings = {**config.given, **own, "resolution": resolution, "datasets": ()}
+                resolved = resolve_config(settings, family)
                 configs.append((number, replace(resolved, reading_version=config.reading_version)))
                 source_name(configs[-1][1])
-                if method:
-                    check_sizes(configs[-1][1], method.family)
-        except ShardtrainError as error:
-            raise ShardtrainError(f"source {number + 1} of `datasets`: {error}") from error
     return configs or [(0, config)]
+
+
+def checked_sources(config: TrainConfig, method: Method | None) -> list[tuple[int, TrainConfig]]:
+    """Return what `source_configs` does, unless a source's sizes do not suit the model."""
+    configs = source_configs(config, type(method.family) if method else None)
+    for number, own in configs:
+        if method and config.datasets:
+            with _naming_source(number):
+                check_sizes(own, method.family)
+    return configs
+
+
+@contextmanager
+def _naming_source(number: int) -> Iterator[None]:
+    try:
+        yield
+    except ShardtrainError as error:
+        raise ShardtrainError(f"source {number + 1} of `datasets`: {error}") from error
 
 
 def load_mixture(
     config: TrainConfig,
-    given: Settings,
     method: Method | None,
     fields_of: FieldsOf,
     seed: int,
@@ -51,7 +68,8 @@ def load_mixture(
     skip_bad: bool = False,
 ) -> Mixture:
     """Every rank must call this. With `skip_bad`, no source's bad samples are an error."""
-    configs = [(number, own, fields_of(own)) for number, own in source_configs(config, given, method)]
+    configs = [(number, own, fields_of(own)) for number, own in checked_sources(config, method)]
+    _warn_of_idle_settings(config, [(number, own) for number, own, _ in configs] if config.datasets else [])
     needed = [field.label for field in fields_of(config)]
     for number, _, fields in configs:
         if extra := [field.label for field in fields if field.label not in needed]:
@@ -68,3 +86,19 @@ def load_mixture(
             "--masked_loss: no image has a mask or an alpha channel. See --mask_column and --mask_data_dir."
         )
     return Mixture(sources)
+
+
+def _warn_of_idle_settings(config: TrainConfig, sources: list[tuple[int, TrainConfig]]) -> None:
+    """Warn of what a source sets in vain, and of what the run sets that no source has a use for."""
+    notes = [
+        f"source {number + 1} of `datasets`: {note}"
+        for number, own in sources
+        for note in idle_notes(own, config.datasets[number])
+    ]
+    if sources:
+        unused = set.intersection(*(set(idle_settings(own)) for _, own in sources))
+        notes += idle_notes(
+            sources[0][1], [name for name in unused if name in config.given and OPTIONS[name].facts.per_source]
+        )
+    for note in dict.fromkeys(notes):
+        log.warning(note)

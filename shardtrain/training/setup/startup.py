@@ -1,16 +1,21 @@
 """These stages decide and check all that can be before a model loads. Every rank must call each of them."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from shardtrain.checkpoint.manifest import Export
+from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.batch_size import BatchSplit, batch_splits
+from shardtrain.config.groups.data import DataSource
+from shardtrain.config.groups.model import ModelSource
 from shardtrain.config.idle import idle_notes
+from shardtrain.config.options import OPTIONS
 from shardtrain.config.parsing import Settings, recorded_settings, to_yaml
 from shardtrain.config.plugins import installed_plugins_of
-from shardtrain.config.schema import READING_VERSION, DataSource, ModelSource, TrainConfig, group_from
+from shardtrain.config.schema import READING_VERSION, TrainConfig, group_from
 from shardtrain.config.yaml_file import MAX_CONFIG_BYTES
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.sampling.mixture import Mixture
@@ -18,7 +23,6 @@ from shardtrain.data.sampling.order import ORDER_VERSION
 from shardtrain.data.sampling.stream import Visit
 from shardtrain.data.sources import source_name
 from shardtrain.distributed import device as devices
-from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.world import World
 from shardtrain.export.pipeline import files_to_copy
 from shardtrain.families.loading.base_model import BaseModel, find_base_model
@@ -27,12 +31,20 @@ from shardtrain.methods.registry import METHODS
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.fsdp.policies import require_classes
 from shardtrain.training.checkpointing import resume
+from shardtrain.training.evaluation.cases import Case, validation_cases
 from shardtrain.training.evaluation.held_out import hold_out
 from shardtrain.training.output.folder import check_nothing_is_lost, check_paths
 from shardtrain.training.progress import Duration
 from shardtrain.training.reporting import trackers
+from shardtrain.training.runtime import Runtime
 from shardtrain.training.setup.long_captions import warn_of_long_captions
-from shardtrain.training.setup.settings import allowed_contexts, family_of, foreign_settings, resolve_config
+from shardtrain.training.setup.settings import (
+    allowed_contexts,
+    family_of,
+    foreign_settings,
+    make_method,
+    resolve_config,
+)
 from shardtrain.training.setup.sources import load_mixture
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import cache_folder
@@ -43,35 +55,22 @@ from shardtrain.utils.torch_internals import after_each_compilation, keep_compil
 
 @dataclass(frozen=True)
 class Start:
-    """This is where the run starts from. A checkpoint decides each of these, if there is one."""
+    """What the run starts from. A checkpoint, if there is one, decides the first five."""
 
     resumed: resume.ResumePoint | None
     seed: int
     global_batch: int
     # The ways to make that batch which the settings allow.
     splits: list[BatchSplit]
-    base: BaseModel
+    order_version: int
+    method: Method
+    # What run.yaml and the checkpoints say of the run.
+    settings: Settings
+    cases: list[Case]
 
     @property
     def step(self) -> int:
         return self.resumed.step if self.resumed else 0
-
-    @property
-    def order_version(self) -> int:
-        """A resumed run keeps the order of samples that it began with."""
-        return self._kept("order_version", ORDER_VERSION)
-
-    @property
-    def reading_version(self) -> int:
-        """A resumed run takes the same files for samples as when it began."""
-        return self._kept("reading_version", READING_VERSION)
-
-    def _kept(self, name: str, newest: int) -> int:
-        if not (self.resumed and self.resumed.checkpoint):
-            return newest
-        if (version := self.resumed.checkpoint.manifest.progress.get(name, 1)) > newest:
-            raise ShardtrainError(f"{self.resumed.path} has an order of samples from a newer shardtrain: upgrade")
-        return version
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,9 @@ def resolve_settings(given: Settings, world: World) -> tuple[TrainConfig, BaseMo
             f"{base.root} seems to be distilled to {distilled.steps} steps, which training gradually undoes. "
             f"Train on {distilled.teacher} instead, and try the result on this model."
         )
-    for note in idle_notes(config):
+    # What sources inherit is judged with them.
+    own = [name for name in given if not (config.datasets and OPTIONS[name].facts.per_source and name != "repeats")]
+    for note in idle_notes(config, own):
         log.warning(note)
     with world.channel.together():
         if config.sharding_strategy != "auto":
@@ -128,42 +129,60 @@ def configure_device(config: TrainConfig, world: World) -> None:
             torch.set_num_threads(max(1, int(cores)))  # torchrun leaves each rank one thread.
 
 
-def find_start(config: TrainConfig, given: Settings, base: BaseModel, world: World) -> Start:
-    ranks, seed, contexts = world.size, config.seed, allowed_contexts(config, base, world.size)
+def find_start(runtime: Runtime, base: BaseModel) -> tuple[Runtime, Start]:
+    """Find the resume point and what follows from it. A resumed run reads and orders its samples as it began to."""
+    config, world = runtime.config, runtime.world
+    seed, contexts = config.seed, allowed_contexts(config, base, world.size)
     resumed = resume.find_resume_point(config, world)
     world.channel.on_main(lambda: check_nothing_is_lost(config, base, resumed))
-    if resumed and (checkpoint := resumed.checkpoint):
-        resume.check_can_continue(config, checkpoint, given)
-        splits = resume.continued_splits(config, checkpoint, ranks, contexts)
+    if checkpoint := resumed.checkpoint if resumed else None:
+        resume.check_can_continue(config, checkpoint)
+        splits = resume.continued_splits(config, checkpoint, world.size, contexts)
         base = resume.continued_base(base, config, checkpoint, world)
         seed = checkpoint.manifest.run_config["seed"] if seed is None else seed
     else:
-        splits = batch_splits(config, ranks, contexts)
+        splits = batch_splits(config, world.size, contexts)
     if seed is None:
         seed = world.channel.on_main(lambda: secrets.randbelow(2**31))
-    return Start(resumed, seed, splits[0].global_batch(ranks), splits, base)
+    order_version = _kept_version(checkpoint, "order_version", ORDER_VERSION)
+    config = replace(config, reading_version=_kept_version(checkpoint, "reading_version", READING_VERSION))
+    settings = _settings_to_record(config, base, seed, splits[0])
+    method = world.node_by_node(partial(make_method, config, base, seed))
+    method.resumed = checkpoint
+    with world.channel.together():
+        cases = validation_cases(config, method.fields)
+    start = Start(resumed, seed, splits[0].global_batch(world.size), splits, order_version, method, settings, cases)
+    return replace(runtime, config=config), start
 
 
-def settings_to_record(config: TrainConfig, start: Start) -> Settings:
-    """Return what run.yaml and the checkpoints say of the run, with what the start has settled."""
-    settings = recorded_settings(config, foreign_settings(family_of(start.base), config.method, config.optimizer))
-    settings["seed"] = start.seed
-    parts: list[type] = [family_of(start.base), METHODS[config.method], OPTIMIZERS[config.optimizer]]
+def _kept_version(checkpoint: Checkpoint | None, name: str, newest: int) -> int:
+    if checkpoint is None:
+        return newest
+    if (version := checkpoint.manifest.progress.get(name, 1)) > newest:
+        raise ShardtrainError(f"{checkpoint.path} has an order of samples from a newer shardtrain: upgrade")
+    return version
+
+
+def _settings_to_record(config: TrainConfig, base: BaseModel, seed: int, split: BatchSplit) -> Settings:
+    settings = recorded_settings(config, foreign_settings(family_of(base), config.method, config.optimizer))
+    settings["seed"] = seed
+    parts: list[type] = [family_of(base), METHODS[config.method], OPTIMIZERS[config.optimizer]]
     parts += [TRANSFORMS[name]] if (name := settings.get("conditioning_transform")) else []
     settings["plugin"] = list(dict.fromkeys([*config.plugin, *installed_plugins_of(parts)]))
     if not config.global_batch_size:
-        settings["gradient_accumulation_steps"] = start.splits[0].accumulation
-        if start.splits[0].context > 1:
-            settings["context_parallel_size"] = start.splits[0].context
-    if start.base.root and not start.base.root.is_local:
-        settings["revision"] = start.base.root.revision  # The commit, for a resume after the branch has moved.
+        settings["gradient_accumulation_steps"] = split.accumulation
+        if split.context > 1:
+            settings["context_parallel_size"] = split.context
+    if base.root and not base.root.is_local:
+        settings["revision"] = base.root.revision  # The commit, for a resume after the branch has moved.
     if len(to_yaml(settings).encode()) > MAX_CONFIG_BYTES:
         raise ShardtrainError(f"the settings are larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB for run.yaml")
     return settings
 
 
-def load_data(config: TrainConfig, given: Settings, method: Method, start: Start, pool: RankPool) -> Data:
-    loaded = load_mixture(config, given, method, method.fields_for, start.seed, pool)
+def load_data(runtime: Runtime, start: Start) -> Data:
+    config, pool, method = runtime.config, runtime.pool, start.method
+    loaded = load_mixture(config, method, method.fields_for, start.seed, pool)
     with pool.together():
         mixture, held_out = hold_out(loaded, config.validation_samples, start.seed, start.order_version)
     log.info(f"Data: {mixture.summary()}" + (f", and {len(held_out):,} held out" if held_out else ""))
@@ -192,7 +211,8 @@ def load_data(config: TrainConfig, given: Settings, method: Method, start: Start
     return Data(mixture, held_out, loaded, fingerprint, duration)
 
 
-def make_skeletons(config: TrainConfig, method: Method, world: World) -> tuple[Blueprints, list[Export]]:
+def make_skeletons(runtime: Runtime, method: Method) -> tuple[Blueprints, list[Export]]:
+    config, world = runtime.config, runtime.world
     blueprints = world.node_by_node(method.make_blueprints)
     exports = method.exports(blueprints)
     if config.wrap_classes:

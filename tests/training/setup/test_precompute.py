@@ -34,6 +34,7 @@ from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.traces import Traces
 from shardtrain.training.models import ModelSet
+from shardtrain.training.runtime import Runtime
 from shardtrain.training.setup import precompute, precompute_plan
 from shardtrain.training.setup.precompute_plan import plan_encodings
 from shardtrain.utils.errors import ShardtrainError
@@ -72,10 +73,10 @@ def run(base, data, pool, tmp_path, caplog, monkeypatch):
         before = entries(store)
         caplog.clear()
         with caplog.at_level(logging.INFO, log.name):
-            plans = plan_encodings(job, config, stream, samples, Traces(job, config, pool), pool, world)
+            plans = plan_encodings(Runtime(config, world, stop), job, stream, samples, Traces(job, config, pool))
         once_planned()
-        models = ModelSet(method.family, job.blueprints, config, Layout("none", False), world, stop)
-        stores = precompute.fill_stores(plans, models, config.image_interpolation_mode, pool, world, stop)
+        models = ModelSet(Runtime(config, world, stop), method.family, job.blueprints, Layout("none", False))
+        stores = precompute.fill_stores(Runtime(config, world, stop), models, plans)
         added = tuple(now - then for now, then in zip(entries(store), before, strict=True))
         collate = Collator(fields, "bilinear", stores)
         return SimpleNamespace(

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from shardtrain.training import run
+from shardtrain.training.setup import run_plan
 from shardtrain.training.setup.disk import disk_use
 from shardtrain.utils.files import scratch_path
 from tests.support.faults import before_calls
@@ -103,7 +103,7 @@ def test_another_methods_result_is_left_whole(job):
 
 def test_the_disk_check_counts_the_frozen_components_that_a_whole_pipeline_has_copies_of(job):
     def report(rank):
-        before_calls(run, "check_disk_space", lambda _, *given: print(f"\nresult {disk_use(*given).result_bytes}"))
+        before_calls(run_plan, "check_disk_space", lambda _, *given: print(f"\nresult {disk_use(*given).result_bytes}"))
 
     output = train(
         {**job, "method": "full", "controlnet_model_name_or_path": None, "max_train_steps": 1}, 1, before=report

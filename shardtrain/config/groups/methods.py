@@ -1,7 +1,4 @@
-"""These settings belong to the built-in methods.
-
-They are apart from the classes that own them only so that `--help` and mistakes need not wait for torch to load.
-"""
+"""The settings of the built-in methods."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,9 +14,19 @@ class ControlNetSettings:
     controlnet_model_name_or_path: str | None = setting(
         None, "A ControlNet to start from. By default it is made from the denoiser.", path=True
     )
-    conditioning_image_column: str = setting("conditioning_image", "The column with the conditioning images.")
+    conditioning_image_column: str = setting(
+        "conditioning_image",
+        "The column with the conditioning images.",
+        idle_with=("conditioning_data_dir", "conditioning_transform"),
+        per_source=True,
+    )
     conditioning_data_dir: str | None = setting(
-        None, "A folder of conditioning images named like the images.", path=True
+        None,
+        "A folder of conditioning images named like the images.",
+        path=True,
+        idle_with=("conditioning_transform",),
+        per_source=True,
+        locates="data",
     )
     conditioning_transform: str | None = setting(
         None, "Make each conditioning image from the image itself: canny, gray, blur or downscale."
@@ -31,20 +38,34 @@ class ControlNetSettings:
 class LoraSettings:
     """These shape the adapters, or name some to start from."""
 
-    rank: int = setting(4, "The rank of the adapters.", at_least=1, at_most=16384)
-    lora_alpha: float | None = setting(None, "Adapters are scaled by alpha / rank; by default by 1.", above=0)
-    lora_dropout: float = setting(0.0, "Dropout on the adapters' input.", at_least=0, below=1)
+    rank: int = setting(
+        4, "The rank of the adapters.", at_least=1, at_most=16384, idle_with=("lora_model_name_or_path",)
+    )
+    lora_alpha: float | None = setting(
+        None, "Adapters are scaled by alpha / rank; by default by 1.", above=0, idle_with=("lora_model_name_or_path",)
+    )
+    lora_dropout: float = setting(
+        0.0, "Dropout on the adapters' input.", at_least=0, below=1, idle_with=("lora_model_name_or_path",)
+    )
     lora_layers: tuple[str, ...] = setting(
         (),
         "The ends of the names of the denoiser's layers to adapt, or all-linear; by default its attention projections.",
         aliases=("lora_target_modules",),
+        idle_with=("lora_model_name_or_path",),
     )
     lora_blocks: str | None = setting(
-        None, "The numbers of the transformer's blocks to adapt, like 12,13; by default all."
+        None,
+        "The numbers of the transformer's blocks to adapt, like 12,13; by default all.",
+        idle_with=("lora_model_name_or_path",),
     )
-    use_dora: bool = setting(False, "Train DoRA: a magnitude for each output as well.")
+    use_dora: bool = setting(
+        False, "Train DoRA: a magnitude for each output as well.", idle_with=("lora_model_name_or_path",)
+    )
     lora_model_name_or_path: str | None = setting(
-        None, "A LoRA to start from, also as peft saves it. It sets the layers, ranks and scales.", path=True
+        None,
+        "A LoRA to start from, also as peft saves it. It sets the layers, ranks and scales.",
+        path=True,
+        displaces=("rank", "lora_alpha", "lora_dropout", "lora_layers", "lora_blocks", "use_dora"),
     )
 
 

@@ -1,7 +1,4 @@
-"""These settings belong to the built-in families.
-
-They are apart from the classes that own them only so that `--help` and mistakes need not wait for torch to load.
-"""
+"""The settings of the built-in families."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -20,14 +17,26 @@ class DiffusionSettings:
     snr_gamma: float | None = setting(None, "Min-SNR loss weighting; 5 is usual.", above=0)
     noise_offset: float = setting(0.0, "The scale of noise that is constant over each channel.", at_least=0)
     input_perturbation: float = setting(0.0, "The scale of noise added to the input but not to the target.", at_least=0)
-    offset_noise: bool = setting(False, "The same as --noise_offset 0.1.")
+    offset_noise: bool = setting(False, "The same as --noise_offset 0.1.", recorded="never")
     timestep_bias_strategy: Literal["none", "earlier", "later", "range"] = setting(
         "none", "Which timesteps are drawn more, or less, often. The later ones are the noisier."
     )
-    timestep_bias_multiplier: float = setting(1.0, "How many times as often those are drawn.", above=0)
-    timestep_bias_portion: float = setting(0.25, "The share of timesteps that is earlier or later.", above=0, at_most=1)
-    timestep_bias_begin: int = setting(0, "The first timestep of the range.", at_least=0)
-    timestep_bias_end: int = setting(1000, "The timestep after its last.", at_least=1)
+    timestep_bias_multiplier: float = setting(
+        1.0, "How many times as often those are drawn.", above=0, idle_with=("timestep_bias_strategy none",)
+    )
+    timestep_bias_portion: float = setting(
+        0.25,
+        "The share of timesteps that is earlier or later.",
+        above=0,
+        at_most=1,
+        idle_with=("timestep_bias_strategy none", "timestep_bias_strategy range"),
+    )
+    timestep_bias_begin: int = setting(
+        0, "The first timestep of the range.", at_least=0, needs=("timestep_bias_strategy range",)
+    )
+    timestep_bias_end: int = setting(
+        1000, "The timestep after its last.", at_least=1, needs=("timestep_bias_strategy range",)
+    )
 
 
 @settings_group("Objective")
@@ -38,14 +47,21 @@ class FlowMatchingSettings:
     weighting_scheme: Literal["logit_normal", "mode", "sigma_sqrt", "cosmap", "none"] = setting(
         "logit_normal", "How flow matching samples or weights timesteps."
     )
-    logit_mean: float = setting(0.0, "The mean of the logit_normal scheme.")
-    logit_std: float = setting(1.0, "The deviation of the logit_normal scheme.", above=0)
-    mode_scale: float = setting(1.29, "The scale of the mode scheme.")
+    logit_mean: float = setting(0.0, "The mean of the logit_normal scheme.", needs=("weighting_scheme logit_normal",))
+    logit_std: float = setting(
+        1.0, "The deviation of the logit_normal scheme.", above=0, needs=("weighting_scheme logit_normal",)
+    )
+    mode_scale: float = setting(1.29, "The scale of the mode scheme.", needs=("weighting_scheme mode",))
     flow_shift: float | None = setting(
-        None, "Shifts timesteps toward noise; by default the scheduler's static shift.", above=0
+        None,
+        "Shifts timesteps toward noise; by default the scheduler's static shift.",
+        above=0,
+        displaces=("dynamic_shift",),
     )
     dynamic_shift: bool = setting(
-        False, "Shift timesteps by each image's number of tokens instead, as the pipeline does when it samples."
+        False,
+        "Shift timesteps by each image's number of tokens instead, as the pipeline does when it samples.",
+        displaces=("flow_shift",),
     )
 
 
@@ -90,8 +106,20 @@ class HiddenLayerSettings:
 class FluxControlNetSettings:
     """These size a new ControlNet for Flux."""
 
-    num_double_layers: int = setting(4, "The double-stream blocks of a new Flux ControlNet.", at_least=1, at_most=256)
-    num_single_layers: int = setting(4, "The single-stream blocks of a new Flux ControlNet.", at_least=0, at_most=256)
+    num_double_layers: int = setting(
+        4,
+        "The double-stream blocks of a new Flux ControlNet.",
+        at_least=1,
+        at_most=256,
+        idle_with=("controlnet_model_name_or_path",),
+    )
+    num_single_layers: int = setting(
+        4,
+        "The single-stream blocks of a new Flux ControlNet.",
+        at_least=0,
+        at_most=256,
+        idle_with=("controlnet_model_name_or_path",),
+    )
 
 
 @settings_group("LoRA")
@@ -99,7 +127,7 @@ class FluxControlNetSettings:
 class KohyaSettings:
     """Families that kohya's key names cover have these."""
 
-    output_kohya_format: bool = setting(False, "Also write the LoRA with kohya's key names.")
+    output_kohya_format: bool = setting(False, "Also write the LoRA with kohya's key names.", changes_result=False)
 
 
 @settings_group("Model")

@@ -1,7 +1,4 @@
-"""These settings belong to the built-in optimizers.
-
-They are apart from the classes that own them only so that `--help` and mistakes need not wait for torch to load.
-"""
+"""The settings of the built-in optimizers."""
 
 from dataclasses import dataclass
 
@@ -27,7 +24,7 @@ class AdamSettings:
 @settings_group("Optimisation")
 @dataclass(frozen=True)
 class EightBitSettings:
-    use_8bit_adam: bool = setting(False, "Keep Adam's moments in 8 bits. Needs torchao.")
+    use_8bit_adam: bool = setting(False, "Keep Adam's moments in 8 bits. Needs torchao.", decides_layout=True)
 
 
 @settings_group("Optimisation")

@@ -1,0 +1,227 @@
+"""The settings that say what the samples are."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardtrain.config.options import setting, settings_group
+
+
+@settings_group("Data")
+@dataclass(frozen=True)
+class DataSource:
+    """Where the samples are."""
+
+    train_data_dir: str | None = setting(
+        None,
+        "A folder of images, with or without a metadata file; or of tar shards.",
+        path=True,
+        per_source=True,
+        locates="data",
+    )
+    jsonl_for_train: str | None = setting(
+        None, "A metadata file (JSON Lines or CSV) of any name.", path=True, per_source=True, locates="data"
+    )
+    dataset_name: str | None = setting(
+        None,
+        "A `datasets` data set: a Hub id, Parquet files or a save_to_disk folder.",
+        path=True,
+        per_source=True,
+        locates="data",
+    )
+    instance_data_dir: str | None = setting(
+        None, "For DreamBooth: a folder of images of the subject.", path=True, per_source=True, locates="data"
+    )
+    datasets: tuple[dict, ...] = setting(
+        (), "Several sources to mix, each a mapping of its own data settings, and `repeats` or `weight`."
+    )
+
+
+@settings_group("Data")
+@dataclass(frozen=True)
+class DataSettings(DataSource):
+    """How samples are read, cut and encoded."""
+
+    dataset_config_name: str | None = setting(
+        None, "The configuration of --dataset_name.", needs=("dataset_name",), per_source=True
+    )
+    image_column: str = setting(
+        "image",
+        "The column with the images or videos. `file_name` is found too.",
+        aliases=("video_column",),
+        per_source=True,
+    )
+    reference_image_column: tuple[str, ...] = setting(
+        ("reference_image",),
+        "The columns with each sample's reference images: one in each, or a list.",
+        aliases=("cond_image_column",),
+        usually_one=True,
+        idle_with=("reference_data_dir",),
+        recorded="if set",
+        per_source=True,
+    )
+    reference_data_dir: str | None = setting(
+        None, "A folder of reference images named like the images.", path=True, per_source=True, locates="data"
+    )
+    num_frames: tuple[int, ...] = setting(
+        (),
+        "The lengths of clips. Each video is trained at the longest that it fills.",
+        at_least=1,
+        at_most=1025,
+        per_source=True,
+        decides_layout=True,
+    )
+    fps: float | None = setting(
+        None,
+        "The frame rate that videos are resampled to; by default the model's.",
+        at_least=1,
+        at_most=240,
+        per_source=True,
+    )
+    caption_column: str = setting(
+        "text",
+        "The column with a caption, or a list to choose from.",
+        idle_with=("instance_data_dir",),
+        recorded="if set",
+        per_source=True,
+    )
+    default_caption: str | None = setting(None, "The caption of samples that have none. May be empty.", per_source=True)
+    metadata_encoding: str | None = setting(
+        None, "The code page of metadata and caption files that are not Unicode, such as cp1251.", per_source=True
+    )
+    max_train_samples: int | None = setting(
+        None, "Use only this many samples, chosen by the seed.", at_least=1, per_source=True
+    )
+    folder_repeats: bool = setting(
+        False,
+        "Count each image in a folder named N_name N times in an epoch, as kohya does. N is at most 1,000.",
+        per_source=True,
+    )
+    skip_bad_samples: bool = setting(
+        False, "Leave out missing, unreadable and mismatched samples, instead of stopping.", per_source=True
+    )
+    lazy_scan: bool = setting(
+        False,
+        "Read only the images' headers before training, and replace a sample that then turns out to be bad.",
+        per_source=True,
+    )
+    trust_index: bool = setting(
+        False,
+        "Take the data to be as it was when it was last indexed, without looking.",
+        per_source=True,
+        changes_result=False,
+    )
+    resolution: int = setting(
+        512,
+        "The side of the square that images are resized and cropped to.",
+        at_least=1,
+        at_most=16384,
+        per_source=True,
+        decides_layout=True,
+    )
+    aspect_ratio_buckets: bool = setting(
+        False,
+        "Train each image in the shape, of at most resolution squared pixels, nearest its own.",
+        recorded="if set",
+        per_source=True,
+    )
+    use_aspect_ratio_buckets: bool = setting(False, "The same as --aspect_ratio_buckets.", recorded="never")
+    bucket_list: str | None = setting(
+        None,
+        'The buckets to use, as height,width pairs like "1024,1024;768,1360". --aspect_ratio_buckets takes it too.',
+        needs=("aspect_ratio_buckets",),
+        per_source=True,
+    )
+    bucket_step: int = setting(
+        64,
+        "The sides of buckets are multiples of this.",
+        at_least=1,
+        needs=("aspect_ratio_buckets",),
+        idle_with=("bucket_list",),
+        per_source=True,
+    )
+    center_crop: bool = setting(True, "Crop the centre, not a random part.", per_source=True)
+    random_flip: bool = setting(False, "Mirror half of the images, and their conditioning with them.", per_source=True)
+    image_interpolation_mode: Literal["lanczos", "bilinear", "bicubic", "box", "hamming", "nearest"] = setting(
+        "lanczos", "The filter for resizing."
+    )
+    proportion_empty_prompts: float = setting(
+        0.0,
+        "The share of captions replaced by the empty one.",
+        at_least=0,
+        at_most=1,
+        aliases=("caption_dropout",),
+        per_source=True,
+    )
+    shuffle_caption: bool = setting(False, "Shuffle a caption's comma-separated tags at each use.", per_source=True)
+    caption_tag_dropout_rate: float = setting(
+        0.0, "The chance that a tag is left out.", at_least=0, at_most=1, per_source=True
+    )
+    keep_tokens: int = setting(
+        0, "How many tags at the start are neither shuffled nor left out.", at_least=0, per_source=True
+    )
+    masked_loss: bool = setting(False, "Weight the loss by each image's mask, or else by its alpha channel.")
+    mask_column: str = setting(
+        "mask",
+        "The column with the masks.",
+        needs=("masked_loss",),
+        idle_with=("mask_data_dir",),
+        recorded="if set",
+        per_source=True,
+    )
+    mask_data_dir: str | None = setting(
+        None,
+        "A folder of masks named like the images.",
+        path=True,
+        needs=("masked_loss",),
+        per_source=True,
+        locates="data",
+    )
+    dataloader_num_workers: int = setting(
+        0,
+        "Processes that prepare batches, for each rank.",
+        at_least=0,
+        at_most=256,
+        changes_result=False,
+        per_node=True,
+    )
+    precompute: Literal["auto", "on", "off"] = setting(
+        "auto", "Encode images and captions once, instead of at every step.", changes_result=False
+    )
+    cache_latents: bool = setting(
+        False, "The same as --precompute on --center_crop, unless those are given.", recorded="never"
+    )
+    precompute_dir: str | None = setting(
+        None, "Where encodings are kept; by default in the user's cache.", path=True, changes_result=False
+    )
+
+
+@settings_group("Text encoders and DreamBooth")
+@dataclass(frozen=True)
+class DreamBoothSettings:
+    """The training of text encoders, and prior preservation."""
+
+    train_text_encoder: bool = setting(False, "Train the CLIP text encoders too.")
+    text_encoder_lr: float = setting(
+        5e-6, "Their learning rate.", above=0, needs=("train_text_encoder",), idle_with=("optimizer prodigy",)
+    )
+    adam_weight_decay_text_encoder: float = setting(
+        1e-3, "Their weight decay.", at_least=0, needs=("train_text_encoder",)
+    )
+    instance_prompt: str | None = setting(
+        None, "The caption of every image. With --caption_column, of those that have none.", per_source=True
+    )
+    with_prior_preservation: bool = setting(False, "Pair each sample with an image of the subject's class.")
+    class_data_dir: str | None = setting(
+        None,
+        "The class images. The base model makes any that are lacking.",
+        path=True,
+        needs=("with_prior_preservation",),
+        locates="class images",
+    )
+    class_prompt: str | None = setting(None, "The caption of the class images.", needs=("with_prior_preservation",))
+    num_class_images: int = setting(
+        100, "How many class images to use.", at_least=1, at_most=10**6, needs=("with_prior_preservation",)
+    )
+    prior_loss_weight: float = setting(
+        1.0, "The weight of the loss on class images.", at_least=0, needs=("with_prior_preservation",)
+    )

@@ -1,0 +1,119 @@
+"""The settings that say what a run leaves and reports."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardtrain.config.options import setting, settings_group
+
+
+@settings_group("Checkpoints", changes_result=False)
+@dataclass(frozen=True)
+class CheckpointSettings:
+    """Saving, resuming and stopping."""
+
+    output_dir: str = setting("controlnet-model", "Where everything is written. All nodes must share it.", path=True)
+    overwrite_output_dir: bool = setting(
+        False, "Let a fresh run delete an earlier run's checkpoints and replace its result.", recorded="never"
+    )
+    checkpointing_steps: int = setting(500, "Save every so many updates. The last is always saved.", at_least=1)
+    checkpointing_minutes: float | None = setting(
+        None, "Also save when this long has passed since the last save.", above=0
+    )
+    checkpoints_total_limit: int | None = setting(None, "Keep only the newest so many checkpoints.", at_least=1)
+    milestone_steps: int | None = setting(
+        None, "Every so many updates, save a checkpoint that is never removed.", at_least=1
+    )
+    checkpoint_format: Literal["sharded", "diffusers"] = setting(
+        "sharded", "With diffusers, each checkpoint is gathered as it is saved."
+    )
+    save_weight_dtype: Literal["fp32", "fp16", "bf16"] = setting(
+        "fp32", "The dtype of the trained weights in the result."
+    )
+    async_checkpointing: bool = setting(True, "Write checkpoints while training goes on.")
+    resume_from_checkpoint: str | None = setting(
+        None, "latest, a checkpoint's name in output_dir, or its path.", path=True, recorded="never"
+    )
+    stop_file: str | None = setting(
+        None, "Save and exit when this file appears; by default output_dir/STOP.", path=True, recorded="never"
+    )
+
+    timeout_seconds: float = setting(1800.0, "End the job when a rank makes no progress for this long.", at_least=5)
+
+
+@settings_group("Validation", changes_result=False)
+@dataclass(frozen=True)
+class ValidationSettings:
+    """Samples and the held-out loss."""
+
+    validation_prompt: tuple[str, ...] = setting(
+        (),
+        "Prompts to make images of during training.",
+        aliases=("validation_prompts",),
+    )
+    validation_image: tuple[str, ...] = setting(
+        (),
+        "The conditioning image, reference or first frame for validation: one for each prompt, or one for all. "
+        "Commas join several references.",
+        path=True,
+    )
+    num_validation_images: int = setting(
+        4, "Images for each prompt.", at_least=0, aliases=("eval_batch_size",), at_most=10**4
+    )
+    validation_samples: int = setting(
+        0, "Hold this many samples out of training, and report the loss on them.", at_least=0
+    )
+    validation_steps: int = setting(
+        100,
+        "Validate every so many updates.",
+        at_least=1,
+        idle_with=("validation_epochs",),
+        displaces=("validation_epochs",),
+    )
+    validation_epochs: int | None = setting(
+        None, "Validate every so many epochs instead.", at_least=1, aliases=("save_images_epochs",)
+    )
+    validate_at_start: bool = setting(False, "Also validate before the first update.")
+    validation_inference_steps: int | None = setting(
+        None,
+        "Denoising steps for an image; by default the pipeline's.",
+        at_least=1,
+        aliases=("ddpm_num_inference_steps",),
+        at_most=10**6,
+    )
+    validation_guidance_scale: float | None = setting(
+        None, "The guidance of validation and class images; by default the pipeline's, and 3.5 for Flux.", at_least=0
+    )
+    validation_negative_prompt: str | None = setting(None, "What validation and class images are guided away from.")
+    validation_size: tuple[int, ...] = setting(
+        (), "The width and height of validation images; by default as in training.", at_least=1, at_most=16384
+    )
+    validation_mode: Literal["auto", "summon", "sharded"] = setting(
+        "auto", "Gather whole models on each rank, or run the sharded ones in lockstep."
+    )
+
+
+@settings_group("Reporting", changes_result=False)
+@dataclass(frozen=True)
+class ReportingSettings:
+    """Trackers, profiling and the Hub."""
+
+    report_to: tuple[Literal["tensorboard", "wandb", "mlflow", "none"], ...] = setting(
+        ("tensorboard",),
+        "The trackers. metrics.jsonl is always written.",
+        aliases=("logger",),
+    )
+    logging_dir: str = setting("logs", "The trackers' folder, relative to output_dir.", path=True)
+    tracker_project_name: str = setting("shardtrain", "The project's name in the trackers.", names_folder=True)
+    run_name: str | None = setting(None, "The run's name in the trackers; by default that of output_dir.")
+    profile: bool = setting(False, "Write a torch.profiler trace of two updates to output_dir/profile.json.")
+    peak_tflops: float | None = setting(
+        None, "A device's peak, for reporting utilisation. Known for A100, H100 and H200.", above=0
+    )
+    push_to_hub: bool = setting(False, "Upload the result and its model card.")
+    hub_model_id: str | None = setting(
+        None, "The repository; by default named like output_dir.", needs=("push_to_hub",)
+    )
+    hub_private_repo: bool = setting(False, "Create it as private.", needs=("push_to_hub",))
+    hub_token: str | None = setting(
+        None, "A token for the upload. `hf auth login` or HF_TOKEN is safer.", secret=True, needs=("push_to_hub",)
+    )
