@@ -54,7 +54,7 @@ def write_data(folder: Path, rows: int) -> None:
 
 
 class PrivateMemory(threading.Thread):
-    """This samples the process's own memory. Mapped files are the page cache's, and a node's ranks share them."""
+    """A sampler of the process's own memory. Mapped files are the page cache's, and a node's ranks share them."""
 
     def __init__(self, interval: float = 0.05) -> None:
         super().__init__(daemon=True)

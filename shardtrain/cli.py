@@ -1,4 +1,4 @@
-"""This is the `shardtrain` command. Each command imports what it needs, so that `--help` and mistakes are instant."""
+"""The `shardtrain` command. Each command imports what it needs, so that `--help` and mistakes are instant."""
 
 import argparse
 import sys

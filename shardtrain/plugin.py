@@ -1,4 +1,4 @@
-"""These are the names that a plug-in may use. docs/plugins.md describes them."""
+"""The names that a plug-in may use. docs/plugins.md describes them."""
 
 import inspect
 from dataclasses import fields, is_dataclass

@@ -46,7 +46,7 @@ def add_components(rank):
 
     @register
     class Normalized(Optimizer):
-        """This is SGD with momentum, on gradients that each have a norm of one."""
+        """SGD with momentum, on gradients that each have a norm of one."""
 
         name = "normalized"
         like_weights = ("momentum_buffer",)

@@ -1,1 +1,1 @@
-"""This package defines the checkpoint format, and saves and reads it. Reading does not import torch."""
+"""The checkpoint format, with its saving and reading. Reading does not import torch."""

@@ -1,4 +1,4 @@
-"""This module finds, rotates and locks the checkpoints in a run's folder."""
+"""Finding, rotating and locking the checkpoints in a run's folder."""
 
 import errno
 import fcntl

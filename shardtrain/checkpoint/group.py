@@ -1,4 +1,4 @@
-"""This module finds the rows of a group's tensors among the files of the ranks that wrote them."""
+"""The rows of a group's tensors, among the files of the ranks that wrote them."""
 
 from array import array
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ _NUMBERS_A_PIECE = 5
 
 
 class Pieces:
-    """These are the pieces of one tensor that have been found so far."""
+    """The pieces of one tensor that have been found so far."""
 
     def __init__(self, key: str, first: Piece, rows: int) -> None:
         self.key, self.first, self.rows = key, first, rows
@@ -46,7 +46,7 @@ class Pieces:
 
 
 class Group:
-    """These are tensors by their names within a group. A file's header is read once, when it is first needed."""
+    """Tensors by their names within a group. A file's header is read once, when it is first needed."""
 
     def __init__(self, files: ShardFiles) -> None:
         self._files = files
@@ -121,7 +121,7 @@ class Group:
             if (piece.first_row, piece.end_row) == (rows.start, rows.stop):
                 self._read_headers([piece.file])
                 if key not in self._scales:
-                    self._read_headers(self._unread)  # In the first release, another replica may have written them.
+                    self._read_headers(self._unread)  # Another replica may have written them.
         if key not in self._scales:
             return None
         alone = Group(self._files)

@@ -30,7 +30,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 @dataclass(frozen=True)
 class Export:
-    """This is a weights file for a stock loader, described as data so that `gather` needs no model code."""
+    """A weights file for a stock loader, described as data so that `gather` needs no model code."""
 
     folder: str
     filename: str
@@ -45,7 +45,7 @@ class Export:
 
 @dataclass(frozen=True)
 class PipelineRecipe:
-    """This is what to put around the exports to make a whole pipeline."""
+    """What to put around the exports to make a whole pipeline."""
 
     # JSON files by their path, model_index.json among them.
     documents: dict[str, dict[str, Any]]

@@ -1,4 +1,4 @@
-"""This module reads a checkpoint's tensors, whatever number of ranks wrote them."""
+"""Reading a checkpoint's tensors, whatever number of ranks wrote them."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module opens a checkpoint's tensors as lazy weights, of which each rank reads its own rows."""
+"""A checkpoint's tensors as lazy weights, of which each rank reads its own rows."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +19,7 @@ from shardtrain.utils.tensors import TORCH_DTYPES, bytes_of
 
 @dataclass(frozen=True)
 class CheckpointTensors:
-    """This is what training resumes from."""
+    """What training resumes from."""
 
     weights: Weights
     optimizer: Weights

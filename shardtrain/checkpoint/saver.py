@@ -1,4 +1,4 @@
-"""This module saves a checkpoint in the background, whole or not at all."""
+"""Saving a checkpoint in the background, whole or not at all."""
 
 import shutil
 from collections.abc import Callable

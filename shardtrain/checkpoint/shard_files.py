@@ -1,4 +1,4 @@
-"""This module reads a checkpoint's shard files one at a time: what each holds, and whether it is intact."""
+"""A checkpoint's shard files, one at a time: what each holds, and whether it is intact."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _SCALES = re.compile(rf"({OPTIMIZER}/.+)\.scales\.([0-9]+)-([0-9]+)")
 
 
 class Piece(NamedTuple):
-    """This is consecutive rows of a tensor, which are consecutive bytes of a file."""
+    """Consecutive rows of a tensor, which are consecutive bytes of a file."""
 
     first_row: int
     spec: TensorSpec

@@ -1,1 +1,1 @@
-"""This package holds the commands other than `train` and `gather`, and what only they use."""
+"""The commands, and what only they use."""

@@ -1,4 +1,4 @@
-"""This part of `shardtrain plan` says how many devices a run needs, for how long, and how much disk."""
+"""The part of `shardtrain plan` that says how many devices a run needs, for how long, and how much disk."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardtrain.config.batch_size import batch_splits
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.encodings.required import Wanted
+from shardtrain.data.encodings.required import RequiredInputs
 from shardtrain.data.fields import Field, PictureField
 from shardtrain.data.sampling.mixture import Mixture
 from shardtrain.data.sampling.stream import SampleStream, Unlistable
@@ -30,7 +30,7 @@ _FP32_TFLOPS = {False: 67, True: 494}
 
 
 class Hardware(NamedTuple):
-    """This is what the user has said of the devices. Each part that is None takes a default."""
+    """What the user has said of the devices. Each part that is None takes a default."""
 
     device_bytes: int
     devices: int | None = None
@@ -83,8 +83,8 @@ def forecast(
     if samples < 1:
         raise ShardtrainError(f"--validation_samples {config.validation_samples} would leave no samples to train on")
     # Only the largest bucket is traced, and the others are taken to cost in proportion to their pixels.
-    piles = [] if isinstance(data, int) else data.piles
-    share = float(sum(pile.bucket.pixels * pile.share for pile in piles) / job.bucket.pixels) or 1
+    groups = [] if isinstance(data, int) else data.groups
+    share = float(sum(group.bucket.pixels * group.share for group in groups) / job.bucket.pixels) or 1
     speeds, planned, rows, first_rates = speeds_of(hardware, config), estimator.cluster.ranks, {}, None
 
     def updates(global_batch: int) -> int:
@@ -135,11 +135,11 @@ def _encoding_bytes(traces: Traces, job: Job, config: TrainConfig, data: Mixture
             sees_pictures = isinstance(field, PictureField) or bool(field.encoder_also_reads)
             return data * (2 if config.random_flip and sees_pictures else 1)
         with suppress(Unlistable):
-            return Wanted(SampleStream(data, [], 0, 1), [field.name]).estimated_count()
+            return RequiredInputs(SampleStream(data, [], 0, 1), [field.name]).estimated_count()
         return 0
 
     def each(field: Field) -> int:
         """The example has all of a sample's references, and the data's are counted one by one."""
-        return traces.encoding_bytes(field, job.bucket.frames) // len(field.apart([job.bucket.references]))
+        return traces.encoding_bytes(field, job.bucket.frames) // len(field.encoder_calls([job.bucket.references]))
 
     return sum(entries(field) * each(field) for field in fields if field.encoder in job.precomputed_encoders)

@@ -1,4 +1,4 @@
-"""This module keeps other libraries' output to what a user can act on."""
+"""Keeping other libraries' output to what a user can act on."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ _NOISE = re.compile(
 
 
 class _Relay(logging.Handler):
-    """This passes each of a library's warnings on once, as one of ours."""
+    """A handler that passes each of a library's warnings on once, as one of ours."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""This module reads an accelerate config, from its file or from the environment that `accelerate launch` sets."""
+"""An accelerate config, from its file or from the environment that `accelerate launch` sets."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module says how an update's samples may be divided into forward passes."""
+"""The ways to divide an update's samples into forward passes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

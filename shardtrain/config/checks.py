@@ -1,4 +1,4 @@
-"""This module finds settings that contradict each other, whatever the model."""
+"""The checks for settings that contradict each other, whatever the model."""
 
 import codecs
 import re

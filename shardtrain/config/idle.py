@@ -1,4 +1,4 @@
-"""This module finds the settings that have no effect in a run. Stock command lines are full of them."""
+"""The settings that have no effect in a run. Stock command lines are full of them."""
 
 from collections.abc import Collection
 from pathlib import Path

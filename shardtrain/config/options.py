@@ -1,4 +1,4 @@
-"""This module turns settings dataclasses into flags, and a flag's text into a value."""
+"""Settings dataclasses as flags, and a flag's text as a value."""
 
 import math
 import os
@@ -74,7 +74,7 @@ def setting(default: Any, help: str, **facts: Any) -> Any:
 
 
 class Invalid(str):
-    """This stands in for a wrong value, and says what is wrong, until it is known whether the run uses it."""
+    """What is wrong with a value, kept in its place until it is known whether the run uses it."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ def _expanded(path: str, *, variables: bool) -> str:
     """Expand what a shell would. It leaves the `~` of `--flag=~/x` alone, but has had its turn at the variables."""
     if "\0" in path:
         raise ValueError("a path cannot have a null character")
-    # A name that really has these characters means itself. Earlier releases made such folders.
+    # A name that really has these characters means itself.
     if os.path.lexists(path):
         return path
     if variables:

@@ -1,4 +1,4 @@
-"""This module reads the settings that the user gave, from flags and YAML."""
+"""Reading the settings that the user gave, from flags and YAML."""
 
 import argparse
 from collections.abc import Iterable

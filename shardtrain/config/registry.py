@@ -33,7 +33,7 @@ Entry = TypeVar("Entry", bound=type[Component])
 
 
 class Registry(Generic[Entry]):
-    """This finds components by name. `label` is how a message introduces one, such as "--method"."""
+    """Components by name. `label` is how a message introduces one, such as "--method"."""
 
     def __init__(self, label: str, *entries: Entry) -> None:
         self.label = label

@@ -1,4 +1,4 @@
-"""These flags of diffusers' example scripts are not settings here. None is passed over in silence."""
+"""The flags of diffusers' example scripts that are no settings here. None is passed over in silence."""
 
 from typing import NamedTuple
 

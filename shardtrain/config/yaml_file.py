@@ -1,4 +1,4 @@
-"""This module reads YAML files, and names the line of any mistake."""
+"""Reading YAML files, with the line of any mistake."""
 
 import re
 from contextlib import suppress

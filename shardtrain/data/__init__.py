@@ -1,1 +1,1 @@
-"""This package turns a user's files into batches, in an order that does not depend on the hardware."""
+"""A user's files as batches, in an order that does not depend on the hardware."""

@@ -15,7 +15,7 @@ from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.encodings.store import EncodingStore, encoding_key
 from shardtrain.data.fields import Fields
 from shardtrain.data.index.items import CheckedPicture
-from shardtrain.data.index.scan import refute
+from shardtrain.data.index.scan import invalidate_scan
 from shardtrain.data.media.images import decode_source, framed, from_image, to_image
 from shardtrain.data.media.masks import decode_mask
 from shardtrain.data.media.transforms import TRANSFORMS
@@ -93,7 +93,7 @@ def _decoded(crop: Crop) -> Iterator[Image.Image]:
         if source is not None and not facts.content:
             raise UndecodablePicture(f"{subject} {error}", crop.picture) from error
         if index_folder:
-            refute(index_folder, picture)
+            invalidate_scan(index_folder, picture)
         if isinstance(error, Rewritten):
             raise
         raise ShardtrainError(
@@ -121,7 +121,7 @@ class Collator:
         raw, encoded = {}, {}
         for each in self.fields:
             if (store := self.stores.get(each.encoder or "")) is not None:
-                inputs = (each.apart([visit.values[name] for name in each.encoder_inputs]) for visit in visits)
+                inputs = (each.encoder_calls([visit.values[name] for name in each.encoder_inputs]) for visit in visits)
                 calls = zip(*inputs, strict=True)
                 encoded[each.name] = each.joined([store.batch(list(map(encoding_key, call))) for call in calls])
                 continue

@@ -57,7 +57,7 @@ def cached_in(root: Path) -> Iterator[Cached]:
             continue
         with suppress(OSError):
             names = [path.name for path in folder.iterdir()]
-            # The first release's stores have no label.
+            # A store may have no label.
             is_marked = _LABEL in names or any(name.endswith(".safetensors") for name in names)
             if not (is_marked and all(map(_OWN_NAME.fullmatch, names))):
                 continue

@@ -1,4 +1,4 @@
-"""This module turns a source into checked samples in buckets."""
+"""A source as checked samples in buckets."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -54,7 +54,7 @@ class Dataset:
         return replace(self, buckets=buckets, fingerprint=digest(repr((self.fingerprint, rows))))
 
     def first_fingerprint(self) -> str:
-        """Return the hash that the first release's checkpoints record. It takes a pass over all samples."""
+        """Return the hash that checkpoints of order version 1 record. It takes a pass over all samples."""
         state = xxhash.xxh3_128()
         for bucket, items in self.buckets.items():
             for item in items:
@@ -76,7 +76,7 @@ def _opened(index: Index, pool: RankPool, *, skip_bad: bool) -> Dataset:
 
     def parse(written: object) -> Item:
         mark_use()
-        return index.notation.read_item(written)
+        return index.serializer.read_item(written)
 
     with pool.together():
         try:

@@ -21,7 +21,7 @@ MOST_REFERENCES = 10
 
 
 class Column(NamedTuple):
-    """This says where a table has a field."""
+    """Where a table has a field."""
 
     flag: str
     header: str
@@ -57,7 +57,7 @@ class Field:
         """Return the field without what only matters after it is read, so that runs can share an index."""
         return replace(self, encoder=None, encoder_also_reads=())
 
-    def apart(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
+    def encoder_calls(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
         """Return the inputs of each call of the encoder, given the values of `encoder_inputs`."""
         return [tuple(inputs)]
 
@@ -102,7 +102,7 @@ class ReferenceField(PictureField):
 
     most: int
 
-    def apart(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
+    def encoder_calls(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
         return [(picture, *inputs[1:]) for picture in inputs[0]]
 
     def joined(self, encodings: list[dict[str, Any]]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class ReferenceField(PictureField):
 
 @dataclass(frozen=True, kw_only=True)
 class VideoField(PictureField):
-    """This stands in the image's place. Its pixels have a time axis after their channels."""
+    """A clip in the image's place. Its pixels have a time axis after their channels."""
 
     # A clip has one of these numbers of frames.
     lengths: tuple[int, ...]

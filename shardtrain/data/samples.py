@@ -74,7 +74,7 @@ def check_size(size: int) -> None:
 
 
 class Picture(Protocol):
-    """This is an encoded image or video, wherever it is stored."""
+    """An encoded image or video, wherever it is stored."""
 
     @property
     def name(self) -> str: ...
@@ -103,7 +103,7 @@ def short_of_memory(picture: Picture) -> Iterator[None]:
 
 
 class PictureFile(NamedTuple):
-    """This is an image file. `name` is as the user wrote it, relative to the first of `roots` that has it."""
+    """An image file. `name` is as the user wrote it, relative to the first of `roots` that has it."""
 
     roots: tuple[Path, ...]
     name: str
@@ -176,7 +176,7 @@ class PictureFile(NamedTuple):
 
 
 class CaptionFiles(NamedTuple):
-    """These files beside an image hold its caption, and have yet to be read."""
+    """The files beside an image that hold its caption, and have yet to be read."""
 
     names: list[str]
 

@@ -1,4 +1,4 @@
-"""This is a miniature Stable Diffusion, of the stock classes, that learns to draw discs."""
+"""A miniature Stable Diffusion, of the stock classes, that learns to draw discs."""
 
 import string
 from collections.abc import Callable

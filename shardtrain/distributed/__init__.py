@@ -1,1 +1,1 @@
-"""This package connects the ranks of a job, and ends them together. It knows nothing of models."""
+"""Connecting the ranks of a job, and ending them together. Nothing here knows of models."""

@@ -19,7 +19,7 @@ _HOST_TIMEOUT = timedelta(hours=12)
 
 
 class Channel:
-    """This passes small messages between all ranks. They go over gloo, so they never wait for a device.
+    """Small messages between all ranks. They go over gloo, so they never wait for a device.
 
     Every rank must call each method, from one thread at a time. A rank may wait here for hours, since the one that it
     waits for has a watchdog of its own.

@@ -1,4 +1,4 @@
-"""These are the ranks that share the tokens of the same samples, and what they send each other."""
+"""The ranks that share the tokens of the same samples, and what they send each other."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module holds the lines that differ between CUDA and the CPU."""
+"""The lines that differ between CUDA and the CPU."""
 
 import os
 import resource

@@ -1,4 +1,4 @@
-"""This module says how much host memory is left, and tunes its allocator and the garbage collector."""
+"""The host's free memory, its allocator and the garbage collector."""
 
 import ctypes
 import gc

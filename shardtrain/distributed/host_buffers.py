@@ -1,4 +1,4 @@
-"""This module allocates host memory that a device can copy into while the host carries on."""
+"""Host memory that a device can copy into while the host carries on."""
 
 from collections.abc import Mapping
 

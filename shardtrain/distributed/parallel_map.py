@@ -1,4 +1,4 @@
-"""This module shares a list of jobs out among the ranks, and among threads within each."""
+"""A list of jobs, shared out among the ranks and among threads within each."""
 
 import math
 from collections import deque

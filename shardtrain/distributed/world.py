@@ -1,4 +1,4 @@
-"""This module joins the ranks of a job."""
+"""The ranks of a job, and joining them."""
 
 import os
 import socket

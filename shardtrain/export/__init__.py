@@ -1,1 +1,1 @@
-"""This package writes the files that stock diffusers loads, from a checkpoint or from a live model."""
+"""The files that stock diffusers loads, written from a checkpoint or from a live model."""

@@ -1,4 +1,4 @@
-"""This module converts the `.distcp` checkpoints that accelerate's FSDP plugin and plain `dcp.save` write."""
+"""Converting the `.distcp` checkpoints that accelerate's FSDP plugin and plain `dcp.save` write."""
 
 import io
 import pickle
@@ -40,7 +40,7 @@ _VALUES = {"Size": tuple, **{str(dtype).removeprefix("torch."): dtype for dtype 
 
 
 class _Record:
-    """This stands in for every allowed class, so that reading the metadata runs none of their code."""
+    """A stand-in for every allowed class, so that reading the metadata runs none of their code."""
 
     def __init__(self, *arguments: object) -> None:
         self.state: Any = arguments
@@ -59,7 +59,7 @@ class _AllowListUnpickler(pickle.Unpickler):
 
 
 class DistcpSource:
-    """This holds one whole tensor at a time, since these may be split along any dimension."""
+    """A source that holds one whole tensor at a time, since these may be split along any dimension."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -113,7 +113,7 @@ def _merged(
 def _warn_of_other_weights(
     checkpoint: Checkpoint, models: dict[str, ModelLocation], fingerprint: Callable[[ModelLocation], str]
 ) -> None:
-    # The first release recorded none.
+    # A checkpoint may record none.
     recorded = checkpoint.manifest.progress.get("base_fingerprints") or {}
     for name, location in models.items():
         if name in recorded and recorded[name] != fingerprint(location):

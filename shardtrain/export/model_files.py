@@ -1,4 +1,4 @@
-"""This module describes a model's own files as an export."""
+"""A model's own files as an export."""
 
 import json
 import re

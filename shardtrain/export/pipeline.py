@@ -1,4 +1,4 @@
-"""This module assembles a whole pipeline from the trained components and the base model's own files."""
+"""A whole pipeline, assembled from the trained components and the base model's own files."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module finds the frozen components that a checkpoint names, which may have moved since it was written."""
+"""The frozen components that a checkpoint names, which may have moved since it was written."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace

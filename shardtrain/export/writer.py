@@ -1,4 +1,4 @@
-"""This module writes the files that stock diffusers loads, a chunk at a time."""
+"""Writing the files that stock diffusers loads, a chunk at a time."""
 
 import re
 import struct

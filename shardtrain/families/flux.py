@@ -1,4 +1,4 @@
-"""This is the family of Flux.1."""
+"""The family of Flux.1."""
 
 from dataclasses import replace
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""These are the families of Flux.2 and of Flux.2 klein, which differ in their text encoders and their guidance."""
+"""The families of Flux.2 and of Flux.2 klein, which differ in their text encoders and their guidance."""
 
 from typing import Any, ClassVar
 
@@ -23,7 +23,7 @@ _REFERENCE_INTERVAL = 10
 
 
 class _BatchNormCodec(VaeCodec):
-    """This VAE keeps its latents' statistics among its weights, for patches of 2x2.
+    """The codec of a VAE that keeps its latents' statistics among its weights, for patches of 2x2.
 
     They are applied at once, so that stored encodings can be used after the VAE has left the device.
     """

@@ -1,4 +1,4 @@
-"""This is the family of Flux.1 Kontext: Flux.1, with the tokens of a reference image after the image's own."""
+"""The family of Flux.1 Kontext: Flux.1, with the tokens of a reference image after the image's own."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This is the family of Qwen-Image."""
+"""The family of Qwen-Image."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -24,7 +24,7 @@ _CONTROLNET_LAYERS = 5
 
 
 class _OneFrameCodec(VaeCodec):
-    """This drives a video VAE with clips of one frame."""
+    """The codec of a video VAE, given clips of one frame."""
 
     @property
     def stages(self) -> int:

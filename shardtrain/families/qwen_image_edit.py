@@ -1,4 +1,4 @@
-"""These are the families of Qwen-Image-Edit and Edit-Plus, whose text encoder sees the reference images too."""
+"""The families of Qwen-Image-Edit and Edit-Plus, whose text encoder sees the reference images too."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""These are the families that shardtrain knows."""
+"""The families that shardtrain knows."""
 
 from shardtrain.config.registry import Registry
 from shardtrain.families.base.family import Family

@@ -1,4 +1,4 @@
-"""This is the family of Stable Diffusion 1.x and 2.x."""
+"""The family of Stable Diffusion 1.x and 2.x."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""This is the family of Stable Diffusion 3 and 3.5."""
+"""The family of Stable Diffusion 3 and 3.5."""
 
 from dataclasses import replace
 from functools import cached_property

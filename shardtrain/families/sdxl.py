@@ -1,4 +1,4 @@
-"""This is the family of Stable Diffusion XL."""
+"""The family of Stable Diffusion XL."""
 
 from dataclasses import replace
 from typing import Any

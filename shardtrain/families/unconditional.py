@@ -1,4 +1,4 @@
-"""This is the family of unconditional `UNet2DModel`s on pixels, pretrained or new from a config."""
+"""The family of unconditional `UNet2DModel`s on pixels, pretrained or new from a config."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""These are the families of Wan 2.1 and 2.2, which make video from text, or from text and a first frame."""
+"""The families of Wan 2.1 and 2.2, which make video from text, or from text and a first frame."""
 
 import math
 from collections.abc import Iterable

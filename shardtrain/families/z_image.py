@@ -1,4 +1,4 @@
-"""This is the family of Z-Image."""
+"""The family of Z-Image."""
 
 import re
 from dataclasses import replace

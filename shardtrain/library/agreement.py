@@ -1,4 +1,4 @@
-"""This module makes sure that the ranks hold the same model. Every rank must call each function that takes a world."""
+"""Making sure that the ranks hold the same model. Every rank must call each function that takes a world."""
 
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest

@@ -1,4 +1,4 @@
-"""These hooks refuse what FSDP would get wrong in silence in a user's loop. The trainer's models have none."""
+"""Hooks that refuse what FSDP would get wrong in silence in a user's loop. The trainer's models have none."""
 
 from collections.abc import Iterable
 from functools import cache

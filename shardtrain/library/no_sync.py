@@ -1,4 +1,4 @@
-"""This module lets a loop accumulate gradients without sending them between the ranks."""
+"""Accumulating gradients without sending them between the ranks."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

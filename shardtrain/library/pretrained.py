@@ -1,4 +1,4 @@
-"""This module saves a live model, sharded or not, as its stock `save_pretrained` would."""
+"""Saving a live model, sharded or not, as its stock `save_pretrained` would."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -72,7 +72,7 @@ def save_pretrained(
 
 
 class _WholeTensor(NamedTuple):
-    """This is a source of the one tensor that has just been gathered."""
+    """A source of the one tensor that has just been gathered."""
 
     tensor: torch.Tensor
 

@@ -1,4 +1,4 @@
-"""This module shards models for users' own loops, which unlike the trainer may hand it anything."""
+"""Sharding models for users' own loops, which unlike the trainer may hand over anything."""
 
 import inspect
 import os

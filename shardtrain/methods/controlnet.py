@@ -1,4 +1,4 @@
-"""This method trains a ControlNet beside a frozen denoiser."""
+"""Training a ControlNet beside a frozen denoiser."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This method fine-tunes all of the denoiser's weights."""
+"""Fine-tuning all of the denoiser's weights."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""This method trains low-rank adapters, through peft."""
+"""Training low-rank adapters, through peft."""
 
 import re
 from pathlib import Path

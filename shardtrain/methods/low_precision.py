@@ -1,4 +1,4 @@
-"""This module applies --quantize_frozen and --fp8_training to a run's skeletons, so that its plan sees them too."""
+"""--quantize_frozen and --fp8_training, applied to a run's skeletons so that its plan sees them too."""
 
 from collections.abc import Collection, Mapping
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""This is all that the rest of shardtrain knows of a way of training."""
+"""All that the rest of shardtrain knows of a way of training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""These are the methods that shardtrain knows."""
+"""The methods that shardtrain knows."""
 
 from shardtrain.config.registry import Registry
 from shardtrain.methods.controlnet import ControlNet

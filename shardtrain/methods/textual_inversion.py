@@ -1,4 +1,4 @@
-"""This method learns the embeddings of a new word."""
+"""Learning the embeddings of a new word."""
 
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ _LINKS = {"object": "of a", "style": "in the style of"}
 
 
 class ExtendedEmbedding(nn.Module):
-    """This is a frozen table, and trained rows for the ids from `first_new_id` on.
+    """A frozen table, and trained rows for the ids from `first_new_id` on.
 
     With the rows in a parameter of their own, the others have no gradient, no weight decay and no optimizer state.
     """

@@ -1,1 +1,1 @@
-"""This package holds the optimizers, their learning-rate schedules and the EMA."""
+"""The optimizers, their learning-rate schedules and the EMA."""

@@ -1,4 +1,4 @@
-"""This is Adafactor (Shazeer and Stern, 2018), as diffusers' scripts set up transformers': a given rate, no momentum.
+"""Adafactor (Shazeer and Stern, 2018), as diffusers' scripts set up transformers': a given rate, no momentum.
 
 It keeps a matrix's second moment as the means of its rows and of its columns. The packaged step takes whole tensors.
 """

@@ -1,4 +1,4 @@
-"""This is AdamW, with its moments in fp32 or in 8 bits."""
+"""AdamW, with its moments in fp32 or in 8 bits."""
 
 from importlib.util import find_spec
 from typing import Any

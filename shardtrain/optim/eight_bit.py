@@ -1,4 +1,4 @@
-"""This module takes torchao's 8-bit Adam moments into and out of a checkpoint.
+"""torchao's 8-bit Adam moments, into and out of a checkpoint.
 
 They are stored in fp32 like any others, so a checkpoint resumes with either optimizer at any layout. Beside them
 go the scales of each rank's blocks, with which the same layout gets back the very same bits.

@@ -1,4 +1,4 @@
-"""This is an exponential moving average of the weights. The ranks hold one copy of it between them."""
+"""An exponential moving average of the weights. The ranks hold one copy of it between them."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future

@@ -1,4 +1,4 @@
-"""This is Muon (Jordan et al., 2024), which orthogonalises each matrix's momentum. All else trains with AdamW.
+"""Muon (Jordan et al., 2024), which orthogonalises each matrix's momentum. All else trains with AdamW.
 
 torch's own step takes only whole matrices, so every rank would have to gather and orthogonalise all of them.
 """

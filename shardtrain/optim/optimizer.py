@@ -26,14 +26,14 @@ from shardtrain.utils.log import log
 
 
 class StateBytes(NamedTuple):
-    """This is the size of one shard's state, in memory and in a checkpoint."""
+    """The size of one shard's state, in memory and in a checkpoint."""
 
     held: int
     stored: int
 
 
 class StateEntry(NamedTuple):
-    """This is one tensor of a parameter's state."""
+    """One tensor of a parameter's state."""
 
     shape: tuple[int, ...] = ()
     # Whether its rows are divided among the ranks as the parameter's are. Otherwise it is alike on all of them.
@@ -41,7 +41,7 @@ class StateEntry(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    """This is a trained parameter, as an optimizer with a step of its own sees it."""
+    """A trained parameter, as an optimizer with a step of its own sees it."""
 
     name: str
     whole_shape: torch.Size

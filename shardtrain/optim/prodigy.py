@@ -1,4 +1,4 @@
-"""This is Prodigy (Mishchenko and Defazio, 2023), which is Adam with a step size that it estimates itself.
+"""Prodigy (Mishchenko and Defazio, 2023), which is Adam with a step size that it estimates itself.
 
 The packaged step would estimate it from each rank's own rows, and waits for the device twice for each tensor.
 """

@@ -1,4 +1,4 @@
-"""These are the optimizers that shardtrain knows."""
+"""The optimizers that shardtrain knows."""
 
 from shardtrain.config.registry import Registry
 from shardtrain.optim.adafactor import Adafactor

@@ -1,4 +1,4 @@
-"""These are diffusers' learning-rate schedules, as functions with no state to save."""
+"""diffusers' learning-rate schedules, as functions with no state to save."""
 
 from collections.abc import Callable
 

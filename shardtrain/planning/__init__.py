@@ -1,1 +1,1 @@
-"""This package predicts what each layout costs, and chooses one."""
+"""Predicting what each layout costs, and choosing one."""

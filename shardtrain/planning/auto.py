@@ -1,4 +1,4 @@
-"""This module settles the `auto` settings: the fastest layout that the flags allow and that fits."""
+"""The `auto` settings: the fastest layout that the flags allow and that fits."""
 
 import math
 from collections.abc import Iterator

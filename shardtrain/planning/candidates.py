@@ -1,4 +1,4 @@
-"""These are the layouts that the user's flags allow, fastest first."""
+"""The layouts that the user's flags allow, fastest first."""
 
 from collections.abc import Iterator
 from itertools import groupby, product

@@ -30,7 +30,7 @@ _BYTES_A_PIXEL = 12
 
 
 class Traffic(NamedTuple):
-    """These are the bytes that a rank sends in one update, with ring algorithms, within each of its groups."""
+    """The bytes that a rank sends in one update, with ring algorithms, within each of its groups."""
 
     shard: float
     replica: float
@@ -38,7 +38,7 @@ class Traffic(NamedTuple):
 
 
 class Work(NamedTuple):
-    """This is what one rank computes in an update."""
+    """What one rank computes in an update."""
 
     model_flops: float
     # What activation checkpointing adds.
@@ -80,7 +80,7 @@ class Prediction:
 
 
 class Estimator:
-    """This adds exact sums for weights and state to a traced pass, and replays a layout's collectives on it."""
+    """Exact sums for weights and state, added to a traced pass on which a layout's collectives are replayed."""
 
     def __init__(self, job: Job, config: TrainConfig, cluster: Cluster, traces: Traces | None = None) -> None:
         self.splits, self.bucket, self.cluster = job.splits, job.bucket, cluster

@@ -1,4 +1,4 @@
-"""This module sums, exactly, what a rank holds whatever it is computing."""
+"""The exact sum of what a rank holds, whatever it is computing."""
 
 import math
 from collections import Counter

@@ -1,4 +1,4 @@
-"""This is what the planner is told of a run, and of the devices that it will have."""
+"""What the planner is told of a run, and of the devices that it will have."""
 
 from dataclasses import dataclass
 from functools import cached_property

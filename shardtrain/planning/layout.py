@@ -42,7 +42,7 @@ class Layout:
         return f"{self.recompute} x {self.recompute_blocks}" if self.recompute_blocks else self.recompute
 
     def to_manifest(self) -> dict[str, Any]:
-        """These keys are part of the checkpoint format, whatever the fields come to be called."""
+        """Return the keys of the checkpoint format, which stay whatever the fields come to be called."""
         return {
             "strategy": self.strategy,
             "shard_frozen": self.shard_frozen,
@@ -60,7 +60,7 @@ class Layout:
 
     @staticmethod
     def from_manifest(stored: dict[str, Any], run_config: dict[str, Any]) -> "Layout":
-        """The first release kept three of these among the run's settings, and had no context parallelism."""
+        """Read a checkpoint's layout. Three of its fields may be among the run's settings instead."""
         return Layout(
             stored["strategy"],
             stored["shard_frozen"],

@@ -1,4 +1,4 @@
-"""This module counts the memory and arithmetic of whatever torch runs, on real or fake tensors."""
+"""Counting the memory and arithmetic of whatever torch runs, on real or fake tensors."""
 
 import weakref
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""This module bounds the time of an update. docs/figures.md compares the bounds with measured runs."""
+"""Bounds on the time of an update. docs/figures.md compares them with measured runs."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

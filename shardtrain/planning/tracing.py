@@ -1,4 +1,4 @@
-"""This module runs the real models on fake tensors, which have shapes but no memory."""
+"""Running the real models on fake tensors, which have shapes but no memory."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -39,7 +39,7 @@ _COPIES_OF_A_SAMPLE = 3
 
 
 class Stretch(NamedTuple):
-    """This is a part of a pass in which one unit computes, or none."""
+    """A part of a pass in which one unit computes, or none."""
 
     unit: UnitName | None
     is_backward: bool
@@ -242,7 +242,7 @@ def _discount_recomputation(models: dict[str, Any], meter: Meter) -> None:
 
 
 class _Recorder(DataParallel):
-    """This stands in for FSDP, and cuts a pass into stretches, at the points where FSDP would gather a unit."""
+    """A stand-in for FSDP, which cuts a pass into stretches at the points where FSDP would gather a unit."""
 
     def __init__(self, models: dict[str, Any], units: list[UnitName], meter: Meter) -> None:
         super().__init__(models)

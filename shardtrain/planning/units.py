@@ -1,4 +1,4 @@
-"""This module sizes the FSDP units of a run's models."""
+"""The sizes of the FSDP units of a run's models."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

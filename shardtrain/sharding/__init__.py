@@ -1,1 +1,1 @@
-"""This package wraps, loads and gathers stock models with FSDP2. It knows nothing of the trainer."""
+"""Wrapping, loading and gathering stock models with FSDP2. Nothing here knows of the trainer."""

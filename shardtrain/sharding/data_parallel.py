@@ -26,7 +26,7 @@ def trained_parameters(models: Mapping[str, nn.Module]) -> dict[str, nn.Paramete
 
 
 class DataParallel(ABC):
-    """This averages the gradients of the trained parameters over the ranks. Every rank must call each method."""
+    """The averaging of the trained parameters' gradients over the ranks. Every rank must call each method."""
 
     def __init__(self, models: Mapping[str, nn.Module]) -> None:
         self.parameters = trained_parameters(models)
@@ -64,7 +64,7 @@ class DataParallel(ABC):
 
 
 class Sharded(DataParallel):
-    """This drives models that FSDP has wrapped.
+    """Data parallelism for models that FSDP has wrapped.
 
     If `defer_sync`, whole gradients accumulate on each rank and gathered weights stay until an update's last pass.
     `offloaded` says that the gradients go from a device to the host.

@@ -13,7 +13,7 @@ from shardtrain.utils.torch_internals import local_shard
 
 @dataclass(frozen=True)
 class LocalRows:
-    """This is one rank's part of a tensor of the given shape."""
+    """One rank's part of a tensor of the given shape."""
 
     rows: torch.Tensor
     first_row: int

@@ -19,7 +19,7 @@ from shardtrain.sharding.weights.loading import set_storage_dtypes
 
 @dataclass(frozen=True)
 class Placement:
-    """This says what each transform is to do with one model."""
+    """What each transform is to do with one model."""
 
     frozen_dtype: torch.dtype
     recompute: str = "off"

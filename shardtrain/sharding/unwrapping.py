@@ -1,4 +1,4 @@
-"""This module sees a stock model through whatever has wrapped it."""
+"""A stock model, seen through whatever has wrapped it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,1 +1,1 @@
-"""This package holds the training loop and the stages around it."""
+"""The training loop and the stages around it."""

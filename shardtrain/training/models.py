@@ -1,4 +1,4 @@
-"""This module loads the run's models on this rank, and lets frozen encoders come and go."""
+"""The run's models on this rank, among which frozen encoders come and go."""
 
 import gc
 from collections.abc import Iterable, Iterator

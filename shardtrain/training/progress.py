@@ -1,4 +1,4 @@
-"""This module records how far a run has come, and how far it will go."""
+"""How far a run has come, and how far it will go."""
 
 import math
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ class Duration:
 
 @dataclass
 class Progress:
-    """This is all of a run's state that is not a tensor."""
+    """All of a run's state that is not a tensor."""
 
     global_batch: int
     data_fingerprint: str
@@ -60,7 +60,7 @@ class Progress:
         return self.step - self.failures_in_a_row - 1
 
     def to_manifest(self) -> dict[str, Any]:
-        """These keys are part of the checkpoint format, whatever the fields come to be called."""
+        """Return the keys of the checkpoint format, which stay whatever the fields come to be called."""
         return {
             "global_batch": self.global_batch,
             "data_fingerprint": self.data_fingerprint,

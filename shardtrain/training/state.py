@@ -1,4 +1,4 @@
-"""This is everything that changes as a run trains, with its way into and out of a checkpoint."""
+"""Everything that changes as a run trains, with its way into and out of a checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,1 +1,1 @@
-"""These helpers for errors, messages, files and seeds know nothing of ranks."""
+"""Helpers for errors, messages, files and seeds, which know nothing of ranks."""

@@ -1,4 +1,4 @@
-"""These are the errors that users are meant to read."""
+"""The errors that users are meant to read."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from shardtrain.utils.terminal import printable
 
 
 class ShardtrainError(Exception):
-    """This is a problem that the user can mend. The message names the place, the cause and the way out."""
+    """A problem that the user can mend. The message names the place, the cause and the way out."""
 
 
 class OtherRankFailed(ShardtrainError):

@@ -30,7 +30,7 @@ class _ProgressBar(tqdm):
 
 
 class _Unbreakable:
-    """This is a stream that drops what cannot be written."""
+    """A stream that drops what cannot be written."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

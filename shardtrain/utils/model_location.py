@@ -1,4 +1,4 @@
-"""This module finds the files of a model, in a local folder or in a repository on the Hugging Face Hub."""
+"""The files of a model, in a local folder or in a repository on the Hugging Face Hub."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace

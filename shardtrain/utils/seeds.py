@@ -1,4 +1,4 @@
-"""These random streams depend on what they are for, and not on who draws them or when."""
+"""Random streams that depend on what they are for, and not on who draws them or when."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""This module reads and writes safetensors files as streams of bytes.
+"""Safetensors files, read and written as streams of bytes.
 
 The safetensors library wants all of a file's tensors in memory at once; here one chunk is enough.
 """

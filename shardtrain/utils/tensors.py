@@ -1,4 +1,4 @@
-"""This module converts between torch tensors and the bytes of a safetensors file."""
+"""Converting between torch tensors and the bytes of a safetensors file."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""This module runs work in a background thread."""
+"""Running work in a background thread."""
 
 import threading
 from collections.abc import Callable, Iterator

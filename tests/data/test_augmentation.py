@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from shardtrain.data.batches import Collator
-from shardtrain.data.encodings.required import Wanted
+from shardtrain.data.encodings.required import RequiredInputs
 from shardtrain.data.media.images import to_image
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.sampling.stream import SampleStream
@@ -150,9 +150,9 @@ def test_what_is_to_be_precomputed_follows_a_transforms_strengths(load, pool, tm
     settings = {"default_caption": "a", "conditioning_transform": "blur"}
     config, fields = config_and_fields(**settings)
     stream = SampleStream(mixture_of(load(write(tmp_path, {"a.png": png()}), **settings), fields, config), [], 0, 1)
-    assert len(Wanted(stream, ["conditioning"]).table(pool)) == 3
+    assert len(RequiredInputs(stream, ["conditioning"]).table(pool)) == 3
     monkeypatch.setattr(TRANSFORMS["blur"], "strengths", (4, 8))
-    assert len(Wanted(stream, ["conditioning"]).table(pool)) == 2
+    assert len(RequiredInputs(stream, ["conditioning"]).table(pool)) == 2
 
 
 @pytest.mark.parametrize("transform", list(TRANSFORMS), ids=lambda transform: transform.name)

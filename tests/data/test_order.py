@@ -93,9 +93,9 @@ def test_each_version_of_the_order_stays_as_it_was():
     BATCHES,
     SEEDS,
 )
-def test_a_mixtures_piles_get_their_shares_in_whole_passes_wherever_it_resumes(piles, batch, seed):
-    sizes, in_bucket, weights = zip(*piles, strict=True)
-    buckets = [[pile for pile, own in enumerate(in_bucket) if own == bucket] for bucket in sorted(set(in_bucket))]
+def test_a_mixtures_piles_get_their_shares_in_whole_passes_wherever_it_resumes(groups, batch, seed):
+    sizes, in_bucket, weights = zip(*groups, strict=True)
+    buckets = [[group for group, own in enumerate(in_bucket) if own == bucket] for bucket in sorted(set(in_bucket))]
 
     def order():
         return SampleOrder(sizes, batch, seed, buckets=buckets, weights=weights)
@@ -103,10 +103,10 @@ def test_a_mixtures_piles_get_their_shares_in_whole_passes_wherever_it_resumes(p
     visits = walk(order(), 0, 100 * batch)
     assert walk(order(), 37 * batch + batch // 2, 40 * batch) == visits[37 * batch + batch // 2 : 40 * batch]
     assert all(
-        len({in_bucket[pile] for pile, _ in visits[at : at + batch]}) == 1 for at in range(0, len(visits), batch)
+        len({in_bucket[group] for group, _ in visits[at : at + batch]}) == 1 for at in range(0, len(visits), batch)
     )
-    for pile, size in enumerate(sizes):
-        own = [index for visited, index in visits if visited == pile]
-        # Each bucket may be an update ahead, and within it each pile a sample.
-        assert abs(len(own) - len(visits) * weights[pile] / sum(weights)) <= len(buckets) * batch + len(piles)
+    for group, size in enumerate(sizes):
+        own = [index for visited, index in visits if visited == group]
+        # Each bucket may be an update ahead, and within it each group a sample.
+        assert abs(len(own) - len(visits) * weights[group] / sum(weights)) <= len(buckets) * batch + len(groups)
         assert all(sorted(own[at : at + size]) == list(range(size)) for at in range(0, len(own) - size + 1, size))

@@ -108,7 +108,7 @@ def test_windows_cover_a_long_video_follow_the_seed_and_can_all_be_precomputed(c
     _, other, _ = clips(tmp_path, seed=1, default_caption="", random_flip=True)
     assert [frames_at(position, other, fields)[1] for position in range(24)] != drawn
 
-    stored = set(map(encoding_key, possible_inputs(stream.distinct_piles()[0], 0, "image")))
+    stored = set(map(encoding_key, possible_inputs(stream.distinct_groups()[0], 0, "image")))
     assert stored == {encoding_key([visit.image]) for visit in stream.visits(range(100))}
     assert len(stored) == 4 * 2
 

@@ -1,4 +1,4 @@
-"""These helpers write small videos, in which a frame's brightness can tell its number."""
+"""Small videos, in which a frame's brightness can tell its number."""
 
 from fractions import Fraction
 from pathlib import Path

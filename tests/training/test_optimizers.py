@@ -168,7 +168,7 @@ def test_three_ranks_equal_one_and_a_run_resumes_on_any(optimizer, base, data, t
 
 
 class Packaged(Optimizer):
-    """This is a plug-in around an optimizer of torch's."""
+    """A plug-in around an optimizer of torch's."""
 
     name = "packaged"
     like_weights, scalars, is_elementwise = ("exp_avg", "exp_avg_sq"), ("step",), True

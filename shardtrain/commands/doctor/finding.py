@@ -1,4 +1,4 @@
-"""This is the outcome of one check."""
+"""The outcome of one check."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module checks what checkpoints rely on in the folder that all ranks share."""
+"""The checks of what checkpoints rely on in the folder that all ranks share."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""This module checks how the ranks reach each other, and how fast."""
+"""The checks of how the ranks reach each other, and how fast."""
 
 import os
 import re

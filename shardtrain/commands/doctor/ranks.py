@@ -1,4 +1,4 @@
-"""This module checks each rank: what it runs on, and whether it keeps up with the others."""
+"""The checks of each rank: what it runs on, and whether it keeps up with the others."""
 
 import resource
 import socket

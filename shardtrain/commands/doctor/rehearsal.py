@@ -1,4 +1,4 @@
-"""This module trains a miniature ControlNet on all ranks, and compares it with one process on the CPU."""
+"""A miniature ControlNet, trained on all ranks and compared with one process on the CPU."""
 
 import json
 import os

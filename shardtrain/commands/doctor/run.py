@@ -1,4 +1,4 @@
-"""This module runs the checks in turn, and reports each as it ends."""
+"""Running the checks in turn, and reporting each as it ends."""
 
 import shutil
 from collections.abc import Callable

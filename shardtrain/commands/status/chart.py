@@ -1,4 +1,4 @@
-"""This module draws curves as inline SVG, which needs neither a script nor a plotting library."""
+"""Curves as inline SVG, which needs neither a script nor a plotting library."""
 
 import math
 

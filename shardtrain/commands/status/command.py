@@ -1,4 +1,4 @@
-"""These are the flags of `shardtrain status`. Its imports wait until it runs, for the sake of `--help`."""
+"""The flags of `shardtrain status`. Its imports wait until it runs, for the sake of `--help`."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module reads metrics.jsonl in bounded memory, while a job may be writing it."""
+"""Reading metrics.jsonl in bounded memory, while a job may be writing it."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""This module writes the page of `status --html`. Whatever comes from a run's folder goes through `_text`."""
+"""The page of `status --html`. Whatever comes from a run's folder goes through `_text`."""
 
 import html
 import reprlib

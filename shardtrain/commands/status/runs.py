@@ -1,4 +1,4 @@
-"""This module reads what a run's folder says of the run. Any of its files may be missing, or just being replaced."""
+"""What a run's folder says of the run. Any of its files may be missing, or just being replaced."""
 
 import errno
 import os
@@ -65,7 +65,7 @@ class Run:
 
     @property
     def total_steps(self) -> int | None:
-        """Return None for a run of the first release whose length was given in epochs."""
+        """Return None for a run with no job record whose length was given in epochs."""
         total = self.record.total_steps if self.record else self.settings.get("max_train_steps")
         return total if isinstance(total, int) and total > 0 else None
 

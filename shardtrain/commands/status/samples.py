@@ -1,4 +1,4 @@
-"""This module picks a run's validation sheets for the page, and shrinks them."""
+"""A run's validation sheets, picked and shrunk for the page."""
 
 import base64
 import io

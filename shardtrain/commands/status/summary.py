@@ -1,4 +1,4 @@
-"""This module puts a run's state into words, for the terminal and the page alike."""
+"""A run's state in words, for the terminal and the page alike."""
 
 import socket
 import time

@@ -9,7 +9,7 @@ from shardtrain.config.options import setting, settings_group
 @settings_group("Objective")
 @dataclass(frozen=True)
 class DiffusionSettings:
-    """These shape epsilon and v-prediction."""
+    """The settings of epsilon and v-prediction."""
 
     prediction_type: Literal["epsilon", "v_prediction"] | None = setting(
         None, "What the model predicts; by default what its scheduler says."
@@ -42,7 +42,7 @@ class DiffusionSettings:
 @settings_group("Objective")
 @dataclass(frozen=True)
 class FlowMatchingSettings:
-    """These shape flow matching."""
+    """The settings of flow matching."""
 
     weighting_scheme: Literal["logit_normal", "mode", "sigma_sqrt", "cosmap", "none"] = setting(
         "logit_normal", "How flow matching samples or weights timesteps."
@@ -104,7 +104,7 @@ class HiddenLayerSettings:
 @settings_group("ControlNet")
 @dataclass(frozen=True)
 class FluxControlNetSettings:
-    """These size a new ControlNet for Flux."""
+    """The size of a new ControlNet for Flux."""
 
     num_double_layers: int = setting(
         4,

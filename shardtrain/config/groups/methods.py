@@ -9,7 +9,7 @@ from shardtrain.config.options import setting, settings_group
 @settings_group("ControlNet")
 @dataclass(frozen=True)
 class ControlNetSettings:
-    """These say where a ControlNet and its conditioning images come from."""
+    """Where a ControlNet and its conditioning images come from."""
 
     controlnet_model_name_or_path: str | None = setting(
         None, "A ControlNet to start from. By default it is made from the denoiser.", path=True
@@ -36,7 +36,7 @@ class ControlNetSettings:
 @settings_group("LoRA")
 @dataclass(frozen=True)
 class LoraSettings:
-    """These shape the adapters, or name some to start from."""
+    """The shape of the adapters, or some to start from."""
 
     rank: int = setting(
         4, "The rank of the adapters.", at_least=1, at_most=16384, idle_with=("lora_model_name_or_path",)
@@ -72,7 +72,7 @@ class LoraSettings:
 @settings_group("Textual inversion")
 @dataclass(frozen=True)
 class TextualInversionSettings:
-    """These describe the word to learn."""
+    """The word to learn."""
 
     placeholder_token: str | None = setting(None, "The new word, such as <cat-toy>.")
     initializer_token: str | None = setting(None, "A word of one token whose embedding it starts from.")

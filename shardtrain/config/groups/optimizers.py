@@ -14,7 +14,7 @@ class WeightDecaySettings:
 @settings_group("Optimisation")
 @dataclass(frozen=True)
 class AdamSettings:
-    """These are for the optimizers that keep Adam's two moments."""
+    """The settings of the optimizers that keep Adam's two moments."""
 
     adam_beta1: float = setting(0.9, "The decay of the first moment.", at_least=0, at_most=0.999999999)
     adam_beta2: float = setting(0.999, "The decay of the second moment.", at_least=0, at_most=0.999999999)

@@ -1,4 +1,4 @@
-"""This module lists all that a run may give an encoder, in a table on disk that the ranks make together."""
+"""All that a run may give an encoder, in a table on disk that the ranks make together."""
 
 import uuid
 from collections.abc import Iterator
@@ -20,16 +20,16 @@ from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
 
 # An entry is the `variant`th of the inputs that a sample has for the encoder. Entries of one `shape` can share a batch.
-_PLACE = [("pile", "<u4"), ("index", "<u8"), ("variant", "<u4")]
-WANTED = np.dtype([KEY, *_PLACE, ("shape", "<u8"), ("pixels", "<u8"), ("frames", "<u4")])
+_PLACE = [("group", "<u4"), ("index", "<u8"), ("variant", "<u4")]
+REQUIRED_INPUT = np.dtype([KEY, *_PLACE, ("shape", "<u8"), ("pixels", "<u8"), ("frames", "<u4")])
 _SAMPLES_AT_ONCE = 2048
 
 
-class Wanted:
-    """These are the inputs of the encoder of the named fields."""
+class RequiredInputs:
+    """The inputs of the encoder of the named fields."""
 
     def __init__(self, stream: SampleStream, names: list[str]) -> None:
-        self._piles, self._names, sources = stream.distinct_piles(), names, stream.mixture.sources
+        self._groups, self._names, sources = stream.distinct_groups(), names, stream.mixture.sources
         self.folder = sources[0].dataset.folder
         settings = [(s.dataset.fingerprint, s.fields, s.config.center_crop, s.config.random_flip) for s in sources]
         class_images = [(item.image.facts, *item.values()) for item in stream.class_items]
@@ -43,8 +43,8 @@ class Wanted:
             own = self.folder / f"{uuid.uuid4().hex}.part"
             jobs = [
                 (n, first)
-                for n, pile in enumerate(self._piles)
-                for first in range(0, len(pile.items), _SAMPLES_AT_ONCE)
+                for n, group in enumerate(self._groups)
+                for first in range(0, len(group.items), _SAMPLES_AT_ONCE)
             ]
             try:
                 results = pool.map(
@@ -56,35 +56,37 @@ class Wanted:
                 pool.on_main(lambda: self._join(parts))
             finally:
                 own.unlink(missing_ok=True)
-        return mapped(self._path, WANTED)
+        return mapped(self._path, REQUIRED_INPUT)
 
     def inputs_of(self, entry: np.void) -> tuple[Any, ...]:
-        return list(self._inputs(int(entry["pile"]), int(entry["index"])))[entry["variant"]]
+        return list(self._inputs(int(entry["group"]), int(entry["index"])))[entry["variant"]]
 
     def estimated_count(self, most_samples: int = 1000) -> int:
-        """Count the entries of some samples of each pile, and scale that up."""
+        """Count the entries of some samples of each group, and scale that up."""
         total, seen = 0.0, set[str]()
-        for number, pile in enumerate(self._piles):
-            taken = range(0, len(pile.items), -(-len(pile.items) // most_samples))
+        for number, group in enumerate(self._groups):
+            taken = range(0, len(group.items), -(-len(group.items) // most_samples))
             keys = {encoding_key(inputs) for index in taken for inputs in self._inputs(number, index)} - seen
-            total, seen = total + len(keys) * len(pile.items) / len(taken), seen | keys
+            total, seen = total + len(keys) * len(group.items) / len(taken), seen | keys
         return round(total)
 
-    def _inputs(self, pile: int, index: int) -> Iterator[tuple[Any, ...]]:
-        return (inputs for name in self._names for inputs in possible_inputs(self._piles[pile], index, name))
+    def _inputs(self, group: int, index: int) -> Iterator[tuple[Any, ...]]:
+        return (inputs for name in self._names for inputs in possible_inputs(self._groups[group], index, name))
 
-    def _list(self, pile: int, first: int, path: Path) -> Path | Unlistable:
+    def _list(self, group: int, first: int, path: Path) -> Path | Unlistable:
         note_progress()
         records = []
         try:
-            for index in range(first, min(first + _SAMPLES_AT_ONCE, len(self._piles[pile].items))):
-                for variant, inputs in enumerate(self._inputs(pile, index)):
+            for index in range(first, min(first + _SAMPLES_AT_ONCE, len(self._groups[group].items))):
+                for variant, inputs in enumerate(self._inputs(group, index)):
                     shapes = [crop.shape for crop in crops_among(inputs)]
                     sizes = sum(shape.pixels for shape in shapes), max((shape.frames for shape in shapes), default=1)
                     key = bytes.fromhex(encoding_key(inputs))
-                    records.append((key, pile, index, variant, xxhash.xxh3_64_intdigest(repr(shapes).encode()), *sizes))
+                    records.append(
+                        (key, group, index, variant, xxhash.xxh3_64_intdigest(repr(shapes).encode()), *sizes)
+                    )
             with path.open("ab") as file:
-                file.write(by_key(np.array(records, WANTED)).tobytes())
+                file.write(by_key(np.array(records, REQUIRED_INPUT)).tobytes())
         except Unlistable as reason:
             return reason
         except OSError as error:
@@ -92,4 +94,4 @@ class Wanted:
         return path
 
     def _join(self, parts: list[Path]) -> None:
-        write_records(self._path, by_key(np.concatenate([mapped(part, WANTED) for part in parts])))
+        write_records(self._path, by_key(np.concatenate([mapped(part, REQUIRED_INPUT) for part in parts])))

@@ -108,7 +108,7 @@ def verify(path: Path) -> bool:
 
 
 class EncodingStore:
-    """This holds the results of one encoder with one preprocessing. Any number of processes may add to it at once.
+    """The results of one encoder with one preprocessing. Any number of processes may add to it at once.
 
     Each entry has a checksum in its file's header, which is compared at every read.
     """

@@ -1,4 +1,4 @@
-"""This module takes a source through the steps of indexing, and skips those that nothing has outdated."""
+"""The steps of indexing a source, of which those that nothing has outdated are skipped."""
 
 import atexit
 import json
@@ -15,8 +15,8 @@ from shardtrain.data.digests import digest
 from shardtrain.data.fields import Fields, by_column, extra_pictures, video_among
 from shardtrain.data.index.checking import Checker
 from shardtrain.data.index.listing import Lister
-from shardtrain.data.index.notation import Notation
-from shardtrain.data.index.scan import refutations
+from shardtrain.data.index.scan import invalidated_scans
+from shardtrain.data.index.serializer import SampleSerializer
 from shardtrain.data.index.table import ABOUT, join_parts
 from shardtrain.data.samples import Entry, PassedOver
 from shardtrain.data.sources import Found, find_source, outline, source_name
@@ -41,7 +41,7 @@ _CHECKING_SETTINGS = ("resolution", "aspect_ratio_buckets", "bucket_step", "buck
 
 class Index(NamedTuple):
     table: Path
-    notation: Notation
+    serializer: SampleSerializer
 
 
 def index_source(config: TrainConfig, fields: Fields, seed: int, pool: RankPool) -> Index:
@@ -56,60 +56,62 @@ def index_source(config: TrainConfig, fields: Fields, seed: int, pool: RankPool)
     if trusted and pool.on_main((folder / trusted["table"] / ABOUT).exists):
         with pool.together():
             table = load_table(name, config, passed_over) if trusted["is_table"] else None
-            return Index(folder / trusted["table"], _repeat(trusted, _notation(table, name, fields, folder)))
+            return Index(folder / trusted["table"], _repeat(trusted, _serializer(table, name, fields, folder)))
 
     if len({repr(each) for each in pool.on_each_node(lambda: outline(config, fields))}) > 1:
         raise ShardtrainError(f"{name} does not have the same samples on all nodes")
     found = pool.on_main(lambda: find_source(config, fields, passed_over))
     with pool.together():
         table = load_table(name, config, passed_over) if found.is_table else None
-        notation = _notation(table, name, fields, folder)
+        serializer = _serializer(table, name, fields, folder)
     stamps = pool.on_main(lambda: stamps_of(_containers(found, table)))
     # No stamp shows whether a folder's tree has changed.
     has_folders = found.folder or any(field.folder for field in extra_pictures(fields))
     version = "" if has_folders else pool.on_main(lambda: digest(repr((stamps, passed_over, str(Path.cwd())))))
-    lister = Lister(folder, notation, config, pool)
+    lister = Lister(folder, serializer, config, pool)
     with _writing(folder):
         if version and earlier and earlier["version"] == version:
             listed = earlier
-            _repeat(listed, notation)
+            _repeat(listed, serializer)
         else:
             with recording() as messages:
                 parts = lister.list_source(found, table, seed, passed_over)
             note = {"version": version, "parts": parts, "messages": messages, "is_table": found.is_table}
-            listed = pool.on_main(lambda: _remember(folder, listing, note, notation))
-            _repeat(listed | {"messages": []}, notation)
-        checked = Checker(folder, settings, lister, notation, config, pool).check(listed["parts"])
+            listed = pool.on_main(lambda: _remember(folder, listing, note, serializer))
+            _repeat(listed | {"messages": []}, serializer)
+        checked = Checker(folder, settings, lister, serializer, config, pool).check(listed["parts"])
 
         def finish() -> Path:
             require_unchanged(stamps)
             joined = join_parts(folder, checked)
-            _remember(folder, settings, listed | {"parts": [], "table": joined.name}, notation)
+            _remember(folder, settings, listed | {"parts": [], "table": joined.name}, serializer)
             return joined
 
-        return Index(pool.on_main(finish), notation)
+        return Index(pool.on_main(finish), serializer)
 
 
 def index_entries(entries: Iterable[Entry], name: str, config: TrainConfig, fields: Fields, pool: RankPool) -> Index:
     """Index what rank 0 has listed by itself. Every rank must call this."""
     folder = _folder_for(name, config, fields, pool)
-    notation = Notation(fields, {}, {}, folder)
+    serializer = SampleSerializer(fields, {}, {}, folder)
     lister, settings = (
-        Lister(folder, notation, config, pool),
+        Lister(folder, serializer, config, pool),
         digest(repr((fields, _values(config, _CHECKING_SETTINGS)))),
     )
     with _writing(folder):
-        parts, notation.roots = pool.on_main(lambda: (lister.write(entries).parts, notation.roots))
-        checked = Checker(folder, settings, lister, notation, config, pool).check(parts)
-        return Index(pool.on_main(lambda: join_parts(folder, checked)), notation)
+        parts, serializer.roots = pool.on_main(lambda: (lister.write(entries).parts, serializer.roots))
+        checked = Checker(folder, settings, lister, serializer, config, pool).check(parts)
+        return Index(pool.on_main(lambda: join_parts(folder, checked)), serializer)
 
 
 def _values(config: TrainConfig, names: Iterable[str]) -> list[object]:
     return [getattr(config, name) for name in names]
 
 
-def _notation(table: Any, name: str, fields: Fields, folder: Path) -> Notation:
-    return Notation(fields, {}, {} if table is None else picture_columns(table, name, by_column(fields)), folder)
+def _serializer(table: Any, name: str, fields: Fields, folder: Path) -> SampleSerializer:
+    return SampleSerializer(
+        fields, {}, {} if table is None else picture_columns(table, name, by_column(fields)), folder
+    )
 
 
 def _containers(found: Found, table: Any) -> list[Path]:
@@ -159,21 +161,21 @@ def _recall(folder: Path, key: str | bool) -> dict[str, Any] | None:
     """Return a note, unless a run has since found a picture to be other than it was indexed."""
     with suppress(OSError, ValueError, KeyError):
         note = json.loads((folder / f"{key}.note").read_bytes())
-        return note if note["refutations"] == refutations(folder) else None
+        return note if note["invalidated_scans"] == invalidated_scans(folder) else None
     return None
 
 
-def _remember(folder: Path, key: str, note: dict[str, Any], notation: Notation) -> dict[str, Any]:
-    roots = {name: list(map(str, own)) for name, own in notation.roots.items()}
-    note = note | {"roots": roots, "refutations": refutations(folder)}
+def _remember(folder: Path, key: str, note: dict[str, Any], serializer: SampleSerializer) -> dict[str, Any]:
+    roots = {name: list(map(str, own)) for name, own in serializer.roots.items()}
+    note = note | {"roots": roots, "invalidated_scans": invalidated_scans(folder)}
     with atomic_write(folder / f"{key}.note") as scratch:
         scratch.write_text(json.dumps(note))
     return note
 
 
-def _repeat(note: dict[str, Any], notation: Notation) -> Notation:
+def _repeat(note: dict[str, Any], serializer: SampleSerializer) -> SampleSerializer:
     """Say again what listing the source said, and take up what it learned."""
     for level, message in note["messages"]:
         log.log(level, message)
-    notation.roots = {name: tuple(map(Path, own)) for name, own in note["roots"].items()}
-    return notation
+    serializer.roots = {name: tuple(map(Path, own)) for name, own in note["roots"].items()}
+    return serializer

@@ -18,8 +18,8 @@ from shardtrain.data.digests import digest
 from shardtrain.data.fields import CAPTION, MASK, MaskField, video_among
 from shardtrain.data.index.items import Item, checked, pictures_of
 from shardtrain.data.index.listing import Lister
-from shardtrain.data.index.notation import Notation
-from shardtrain.data.index.scan import Scanner, refutations
+from shardtrain.data.index.scan import Scanner, invalidated_scans
+from shardtrain.data.index.serializer import SampleSerializer
 from shardtrain.data.media.masks import decode_mask
 from shardtrain.data.samples import BadPicture, CaptionFiles, PictureFile, Sample, short_of_memory
 from shardtrain.data.sampling.buckets import Bucket, bucket_of, identity_of
@@ -41,12 +41,26 @@ class Checker:
     """`settings` is a digest of all that decides what becomes of a listed sample."""
 
     def __init__(
-        self, folder: Path, settings: str, lister: Lister, notation: Notation, config: TrainConfig, pool: RankPool
+        self,
+        folder: Path,
+        settings: str,
+        lister: Lister,
+        serializer: SampleSerializer,
+        config: TrainConfig,
+        pool: RankPool,
     ) -> None:
-        self._folder, self._lister, self._notation, self._config, self._pool = folder, lister, notation, config, pool
-        self._settings = digest(repr((settings, notation.roots, [each.stamp for each in notation.columns.values()])))
-        self._scanner = Scanner(folder, video_among(notation.fields), lazy=config.lazy_scan)
-        self._refutations = refutations(folder)
+        self._folder, self._lister, self._serializer, self._config, self._pool = (
+            folder,
+            lister,
+            serializer,
+            config,
+            pool,
+        )
+        self._settings = digest(
+            repr((settings, serializer.roots, [each.stamp for each in serializer.columns.values()]))
+        )
+        self._scanner = Scanner(folder, video_among(serializer.fields), lazy=config.lazy_scan)
+        self._invalidated_scans = invalidated_scans(folder)
 
     def check(self, parts: list[str]) -> list[tuple[Path, str]]:
         """Return each part's file, and a digest of its content. Every rank must call this."""
@@ -69,7 +83,7 @@ class Checker:
         return ""
 
     def _versions(self, paths: list[bytes]) -> str:
-        """This loop is nearly all of a restart's time."""
+        """Look at each file, which is nearly all of a restart's time."""
         note_progress()
         versions: list[int] = []
         for path in paths:
@@ -77,10 +91,10 @@ class Checker:
                 versions += version_numbers(os.stat(path))  # noqa: PTH116
             except OSError:
                 versions.append(-1)
-        return digest(np.array(versions, np.int64).tobytes() + repr(self._refutations).encode())
+        return digest(np.array(versions, np.int64).tobytes() + repr(self._invalidated_scans).encode())
 
     def _check(self, part: str) -> str:
-        fields, entries = self._notation.fields, list(self._lister.entries([part]))
+        fields, entries = self._serializer.fields, list(self._lister.entries([part]))
         watched: dict[str, None] = {}
         entries = [entry if isinstance(entry, str) else self._watch(entry, watched) for entry in entries]
         # Before anything is read, so that a file that changes meanwhile is read again next time.
@@ -115,7 +129,7 @@ class Checker:
 
     def _watch(self, sample: Sample, watched: dict[str, None]) -> Sample:
         """Note the files that the sample depends on, and give it any mask that OneTrainer has left beside its image."""
-        fields, image = self._notation.fields, sample.image
+        fields, image = self._serializer.fields, sample.image
         if isinstance(image, PictureFile):
             if isinstance(captions := sample.values.get(CAPTION), CaptionFiles):
                 watched |= dict.fromkeys(f"{image.roots[0]}/{name}" for name in captions.names)
@@ -129,12 +143,14 @@ class Checker:
         return sample
 
     def _packed(self, items: list[Item]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        config, notation, numbers = self._config, self._notation, dict[Bucket, int]()
-        buckets = [bucket_of(item, notation.fields, config) for item in items]
+        config, serializer, numbers = self._config, self._serializer, dict[Bucket, int]()
+        buckets = [bucket_of(item, serializer.fields, config) for item in items]
         pairs = list(zip(items, buckets, strict=True))
         arrays: dict[str, np.ndarray] = {
             "lines": np.frombuffer(
-                "".join(f"{json.dumps(notation.write_item(item), separators=(',', ':'))}\n" for item in items).encode(),
+                "".join(
+                    f"{json.dumps(serializer.write_item(item), separators=(',', ':'))}\n" for item in items
+                ).encode(),
                 np.uint8,
             ),
             "bucket": np.array([numbers.setdefault(bucket, len(numbers)) for bucket in buckets], np.int64),

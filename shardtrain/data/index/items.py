@@ -1,4 +1,4 @@
-"""This module checks samples: each becomes an item that can be trained on, or a message that says why not."""
+"""Checking samples: each becomes an item that can be trained on, or a message that says why not."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
@@ -33,7 +33,7 @@ class CheckedPicture(NamedTuple):
 
 
 class Item(dict[str, Any]):
-    """This is a usable sample. Each field has a checked picture, a list of them, or a tuple of texts to choose from."""
+    """A usable sample. Each field has a checked picture, a list of them, or a tuple of texts to choose from."""
 
     __slots__ = ()
 

@@ -14,8 +14,8 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import by_column, extra_pictures
 from shardtrain.data.index.items import each_of
-from shardtrain.data.index.notation import Notation
-from shardtrain.data.index.scan import refutations
+from shardtrain.data.index.scan import invalidated_scans
+from shardtrain.data.index.serializer import SampleSerializer
 from shardtrain.data.samples import Entry, PassedOver, Sample
 from shardtrain.data.sampling.order import shuffled
 from shardtrain.data.sampling.repeats import check_counts, counts_in, repeats_of
@@ -44,12 +44,12 @@ class Listed(NamedTuple):
 
 
 class Lister:
-    def __init__(self, folder: Path, notation: Notation, config: TrainConfig, pool: RankPool) -> None:
-        self._folder, self._notation, self._config, self._pool = folder, notation, config, pool
+    def __init__(self, folder: Path, serializer: SampleSerializer, config: TrainConfig, pool: RankPool) -> None:
+        self._folder, self._serializer, self._config, self._pool = folder, serializer, config, pool
 
     def list_source(self, found: Found, table: Any, seed: int, passed_over: PassedOver) -> list[str]:
         """Return the parts. Every rank must call this: they share out shards, and rank 0 reads any other source."""
-        config, fields, columns = self._config, self._notation.fields, by_column(self._notation.fields)
+        config, fields, columns = self._config, self._serializer.fields, by_column(self._serializer.fields)
         shards = self._pool.map(self._list_shard, found.tars, "indexing shards", threaded=False)
         parallel = [field for field in extra_pictures(fields) if field.folder and not found.folder]
 
@@ -90,7 +90,7 @@ class Lister:
                 folders += counts_in(entry.image for entry in chunk if isinstance(entry, Sample))
                 if self._config.folder_repeats:
                     chunk = [entry for entry in chunk if isinstance(entry, str) or repeats_of(entry.image)]
-                content = json.dumps(list(map(self._notation.write_entry, chunk))).encode()
+                content = json.dumps(list(map(self._serializer.write_entry, chunk))).encode()
                 parts.append(digest(content))
                 if _read(path := self._path(parts[-1])) != content:
                     with atomic_write(path) as scratch:
@@ -102,7 +102,7 @@ class Lister:
         for part in parts:
             if digest(content := _read(self._path(part))) != part:
                 raise DamagedIndex(self._folder, self._path(part))
-            yield from map(self._notation.read_entry, json.loads(content))
+            yield from map(self._serializer.read_entry, json.loads(content))
 
     def _path(self, part: str) -> Path:
         return self._folder / f"{part}.listed"
@@ -111,14 +111,17 @@ class Lister:
         return min(max(listed // (2 * self._pool.size), smallest), _LARGEST_PART)
 
     def _list_shard(self, path: Path) -> tuple[Listed, PassedOver]:
-        reading = (self._notation.fields, self._config.metadata_encoding, self._config.folder_repeats)
-        note = self._folder / f"{digest(repr((str(path), file_stamp(path), reading, refutations(self._folder))))}.note"
+        reading = (self._serializer.fields, self._config.metadata_encoding, self._config.folder_repeats)
+        note = (
+            self._folder
+            / f"{digest(repr((str(path), file_stamp(path), reading, invalidated_scans(self._folder))))}.note"
+        )
         with suppress(ValueError):
             listed, others = json.loads(_read(note))
             return Listed(*listed), PassedOver(others)
         passed_over = PassedOver()
         # Shards are many, so their parts need not start small.
-        entries = list_tar(path, self._config, by_column(self._notation.fields), passed_over)
+        entries = list_tar(path, self._config, by_column(self._serializer.fields), passed_over)
         listed = self.write(map(_with_columns_joined, entries), _LARGEST_PART // 8)
         with atomic_write(note) as scratch:
             scratch.write_text(json.dumps([listed, passed_over]))

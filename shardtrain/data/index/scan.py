@@ -49,18 +49,18 @@ def examine(picture: Picture, clips: VideoField | None, *, lazy: bool = False) -
     return Scanned(decode_source(encoded).size, digest(encoded), has_alpha=read_header(encoded)[1])
 
 
-def refute(folder: Path, picture: Picture) -> None:
+def invalidate_scan(folder: Path, picture: Picture) -> None:
     """Have the next start look at a picture again. Its stamp may not have changed, on a system with no change times."""
     with suppress(OSError, BadPicture, ShardtrainError):
         (folder / f"refuted-{digest(picture.stamp())}-{uuid.uuid4().hex[:8]}").touch()
 
 
-def refutations(folder: Path) -> list[str]:
+def invalidated_scans(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.glob("refuted-*"))
 
 
 class Scanner:
-    """This remembers each picture's facts by its stamp. Each process appends to its own file, so none can clash."""
+    """Each picture's facts, remembered by its stamp. Each process appends to its own file, so none can clash."""
 
     def __init__(self, folder: Path, clips: VideoField | None, *, lazy: bool) -> None:
         self._folder, self._clips, self._lazy = folder, clips, lazy and not clips
@@ -68,7 +68,7 @@ class Scanner:
         self._file: BinaryIO | None = None
         self._lock = threading.Lock()
         # A stamp that was refuted counts as another.
-        self._refuted = {name.split("-")[1]: name for name in refutations(folder)}
+        self._refuted = {name.split("-")[1]: name for name in invalidated_scans(folder)}
 
     def recall(self, pool: RankPool) -> None:
         """Map what earlier scans have found. Every rank must call this."""

@@ -28,7 +28,7 @@ _PLACE = np.dtype([("start", "<i8"), ("length", "<u4"), ("checksum", "<u4")])
 
 
 class Lines(Sequence[Value], Generic[Value]):
-    """This is a mapped file of JSON values, each of which is compared with its checksum as it is read."""
+    """A mapped file of JSON values, each of which is compared with its checksum as it is read."""
 
     def __init__(self, path: Path, parse: Callable[[Any], Value]) -> None:
         self._path, self._parse = path, parse
@@ -47,7 +47,7 @@ class Lines(Sequence[Value], Generic[Value]):
 
 
 class Items(Sequence[Item]):
-    """These are a bucket's items. One is here as many times as it counts in an epoch, unless its row is left out."""
+    """A bucket's items. One is here as many times as it counts in an epoch, unless its row is left out."""
 
     def __init__(
         self, lines: Sequence[Item], rows: np.ndarray, distinct: np.ndarray, left_out: Iterable[int] = ()

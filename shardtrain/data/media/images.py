@@ -1,4 +1,4 @@
-"""This module decodes images as a viewer shows them, and cuts them to size."""
+"""Decoding images as a viewer shows them, and cutting them to size."""
 
 import io
 import struct
@@ -41,7 +41,7 @@ Reading = Literal["shown", "colours", "alpha", "mask"]
 
 
 class Frame(NamedTuple):
-    """This is how an image becomes a training input: resized, mirrored if `flip`, and cropped at `corner`."""
+    """How an image becomes a training input: resized, mirrored if `flip`, and cropped at `corner`."""
 
     resized: Size
     corner: tuple[int, int]

@@ -1,4 +1,4 @@
-"""This module decodes videos as a player shows them, at any frame rate. PyAV is optional, so it is imported late."""
+"""Decoding videos as a player shows them, at any frame rate. PyAV is optional, so it is imported late."""
 
 import io
 import itertools

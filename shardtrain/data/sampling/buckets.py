@@ -1,4 +1,4 @@
-"""This module chooses each sample's bucket. All samples of an update come from one, so their tensors are alike."""
+"""Each sample's bucket. All samples of an update come from one, so their tensors are alike."""
 
 import math
 from functools import cache

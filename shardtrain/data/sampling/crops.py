@@ -1,4 +1,4 @@
-"""This module says which part of each picture or video a visit sees."""
+"""The part of each picture or video that a visit sees."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from shardtrain.data.sampling.buckets import Bucket
 
 
 class Window(NamedTuple):
-    """These are consecutive frames of a video that has been resampled to `fps`."""
+    """Consecutive frames of a video that has been resampled to `fps`."""
 
     first: int
     frames: int
@@ -20,7 +20,7 @@ class Window(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """This is a picture as one visit sees it."""
+    """A picture as one visit sees it."""
 
     picture: CheckedPicture
     frame: Frame

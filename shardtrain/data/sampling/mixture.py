@@ -20,7 +20,7 @@ _BUCKETS_SHOWN = 40
 
 
 class Source(NamedTuple):
-    """This is an entry of `datasets` at one of its resolutions, or else all of a run's data."""
+    """An entry of `datasets` at one of its resolutions, or else all of a run's data."""
 
     dataset: Dataset
     fields: Fields
@@ -31,8 +31,8 @@ class Source(NamedTuple):
     weight: float | None = None
 
 
-class Pile(NamedTuple):
-    """These are one source's samples in one bucket."""
+class SampleGroup(NamedTuple):
+    """One source's samples in one bucket."""
 
     source: Source
     bucket: Bucket
@@ -50,12 +50,12 @@ class Mixture:
         return sum(len(source.dataset) * source.repeats for source in self.sources)
 
     @cached_property
-    def piles(self) -> list[Pile]:
+    def groups(self) -> list[SampleGroup]:
         entry_sizes = Counter[int]()
         for source in self.sources:
             entry_sizes[source.entry] += len(source.dataset)
-        piles = [
-            Pile(
+        groups = [
+            SampleGroup(
                 source,
                 bucket,
                 items,
@@ -69,25 +69,25 @@ class Mixture:
             for source in self.sources
             for bucket, items in source.dataset.buckets.items()
         ]
-        total = sum(pile.share for pile in piles)
-        return sorted((pile._replace(share=pile.share / total) for pile in piles), key=lambda pile: pile.bucket)
+        total = sum(group.share for group in groups)
+        return sorted((group._replace(share=group.share / total) for group in groups), key=lambda group: group.bucket)
 
     @property
     def weights(self) -> list[int]:
-        """Return the piles' shares as whole numbers, with which the order is exact at any position."""
-        scale = math.lcm(*(pile.share.denominator for pile in self.piles))
-        return [int(pile.share * scale) for pile in self.piles]
+        """Return the groups' shares as whole numbers, with which the order is exact at any position."""
+        scale = math.lcm(*(group.share.denominator for group in self.groups))
+        return [int(group.share * scale) for group in self.groups]
 
     @property
     def buckets(self) -> Counter[Bucket]:
         """Count each bucket's samples, with their folders' repeats."""
         counts = Counter[Bucket]()
-        for pile in self.piles:
-            counts[pile.bucket] += len(pile.items)
+        for group in self.groups:
+            counts[group.bucket] += len(group.items)
         return counts
 
     def share_of(self, source: Source) -> float:
-        return float(sum(pile.share for pile in self.piles if pile.source is source))
+        return float(sum(group.share for group in self.groups if group.source is source))
 
     def largest_bucket(self) -> Bucket:
         return max(self.buckets, key=lambda bucket: bucket.pixels)

@@ -38,7 +38,7 @@ def _feistel(count: int, seed: int, number: int) -> int:
 
 
 class Passes:
-    """This is an endless stream of the numbers below `count`, shuffled anew for each pass."""
+    """An endless stream of the numbers below `count`, shuffled anew for each pass."""
 
     def __init__(self, count: int, seed: int, version: int = ORDER_VERSION) -> None:
         self._count, self._seed, self._version = count, seed, version
@@ -70,9 +70,9 @@ def turn(weights: Sequence[int], number: int) -> tuple[int, int]:
 
 
 class SampleOrder:
-    """Buckets take turns by update, and within a bucket its piles take turns by sample, each by its weight.
+    """Buckets take turns by update, and within a bucket its groups take turns by sample, each by its weight.
 
-    A pile is one source's samples in one bucket. By default each is a bucket of its own, and weighs its size.
+    A group is one source's samples in one bucket. By default each is a bucket of its own, and weighs its size.
     """
 
     def __init__(
@@ -86,16 +86,16 @@ class SampleOrder:
         version: int = ORDER_VERSION,
     ) -> None:
         self._global_batch = global_batch
-        self._piles = buckets or [[pile] for pile in range(len(sizes))]
-        self._weights = [[(weights or sizes)[pile] for pile in piles] for piles in self._piles]
-        self._streams = [Passes(size, derive_seed(seed, "order", pile), version) for pile, size in enumerate(sizes)]
+        self._groups = buckets or [[group] for group in range(len(sizes))]
+        self._weights = [[(weights or sizes)[group] for group in groups] for groups in self._groups]
+        self._streams = [Passes(size, derive_seed(seed, "order", group), version) for group, size in enumerate(sizes)]
         self._current = (-1, (0, 0))
 
     def __getitem__(self, position: int) -> tuple[int, int]:
-        """Return the pile, and the sample's index in it."""
+        """Return the group, and the sample's index in it."""
         update, offset = divmod(position, self._global_batch)
         if self._current[0] != update:
             self._current = (update, turn(list(map(sum, self._weights)), update))
         bucket, earlier_updates = self._current[1]
         member, earlier = turn(self._weights[bucket], earlier_updates * self._global_batch + offset)
-        return (pile := self._piles[bucket][member]), self._streams[pile][earlier]
+        return (group := self._groups[bucket][member]), self._streams[group][earlier]

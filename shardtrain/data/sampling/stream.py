@@ -10,13 +10,13 @@ from shardtrain.data.media.images import centred
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.data.sampling.crops import Crop, crops, windows
-from shardtrain.data.sampling.mixture import Mixture, Pile
+from shardtrain.data.sampling.mixture import Mixture, SampleGroup
 from shardtrain.data.sampling.order import ORDER_VERSION, Passes, SampleOrder
 from shardtrain.utils.seeds import derive_seed, uniform
 
 
 class Visit(NamedTuple):
-    """This is one use of a sample."""
+    """One use of a sample."""
 
     # By field: a crop, a list of them, or a text.
     values: dict[str, Any]
@@ -39,19 +39,19 @@ class SampleStream:
     ) -> None:
         self.mixture, self.class_items, self.global_batch, self._seed = mixture, class_items, global_batch, seed
         self.visits_per_position = 2 if class_items else 1
-        self._piles = piles = mixture.piles
-        buckets = [list(alike) for _, alike in groupby(range(len(piles)), lambda number: piles[number].bucket)]
-        sizes = [len(pile.items) for pile in piles]
+        self._groups = groups = mixture.groups
+        buckets = [list(alike) for _, alike in groupby(range(len(groups)), lambda number: groups[number].bucket)]
+        sizes = [len(group.items) for group in groups]
         self._order = SampleOrder(sizes, global_batch, seed, buckets=buckets, weights=mixture.weights, version=version)
         self._class_order = Passes(len(class_items), derive_seed(seed, "class order"), version)
 
     def visits(self, positions: range) -> list[Visit]:
         """Return the samples at `positions`, followed by a class image for each under prior preservation."""
-        places = [(self._piles[pile], index) for pile, index in map(self._order.__getitem__, positions)]
-        visits = [self._visit(pile, index, "sample", at) for (pile, index), at in zip(places, positions, strict=True)]
-        for (pile, _), at in zip(places, positions, strict=True) if self.class_items else ():
-            visit = self._visit(self._class_pile(pile), self._class_order[at], "class", at)
-            visits.append(visit._replace(loss_weight=pile.source.config.prior_loss_weight))
+        places = [(self._groups[group], index) for group, index in map(self._order.__getitem__, positions)]
+        visits = [self._visit(group, index, "sample", at) for (group, index), at in zip(places, positions, strict=True)]
+        for (group, _), at in zip(places, positions, strict=True) if self.class_items else ():
+            visit = self._visit(self._class_pile(group), self._class_order[at], "class", at)
+            visits.append(visit._replace(loss_weight=group.source.config.prior_loss_weight))
         return visits
 
     def replacement(self, position: int, attempt: int, *, anywhere: bool = False) -> Visit:
@@ -59,36 +59,36 @@ class SampleStream:
 
         With `anywhere`, it may be of any source and bucket whose samples can be cut to the shapes of this one.
         """
-        pile = self._piles[self._order[position][0]]
+        group = self._groups[self._order[position][0]]
         if anywhere and (
-            others := [each for each in self._piles if each is not pile and _is_like(each.bucket, pile.bucket)]
+            others := [each for each in self._groups if each is not group and _is_like(each.bucket, group.bucket)]
         ):
-            pile = others[int(uniform(self._seed, "pile", position, attempt) * len(others))]._replace(
-                bucket=pile.bucket
+            group = others[int(uniform(self._seed, "group", position, attempt) * len(others))]._replace(
+                bucket=group.bucket
             )
-        index = int(uniform(self._seed, "replacement", position, attempt) * len(pile.items))
-        return self._visit(pile, index, "sample", position)
+        index = int(uniform(self._seed, "replacement", position, attempt) * len(group.items))
+        return self._visit(group, index, "sample", position)
 
-    def distinct_piles(self) -> list[Pile]:
-        """Return piles that have all that can be visited, without repeats."""
-        own = [pile._replace(items=pile.source.dataset.buckets[pile.bucket].distinct()) for pile in self._piles]
+    def distinct_groups(self) -> list[SampleGroup]:
+        """Return groups that have all that can be visited, without repeats."""
+        own = [group._replace(items=group.source.dataset.buckets[group.bucket].distinct()) for group in self._groups]
         return own + [
-            self._class_pile(pile) for pile in {p.bucket: p for p in self._piles}.values() if self.class_items
+            self._class_pile(group) for group in {p.bucket: p for p in self._groups}.values() if self.class_items
         ]
 
-    def _class_pile(self, pile: Pile) -> Pile:
-        return pile._replace(source=self.mixture.sources[0], items=self.class_items)
+    def _class_pile(self, group: SampleGroup) -> SampleGroup:
+        return group._replace(source=self.mixture.sources[0], items=self.class_items)
 
-    def _visit(self, pile: Pile, index: int, role: str, position: int) -> Visit:
-        item, config, fields, size = pile.items[index], pile.source.config, pile.source.fields, pile.bucket.size
+    def _visit(self, group: SampleGroup, index: int, role: str, position: int) -> Visit:
+        item, config, fields, size = group.items[index], group.source.config, group.source.fields, group.bucket.size
         seed = derive_seed(self._seed, role, position)
         frame = centred(item.image.facts.size, size, flip=config.random_flip and uniform(seed, "flip") < 0.5)
         if not config.center_crop:
             left, top = (int(uniform(seed, "crop", axis) * (frame.resized[axis] - size[axis] + 1)) for axis in (0, 1))
             frame = frame._replace(corner=(left, top))
-        choices = windows(item, fields, pile.bucket)
+        choices = windows(item, fields, group.bucket)
         window = choices[int(uniform(seed, "window") * len(choices))]
-        values = crops(item, fields, pile.bucket, frame, window, uniform(seed, "strength"))
+        values = crops(item, fields, group.bucket, frame, window, uniform(seed, "strength"))
         for field in text_fields(fields):
             texts, is_kept = item[field.name], uniform(seed, f"empty {field.name}") >= field.dropout
             text = texts[int(uniform(seed, field.name) * len(texts))] if is_kept else ""
@@ -102,10 +102,10 @@ def _is_like(one: Bucket, other: Bucket) -> bool:
     return first == second
 
 
-def possible_inputs(pile: Pile, index: int, name: str) -> Iterator[tuple[Any, ...]]:
+def possible_inputs(group: SampleGroup, index: int, name: str) -> Iterator[tuple[Any, ...]]:
     """Yield all that visits of one sample can give a field's encoder. This may raise Unlistable."""
-    item, config, size = pile.items[index], pile.source.config, pile.bucket.size
-    fields = {field.name: field for field in pile.source.fields}
+    item, config, size = group.items[index], group.source.config, group.bucket.size
+    fields = {field.name: field for field in group.source.fields}
     read = [fields[each] for each in fields[name].encoder_inputs]
     pictures, texts = picture_fields(tuple(read)), dict[str, list[str]]()
     for field in read:
@@ -124,10 +124,10 @@ def possible_inputs(pile: Pile, index: int, name: str) -> Iterator[tuple[Any, ..
         max(len(TRANSFORMS[each.transform].strengths) if each.transform else 1 for each in pictures),
     )
     flips = (False, True) if config.random_flip and follows_frame else (False,)
-    for flip, window, level in product(flips, windows(item, pile.source.fields, pile.bucket), range(levels)):
+    for flip, window, level in product(flips, windows(item, group.source.fields, group.bucket), range(levels)):
         frame = centred(item.image.facts.size, size, flip)
         if follows_frame and not config.center_crop and frame.resized != size:
             raise Unlistable("crops are random; --center_crop would fix them")
-        framed = crops(item, pile.source.fields, pile.bucket, frame, window, (level + 0.5) / levels)
+        framed = crops(item, group.source.fields, group.bucket, frame, window, (level + 0.5) / levels)
         for inputs in product(*(texts.get(field.name) or [framed[field.name]] for field in read)):
-            yield from fields[name].apart(inputs)
+            yield from fields[name].encoder_calls(inputs)

@@ -1,4 +1,4 @@
-"""This package reads each kind of source, and tells which kind the user means."""
+"""Each kind of source, and telling which kind the user means."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,7 +21,7 @@ from shardtrain.utils.errors import ShardtrainError
 
 
 class Found(NamedTuple):
-    """This is what kind of source a name leads to. With none of the three, it is a table."""
+    """What kind of source a name leads to. With none of the three, it is a table."""
 
     name: str
     metadata: Path | None

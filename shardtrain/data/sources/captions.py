@@ -1,4 +1,4 @@
-"""This module reads captions from table cells and from text files."""
+"""Captions, from table cells and from text files."""
 
 import math
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def read_text(path: Path, config: TrainConfig, content: bytes | None = None) -> 
 
 
 class TextLines:
-    """These are the lines of a file that may be larger than memory. They are read again for each pass over them."""
+    """The lines of a file that may be larger than memory. They are read again for each pass over them."""
 
     def __init__(self, path: Path, config: TrainConfig) -> None:
         self._path, self._encoding = path, config.metadata_encoding

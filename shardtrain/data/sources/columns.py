@@ -1,4 +1,4 @@
-"""This module finds the image, conditioning and caption columns of a table."""
+"""Finding the image, conditioning and caption columns of a table."""
 
 import re
 from collections.abc import Iterable

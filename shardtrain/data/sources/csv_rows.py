@@ -1,4 +1,4 @@
-"""This module reads CSV as spreadsheets and pandas write it. Rows are numbered as a spreadsheet shows them."""
+"""CSV as spreadsheets and pandas write it. Rows are numbered as a spreadsheet shows them."""
 
 import ast
 import csv

@@ -1,4 +1,4 @@
-"""This module reads folders of images, with captions in text files and other pictures matched by name."""
+"""Folders of images, with captions in text files and other pictures matched by name."""
 
 import os
 import unicodedata

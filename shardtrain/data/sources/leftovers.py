@@ -1,4 +1,4 @@
-"""This module tells a user's pictures from what other tools leave beside them."""
+"""Telling a user's pictures from what other tools leave beside them."""
 
 import re
 

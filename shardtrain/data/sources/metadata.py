@@ -1,4 +1,4 @@
-"""This module reads metadata files, in JSON Lines and CSV."""
+"""Metadata files, in JSON, JSON Lines and CSV."""
 
 import json
 import os

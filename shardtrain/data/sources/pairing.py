@@ -1,4 +1,4 @@
-"""This module finds the files that go with an image by their names."""
+"""Finding the files that go with an image by their names."""
 
 import re
 import unicodedata
@@ -18,7 +18,7 @@ def stem_of(name: str) -> str:
 
 
 class Names:
-    """This finds files by their path without the extension. Case counts only where it tells two apart."""
+    """Files by their path without the extension. Case counts only where it tells two apart."""
 
     def __init__(self, names: Iterable[str], stem: Callable[[str], str] = stem_of) -> None:
         self._stem = stem

@@ -1,4 +1,4 @@
-"""This module reads data sets of the `datasets` library: on the Hub, in Parquet files, or from `save_to_disk`."""
+"""Data sets of the `datasets` library: on the Hub, in Parquet files, or from `save_to_disk`."""
 
 import re
 from bisect import bisect_right
@@ -30,7 +30,7 @@ _TABLE_NAME = re.compile(r"(^|[/._-])(train|data|metadata)[/._0-9-]")
 
 
 class TableColumn:
-    """This is a column of encoded images, which stay in the memory-mapped table."""
+    """A column of encoded images, which stay in the memory-mapped table."""
 
     def __init__(self, dataset: Any, name: str, origin: str) -> None:
         self.name, self.origin = name, origin

@@ -1,4 +1,4 @@
-"""This module finds the files in a tar, and reads them in place."""
+"""The files in a tar, found and read in place."""
 
 import io
 import json

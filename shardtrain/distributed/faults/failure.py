@@ -1,4 +1,4 @@
-"""This module ends a failed job, with its cause printed once."""
+"""Ending a failed job, with its cause printed once."""
 
 import re
 import sys

@@ -21,7 +21,7 @@ _ECHO_SECONDS = 1.0
 
 
 class Stopped(Exception):
-    """This unwinds work that can be abandoned. It is not a failure."""
+    """A request to stop, which unwinds work that can be abandoned. It is not a failure."""
 
 
 class StopRequest:

@@ -1,4 +1,4 @@
-"""This module reads what torchrun, accelerate launch or plain srun says about this process."""
+"""What torchrun, accelerate launch or plain srun says about this process."""
 
 import os
 import re

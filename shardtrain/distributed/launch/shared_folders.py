@@ -1,4 +1,4 @@
-"""This module finds out whether all ranks see the same folder."""
+"""The test of whether all ranks see the same folder."""
 
 import socket
 import time

@@ -1,4 +1,4 @@
-"""This module describes peft's LoRA layers as exports."""
+"""peft's LoRA layers as exports."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module gives a LoRA the keys that ComfyUI's loader maps. docs/exporting.md says where they are from."""
+"""A LoRA under the keys that ComfyUI's loader maps. docs/exporting.md says where they are from."""
 
 import re
 

@@ -121,7 +121,7 @@ _PROCESSORS = {r"(.*\.attn\d)\.(to_[qkv]|to_out)(\.0)?": r"\1.processor.\2"}
 _OLD_CLIP = {r"(.*)\.(q|k|v|out)_proj": r"\1.to_\2"}
 
 UNET = "UNet2DConditionModel"
-# By the denoiser's class. The first of each is that of the model's first release, which kohya's tools and ComfyUI use.
+# By the denoiser's class. The first of each is that of the model's authors, which kohya's tools and ComfyUI use.
 NAMINGS: dict[str, tuple[Naming, ...]] = {
     UNET: (_PROCESSORS,),
     "SD3Transformer2DModel": (_MMDIT,),
@@ -188,7 +188,7 @@ def namings_of(class_name: str, config: Any) -> tuple[Naming, ...]:
 
 
 def _ldm_naming(config: Any) -> Iterator[tuple[str, str]]:
-    """The first release of a UNet numbers its layers straight through, so the names depend on its depth."""
+    """The original UNet numbers its layers straight through, so the names depend on its depth."""
     resnet = {"conv1": "in_layers.2", "conv2": "out_layers.3", "time_emb_proj": "emb_layers.1"}
     resnet["conv_shortcut"] = "skip_connection"
 

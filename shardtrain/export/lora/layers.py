@@ -1,4 +1,4 @@
-"""This module reads the layers of a LoRA from the description of its file, with no model and no torch."""
+"""The layers of a LoRA, read from the description of its file with no model and no torch."""
 
 from typing import NamedTuple
 

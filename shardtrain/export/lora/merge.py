@@ -1,4 +1,4 @@
-"""This module folds a LoRA into the weights of its base model, a few rows at a time."""
+"""Folding a LoRA into the weights of its base model, a few rows at a time."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,7 +16,7 @@ from shardtrain.utils.tensors import TORCH_DTYPES, bytes_of, converted
 
 
 class MergedModel:
-    """This is a source of one component's tensors, as they are after `fuse_lora`."""
+    """A source of one component's tensors, as they are after `fuse_lora`."""
 
     def __init__(
         self, component: str, location: ModelLocation, lora: Export, adapters: TensorSource, dtype: str | None

@@ -103,7 +103,7 @@ def _targets(models: Mapping[str, Any], denoiser: str) -> dict[str, _Target]:
                 fused[keys.renamed(name.removeprefix("text_model."), naming)].append(name)
             for other, own in fused.items():
                 own.sort(key=lambda name: "".join(keys.FUSED_ORDER).find(name.rpartition(".")[2]))
-                # diffusers has this layer's scale before its shift, and the first releases have it after.
+                # diffusers has this layer's scale before its shift, and the original models have it after.
                 is_swapped = isinstance(model.get_submodule(own[0].rpartition(".")[0]), AdaLayerNormContinuous)
                 if other and other not in names:
                     names[other] = _Target(component, {name: layers[name] for name in own}, is_swapped)

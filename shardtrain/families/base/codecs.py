@@ -57,7 +57,7 @@ class LatentCodec(ABC):
 
 
 class PixelCodec(LatentCodec):
-    """This is for a denoiser that works on the pixels themselves."""
+    """The codec of a denoiser that works on the pixels themselves."""
 
     scale = 1
 
@@ -73,7 +73,7 @@ class PixelCodec(LatentCodec):
 
 @dataclass(frozen=True)
 class VaeCodec(LatentCodec):
-    """This drives an `AutoencoderKL`, and normalises by the inverse of what the stock pipeline does before decoding."""
+    """The codec of an `AutoencoderKL`. It normalises by the inverse of what the stock pipeline does before decoding."""
 
     vae_config: dict[str, Any]
     dtype: torch.dtype

@@ -1,4 +1,4 @@
-"""These random tensors belong to a sample, whichever rank and batch it is in."""
+"""Random tensors that belong to a sample, whichever rank and batch it is in."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Draws:
-    """This draws on the CPU, whose generator gives the same numbers on every machine."""
+    """Draws on the CPU, whose generator gives the same numbers on every machine."""
 
     def __init__(self, seeds: list[int], device: torch.device) -> None:
         self._seeds = seeds

@@ -42,7 +42,7 @@ def encode_batch(
         if field.name in batch.encoded:
             encodings[field.name] = send_all(batch.encoded[field.name], device)
         elif field.encoder:
-            calls = field.apart([batch.raw[name] for name in field.encoder_inputs])
+            calls = field.encoder_calls([batch.raw[name] for name in field.encoder_inputs])
             encodings[field.name] = field.joined([encoders[field.encoder].run(models, device, each) for each in calls])
         else:
             encodings[field.name] = {"raw": send_all(batch.raw[field.name], device)}

@@ -1,4 +1,4 @@
-"""This is all that the rest of shardtrain knows of a kind of model. docs/plugins.md shows how to add one."""
+"""All that the rest of shardtrain knows of a kind of model. docs/plugins.md shows how to add one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -36,7 +36,7 @@ _LONG_TEXT = "a " * 512
 
 
 class Inputs(NamedTuple):
-    """This is what one call of the denoiser is made from."""
+    """What one call of the denoiser is made from."""
 
     # In the compute dtype. Timesteps keep their precision.
     noisy: torch.Tensor

@@ -29,7 +29,7 @@ class Objective(Protocol):
 
 
 class Diffusion:
-    """This is epsilon or v-prediction, on a discrete noise schedule."""
+    """Epsilon or v-prediction, on a discrete noise schedule."""
 
     def __init__(self, scheduler_config: dict[str, Any], settings: DiffusionSettings) -> None:
         if settings.prediction_type:
@@ -104,7 +104,7 @@ def shift_by_length(scheduler_config: dict[str, Any], tokens: int) -> float:
 
 
 class FlowMatching:
-    """This is rectified flow, which predicts the velocity along the straight line from the latent to noise.
+    """Rectified flow, which predicts the velocity along the straight line from the latent to noise.
 
     A token is a square of `patch` latent positions, and `mu` is the pipeline's function of their number. Only noise
     levels within `sigma_range` are trained, which includes its lower end.

@@ -1,4 +1,4 @@
-"""This module finds the pipeline that training starts from: its index, and where each component is."""
+"""The pipeline that training starts from: its index, and where each component is."""
 
 import inspect
 import re

@@ -1,4 +1,4 @@
-"""This module reads a UNet or transformer from a single file, under the names that diffusers has for its weights.
+"""A UNet or transformer in a single file, read under the names that diffusers has for its weights.
 
 diffusers' own converters say where each weight goes. They rename weights, and split and reorder their rows. So they
 are run here on the rows' numbers instead of on their values, and no weight is read until it is asked for.
@@ -23,7 +23,7 @@ _PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 _QUANTISED = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale\w*|comfy_quant|absmax|qweight|quant_state)\b")
 _ADAPTER = re.compile(r"\.lora[._](A|B|up|down)\b")
 _USE_THE_ORIGINAL = "Pass the model's bf16, fp16 or unscaled fp8 file. To save memory, add --quantize_frozen."
-# Z-Image's first release has this weight, and never uses it.
+# Z-Image's original files have this weight, which is never used.
 _UNUSED = ("norm_final.weight",)
 # ComfyUI's mark for a transformer that has the weights of another, and is run in a different way.
 _TIMELESS_REFERENCES = "__index_timestep_zero__"
@@ -32,7 +32,7 @@ _FLUX_FUSED_ROWS = 7 * 3072
 
 
 class Rows(NamedTuple):
-    """These are the rows of a stored tensor that make one of the model's weights, in their order."""
+    """The rows of a stored tensor that make one of the model's weights, in their order."""
 
     key: str
     numbers: torch.Tensor

@@ -1,4 +1,4 @@
-"""This module finds the model of --denoiser_name_or_path. A single file is converted to a folder, once."""
+"""The model of --denoiser_name_or_path. A single file is converted to a folder, once."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ from shardtrain.utils.tensors import bytes_of
 
 @dataclass(frozen=True)
 class OwnDenoiser:
-    """This is a denoiser that takes the place of one of the base model's."""
+    """A denoiser that takes the place of one of the base model's."""
 
     # The component that it stands for, and where the base model has its own.
     component: str

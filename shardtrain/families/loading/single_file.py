@@ -1,4 +1,4 @@
-"""This module converts a single-file base model to a diffusers folder, once."""
+"""Converting a single-file base model to a diffusers folder, once."""
 
 from collections.abc import Container
 from pathlib import Path

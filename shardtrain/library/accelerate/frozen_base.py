@@ -20,7 +20,7 @@ _TOLERANCE = 2**-6
 
 
 class FrozenBase:
-    """This remembers the base as the program built it. What has changed since then cannot be left out."""
+    """The base as the program built it. What has changed since then cannot be left out."""
 
     def __init__(self, model: nn.Module) -> None:
         state = stock_tensors(model)

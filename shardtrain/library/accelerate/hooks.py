@@ -1,4 +1,4 @@
-"""These hooks make accelerate's `save_state` and `load_state` right for a sharded model."""
+"""The hooks that make accelerate's `save_state` and `load_state` right for a sharded model."""
 
 import uuid
 from functools import partial
@@ -49,7 +49,7 @@ def register_state_hooks(
 
 
 class _Registry:
-    """This holds one accelerator's models, which are saved and loaded together since they may share an optimizer."""
+    """One accelerator's models, which are saved and loaded together since they may share an optimizer."""
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator

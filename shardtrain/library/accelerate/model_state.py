@@ -1,4 +1,4 @@
-"""This module turns one registered model, with its optimizer state and its EMA, into a checkpoint and back."""
+"""One registered model, with its optimizer state and its EMA, into a checkpoint and back."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -141,7 +141,7 @@ class ModelState:
         return [*exports, replace(lora, folder=self.name, keys=keys)]
 
     def _under_stock_keys(self, stored: CheckpointTensors) -> CheckpointTensors:
-        """The first release kept the prefixes of wrappers, such as peft's and `torch.compile`'s, in its keys."""
+        """Allow for keys that have the prefixes of wrappers, such as peft's and `torch.compile`'s."""
         state = stock_tensors(self.model)
         stock = {id(tensor): key for key, tensor in reversed(state.items())}
         old_keys = [*self.model.state_dict(keep_vars=True).items(), *self.model.named_parameters()]

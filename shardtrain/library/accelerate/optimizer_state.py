@@ -1,4 +1,4 @@
-"""This module stores the state of any torch optimizer as JSON and tensors, with no pickle.
+"""The state of any torch optimizer as JSON and tensors, with no pickle.
 
 A value in the JSON is a number, a string, null, or an object whose `kind` says what it stands for.
 """
@@ -109,7 +109,7 @@ def optimizer_restorer(
 
 
 def describe_first_release(groups: list[dict[str, Any]], stored: Weights, parameters: Parameters) -> dict[str, Any]:
-    """The first release stored no JSON for the state, which had to be scalars and tensors like the parameters."""
+    """Describe a state that is stored without JSON, and so is all scalars and tensors like the parameters."""
     fields: dict[str, list[Any]] = {}
     for name, lazy in stored.items():
         key, _, field = name.rpartition(".")
@@ -129,7 +129,7 @@ def describe_first_release(groups: list[dict[str, Any]], stored: Weights, parame
 
 
 class _Encoder:
-    """This turns values into JSON, and collects their tensors by how the ranks hold them."""
+    """An encoder of values as JSON, which collects their tensors by how the ranks hold them."""
 
     def __init__(self) -> None:
         # These are sharded like their parameter, spread over the ranks in some other way, and not spread at all.

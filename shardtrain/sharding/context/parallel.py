@@ -27,7 +27,7 @@ _Arguments = dict[str, Any]
 
 
 class _Tokens:
-    """This is how one model's tokens are divided in its current pass."""
+    """How one model's tokens are divided in its current pass."""
 
     def __init__(self, group: ContextGroup) -> None:
         self.group = group

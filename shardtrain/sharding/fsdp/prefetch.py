@@ -1,4 +1,4 @@
-"""This module tells FSDP which unit comes next, so that its all-gather overlaps the computation before it."""
+"""Telling FSDP which unit comes next, so that its all-gather overlaps the computation before it."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager

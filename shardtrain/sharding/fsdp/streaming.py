@@ -1,4 +1,4 @@
-"""This module prefetches offloaded weights for a rank that shares them with no other.
+"""Prefetching offloaded weights for a rank that shares them with no other.
 
 With several ranks, FSDP copies a unit from the host as part of its prefetched all-gather. With one it has nothing to
 gather, and leaves the copy until the unit is due, on the stream that computes. The device would then wait for each.
@@ -15,7 +15,7 @@ from shardtrain.utils.torch_internals import stage_shards
 
 
 class CopyStream:
-    """This brings units to the device on a stream of its own. A model's units share one, and so arrive in order."""
+    """A stream that brings units to the device. A model's units share one, and so arrive in order."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, torch.get_device_module(device.type)

@@ -1,4 +1,4 @@
-"""This module gets whole weights back from a sharded model."""
+"""Getting whole weights back from a sharded model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""This module applies FSDP2 to a stock model."""
+"""Applying FSDP2 to a stock model."""
 
 from typing import Any, TypeVar
 

@@ -1,4 +1,4 @@
-"""This module quantises a model's frozen layers: first its skeleton, and then each rank's rows as they are read."""
+"""Quantising a model's frozen layers: first its skeleton, and then each rank's rows as they are read."""
 
 import math
 from collections import defaultdict

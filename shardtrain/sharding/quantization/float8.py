@@ -1,4 +1,4 @@
-"""This module runs the large linear layers of a model's blocks in float8, with torchao's scaling and products.
+"""The large linear layers of a model's blocks in float8, with torchao's scaling and products.
 
 The recipe is torchao's `rowwise_with_gw_hp`. Each token has a scale of its own, and the weight's gradient stays in the
 compute dtype. No scale then spans tokens, so the result does not depend on which of them share a pass. Nor is the

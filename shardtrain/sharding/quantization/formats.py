@@ -1,4 +1,4 @@
-"""These formats pack each row of a weight, with its scales, into a row of bytes.
+"""Formats that pack each row of a weight, with its scales, into a row of bytes.
 
 A row's bytes depend on that row alone, so every layout holds the same bits. FSDP shards and gathers the scales with
 their rows, and does not cast them, since to it they are only more bytes.

@@ -1,4 +1,4 @@
-"""These layers hold a frozen weight as packed bytes, and expand it only for the moment that they use it.
+"""Layers that hold a frozen weight as packed bytes, and expand it only for the moment that they use it.
 
 They are still torch's layers to `isinstance`, which is how peft decides what it can adapt.
 """
@@ -65,7 +65,7 @@ class QuantizedConv2d(Quantized, nn.Conv2d):  # type: ignore[override]
 
 
 class FrozenProduct(torch.autograd.Function):
-    """This expands the weight again in the backward pass. Autograd would keep every layer's at full size until then."""
+    """A product that expands its weight again in the backward pass. Autograd would keep it whole until then."""
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layer: Any) -> Any:

@@ -1,4 +1,4 @@
-"""This is data parallelism without FSDP, for models that every rank holds whole.
+"""Data parallelism without FSDP, for models that every rank holds whole.
 
 FSDP's hooks and copies cost the host more than such a model's kernels cost a GPU. DDP would need autocast for mixed
 precision, whose rounding differs from that of the sharded layouts.
@@ -38,7 +38,7 @@ class CapturedBucket:
 
 
 class Replicated(DataParallel):
-    """This keeps fp32 master weights in the models, and swaps in copies of the compute dtype while they run.
+    """Models with fp32 master weights, for which copies of the compute dtype are swapped in while they run.
 
     Gradients are gathered into flat fp32 buckets, each of which is all-reduced while the backward pass goes on.
     """

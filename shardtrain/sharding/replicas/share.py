@@ -1,4 +1,4 @@
-"""This module divides work among replicas, which are the ranks that hold the same rows of every weight."""
+"""Dividing work among replicas, which are the ranks that hold the same rows of every weight."""
 
 import heapq
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def assign_owners(sizes: Mapping[str, int], replicas: int) -> dict[str, int]:
 
 
 class ReplicaShare:
-    """This names the tensors that one rank looks after for all replicas."""
+    """The tensors that one rank looks after for all replicas."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], dims: ParallelDims, world: World) -> None:
         self._world, self._shard_count, self._replicas = world, dims.shard, dims.replicas

@@ -1,4 +1,4 @@
-"""This module builds models with no memory behind their parameters."""
+"""Building models with no memory behind their parameters."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ _OVERWRITES = (_aten.copy_, _aten.fill_, _aten.normal_, _aten.uniform_, _aten.ze
 
 @dataclass
 class Blueprint:
-    """This is a model on the meta device, and where each of its weights will come from."""
+    """A model on the meta device, and where each of its weights will come from."""
 
     model: Any
     weights: Weights
@@ -55,7 +55,7 @@ def pretrained_blueprint(model_class: Any, location: ModelLocation) -> Blueprint
 
 
 class InitRecorder(TorchDispatchMode):
-    """This notes how stock code initialises meta parameters, so that each can be made later, on its own.
+    """A record of how stock code initialises meta parameters, so that each can be made later, on its own.
 
     `reset_parameters` is no substitute: it misses what only `__init__` does, such as a ControlNet's zero
     convolutions, and what it draws depends on the order of the calls.

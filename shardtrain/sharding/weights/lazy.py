@@ -1,4 +1,4 @@
-"""These weights are read only when asked for, and only the rows asked for."""
+"""Weights that are read only when asked for, and only the rows asked for."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""This module fills a meta model, each rank reading only its own rows."""
+"""Filling a meta model, each rank reading only its own rows."""
 
 import re
 from collections.abc import Callable, Container

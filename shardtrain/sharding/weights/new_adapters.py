@@ -1,4 +1,4 @@
-"""This module adds a new LoRA to a model that has no weights yet."""
+"""Adding a new LoRA to a model that has no weights yet."""
 
 from copy import deepcopy
 from dataclasses import fields

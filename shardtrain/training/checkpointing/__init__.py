@@ -1,1 +1,1 @@
-"""This package decides when a run saves, and how it resumes."""
+"""When a run saves, and how it resumes."""

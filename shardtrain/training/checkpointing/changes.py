@@ -1,4 +1,4 @@
-"""This module finds what a resume changes, so that a run's records describe only training that happened."""
+"""What a resume changes, so that a run's records describe only training that happened."""
 
 from dataclasses import replace
 

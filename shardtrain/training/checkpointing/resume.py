@@ -1,4 +1,4 @@
-"""This module finds the checkpoint to resume from, and fits this run to it."""
+"""Finding the checkpoint to resume from, and fitting this run to it."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

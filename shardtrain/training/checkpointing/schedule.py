@@ -1,4 +1,4 @@
-"""This module decides when a run saves, and what its checkpoints say of it."""
+"""When a run saves, and what its checkpoints say of it."""
 
 import time
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""This module resumes from a `checkpoint-N` that one of diffusers' example scripts wrote."""
+"""Resuming from a `checkpoint-N` that one of diffusers' example scripts wrote."""
 
 import re
 from pathlib import Path

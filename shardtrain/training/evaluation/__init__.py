@@ -1,1 +1,1 @@
-"""This package makes validation samples, and measures the loss on held-out data."""
+"""Validation samples, and the loss on held-out data."""

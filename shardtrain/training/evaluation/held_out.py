@@ -1,4 +1,4 @@
-"""This module measures the loss on samples that training never sees, always at the same noise and timesteps."""
+"""The loss on samples that training never sees, always at the same noise and timesteps."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -31,17 +31,17 @@ def hold_out(mixture: Mixture, count: int, seed: int, version: int = ORDER_VERSI
     """
     if not count:
         return mixture, []
-    piles = [
+    groups = [
         (s, bucket, items.distinct())
         for s in mixture.one_of_each_entry()
         for bucket, items in s.dataset.buckets.items()
     ]
-    starts = [0, *accumulate(len(items) for *_, items in piles)]
+    starts = [0, *accumulate(len(items) for *_, items in groups)]
     if count >= starts[-1]:
         raise ShardtrainError(f"--validation_samples {count} would leave none of the {starts[-1]} samples to train on")
     visits, rows = [], defaultdict(list)
     for number in sorted(map(permutation(starts[-1], derive_seed(seed, "held out"), version), range(count))):
-        (source, bucket, items), index = piles[at := bisect_right(starts, number) - 1], number - starts[at]
+        (source, bucket, items), index = groups[at := bisect_right(starts, number) - 1], number - starts[at]
         item, fields = items[index], source.fields
         rows[source.entry].append(items.row(index))
         values = crops(

@@ -1,4 +1,4 @@
-"""This module decides when validation is due, and where its samples go."""
+"""When validation is due, and where its samples go."""
 
 from itertools import islice
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""This package looks after what a run leaves: its folder, its model card and its upload."""
+"""What a run leaves: its folder, its model card and its upload."""

@@ -1,4 +1,4 @@
-"""This module claims a run's folder, clears it, and leaves the result in it."""
+"""Claiming a run's folder, clearing it, and leaving the result in it."""
 
 import glob
 import re

@@ -1,4 +1,4 @@
-"""This module does the work of --push_to_hub."""
+"""The upload of --push_to_hub."""
 
 from pathlib import Path
 

@@ -18,6 +18,8 @@ from shardtrain.utils.files import atomic_write
 
 CARD, SAMPLES = "README.md", "samples.png"
 _MARK = "<!-- Written by shardtrain, which replaces this file while this line is in it. -->"
+# A card of ours is shorter.
+_MOST_CHARACTERS = 4 << 20
 _SETTINGS_SHOWN = ("resolution", "learning_rate", "lr_scheduler", "mixed_precision", "use_ema")
 
 
@@ -63,8 +65,9 @@ def write_model_card(
 ) -> list[Path]:
     """Write the card, and return its files. A README that the user has made their own is left as it is."""
     run = Path(config.output_dir)
-    with suppress(FileNotFoundError), (run / CARD).open("rb") as earlier:
-        if _MARK.encode() not in earlier.read(1 << 20):
+    earlier = ""
+    with suppress(FileNotFoundError), (run / CARD).open(encoding="utf-8", errors="replace") as file:
+        if _MARK not in (earlier := file.read(_MOST_CHARACTERS)):
             return [run / CARD]
     base = config.pretrained_model_name_or_path
     task = method.family.task
@@ -84,7 +87,7 @@ def write_model_card(
         f"## Usage\n\n{_fenced(usage(config, method, cases, repository or str(run)), 'python')}",
         f"## Training\n\n{_fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).strip(), 'yaml')}",
     ]
-    if f"]({SAMPLES})" in (earlier or ""):
+    if f"]({SAMPLES})" in earlier:
         (run / SAMPLES).unlink(missing_ok=True)
     # Any other file of that name is the user's.
     if sheet and not (run / SAMPLES).exists():

@@ -1,1 +1,1 @@
-"""This package reports a run's progress, metrics and speed."""
+"""Reporting a run's progress, metrics and speed."""

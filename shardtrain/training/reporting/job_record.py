@@ -16,7 +16,7 @@ TRAINING, FINISHED, STOPPED, FAILED = "training", "finished", "stopped", "failed
 
 @dataclass
 class JobRecord:
-    """This describes the latest job that came as far as training. The fields' names are the keys of the file."""
+    """The latest job that came as far as training. The fields' names are the keys of the file."""
 
     # A job that is killed leaves this at TRAINING.
     state: str = TRAINING
@@ -30,7 +30,7 @@ class JobRecord:
 
     @staticmethod
     def read(run: Path) -> "JobRecord | None":
-        """Return None if there is no usable record, as for a run of the first release."""
+        """Return None if there is no usable record."""
         with suppress(ShardtrainError):
             stored, defaults = read_json(run / JOB_RECORD), asdict(JobRecord())
             values = {name: stored.get(name, default) for name, default in defaults.items()}
@@ -52,7 +52,7 @@ class JobRecord:
 
 
 class JobRecorder:
-    """This keeps the file current. Until it is given a record it writes nothing, so a refused start leaves no trace."""
+    """The file's writer. Until it is given a record it writes nothing, so a refused start leaves no trace."""
 
     def __init__(self, run: Path) -> None:
         self._path = run / JOB_RECORD

@@ -1,4 +1,4 @@
-"""This module finds the ranks that keep the others waiting, update after update."""
+"""Finding the ranks that keep the others waiting, update after update."""
 
 from collections.abc import Sequence
 

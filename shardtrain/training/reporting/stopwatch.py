@@ -1,4 +1,4 @@
-"""This module divides an update's time into data, compute and waiting, without making the host wait.
+"""An update's time, divided into data, compute and waiting without making the host wait.
 
 All times are the device's, since on CUDA the host runs ahead of it. They are read after the update's one wait.
 """
@@ -17,7 +17,7 @@ from shardtrain.utils.torch_internals import around_communication
 
 
 class Times(NamedTuple):
-    """These are the seconds of one rank's update, from its start to the all-reduce of the loss."""
+    """The seconds of one rank's update, from its start to the all-reduce of the loss."""
 
     data: float = 0.0
     compute: float = 0.0

@@ -1,4 +1,4 @@
-"""This module reaches TensorBoard, Weights & Biases and MLflow through accelerate's trackers."""
+"""TensorBoard, Weights & Biases and MLflow, through accelerate's trackers."""
 
 import os
 import secrets

@@ -1,1 +1,1 @@
-"""These stages come before the first update."""
+"""The stages before the first update."""

@@ -1,4 +1,4 @@
-"""This module hashes the base model, so that a resume can tell whether it is still the same."""
+"""Hashes of the base model, by which a resume can tell whether it is still the same."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path

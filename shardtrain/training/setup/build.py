@@ -1,4 +1,4 @@
-"""This stage loads the models that train, and builds the state that changes with them."""
+"""The stage that loads the models, and builds the state that changes with them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""This module finds out before training that its checkpoints will not fit."""
+"""Finding out before training that its checkpoints will not fit."""
 
 import shutil
 from pathlib import Path

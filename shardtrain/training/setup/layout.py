@@ -1,4 +1,4 @@
-"""This stage settles how the run is spread over its devices. It is decided for the smallest of them."""
+"""The stage that settles how the run is spread over its devices. It decides for the smallest of them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -33,7 +33,7 @@ _Part = tuple[Source, Sequence[Item], int]
 
 
 class _Cut(NamedTuple):
-    """This is what one encoder cuts of some texts."""
+    """What one encoder cuts of some texts."""
 
     texts: int
     # The tokens of the longest, and where that is.

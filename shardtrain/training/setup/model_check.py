@@ -1,4 +1,4 @@
-"""This module finds, before any model loads, where the configs, the data and the flags disagree."""
+"""Finding, before any model loads, where the configs, the data and the flags disagree."""
 
 from collections.abc import Mapping
 from contextlib import suppress

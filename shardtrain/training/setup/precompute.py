@@ -14,7 +14,7 @@ import torch
 from shardtrain.data.batches import batched, load_value
 from shardtrain.data.cache import note_use
 from shardtrain.data.encodings.batching import encoding_batch
-from shardtrain.data.encodings.required import WANTED
+from shardtrain.data.encodings.required import REQUIRED_INPUT
 from shardtrain.data.encodings.store import EncodingStore
 from shardtrain.data.index.records import as_digest, mapped, write_records
 from shardtrain.distributed.device import is_host
@@ -75,12 +75,12 @@ def _missing(plan: EncodingPlan, pool: RankPool) -> Iterator[np.ndarray]:
 
     def write() -> Path:
         entries = plan.entries[plan.store.lacks(plan.entries["key"])]
-        path = plan.wanted.folder / f"{uuid.uuid4().hex}.missing"
-        write_records(path, entries[np.lexsort([entries[name] for name in ("variant", "index", "pile", "shape")])])
+        path = plan.required.folder / f"{uuid.uuid4().hex}.missing"
+        write_records(path, entries[np.lexsort([entries[name] for name in ("variant", "index", "group", "shape")])])
         return path
 
     path = pool.on_main(write)
-    yield mapped(path, WANTED)
+    yield mapped(path, REQUIRED_INPUT)
     pool.on_main(lambda: None)  # No rank still reads it after this.
     path.unlink(missing_ok=True)
 
@@ -89,7 +89,7 @@ def _encode(runtime: Runtime, name: str, plan: EncodingPlan, missing: np.ndarray
     pool, world, stop = runtime.pool, runtime.world, runtime.stop
 
     def load(entry: np.void) -> list[Any]:
-        return [load_value(value, runtime.config.image_interpolation_mode) for value in plan.wanted.inputs_of(entry)]
+        return [load_value(value, runtime.config.image_interpolation_mode) for value in plan.required.inputs_of(entry)]
 
     runs = pool.on_main(lambda: _runs(missing, on_host=is_host(world.device)))
 

@@ -1,4 +1,4 @@
-"""This stage decides which encoders run once for all of the data, without loading any."""
+"""The stage that decides which encoders run once for all of the data, without loading any."""
 
 import shutil
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 
 from shardtrain.data.cache import ENCODINGS
 from shardtrain.data.digests import digest, file_digest, weights_digest
-from shardtrain.data.encodings.required import Wanted
+from shardtrain.data.encodings.required import RequiredInputs
 from shardtrain.data.encodings.store import EncodingStore, verify
 from shardtrain.data.fields import Field, picture_fields
 from shardtrain.data.media.transforms import TRANSFORMS
@@ -42,7 +42,7 @@ class EncodingPlan(NamedTuple):
     store: EncodingStore
     # What `shardtrain cache` calls the store.
     label: str
-    wanted: Wanted
+    required: RequiredInputs
     # All that the run needs, and how many of those the store lacks.
     entries: np.ndarray
     missing: int
@@ -102,9 +102,9 @@ class _Planner:
     def plan(self, name: str, encoder: Encoder) -> EncodingPlan:
         on_main, is_auto = self._world.channel.on_main, self._config.precompute == "auto"
         fields = [field for field in self._method.fields if field.encoder == name]
-        wanted = Wanted(self._stream, [field.name for field in fields])
+        required = RequiredInputs(self._stream, [field.name for field in fields])
         try:
-            entries = wanted.table(self._pool)
+            entries = required.table(self._pool)
         except Unlistable as reason:
             raise _Declined(str(reason)) from None
         reads_pictures = bool(entries["pixels"][0])
@@ -122,7 +122,7 @@ class _Planner:
             needed = sum(count * self._traces.encoding_bytes(fields[0], frames) for frames, count in lengths.items())
             self._reserve(needed, _AUTO_DISK_SHARE if is_auto else 1)
         label = f"{name} encoded for {self._method.family.base.root}"
-        return EncodingPlan(encoder, store, label, wanted, entries, missing, needed, weights)
+        return EncodingPlan(encoder, store, label, required, entries, missing, needed, weights)
 
     def _store(self, encoder: Encoder, fields: list[Field], interpolation: str | None) -> EncodingStore:
         channel = self._world.channel

@@ -1,4 +1,4 @@
-"""This module checks that all ranks run the same job."""
+"""The check that all ranks run the same job."""
 
 import socket
 import sys

@@ -1,4 +1,4 @@
-"""This stage gives each source of the data its own settings, and loads them all into one mixture."""
+"""The stage that gives each source of the data its own settings, and loads them all into one mixture."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""These stages decide and check all that can be before a model loads. Every rank must call each of them."""
+"""The stages that find the settings, the resume point and the data. Every rank must call each of them."""
 
 import secrets
 from dataclasses import dataclass, replace

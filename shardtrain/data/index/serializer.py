@@ -1,4 +1,4 @@
-"""This module writes samples and items as JSON, and reads them back."""
+"""Samples and items as JSON, written and read."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from shardtrain.data.sources.tar_index import TarMember
 
 
 @dataclass
-class Notation:
+class SampleSerializer:
     """What all of a field's pictures have in common is here, and not in each row."""
 
     fields: Fields
