@@ -93,7 +93,7 @@ def test_each_version_of_the_order_stays_as_it_was():
     BATCHES,
     SEEDS,
 )
-def test_a_mixtures_piles_get_their_shares_in_whole_passes_wherever_it_resumes(groups, batch, seed):
+def test_a_mixtures_groups_get_their_shares_in_whole_passes_wherever_it_resumes(groups, batch, seed):
     sizes, in_bucket, weights = zip(*groups, strict=True)
     buckets = [[group for group, own in enumerate(in_bucket) if own == bucket] for bucket in sorted(set(in_bucket))]
 

@@ -50,7 +50,7 @@ class SampleStream:
         places = [(self._groups[group], index) for group, index in map(self._order.__getitem__, positions)]
         visits = [self._visit(group, index, "sample", at) for (group, index), at in zip(places, positions, strict=True)]
         for (group, _), at in zip(places, positions, strict=True) if self.class_items else ():
-            visit = self._visit(self._class_pile(group), self._class_order[at], "class", at)
+            visit = self._visit(self._class_group(group), self._class_order[at], "class", at)
             visits.append(visit._replace(loss_weight=group.source.config.prior_loss_weight))
         return visits
 
@@ -73,10 +73,12 @@ class SampleStream:
         """Return groups that have all that can be visited, without repeats."""
         own = [group._replace(items=group.source.dataset.buckets[group.bucket].distinct()) for group in self._groups]
         return own + [
-            self._class_pile(group) for group in {p.bucket: p for p in self._groups}.values() if self.class_items
+            self._class_group(group)
+            for group in {each.bucket: each for each in self._groups}.values()
+            if self.class_items
         ]
 
-    def _class_pile(self, group: SampleGroup) -> SampleGroup:
+    def _class_group(self, group: SampleGroup) -> SampleGroup:
         return group._replace(source=self.mixture.sources[0], items=self.class_items)
 
     def _visit(self, group: SampleGroup, index: int, role: str, position: int) -> Visit:
