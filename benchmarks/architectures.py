@@ -22,7 +22,8 @@ _SIZE = re.compile(
     r"|^d_|block_types$|^latents_(mean|std)$|^num_res_blocks$|^temperal_downsample$|^scale_factor_spatial$"
     r"|^max_position_embeddings$|^fullatt_block_indexes$"
 )
-_ENDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# These lie at the end of a vocabulary, and move with its size.
+_ENDS = ("bos_token_id", "eos_token_id")
 
 
 def narrowed(model: Published, **sizes: Mapping[str, Any]) -> Published:
@@ -36,13 +37,10 @@ def _resized(config: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, A
     for key, value in sizes.items():
         if isinstance(value, Mapping):
             resized[key] = _resized(config.get(key, {}), value)
-        elif _SIZE.search(key):
+        elif _SIZE.search(key) or (key in _ENDS and "vocab_size" in sizes):
             resized[key] = value
         else:
             raise ValueError(f"{key} is not a size, and so must stay as it was published")
-    if "vocab_size" in sizes:
-        # These lie at the end of a vocabulary, and stay there.
-        resized |= {key: min(resized[key], sizes["vocab_size"] - 1) for key in _ENDS if resized.get(key)}
     return resized
 
 

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from shardtrain.cli import main
 from tests.support.ranks import free_port, on_ranks
+from tests.support.videos import numbered_frames, write_video
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,6 +62,31 @@ def test_the_commands_of_the_quick_start_and_of_planning_run(base, data, tmp_pat
     assert (tmp_path / "out/checkpoint-1/controlnet/config.json").exists()
     assert len(list((tmp_path / "out/validation/step-1").glob("prompt-*.png"))) == 4
     assert "Recommended" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("number", "family", "result"),
+    [
+        (0, "flux", "flux-lora/pytorch_lora_weights.safetensors"),
+        (1, "sdxl", "sdxl-controlnet/diffusion_pytorch_model.safetensors"),
+        (2, "wan", "wan-lora/validation/step-1/prompt-0-image-0.mp4"),
+        (3, "flux", "SHARED/model_index.json"),
+    ],
+)
+def test_each_tasks_command_trains_a_tiny_model(number, family, result, base, data, tmp_path, monkeypatch):
+    write_video(tmp_path / "CLIPS/a.mp4", numbered_frames(5))
+    (tmp_path / "CLIPS/a.txt").write_text("a clip")
+    places = {"configs": ROOT / "configs", "DATA": data, "PICTURES": data / "images", "PICTURE": data / "edges/0.png"}
+    for name, target in places.items():
+        (tmp_path / name).symlink_to(target)
+    words = shlex.split(blocks("tasks.md", "sh")[number].replace("\\\n", ""))
+    tiny = f"--pretrained_model_name_or_path {base(family)} --resolution 16 --bucket_list 16,16 --max_train_steps 1"
+    tiny += " --dataloader_num_workers 0 --validation_inference_steps 1 --num_validation_images 1"
+    tiny += {"flux": " --max_sequence_length 8", "wan": " --num_frames 5"}.get(family, "")
+    arguments = ["train", *words[words.index("--config") :], *tiny.split()]
+    monkeypatch.chdir(tmp_path)
+    on_ranks(2 if words[0] == "sbatch" else 1, lambda: main(arguments))
+    assert (tmp_path / result).is_file()
 
 
 def test_the_custom_loop_runs_and_resumes(base, tmp_path):

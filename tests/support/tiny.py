@@ -89,7 +89,12 @@ def _qwen(name):
         transformer={**transformer, "axes_dims_rope": [2, 2, 4]},
         vae={**vae, "num_res_blocks": 1, **_statistics(LATENTS)},
         text_encoder={
-            "text_config": {**_LANGUAGE, "rope_scaling": {"mrope_section": [1, 1, 2]}},
+            "text_config": {
+                **_LANGUAGE,
+                "bos_token_id": 262,
+                "eos_token_id": 263,
+                "rope_scaling": {"mrope_section": [1, 1, 2]},
+            },
             "vision_config": {**vision, "patch_size": 2},
         },
         processor={"patch_size": 2, "size": {"shortest_edge": 16, "longest_edge": 16 * 16}},
