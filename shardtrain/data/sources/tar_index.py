@@ -90,7 +90,7 @@ def _walk(path: Path) -> tuple[list[Any], list[str]]:
         raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
     entries, links = [], []
     try:
-        with _SmallReads(io.FileIO(path)) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        with _SmallReads(io.FileIO(str(path))) as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for member in tar:
                 note_progress()
                 if member.isfile():
