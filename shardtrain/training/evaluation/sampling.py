@@ -1,5 +1,6 @@
 """The ranks share out the making of samples with the stock pipeline."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import count
@@ -104,8 +105,9 @@ class Sampler:
         prompt, pictures, size, embeddings = request.case
         arguments = {**self._method.call_arguments(prompt, *size), **pictures}
         if embeddings:
-            arguments.pop("negative_prompt", None)
-            arguments |= {"prompt": None, **send_all(dict(embeddings), self._world.device)}
+            # Some pipelines have a negative prompt by default, and refuse it beside embeddings.
+            texts = {"prompt", "negative_prompt"} & inspect.signature(pipeline.__call__).parameters.keys()
+            arguments |= dict.fromkeys(texts) | send_all(dict(embeddings), self._world.device)
         if request.steps:
             arguments["num_inference_steps"] = request.steps
         arguments["generator"] = torch.Generator().manual_seed(request.seed)
