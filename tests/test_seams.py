@@ -117,7 +117,7 @@ def test_a_stored_encoding_depends_on_all_that_its_encoder_reads(base, tmp_path)
 
 def test_only_families_name_components_or_the_shape_of_latents():
     # The library and `gather` have no family to ask, and the demo builds a model of its own.
-    allowed = ("families/", "demo/", "export/", "utils/model_location.py")
+    allowed = ("families/", "demo/", "export/", "library/", "utils/model_location.py")
     names = re.compile(
         r"""["'](vae|unet|transformer|text_encoder(_\d)?|scheduler|block_out_channels|latent_channels)["']"""
     )
