@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from shardtrain.data.media.images import decode_source, opened, upright
+from shardtrain.data.media.images import opened, shown, upright
 from shardtrain.data.samples import BadPicture
 
 # A pixel is coloured if its channels are this far apart, which JPEG's noise on grey is not.
@@ -22,13 +22,14 @@ def decode_mask(source: bytes, *, strict: bool = False) -> Image.Image:
         image.load()
         if image.mode.startswith("I") or image.mode == "F":
             values = np.asarray(upright(image, image), dtype=np.float32)
-            weights = Image.fromarray(values / _full_weight(float(values.min()), float(values.max())))
-            return _checked(weights, values.max() / _full_weight(0, float(values.max()))) if strict else weights
+            scaled = values / _full_weight(float(values.min()), float(values.max()))
+            weights = Image.fromarray(scaled)
+            return _checked(weights, scaled.max()) if strict else weights
         layers = np.asarray(image.convert("RGBA")) if image.has_transparency_data else None
-    is_cut_out = layers is not None and layers[..., 3].min() < _OPAQUE
+        is_cut_out = layers is not None and layers[..., 3].min() < _OPAQUE
+        pixels = np.asarray(shown(image, "alpha" if is_cut_out else "colours"))
     if strict and is_cut_out and layers is not None and _is_black_and_white(layers[layers[..., 3] >= _OPAQUE][:, :3]):
         raise BadPicture("is black and white, and partly transparent, so either may be the mask: save only one")
-    pixels = np.asarray(decode_source(source, "alpha" if is_cut_out else "colours"))
     brightness, colour = pixels.max(axis=2), np.ptp(pixels, axis=2)
     if colour.max() >= min(_LEAST_COLOUR, max(1, 0.9 * brightness.max())):
         if strict:
