@@ -9,8 +9,8 @@ SLOW := $(BIN)/pytest -m slow -s
 # Named after what was asked for, so that a change of TORCH installs again.
 INSTALLED := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d ' ' -f 1)
 
-.PHONY: install lock demo test check lint docs test-kills test-pairs test-ranks test-compile test-real test-package test-slurm test-docker \
-	test-gpu test-large bench bench-checkpoints bench-data bench-restart bench-ranks bench-plans bench-hours gpu-report
+.PHONY: install lock demo test test-all check lint docs test-kills test-pairs test-ranks test-compile test-real test-package test-slurm \
+	test-docker test-gpu test-large bench bench-checkpoints bench-data bench-restart bench-ranks bench-plans bench-hours gpu-report
 
 install: $(INSTALLED)
 
@@ -30,8 +30,13 @@ lock:
 demo: install
 	$(BIN)/shardtrain demo
 
+# Every family, method and layout once.
 test: lint
 	$(PYTEST)
+
+# The same, and the tests marked `full`.
+test-all: lint
+	$(PYTEST) -m 'not slow and not gpu'
 
 # What a change most often breaks, in under three minutes.
 check: lint
