@@ -63,15 +63,11 @@ def rotate(run: Path, limit: int, proven_step: int) -> None:
     found = checkpoints_in(run)
     # If none is known to be sound, the oldest is the likeliest.
     proven = max((step for step in found if step <= proven_step), default=min(found, default=None))
-    rotating = [step for step, path in found.items() if _rotates(path)]
+    manifests = {step: _own_manifest(path) for step, path in found.items() if not path.is_symlink()}
+    rotating = [step for step, manifest in manifests.items() if manifest and not manifest.milestone]
     for step in rotating[:-limit]:
         if step != proven:
             remove(found[step])
-
-
-def _rotates(path: Path) -> bool:
-    manifest = None if path.is_symlink() else _own_manifest(path)
-    return manifest is not None and not manifest.milestone
 
 
 def _own_manifest(path: Path) -> Manifest | None:
@@ -113,7 +109,7 @@ def remove_overwritten(run: Path) -> None:
 
 @contextmanager
 def locked(run: Path) -> Iterator[None]:
-    """Be the only writer of `run`. The kernel drops the lock when the process dies, however it dies."""
+    """Lock `run` against other writers. The kernel drops the lock when the process dies, however it dies."""
     with (run / LOCK_FILE).open("a+") as file:
         try:
             # Unlike flock, this lock is not inherited by data-loader workers, which can outlive a kill.

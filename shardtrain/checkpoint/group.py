@@ -2,13 +2,44 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from shardtrain.checkpoint.manifest import DamagedCheckpoint
-from shardtrain.checkpoint.outline import Outline
 from shardtrain.checkpoint.shard_files import Piece, ShardFiles, scaled_rows
 from shardtrain.utils.tensorfile import Chunk, TensorSpec
 
 _NUMBERS_A_PIECE = 5
+
+
+@dataclass
+class Outline:
+    """The tensors that a checkpoint holds, in a size that does not depend on how many ranks wrote it.
+
+    The headers of all files list ranks x tensors pieces. So each rank outlines the files that it verifies, and the
+    ranks merge their outlines. From the result, a rank can tell which few headers describe its own rows.
+    """
+
+    # By a tensor's full name: the piece that it begins with, and the row at which its last piece ends.
+    first_pieces: dict[str, Piece] = field(default_factory=dict)
+    rows: dict[str, int] = field(default_factory=dict)
+    # The moments that have block scales. Those have a name for each shard, and so are not listed themselves.
+    scaled: set[str] = field(default_factory=set)
+
+    def add(self, pieces: Iterable[tuple[str, Piece]]) -> None:
+        for key, piece in pieces:
+            if scales_of := scaled_rows(key):
+                self.scaled.add(scales_of[0])
+                continue
+            if piece.first_row == 0:
+                self.first_pieces[key] = piece
+            self.rows[key] = max(piece.end_row, self.rows.get(key, 0))
+
+    def merge(self, other: "Outline") -> "Outline":
+        self.first_pieces |= other.first_pieces
+        self.scaled |= other.scaled
+        for key, rows in other.rows.items():
+            self.rows[key] = max(rows, self.rows.get(key, 0))
+        return self
 
 
 class Pieces:
@@ -40,7 +71,7 @@ class Pieces:
         return found if held == rows.stop - rows.start else None
 
     def likely_files(self, rows: slice) -> range:
-        """FSDP gives equal numbers of rows to consecutive ranks, so the first piece tells where the rest are."""
+        """Guess the files of these rows from the first piece, as FSDP gives equal shares to consecutive ranks."""
         file, each = self.first.file, max(1, self.first.spec.rows)
         return range(file + rows.start // each, file + (rows.stop - 1) // each + 1)
 
@@ -63,7 +94,7 @@ class Group:
         group._unread, group._scaled = set(files.of_group(name)), outline.scaled
         for key, first in outline.first_pieces.items():
             if key.startswith(f"{name}/"):
-                group.pieces[_short(key)] = Pieces(key, first, outline.rows[key])
+                group.pieces[_name_in_group(key)] = Pieces(key, first, outline.rows[key])
         return group
 
     @staticmethod
@@ -76,17 +107,17 @@ class Group:
                 if scales_of := scaled_rows(key):
                     group._scaled.add(scales_of[0])
                     group._scales[key] = piece
-                elif known := group.pieces.get(_short(key)):
+                elif known := group.pieces.get(_name_in_group(key)):
                     known.add(piece)
                 elif piece.first_row == 0:
-                    group.pieces[_short(key)] = Pieces(key, piece, piece.end_row)
+                    group.pieces[_name_in_group(key)] = Pieces(key, piece, piece.end_row)
                 else:
                     early.append((key, piece))
         # The format lets a tensor's later rows lie in an earlier file.
         for key, piece in early:
-            if _short(key) not in group.pieces:
+            if _name_in_group(key) not in group.pieces:
                 raise DamagedCheckpoint(f"{files.checkpoint}: no file holds the first rows of {key}")
-            group.pieces[_short(key)].add(piece)
+            group.pieces[_name_in_group(key)].add(piece)
         return group
 
     def overlaid_with(self, other: "Group") -> "Group":
@@ -115,8 +146,8 @@ class Group:
         if not (scales_of := scaled_rows(key)) or scales_of[0] not in self._scaled:
             return None
         moment, rows = scales_of
-        if key not in self._scales and rows.start < rows.stop <= self.pieces[_short(moment)].rows:
-            piece = self._holding(_short(moment), rows)[0]
+        if key not in self._scales and rows.start < rows.stop <= self.pieces[_name_in_group(moment)].rows:
+            piece = self._holding(_name_in_group(moment), rows)[0]
             # Only a shard of the very same rows has them, so other layouts need not search.
             if (piece.first_row, piece.end_row) == (rows.start, rows.stop):
                 self._read_headers([piece.file])
@@ -125,7 +156,7 @@ class Group:
         if key not in self._scales:
             return None
         alone = Group(self._files)
-        alone.pieces[_short(key)] = Pieces(key, self._scales[key], self._scales[key].end_row)
+        alone.pieces[_name_in_group(key)] = Pieces(key, self._scales[key], self._scales[key].end_row)
         return alone
 
     def _holding(self, name: str, rows: slice) -> list[Piece]:
@@ -146,10 +177,10 @@ class Group:
             for key, piece in self._files.pieces(file):
                 if scaled_rows(key):
                     self._scales[key] = piece
-                elif (known := self.pieces.get(_short(key))) and known.key == key:
+                elif (known := self.pieces.get(_name_in_group(key))) and known.key == key:
                     known.add(piece)
             self._unread.remove(file)
 
 
-def _short(key: str) -> str:
+def _name_in_group(key: str) -> str:
     return key.partition("/")[2]

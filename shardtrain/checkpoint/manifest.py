@@ -1,7 +1,8 @@
-"""manifest.json says what a checkpoint holds, and how to turn it into files for users. See docs/checkpoints.md."""
+"""The manifest of a checkpoint: what it holds, and how to turn it into files for users. See docs/checkpoints.md."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -21,7 +22,7 @@ MODEL, EMA, OPTIMIZER = "model", "ema", "optimizer"
 
 
 class DamagedCheckpoint(ShardtrainError):
-    """Files are missing, or are not as they were written."""
+    """The error for files that are missing, or not as they were written."""
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -45,7 +46,7 @@ class Export:
 
 @dataclass(frozen=True)
 class PipelineRecipe:
-    """What to put around the exports to make a whole pipeline."""
+    """The parts that make a whole pipeline of the exports."""
 
     # JSON files by their path, model_index.json among them.
     documents: dict[str, dict[str, Any]]
@@ -53,6 +54,9 @@ class PipelineRecipe:
     copies: dict[str, ModelLocation]
     # The folder or Hub id of the base model, which most of them come from.
     base: str | None
+    # Pairs of a pattern of the denoiser's layers and ComfyUI's name for them, if the family declares any. They are
+    # tried in order, which a JSON object would lose.
+    comfyui_names: Sequence[Sequence[str]] | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,9 @@ class Manifest:
     files: dict[str, ShardFile] = field(default_factory=dict)
 
     def write(self, checkpoint: Path) -> None:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **_to_json(self)}
+        # Through JSON once, so that the checksum sorts the keys as the strings that a reader will see.
+        content = json.loads(json.dumps(self, default=_fields_of))
+        content |= {"format": FORMAT, "format_version": FORMAT_VERSION}
         write_json(checkpoint / MANIFEST, {**content, "checksum": _checksum_of(content)})
 
     @staticmethod
@@ -121,60 +127,21 @@ class Manifest:
         return [*self.files, *exported, *assembled, *copied]
 
 
-# The two functions below are the format. They spell out every key, so that renaming a field cannot change it.
-# A key that is added later needs a default in `_from_json`.
-
-
-def _to_json(manifest: Manifest) -> dict[str, Any]:
-    recipe = manifest.pipeline
-    return {
-        "step": manifest.step,
-        "exports": [
-            {
-                "folder": export.folder,
-                "filename": export.filename,
-                "keys": export.keys,
-                "config": export.config,
-                "scales": export.scales,
-                "constants": export.constants,
-            }
-            for export in manifest.exports
-        ],
-        "pipeline": recipe
-        and {
-            "documents": recipe.documents,
-            "copies": {
-                name: {
-                    "name_or_path": at.name_or_path,
-                    "subfolder": at.subfolder,
-                    "revision": at.revision,
-                    "variant": at.variant,
-                    "cache_dir": at.cache_dir,
-                }
-                for name, at in recipe.copies.items()
-            },
-            "base": recipe.base,
-        },
-        "ema": manifest.ema,
-        "total_limit": manifest.total_limit,
-        "milestone": manifest.milestone,
-        "layout": manifest.layout,
-        "progress": manifest.progress,
-        "run_config": manifest.run_config,
-        "files": {
-            name: {"size": file.size, "header_size": file.header_size, "header_checksum": file.header_checksum}
-            for name, file in manifest.files.items()
-        },
-    }
+def _fields_of(record: Any) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in fields(record)}
 
 
 def _from_json(content: dict[str, Any]) -> Manifest:
+    """Read the format. Every key is spelled out, so that renaming a field fails here, and cannot change the format.
+
+    A key that is added later needs a default.
+    """
     if recipe := content["pipeline"]:
         copies = {
             name: ModelLocation(at["name_or_path"], at["subfolder"], at["revision"], at["variant"], at["cache_dir"])
             for name, at in recipe["copies"].items()
         }
-        recipe = PipelineRecipe(recipe["documents"], copies, recipe["base"])
+        recipe = PipelineRecipe(recipe["documents"], copies, recipe["base"], recipe.get("comfyui_names"))
     return Manifest(
         step=content["step"],
         exports=[
@@ -196,5 +163,4 @@ def _from_json(content: dict[str, Any]) -> Manifest:
 
 
 def _checksum_of(content: dict[str, Any]) -> str:
-    # Through JSON once, so that keys are sorted as the strings that a reader will see.
-    return checksum(json.dumps(json.loads(json.dumps(content)), sort_keys=True).encode())
+    return checksum(json.dumps(content, sort_keys=True).encode())

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from shardtrain.checkpoint.group import Group
+from shardtrain.checkpoint.group import Group, Outline
 from shardtrain.checkpoint.manifest import EMA, MODEL, Manifest
-from shardtrain.checkpoint.outline import Outline
 from shardtrain.checkpoint.shard_files import ShardFiles
 
 

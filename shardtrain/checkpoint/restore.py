@@ -1,15 +1,14 @@
 """A checkpoint's tensors as lazy weights, of which each rank reads its own rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardtrain.checkpoint.group import Group
+from shardtrain.checkpoint.group import Group, Outline
 from shardtrain.checkpoint.manifest import EMA, MODEL, OPTIMIZER, DamagedCheckpoint
-from shardtrain.checkpoint.outline import Outline
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.distributed.world import World
 from shardtrain.sharding.weights.lazy import LazyTensor, Weights
@@ -19,7 +18,7 @@ from shardtrain.utils.tensors import TORCH_DTYPES, bytes_of
 
 @dataclass(frozen=True)
 class CheckpointTensors:
-    """What training resumes from."""
+    """The tensors that training resumes from."""
 
     weights: Weights
     optimizer: Weights
@@ -30,14 +29,12 @@ class CheckpointTensors:
     @staticmethod
     def of(checkpoint: Checkpoint) -> "CheckpointTensors":
         weights, averages = (stored_weights(checkpoint.group(name)) for name in (MODEL, EMA))
-        optimizer = _OptimizerState(checkpoint.group(OPTIMIZER))
-        return CheckpointTensors(
-            weights, optimizer, averages, (checkpoint.manifest.ema or {}).get("optimization_step", 0)
-        )
+        ema_steps = (checkpoint.manifest.ema or {}).get("optimization_step", 0)
+        return CheckpointTensors(weights, _OptimizerState(checkpoint.group(OPTIMIZER)), averages, ema_steps)
 
 
 class _OptimizerState(dict[str, LazyTensor]):
-    """Block scales have a name for each rank that wrote them, so they are not listed, but found when asked for."""
+    """Optimizer tensors whose block scales are found on request, and not listed, as each rank names its own."""
 
     def __init__(self, group: Group) -> None:
         super().__init__(stored_weights(group))
@@ -58,16 +55,6 @@ class _OptimizerState(dict[str, LazyTensor]):
             return default
 
 
-@dataclass
-class _Findings:
-    outline: Outline = field(default_factory=Outline)
-    problem: str | None = None
-
-    def merged_with(self, other: "_Findings") -> "_Findings":
-        self.outline.merge(other.outline)
-        return _Findings(self.outline, self.problem or other.problem)
-
-
 def stored_weights(group: Group) -> Weights:
     return {name: LazyTensor(group.spec(name).shape, partial(_read, group, name)) for name in group.pieces}
 
@@ -79,13 +66,13 @@ def open_verified(path: Path, world: World) -> Checkpoint:
         mine = checkpoint.files.names[world.rank :: world.size]
         total = sum(checkpoint.manifest.files[name].size for name in mine)
         with progress_bar(f"verifying {path.name}", total, "B", delay=PATIENCE_SECONDS) as bar:
-            own = _Findings(checkpoint.verify(mine, bar.update))
+            outline, problem = checkpoint.verify(mine, bar.update), None
     except (DamagedCheckpoint, OSError) as error:
-        own = _Findings(problem=str(error))
-    findings = world.channel.reduce(own, _Findings.merged_with)
-    if findings.problem:
-        raise DamagedCheckpoint(findings.problem)
-    checkpoint.outline = findings.outline
+        outline, problem = Outline(), str(error)
+    outline, problem = world.channel.reduce((outline, problem), lambda a, b: (a[0].merge(b[0]), a[1] or b[1]))
+    if problem:
+        raise DamagedCheckpoint(problem)
+    checkpoint.outline = outline
     return checkpoint
 
 

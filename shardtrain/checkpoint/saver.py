@@ -30,7 +30,7 @@ _POLL_SECONDS = 1.0
 
 
 class Saver:
-    """Every rank must call each method, and one save runs at a time.
+    """A writer of checkpoints, one at a time. Every rank must call each method.
 
     Rank 0 calls `before_commit` with a whole checkpoint that is still under its hidden name, and may add files to it.
     """
@@ -54,7 +54,7 @@ class Saver:
 
     @property
     def needs_check(self) -> bool:
-        """Say whether this rank's background save has ended, well or badly, since the last `check`."""
+        """Whether this rank's background save has ended, well or badly, since the last `check`."""
         return self._pending is not None and self._pending.done()
 
     def prepare(self, parts: dict[str, LocalRows]) -> None:
@@ -163,7 +163,7 @@ class Saver:
 
 
 def _own_share(parts: dict[str, LocalRows]) -> dict[str, LocalRows]:
-    """Replicas share the tensors out before staging, so that the hosts hold one copy between them."""
+    """Return the parts that this replica writes, so that the hosts stage one copy between them."""
     return {name: part for name, part in parts.items() if _writing_copy(name, part.copies) == part.copy_index}
 
 

@@ -39,7 +39,7 @@ def shard_filename(group: str, rank: int) -> str:
 
 
 def scaled_rows(key: str) -> tuple[str, slice] | None:
-    """If `key` names the block scales of one shard of an 8-bit moment, return that moment's key and rows."""
+    """Return the key and rows of the 8-bit moment whose block scales `key` names, or None for any other key."""
     match = _SCALES.fullmatch(key) if ".scales." in key else None
     return (match[1], slice(int(match[2]), int(match[3]))) if match else None
 

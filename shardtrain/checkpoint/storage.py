@@ -1,4 +1,4 @@
-"""Each rank writes its own rows of a checkpoint's tensors, one file for each group."""
+"""Writing each rank's own rows of a checkpoint's tensors, one file for each group."""
 
 import json
 from pathlib import Path
@@ -37,13 +37,15 @@ def write_shards(checkpoint: Path, parts: dict[str, LocalRows], rank: int, chann
 
 def _write(path: Path, parts: dict[str, LocalRows]) -> ShardFile:
     specs = widest_first({name: spec_of(part.rows) for name, part in parts.items()})
-    checksums = {}
+    checksums, offsets = {}, {}
     for name in specs:
         rows = parts[name].values()
         if rows.is_floating_point() and rows.numel() and not all(map(torch.isfinite, rows.aminmax())):
             raise ShardtrainError(f"{name} is not finite, so training has diverged")
         checksums[name] = checksum(bytes_of(rows))
-    offsets = {name: {"saved_offsets": list(parts[name].offsets)} for name in specs}
+        offsets[name] = {
+            "saved_offsets": [0 if dim else parts[name].first_row for dim in range(len(parts[name].shape))]
+        }
     header = encode_header(specs, {OFFSETS_KEY: json.dumps(offsets), CHECKSUMS_KEY: json.dumps(checksums)})
     path.parent.mkdir(parents=True, exist_ok=True)
     write_file(path, header, (bytes_of(parts[name].values()) for name in specs))

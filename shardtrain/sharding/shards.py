@@ -1,4 +1,4 @@
-"""The part of a tensor that a rank holds is a range of rows, which may be empty."""
+"""A rank's part of a tensor: a range of rows, which may be empty."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class LocalRows:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "LocalRows":
-        """A tensor that is not sharded is taken to be the same on all ranks."""
+        """Return this rank's part. A tensor that is not sharded is taken to be the same on all ranks."""
         copies, index = dist.get_world_size(), dist.get_rank()
         if isinstance(tensor, DTensor):
             shards = tensor.device_mesh.size(tensor.device_mesh.ndim - 1)
@@ -35,10 +35,6 @@ class LocalRows:
 
     def values(self) -> torch.Tensor:
         return self.dequantize(self.rows) if self.dequantize else self.rows
-
-    @property
-    def offsets(self) -> torch.Size:
-        return torch.Size([self.first_row, *[0] * len(self.shape)][: len(self.shape)])
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -57,7 +53,7 @@ def local_rows(tensor: torch.Tensor) -> slice:
 
 
 def rows_of(rows: int, shards: int, shard: int) -> range:
-    """FSDP splits like torch.chunk, so the last shards may be short or empty."""
+    """Return the rows of one shard. FSDP splits like torch.chunk, so the last shards may be short or empty."""
     per_shard = -(-rows // shards)
     return range(rows)[per_shard * shard : per_shard * (shard + 1)]
 
