@@ -1,4 +1,4 @@
-"""Ranks agree with each other through this, and learn of each other's failures."""
+"""The channel through which ranks agree, and learn of each other's failures."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

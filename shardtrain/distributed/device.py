@@ -26,11 +26,8 @@ class Uncapturable(RuntimeError):
 
 def claim_device(local_rank: int) -> torch.device:
     if not torch.cuda.is_available():
-        if (
-            torch.version.cuda
-            and any(Path("/dev").glob("nvidia[0-9]*"))
-            and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-        ):
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if torch.version.cuda and any(Path("/dev").glob("nvidia[0-9]*")) and not is_hidden:
             raise ShardtrainError(
                 f"this node has a GPU, but torch cannot use it. Does the driver support CUDA {torch.version.cuda}? "
                 'To train on the CPU, set CUDA_VISIBLE_DEVICES="".'
@@ -45,10 +42,6 @@ def claim_device(local_rank: int) -> torch.device:
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
-
-
-def backend_of(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" else "gloo"
 
 
 def device_of(backend: str) -> torch.device:
@@ -155,16 +148,16 @@ def send_all(tree: Any, device: torch.device) -> Any:
 
 def constant(values: Sequence[float], device: torch.device) -> torch.Tensor:
     """Return values that stay on the device, so that no pass has to send them."""
-    return send(torch.tensor(values), device) if is_tracing() else _kept(tuple(values), device)
+    return send(torch.tensor(values), device) if is_tracing() else _cached_constant(tuple(values), device)
 
 
 @cache
-def _kept(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+def _cached_constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
     return send(torch.tensor(values), device)
 
 
 def receive(tensor: torch.Tensor) -> list[float]:
-    """Wait for the device. The watchdog knows that a rank in this module may only be waiting for another."""
+    """Wait for the device, and return the tensor's values."""
     return tensor.tolist()
 
 

@@ -1,4 +1,4 @@
-"""The ranks of a job are arranged along data, shard and context dimensions."""
+"""The arrangement of a job's ranks along data, shard and context dimensions."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ STRATEGIES = ("full", "grad_op", "hybrid", "none")
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """Neighbouring ranks form the groups of both kinds.
+    """The sizes of the shard and context groups, both of which are of neighbouring ranks.
 
     Weights are sharded over data and context ranks alike, so a shard is a range of rows whatever the context size is.
     """
@@ -38,12 +38,12 @@ class ParallelDims:
 
     @property
     def data(self) -> int:
-        """Count the groups of ranks that see different samples."""
+        """The number of groups of ranks that see different samples."""
         return self.ranks // self.context
 
     @property
     def replicas(self) -> int:
-        """Count the copies of the weights."""
+        """The number of copies of the weights."""
         return self.ranks // self.shard
 
     def data_index(self, rank: int) -> int:

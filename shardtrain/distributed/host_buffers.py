@@ -15,7 +15,7 @@ def host_buffers(like: Mapping[str, torch.Tensor], device: torch.device) -> dict
     """Allocate a host tensor for each of `like`, with its pages in place. Any thread may call this."""
     use_in_this_thread(device)
     pinned, buffers = uses_pinned_memory(device), {}
-    for size, starts in _blocks(like):
+    for size, starts in _pack_into_blocks(like):
         # Pinning touches every page, and so does filling. Otherwise the first copy would pay for the page faults.
         block = (torch.empty if pinned else torch.zeros)(size, dtype=torch.uint8, pin_memory=pinned)
         for name, start in starts.items():
@@ -24,7 +24,7 @@ def host_buffers(like: Mapping[str, torch.Tensor], device: torch.device) -> dict
     return {name: buffers[name] for name in like}
 
 
-def _blocks(tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, dict[str, int]]]:
+def _pack_into_blocks(tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, dict[str, int]]]:
     """Pack the tensors, largest first. Return each block's size, and where its tensors start."""
     sizes = {name: -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for name, tensor in tensors.items()}
     capacities: list[int] = []

@@ -80,15 +80,14 @@ class World:
         return ParallelDims.of(strategy, shard_group_size, self.size, self.ranks_on_node, context)
 
     def mesh(self, shard_count: int) -> DeviceMesh:
-        """Groups of `shard_count` neighbouring ranks, each group holding one copy of a model."""
+        """Return a mesh of groups of `shard_count` neighbouring ranks, each of which holds one copy of a model."""
         replicas = {"replicate": self.size // shard_count} if shard_count < self.size else {}
         return self._mesh(**replicas, shard=shard_count)
 
     def context_group(self, size: int) -> ContextGroup:
         """Return this rank's group of `size` neighbours. It is not FSDP's, whose prefetching it would queue behind."""
-        return ContextGroup(
-            size, self.rank % size, self._mesh(data=self.size // size, context=size).get_group("context")
-        )
+        mesh = self._mesh(data=self.size // size, context=size)
+        return ContextGroup(size, self.rank % size, mesh.get_group("context"))
 
     def _mesh(self, **shape: int) -> DeviceMesh:
         if (key := tuple(shape.items())) not in self._meshes:
@@ -126,12 +125,12 @@ def join(timeout_seconds: float | None = None) -> World:
         # Longer than the watchdog's, which can say more about what went wrong.
         timeout = timedelta(seconds=timeout_seconds + 60) if timeout_seconds else None
         store, rank, size = meet(timeout or dist.default_pg_timeout)
-        dist.init_process_group(devices.backend_of(device), store=store, rank=rank, world_size=size, timeout=timeout)
+        backend = "gloo" if devices.is_host(device) else "nccl"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         if timeout_seconds:
             watchdog = Watchdog(store, rank, size, timeout_seconds)
             end_failures_through(watchdog)
-    size = dist.get_world_size()
-    rank = dist.get_rank()
+    rank, size = dist.get_rank(), dist.get_world_size()
     on_node = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
     _world = World(rank, size, *on_node, device, dist.group.WORLD, watchdog, timeout)
     return _world

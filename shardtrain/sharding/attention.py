@@ -71,13 +71,12 @@ class _Router(TorchFunctionMode):
         if not self._hidden or options.get("attn_mask") is None:
             return attend(query, key, value, **options)
         # Each sample's own keys come first, in their order.
-        places = options.pop("attn_mask").flatten(1).logical_not().argsort(dim=1, stable=True)
+        orders = options.pop("attn_mask").flatten(1).logical_not().argsort(dim=1, stable=True)
         outputs = []
-        for own, *keyed, order, hidden in zip(
-            *(t.split(1) for t in (query, key, value)), places, self._hidden, strict=True
-        ):
-            kept = [tensor.index_select(2, order[:-hidden]) for tensor in keyed] if hidden else keyed
-            outputs.append(attend(own, *kept, **options).transpose(1, 2))
+        samples = zip(query.split(1), key.split(1), value.split(1), orders, self._hidden, strict=True)
+        for own_query, *key_and_value, order, hidden in samples:
+            kept = [each.index_select(2, order[:-hidden]) if hidden else each for each in key_and_value]
+            outputs.append(attend(own_query, *kept, **options).transpose(1, 2))
         # Joined with the tokens before the heads, as the stock code wants them next.
         return torch.cat(outputs).transpose(1, 2)
 

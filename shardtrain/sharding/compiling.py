@@ -1,4 +1,4 @@
-"""Models are compiled block by block, so that alike blocks share code and FSDP's hooks stay outside it."""
+"""Compiling block by block, so that alike blocks share code and FSDP's hooks stay outside it."""
 
 from torch import nn
 

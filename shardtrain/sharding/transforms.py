@@ -1,4 +1,4 @@
-"""A model on the meta device goes through these transforms, in this order, before it gets its weights."""
+"""The transforms that a model goes through on the meta device, before it gets its weights."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,7 @@ from shardtrain.sharding.weights.loading import set_storage_dtypes
 
 @dataclass(frozen=True)
 class Placement:
-    """What each transform is to do with one model."""
+    """The settings of the transforms for one model."""
 
     frozen_dtype: torch.dtype
     recompute: str = "off"
@@ -37,39 +37,16 @@ class Placement:
     shard_options: dict[str, Any] = field(default_factory=dict)
 
 
-def _set_storage(model: nn.Module, placement: Placement) -> None:
+def apply_transforms(model: nn.Module, placement: Placement) -> None:
     set_storage_dtypes(model, frozen=placement.frozen_dtype)
     model.train(trains(model))
-
-
-def _recompute(model: nn.Module, placement: Placement) -> None:
     checkpoint_activations(model, placement.recompute, placement.recompute_blocks)
-
-
-def _compile(model: nn.Module, placement: Placement) -> None:
     if placement.compile:
         compile_blocks(model, dynamic=placement.varying_shapes)
-
-
-def _divide(model: nn.Module, placement: Placement) -> None:
     if placement.context:
         divide_tokens(model, placement.context)
-
-
-def _route(model: nn.Module, placement: Placement) -> None:
     # A rank of a context group sees only its own part of the mask.
     route_attention(model, placement.attention_kernel, None if placement.context else placement.padding_mask)
-
-
-def _shard(model: nn.Module, placement: Placement) -> None:
+    # Last, since FSDP fixes the parameters, and its hooks must stay outside what is compiled or recomputed.
     if placement.shard_options:
         shard(model, **placement.shard_options)
-
-
-# Sharding comes last, since FSDP fixes the parameters and its hooks must stay outside what is compiled or recomputed.
-_IN_ORDER = (_set_storage, _recompute, _compile, _divide, _route, _shard)
-
-
-def apply_transforms(model: nn.Module, placement: Placement) -> None:
-    for transform in _IN_ORDER:
-        transform(model, placement)

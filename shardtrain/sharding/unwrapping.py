@@ -1,7 +1,7 @@
 """A stock model, seen through whatever has wrapped it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -24,10 +24,8 @@ def stock_state(model: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
             f"this {type(model).__name__} was taken out of its FSDP1 wrapper, which has its weights: "
             "pass what `accelerator.prepare` returned, not what `unwrap_model` did"
         )
-    if FullyShardedDataParallel.fsdp_modules(model):
-        with FullyShardedDataParallel.summon_full_params(model, writeback=False):
-            yield stock_tensors(model)
-    else:
+    is_fsdp1 = FullyShardedDataParallel.fsdp_modules(model)
+    with FullyShardedDataParallel.summon_full_params(model, writeback=False) if is_fsdp1 else nullcontext():
         yield stock_tensors(model)
 
 

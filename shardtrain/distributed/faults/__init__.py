@@ -1,1 +1,1 @@
-"""How a job stops, fails and notices a stall."""
+"""Stopping, failing, and noticing a stall."""

@@ -1,4 +1,4 @@
-"""A signal or a file requests a stop. Any rank may notice it, and all obey at the same point."""
+"""Requests to stop, by a signal or a file. Any rank may notice one, and all obey at the same point."""
 
 import logging
 import multiprocessing

@@ -1,4 +1,4 @@
-"""A thread on each rank ends the job when a rank has failed, vanished or stalled.
+"""The thread on each rank that ends the job when a rank has failed, vanished or stalled.
 
 Without it, NCCL ranks wait out their whole timeout for a dead peer, and then do not say which one it was.
 """
@@ -59,18 +59,18 @@ class Watchdog:
         self._ending.acquire()
         is_first = True
         with suppress(ConnectionError):
-            is_first = _ask(lambda: self._store.add(_FAILED, 1), _PARTING_SECONDS) == 1
+            is_first = _with_timeout(lambda: self._store.add(_FAILED, 1), _PARTING_SECONDS) == 1
         if is_first:
-            _write(report)
+            _write_stderr(report)
         with suppress(ConnectionError):
-            _ask(self._leave_together, _PARTING_SECONDS)
+            _with_timeout(self._leave_together, _PARTING_SECONDS)
         with suppress(OSError, ValueError):
             sys.stdout.flush()
         # An orderly shutdown of the process group would wait for ranks that are stuck in a collective.
         os._exit(1)
 
     def end_job_if_ranks_are_lost(self) -> None:
-        """After a collective has broken, end the job naming any ranks that are silent. This takes a few seconds."""
+        """End the job if a broken collective was due to silent ranks, and name them. This takes a few seconds."""
 
         def silent_ranks() -> list[str]:
             before = {rank: self._beats_of(rank) for rank in range(self.size) if rank != self.rank}
@@ -78,8 +78,8 @@ class Watchdog:
             return [self._name(rank) for rank, beats in before.items() if self._beats_of(rank) == beats]
 
         try:
-            if silent := _ask(silent_ranks, self._silence + _PARTING_SECONDS):
-                self.end_job(_lost(first_few(silent, 8)))
+            if silent := _with_timeout(silent_ranks, self._silence + _PARTING_SECONDS):
+                self.end_job(_lost_message(first_few(silent, 8)))
         except ConnectionError:
             self._end_without_store()
 
@@ -93,7 +93,7 @@ class Watchdog:
     def _end_without_store(self) -> NoReturn:
         # The ranks can no longer agree on a speaker. The last is the least likely to have gone down with rank 0.
         if self.rank == self.size - 1:
-            self.end_job(_lost(self._store_host))
+            self.end_job(_lost_message(self._store_host))
         time.sleep(_PARTING_SECONDS + self._silence / 10)
         self.end_job("")
 
@@ -110,17 +110,17 @@ class Watchdog:
             while not self._done.wait(_BEAT_SECONDS):
                 # If the main thread hangs while it holds the interpreter lock, only this can still act.
                 faulthandler.dump_traceback_later(self._timeout + 60, exit=True, file=2)
-                failed, beats = _ask(beat, self._silence)
+                failed, beats = _with_timeout(beat, self._silence)
                 heard, silent_for = beats, silent_for + _BEAT_SECONDS if beats == heard else 0.0
                 progress, idle_for = heartbeat.count, idle_for + _BEAT_SECONDS if heartbeat.count == progress else 0.0
                 stalled_for = idle_for - heartbeat.grace_seconds
                 if failed:
                     if stalled_for > self._timeout / 2:
                         # The rank that spoke may only have been waiting for this one.
-                        _write(self._stacks())
+                        _write_stderr(self._stacks())
                     self.end_job("")
                 if silent_for >= self._silence:
-                    self.end_job(_lost(_ask(lambda: self._name(neighbour), self._silence)))
+                    self.end_job(_lost_message(_with_timeout(lambda: self._name(neighbour), self._silence)))
                 if stalled_for >= self._timeout:
                     self.end_job(
                         f"{self._stacks()}error: {self.name} has made no progress for {self._timeout:.0f} s "
@@ -144,7 +144,7 @@ class Watchdog:
         return self._store.get(f"name/{rank}").decode()
 
 
-def _ask(request: Callable[[], T], seconds: float) -> T:
+def _with_timeout(request: Callable[[], T], seconds: float) -> T:
     """Use the store with a time limit. Its own does not cover a host that is frozen or unplugged."""
     answer = in_background("store", request)
     for _ in range(round(seconds / _BEAT_SECONDS)):
@@ -155,12 +155,12 @@ def _ask(request: Callable[[], T], seconds: float) -> T:
     return answer.result()
 
 
-def _lost(names: str) -> str:
+def _lost_message(names: str) -> str:
     # On a line of its own, after the progress bar.
     return f"\nerror: lost {names}: killed (perhaps for lack of memory), frozen, or its node is down\n"
 
 
-def _write(text: str) -> None:
+def _write_stderr(text: str) -> None:
     # In one piece, so that ranks do not interleave, and past the buffer, whose lock a stuck thread may hold.
     with suppress(OSError):
         os.write(2, text.encode(errors="backslashreplace"))

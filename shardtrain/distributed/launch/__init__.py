@@ -1,1 +1,1 @@
-"""How the ranks of a job start and find each other."""
+"""Starting the ranks of a job, and having them find each other."""

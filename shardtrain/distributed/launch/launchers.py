@@ -1,4 +1,4 @@
-"""What torchrun, accelerate launch or plain srun says about this process."""
+"""The environment that torchrun, accelerate launch or plain srun gives this process."""
 
 import os
 import re
@@ -8,7 +8,7 @@ _FIRST_PORT, _PORTS = 20000, 12000
 
 
 def adopt_slurm_environment() -> None:
-    """Under plain `srun`, set the variables that torchrun would have."""
+    """Set the variables that torchrun would have, if plain `srun` started this process."""
     env = os.environ
     # Under `srun torchrun`, SLURM's task is the agent, not the rank. A batch script on its own has no step.
     if "RANK" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:

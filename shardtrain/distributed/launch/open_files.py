@@ -1,4 +1,4 @@
-"""gloo keeps a socket to every other rank in each group, so a large job needs more than the usual 1,024 descriptors."""
+"""The limit on open files. gloo has a socket to every other rank in each group, so 1,024 is too few for a large job."""
 
 import os
 import resource

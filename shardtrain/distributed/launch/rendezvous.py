@@ -1,4 +1,4 @@
-"""The ranks of one attempt find each other here."""
+"""The rendezvous of one attempt's ranks."""
 
 import os
 import time

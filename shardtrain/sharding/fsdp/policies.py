@@ -1,4 +1,4 @@
-"""A wrap policy says which modules become FSDP units.
+"""Wrap policies, which choose the modules that become FSDP units.
 
 A unit's weights are gathered by one collective just before its `forward` runs, so only a module that is
 really called can be one. The model itself is always a unit, and holds whatever no other unit does.
@@ -27,13 +27,13 @@ def block_policy(min_params: int | None = None) -> Policy:
     """
 
     def policy(model: nn.Module) -> list[nn.Module]:
-        small = min(_SMALL_BLOCK, _count(model) * _SMALL_SHARE) if min_params is None else min_params
+        small = min(_SMALL_BLOCK, _numel(model) * _SMALL_SHARE) if min_params is None else min_params
         units: list[nn.Module] = []
 
         def visit(block: nn.Module, outermost: bool) -> int:
             """Collect the units within `block`, and return how many of its parameters they hold."""
             claimed = sum(visit(inner, outermost=False) for inner in _inner_blocks(block))
-            rest = _count(block) - claimed
+            rest = _numel(block) - claimed
             if rest and (rest >= small or outermost):
                 units.append(block)
                 return claimed + rest
@@ -53,10 +53,10 @@ def size_policy(min_params: int = 100_000_000) -> Policy:
         units: list[nn.Module] = []
 
         def visit(module: nn.Module) -> int:
-            claimed = 0 if _is_adapted(module) else sum(visit(child) for child in module.children())
-            if _is_called(module) and _count(module) - claimed >= max(min_params, 1):
+            claimed = 0 if _is_adapter_layer(module) else sum(visit(child) for child in module.children())
+            if _has_forward(module) and _numel(module) - claimed >= max(min_params, 1):
                 units.append(module)
-                return _count(module)
+                return _numel(module)
             return claimed
 
         visit(model)
@@ -76,12 +76,9 @@ def class_policy(*classes: str | type[nn.Module]) -> Policy:
     return policy
 
 
-def wrappable_classes(model: nn.Module) -> set[str]:
-    return {type(module).__name__ for module in model.modules() if _is_called(module) and _count(module)}
-
-
 def require_classes(names: Iterable[str], models: list[nn.Module]) -> None:
-    present = sorted(set().union(*map(wrappable_classes, models)))
+    wrappable = [module for model in models for module in model.modules() if _has_forward(module) and _numel(module)]
+    present = sorted({type(module).__name__ for module in wrappable})
     for name in names:
         if name not in present:
             owners = " or ".join(dict.fromkeys(type(model).__name__ for model in models))
@@ -95,12 +92,12 @@ def select_units(model: nn.Module, policy: Policy) -> list[tuple[str, nn.Module]
     """Return the units that `policy` chooses, with their names, inner ones first and the model itself last."""
     answer = policy(model)
     if isinstance(answer, bool):
-        chosen = {module for module in model.modules() if _is_called(module) and policy(module)}
+        chosen = {module for module in model.modules() if _has_forward(module) and policy(module)}
     else:
         chosen = set(answer)
     if chosen - set(model.modules()):
         raise ShardtrainError(f"the wrap policy chose a module that is not part of {type(model).__name__}")
-    uses = _uses(model)
+    uses = _reference_counts(model)
     names = {module: name for name, module in model.named_modules()}
     units = []
     # A module that has several names comes before everything that holds it under any.
@@ -108,13 +105,13 @@ def select_units(model: nn.Module, policy: Policy) -> list[tuple[str, nn.Module]
         if module not in chosen or module is model:
             continue
         name = names[module]
-        if not _is_called(module):
+        if not _has_forward(module):
             raise ShardtrainError(
                 f'the wrap policy chose "{name}", a {type(module).__name__}, which has no forward: '
                 "choose the modules in it instead"
             )
         # Tied weights must lie in one unit, so a module that shares one with the outside is not a unit.
-        if _count(module) and all(uses[key] == count for key, count in _uses(module).items()):
+        if _numel(module) and all(uses[key] == count for key, count in _reference_counts(module).items()):
             units.append((name, module))
     return [*units, ("", model)]
 
@@ -155,31 +152,31 @@ def _outermost_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _inner_blocks(module: nn.Module) -> list[nn.Module]:
-    """Stock models keep their repeated blocks in module lists, whatever the classes are called."""
+    """Return the blocks in a module's lists, where stock models keep them whatever their classes are called."""
     lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
     blocks = [entry for entries in lists for entry in entries if entry is not None and _is_block(entry)]
     return blocks + [block for entries in lists for block in _inner_blocks(entries)]
 
 
 def _is_block(module: nn.Module) -> bool:
-    return _is_called(module) and not _is_adapted(module) and any(map(_count, module.children()))
+    return _has_forward(module) and not _is_adapter_layer(module) and any(map(_numel, module.children()))
 
 
-def _is_adapted(module: nn.Module) -> bool:
-    """An adapter layer reads its children's weights without calling them."""
+def _is_adapter_layer(module: nn.Module) -> bool:
+    """Recognise peft's layers, which read their children's weights without calling them."""
     return isinstance(getattr(module, "base_layer", None), nn.Module)
 
 
-def _is_called(module: nn.Module) -> bool:
+def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _count(module: nn.Module) -> int:
+def _numel(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _uses(module: nn.Module) -> Counter[int]:
+def _reference_counts(module: nn.Module) -> Counter[int]:
     """Count each parameter for each module that holds it, and each layer for each one but a list that holds it."""
     owners = [owner for owner in module.modules() if not isinstance(owner, nn.ModuleList | nn.ModuleDict)]
-    held = (each for owner in owners for each in (*owner.parameters(recurse=False), *filter(_count, owner.children())))
+    held = (each for owner in owners for each in (*owner.parameters(recurse=False), *filter(_numel, owner.children())))
     return Counter(map(id, held))

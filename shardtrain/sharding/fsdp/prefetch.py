@@ -45,7 +45,7 @@ def learning_prefetch_order(models: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _prefetch_backward(left: list[Any], model: nn.Module) -> None:
-    """`left` has the units in the order that their forward passes ended.
+    """Set the backward prefetching of the units in `left`, given in the order that their forward passes ended.
 
     A stage is fetched together with its last inner unit. FSDP prefetches once for each of a unit's outputs, so a
     stage that asked for that one itself would ask again when it was done with.

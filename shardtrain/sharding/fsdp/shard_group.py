@@ -1,4 +1,4 @@
-"""A shard group is the ranks that hold one copy of the weights. This module does work that spans their rows."""
+"""Work that spans the rows of a shard group, which is the ranks that hold one copy of the weights."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator

@@ -26,7 +26,7 @@ def full_state_dict(
     model's own.
     """
     with stock_state(model) as state:
-        copies = _copies(state, dtype, device, rank0_only)
+        copies = _gather_copies(state, dtype, device, rank0_only)
         return {name: copies[id(tensor)] for name, tensor in state.items()} if copies else {}
 
 
@@ -46,8 +46,10 @@ def summon_full_params(
     None. Changes to the copy do not reach `model`, and its memory is released when the block ends.
     """
     with stock_state(model) as state:
-        copies = _copies(state, dtype, device, rank0_only)
-        plain = unwrapped_copy(model, _as_parameters(copies, state)) if _keeps(rank0_only) else None
+        copies = _gather_copies(state, dtype, device, rank0_only)
+        parameters = {id(tensor) for tensor in state.values() if isinstance(tensor, nn.Parameter)}
+        copies |= {key: nn.Parameter(copies[key], requires_grad=False) for key in parameters & copies.keys()}
+        plain = unwrapped_copy(model, copies) if _receives_copy(rank0_only) else None
     del state, copies
     if plain is None:
         yield None
@@ -61,22 +63,17 @@ def summon_full_params(
         plain.to_empty(device="meta")
 
 
-def _copies(
+def _gather_copies(
     state: dict[str, torch.Tensor], dtype: torch.dtype | None, device: torch.device | str | None, rank0_only: bool
 ) -> dict[int, torch.Tensor]:
     """Return whole copies by the id of their originals, so that a tied weight is gathered once."""
     copies = {}
     for key, tensor in {id(tensor): tensor for tensor in state.values()}.items():
         whole = gathered(tensor, dtype)
-        if _keeps(rank0_only):
+        if _receives_copy(rank0_only):
             copies[key] = whole.to(device)
     return copies
 
 
-def _as_parameters(copies: dict[int, torch.Tensor], state: dict[str, torch.Tensor]) -> dict[int, torch.Tensor]:
-    parameters = [id(tensor) for tensor in state.values() if isinstance(tensor, nn.Parameter)]
-    return copies | {key: nn.Parameter(copies[key], requires_grad=False) for key in parameters}
-
-
-def _keeps(rank0_only: bool) -> bool:
+def _receives_copy(rank0_only: bool) -> bool:
     return not (rank0_only and dist.is_initialized() and dist.get_rank() != 0)

@@ -66,7 +66,7 @@ def shard(
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(isinstance(module, FSDPModule) for module in model.modules())
+    return bool(fsdp_units(model))
 
 
 def require_unsharded(model: nn.Module) -> None:

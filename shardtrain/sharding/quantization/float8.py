@@ -26,7 +26,7 @@ _ALIGNMENT = 16
 # The narrower a layer is, the more the casts cost beside its product.
 _LARGE_SIDE = 1024
 # Adapters are thin, and the layers that modulate a block see one row for each sample.
-_LEFT_ALONE = re.compile(r"\.lora_|norm|_mod\b|modulation|time_emb")
+_SKIPPED_LAYERS = re.compile(r"\.lora_|norm|_mod\b|modulation|time_emb")
 
 
 def use_float8(model: nn.Module) -> int:
@@ -34,7 +34,7 @@ def use_float8(model: nn.Module) -> int:
     sides = {
         layer: min(layer.in_features, layer.out_features)
         for name, layer in block_layers(model).items()
-        if isinstance(layer, nn.Linear) and type(layer) in _CLASSES and not _LEFT_ALONE.search(name)
+        if isinstance(layer, nn.Linear) and type(layer) in _CLASSES and not _SKIPPED_LAYERS.search(name)
         if layer.in_features % _ALIGNMENT == layer.out_features % _ALIGNMENT == 0
     }
     # In a miniature model every layer is small, and its widest should still be converted.
@@ -98,7 +98,7 @@ _CLASSES: dict[type, type[nn.Module]] = {nn.Linear: Float8Linear, QuantizedLinea
 
 
 def _applies_to(inputs: torch.Tensor) -> bool:
-    """Validation should show what users of the export will get. And a rank of a context group may have no text."""
+    """Exclude validation, which should show what the export gives, and a context rank that has no text tokens."""
     return torch.is_grad_enabled() and inputs.numel() > 0
 
 
@@ -115,7 +115,11 @@ class _Product(torch.autograd.Function):
         (inputs, weight), casts, of_inputs = ctx.saved_tensors, ctx.casts, None
         if ctx.needs_input_grad[0]:
             of_inputs = _input_gradient(gradient, casts.for_input_gradient if casts else _for_input_gradient(weight))
-        return of_inputs, _tokens(gradient).t() @ _tokens(inputs) if ctx.needs_input_grad[1] else None, None
+        return (
+            of_inputs,
+            _flatten_tokens(gradient).t() @ _flatten_tokens(inputs) if ctx.needs_input_grad[1] else None,
+            None,
+        )
 
 
 def _for_output(weight: torch.Tensor) -> _Scaled:
@@ -130,14 +134,14 @@ def _for_input_gradient(weight: torch.Tensor) -> _Scaled:
 
 
 def _output(inputs: torch.Tensor, weight: _Scaled) -> torch.Tensor:
-    output = float8_product(*to_float8(_tokens(inputs), by_rows=True), *weight, inputs.dtype, fast=True)
+    output = float8_product(*to_float8(_flatten_tokens(inputs), by_rows=True), *weight, inputs.dtype, fast=True)
     return output.view(*inputs.shape[:-1], -1)
 
 
 def _input_gradient(gradient: torch.Tensor, weight: _Scaled) -> torch.Tensor:
-    result = float8_product(*to_float8(_tokens(gradient), by_rows=True), *weight, gradient.dtype, fast=False)
+    result = float8_product(*to_float8(_flatten_tokens(gradient), by_rows=True), *weight, gradient.dtype, fast=False)
     return result.view(*gradient.shape[:-1], -1)
 
 
-def _tokens(tensor: torch.Tensor) -> torch.Tensor:
+def _flatten_tokens(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().view(-1, tensor.shape[-1])

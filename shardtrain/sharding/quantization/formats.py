@@ -34,7 +34,7 @@ class WeightFormat(ABC):
 
 @dataclass(frozen=True)
 class ScaledRows(WeightFormat):
-    """Each value takes one byte, and each row has an fp32 scale that maps its largest value to `largest`."""
+    """One byte for each value, and for each row an fp32 scale that maps its largest value to `largest`."""
 
     code_dtype: torch.dtype
     largest: float
@@ -66,7 +66,7 @@ def _normal_levels() -> tuple[float, ...]:
 
 @dataclass(frozen=True)
 class NormalFloat4(WeightFormat):
-    """Two values share a byte, and each block of a row has a bf16 scale. A row's last block may be short."""
+    """Four bits for each value, and a bf16 scale for each block of a row. A row's last block may be short."""
 
     block: int = 64
     levels = _normal_levels()

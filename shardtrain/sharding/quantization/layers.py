@@ -16,6 +16,8 @@ from shardtrain.sharding.quantization.formats import FORMATS
 
 
 class Quantized(nn.Module):
+    """A layer with a packed weight. A subclass that keeps this `forward` defines `product` and `input_gradient`."""
+
     packed: nn.Parameter
     levels: torch.Tensor
     format_name: str
@@ -25,11 +27,14 @@ class Quantized(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """Stock code reads this from outside the layer: T5 for its dtype, and DoRA for its values."""
+        """The expanded weight, which stock code reads from outside: T5 for its dtype, and DoRA for its values."""
         if isinstance(self.packed, DTensor):
             # The layer's unit is not gathered, so there are no values to give.
             return torch.empty(self.weight_shape, dtype=self.weight_dtype, device="meta")
         return self.expanded(self.packed, self.weight_dtype)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return FrozenProduct.apply(input, self.packed, self.bias, self)
 
     def expanded(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         row_shape = self.weight_shape[1:]
@@ -43,9 +48,6 @@ class QuantizedEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
 
 
 class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[override]
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return FrozenProduct.apply(input, self.packed, self.bias, self)
-
     def product(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return functional.linear(inputs, weight, bias)
 
@@ -54,9 +56,6 @@ class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[override]
 
 
 class QuantizedConv2d(Quantized, nn.Conv2d):  # type: ignore[override]
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return FrozenProduct.apply(input, self.packed, self.bias, self)
-
     def product(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return functional.conv2d(inputs, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 

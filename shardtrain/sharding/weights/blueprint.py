@@ -88,7 +88,7 @@ class InitRecorder(TorchDispatchMode):
 
     @contextmanager
     def building(self) -> Iterator["InitRecorder"]:
-        """Parameters made in this block are on the meta device, and their values are recorded."""
+        """Put the parameters made in a block on the meta device, and record their initialisation."""
         # Seeded, since a constructor may draw a value before it makes a parameter of it.
         with seeded(derive_seed(self._seed, "construct"), _CPU), init_empty_weights(include_buffers=False), self:
             yield self

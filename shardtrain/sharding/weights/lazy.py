@@ -67,7 +67,7 @@ def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
     Parameters that the config ties, but for which the files hold different values, are untied in `model`.
     """
     state = model.state_dict(keep_vars=True)
-    named, unused = _match(model, state, location)
+    named, unused = _match_keys(model, state, location)
     _untie_what_differs(model, state, named)
     found = {id(state[name]): lazy for name, lazy in named.items()}
     problems = []
@@ -89,15 +89,14 @@ def pretrained_weights(model: nn.Module, location: ModelLocation) -> Weights:
     return {name: found[id(tensor)] for name, tensor in state.items() if id(tensor) in found}
 
 
-def _match(model: nn.Module, state: dict[str, torch.Tensor], location: ModelLocation) -> tuple[Weights, list[str]]:
+def _match_keys(model: nn.Module, state: dict[str, torch.Tensor], location: ModelLocation) -> tuple[Weights, list[str]]:
     """Return the stored tensors by the model's names for them, in its order, and the keys of those left over."""
     stored = [(key, path, lazy) for path in location.weight_files().parts for key, lazy in file_weights(path).items()]
     names = {spelling: name for name in state for spelling in _spellings(name)}
     claims: dict[str, tuple[str, LazyTensor]] = {}
     unused = []
-    for (key, path, lazy), current in zip(
-        stored, current_names(model, [key for key, *_ in stored], state), strict=True
-    ):
+    renamed = current_names(model, [key for key, *_ in stored], state)
+    for (key, path, lazy), current in zip(stored, renamed, strict=True):
         if current not in names:
             unused.append(key)
         elif (first := claims.setdefault(names[current], (f"{key} in {path.name}", lazy)))[1] is not lazy:
@@ -125,9 +124,8 @@ def _untie_what_differs(model: nn.Module, state: dict[str, torch.Tensor], stored
 def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
     if one is other or one.shape != other.shape:
         return one is other
-    chunks = (
-        slice(start, start + _ROWS_AT_ONCE) for start in range(0, one.shape[0] if one.shape else 1, _ROWS_AT_ONCE)
-    )
+    starts = range(0, one.shape[0] if one.shape else 1, _ROWS_AT_ONCE)
+    chunks = (slice(start, start + _ROWS_AT_ONCE) for start in starts)
     return all(torch.equal(one.read(rows), other.read(rows)) for rows in chunks)
 
 

@@ -39,7 +39,7 @@ def set_storage_dtypes(
 
 
 def _stays_in_fp32(model: nn.Module, name: str, dtype: torch.dtype) -> bool:
-    """diffusers matches whole parts of a name, for any dtype. transformers searches it, and has a list for fp16."""
+    """Apply each library's rule: diffusers matches whole parts of a name. transformers searches, by dtype."""
     if is_diffusers_model(model):
         return any(part in name.split(".") for part in fp32_patterns(model))
     patterns = fp32_patterns(model, strict=True) if dtype in (torch.float16, torch.bfloat16) else []
