@@ -11,9 +11,9 @@ import diffusers
 import torch
 
 from shardtrain.checkpoint.manifest import Export
-from shardtrain.export.gather import writing
+from shardtrain.export.gather import replacing, write_with_progress
 from shardtrain.export.model_files import model_export
-from shardtrain.export.writer import ExportOptions, is_model_weights, source_bytes, write_export
+from shardtrain.export.writer import ExportOptions, is_model_weights
 from shardtrain.sharding.weights.blueprint import empty_model
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import read_json
@@ -106,28 +106,18 @@ class DistcpSource:
 
 
 def convert(
-    folder: Path,
-    config: Path,
-    output_dir: Path,
-    *,
-    key_prefix: str | None = None,
-    options: ExportOptions | None = None,
-    overwrite: bool = False,
+    folder: Path, config: Path, output_dir: Path, *, key_prefix: str | None, options: ExportOptions, overwrite: bool
 ) -> None:
     """Write the model of `config` that is stored in `folder` as a diffusers model in `output_dir`."""
-    model = _model_of(config / "config.json" if config.is_dir() else config)
+    model = _empty_model_from(config / "config.json" if config.is_dir() else config)
     source = DistcpSource(folder)
-    export = _match(model, source, folder, key_prefix)
-    total = source_bytes([export], source)
+    export = _find_export(model, source, folder, key_prefix)
     names = ["config.json", export.filename, f"{export.filename}.index.json"]
-    with writing(output_dir, names, total, options, overwrite=overwrite, is_stale=is_model_weights) as (
-        scratch,
-        options,
-    ):
-        write_export(export, source, scratch, options)
+    with replacing(output_dir, names, overwrite=overwrite, is_stale=is_model_weights) as scratch:
+        write_with_progress([(export, source)], scratch, options)
 
 
-def _model_of(path: Path) -> Any:
+def _empty_model_from(path: Path) -> Any:
     config = read_json(path)
     # A script that saved the config of a sharded model wrote the class name that FSDP2 made up.
     name = str(config.get("_class_name")).removeprefix("FSDP")
@@ -137,7 +127,7 @@ def _model_of(path: Path) -> Any:
     return empty_model(model_class, config)
 
 
-def _match(model: Any, source: DistcpSource, folder: Path, key_prefix: str | None) -> Export:
+def _find_export(model: Any, source: DistcpSource, folder: Path, key_prefix: str | None) -> Export:
     """Find the model among the stored tensors, under whatever prefix the training script gave it."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     stored = {name.replace("_orig_mod.", ""): name for name in source.specs}

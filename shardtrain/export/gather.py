@@ -1,4 +1,4 @@
-"""`shardtrain gather` turns a checkpoint into stock diffusers files, in one process and constant memory."""
+"""`shardtrain gather`: from a checkpoint to stock diffusers files, in one process and constant memory."""
 
 import os
 import shutil
@@ -8,28 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardtrain.checkpoint.folder import locate
-from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, Export, PipelineRecipe
+from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, Export, Manifest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.export.lora.comfyui import comfyui_export
 from shardtrain.export.lora.layers import layers_in, lora_of
 from shardtrain.export.pipeline import files_to_copy, write_recipe
 from shardtrain.export.sources import DenoiserFinder, located_recipe
-from shardtrain.export.writer import ExportOptions, components, source_bytes, write_export
+from shardtrain.export.writer import DEFAULT_OPTIONS, ExportOptions, components, source_bytes, write_export
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_replace_entries
 from shardtrain.utils.log import format_bytes, log, progress_bar
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.tensorfile import TensorSource
 
-# An export, with the source of its tensors.
-_Part = tuple[Export, TensorSource]
-
 
 def gather(
     path: Path,
     output_dir: Path | None = None,
     *,
-    options: ExportOptions | None = None,
+    options: ExportOptions = DEFAULT_OPTIONS,
     weights: str | None = None,
     pipeline: bool = False,
     merge: bool = False,
@@ -52,39 +49,43 @@ def gather(
         raise ShardtrainError(f"{flag} is only used with --pipeline or --merge")
     if for_comfyui and uses_base:
         raise ShardtrainError("--format comfyui writes a LoRA's file alone: leave out --pipeline and --merge")
-    kinds = [weights == "ema"] if weights else sorted({False, manifest.ema is not None})
+    uses_ema = [weights == "ema"] if weights else sorted({False, manifest.ema is not None})
     root = output_dir or checkpoint.path / ("merged" if merge else "pipeline" if pipeline else "")
     _check_destination(checkpoint, root)
 
     with _noticing_rotation(checkpoint.path):
-        around = None
+        parts: list[tuple[Export, TensorSource]]
+        rest_of_pipeline = None
         if merge:
+            # Imported only now, because importing torch takes longer than a plain export does.
+            from shardtrain.export.lora.merge import MergedModel
+
             lora = lora_of(manifest, "--merge")
             adapted = list(dict.fromkeys(layer.component for layer in layers_in(lora)))
             recipe = located_recipe(checkpoint, root, base_model, find_denoiser, None if pipeline else adapted)
-            parts = _merged(lora, checkpoint.weights(kinds[-1]), adapted, recipe, options)
+            adapters = checkpoint.weights(uses_ema[-1])
+            models = [MergedModel(name, recipe.copies[name], lora, adapters, options.dtype) for name in adapted]
+            parts = [(model.export, model) for model in models]
             if fingerprint:
                 _warn_of_other_weights(checkpoint, {name: recipe.copies[name] for name in adapted}, fingerprint)
             others = {name: location for name, location in recipe.copies.items() if name not in adapted}
-            around = replace(recipe, copies=others) if pipeline else None
+            rest_of_pipeline = replace(recipe, copies=others) if pipeline else None
         elif pipeline:
-            around = located_recipe(checkpoint, root, base_model, find_denoiser)
-            parts = [(export, checkpoint.weights(kinds[-1])) for export in manifest.exports]
+            rest_of_pipeline = located_recipe(checkpoint, root, base_model, find_denoiser)
+            parts = [(export, checkpoint.weights(uses_ema[-1])) for export in manifest.exports]
             _warn_of_adapters(manifest.exports)
         else:
             exports = [comfyui_export(manifest, checkpoint.weights(False))] if for_comfyui else manifest.exports
             wanted = replace(manifest, exports=exports)
-            parts = [(export, checkpoint.weights(ema)) for ema in kinds for export in components(wanted, ema=ema)]
+            parts = [(export, checkpoint.weights(ema)) for ema in uses_ema for export in components(wanted, ema=ema)]
 
         paths = [export.folder or export.filename for export, _ in parts]
-        paths += [*files_to_copy(around), *around.documents] if around else []
+        paths += [*files_to_copy(rest_of_pipeline), *rest_of_pipeline.documents] if rest_of_pipeline else []
         names = sorted({Path(name).parts[0] for name in paths})
-        total = sum(source_bytes([export], source) for export, source in parts)
-        with writing(root, names, total, options, overwrite=overwrite or output_dir is None) as (scratch, options):
-            for export, source in parts:
-                write_export(export, source, scratch / export.folder, options, manifest)
-            if around:
-                write_recipe(around, scratch)
+        with replacing(root, names, overwrite=overwrite or output_dir is None) as scratch:
+            write_with_progress(parts, scratch, options, manifest)
+            if rest_of_pipeline:
+                write_recipe(rest_of_pipeline, scratch)
     return [root] if pipeline else [root / name for name in names]
 
 
@@ -97,17 +98,6 @@ def _check_destination(checkpoint: Checkpoint, root: Path) -> None:
             f"the run keeps only its newest {manifest.total_limit} checkpoints, so if it goes on it will remove "
             f"{checkpoint.path} with these files in it. --output_dir writes them elsewhere."
         )
-
-
-def _merged(
-    lora: Export, adapters: TensorSource, adapted: list[str], recipe: PipelineRecipe, options: ExportOptions | None
-) -> list[_Part]:
-    # Imported only now, because importing torch takes longer than a plain export does.
-    from shardtrain.export.lora.merge import MergedModel
-
-    dtype = options.dtype if options else None
-    models = [MergedModel(name, recipe.copies[name], lora, adapters, dtype) for name in adapted]
-    return [(model.export, model) for model in models]
 
 
 def _warn_of_other_weights(
@@ -149,9 +139,8 @@ def distcp_folder(path: Path) -> Path | None:
     """Return the folder of `.distcp` files that `path` stands for, if it is another trainer's checkpoint."""
     found = locate(path)
     # accelerate numbers its models in the order that they were prepared.
-    folders = [
-        folder for folder in (found, *sorted(found.glob("pytorch_model_fsdp_*"))) if any(folder.glob("*.distcp"))
-    ]
+    candidates = [found, *sorted(found.glob("pytorch_model_fsdp_*"))]
+    folders = [folder for folder in candidates if any(folder.glob("*.distcp"))]
     if len(folders) > 1:
         raise ShardtrainError(f"{found} holds several models: name one of {', '.join(map(str, folders))}")
     return folders[0] if folders else None
@@ -169,26 +158,28 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 
 @contextmanager
-def writing(
-    root: Path,
-    names: list[str],
-    total_bytes: int,
-    options: ExportOptions | None,
-    *,
-    overwrite: bool,
-    is_stale: Callable[[Path], bool] = lambda path: False,
-) -> Iterator[tuple[Path, ExportOptions]]:
-    """Check that `names` can be written in `root`; then yield a scratch folder, and options that show progress."""
-    options = options or ExportOptions()
+def replacing(
+    root: Path, names: list[str], *, overwrite: bool, is_stale: Callable[[Path], bool] = lambda path: False
+) -> Iterator[Path]:
+    """Check that `names` can be written in `root`, and yield a scratch folder whose entries then move there."""
     for name in names:
         if (root / name).exists() and not overwrite:
             raise ShardtrainError(f"{root / name} exists: pass --overwrite, or choose another --output_dir")
     try:
         with atomic_replace_entries(root, is_stale) as scratch:
-            needed = total_bytes // 2 if options.dtype in ("F16", "BF16") else total_bytes
-            if needed > (free := shutil.disk_usage(scratch).free):
-                raise ShardtrainError(f"{root}: {format_bytes(needed)} are needed, and {format_bytes(free)} are free")
-            with progress_bar("gathering", total_bytes, "B") as bar:
-                yield scratch, replace(options, on_progress=bar.update)
+            yield scratch
     except OSError as error:
         raise ShardtrainError(f"could not write to {root}: {error}") from error
+
+
+def write_with_progress(
+    parts: list[tuple[Export, TensorSource]], scratch: Path, options: ExportOptions, manifest: Manifest | None = None
+) -> None:
+    """Write each export from its source, unless the disk has no room for them all."""
+    total = sum(source_bytes([export], source) for export, source in parts)
+    needed, free = total // 2 if options.dtype in ("F16", "BF16") else total, shutil.disk_usage(scratch).free
+    if needed > free:
+        raise ShardtrainError(f"{scratch.parent}: {format_bytes(needed)} are needed, and {format_bytes(free)} are free")
+    with progress_bar("gathering", total, "B") as bar:
+        for export, source in parts:
+            write_export(export, source, scratch / export.folder, replace(options, on_progress=bar.update), manifest)

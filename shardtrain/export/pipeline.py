@@ -27,12 +27,7 @@ def files_to_copy(recipe: PipelineRecipe) -> dict[str, Path]:
 
 
 def write_pipeline(
-    checkpoint: Checkpoint,
-    recipe: PipelineRecipe,
-    root: Path,
-    *,
-    ema: bool,
-    options: ExportOptions | None = None,
+    checkpoint: Checkpoint, recipe: PipelineRecipe, root: Path, *, ema: bool, options: ExportOptions
 ) -> None:
     for export in checkpoint.manifest.exports:
         write_export(export, checkpoint.weights(ema), root / export.folder, options, checkpoint.manifest)

@@ -26,21 +26,24 @@ def located_recipe(
     wanted: Collection[str] | None = None,
 ) -> PipelineRecipe:
     """Return the recipe with the `wanted` components, by default all, where they are now. `root` will be written."""
-    recipe = checkpoint.manifest.pipeline
+    recipe, settings = checkpoint.manifest.pipeline, checkpoint.manifest.run_config
     if recipe is None:
         raise ShardtrainError(f"{checkpoint.path} does not describe a pipeline")
-    own_denoiser = _own_denoiser(checkpoint, recipe)
+    # The frozen component that the run took from --denoiser_name_or_path.
+    outside = (name for name, at in recipe.copies.items() if name in DENOISERS and at.name_or_path != recipe.base)
+    own_denoiser = next(outside, None) if settings.get("denoiser_name_or_path") else None
     if find_denoiser and not own_denoiser:
         raise ShardtrainError(
             f"--denoiser_name_or_path: {checkpoint.path} needs no denoiser from outside its base model"
         )
+    # Even when only a denoiser from elsewhere is read, the base model's own must not be replaced.
+    protected = [Path(base_path).resolve()] if (base_path := base_model or recipe.base) else []
     copies = {}
     for folder in recipe.copies if wanted is None else wanted:
         if (location := recipe.copies.get(folder)) is None:
             raise ShardtrainError(f"{checkpoint.path} does not say where its {folder} is")
         if folder == own_denoiser and find_denoiser:
-            revision = None if base_model else checkpoint.manifest.run_config.get("revision")
-            cache_dir = checkpoint.manifest.run_config.get("cache_dir")
+            revision, cache_dir = None if base_model else settings.get("revision"), settings.get("cache_dir")
             base = ModelLocation(base_model or str(recipe.base), "", revision, location.variant, cache_dir)
             base = _with_usable_cache(base)
             _folder_of(base, "the base model", "--base_model")
@@ -60,24 +63,14 @@ def located_recipe(
         is_of_base = location.name_or_path in (base_model, recipe.base)
         if is_of_base and not replace(location, subfolder="").file("model_index.json"):
             raise ShardtrainError(f"{location.name_or_path} is not a pipeline. Name the base model with --base_model.")
-        if root.resolve() in (source, source.parent):
-            raise ShardtrainError(f"{root} is the base model: choose another --output_dir")
-    # Even when only a denoiser from elsewhere is read, the base model's own must not be replaced.
-    if (base_path := base_model or recipe.base) and root.resolve() == Path(base_path).resolve():
+        protected += [source, source.parent]
+    if root.resolve() in protected:
         raise ShardtrainError(f"{root} is the base model: choose another --output_dir")
     return replace(recipe, copies=copies)
 
 
-def _own_denoiser(checkpoint: Checkpoint, recipe: PipelineRecipe) -> str | None:
-    """Name the frozen component that the run took from --denoiser_name_or_path."""
-    if not checkpoint.manifest.run_config.get("denoiser_name_or_path"):
-        return None
-    outside = (name for name, location in recipe.copies.items() if location.name_or_path != recipe.base)
-    return next((name for name in outside if name in DENOISERS), None)
-
-
 def _with_usable_cache(location: ModelLocation) -> ModelLocation:
-    """A checkpoint from another machine must not decide where downloads are written."""
+    """Drop a cache folder that is not one here: another machine's checkpoint must not decide where downloads go."""
     if location.cache_dir and not any(Path(location.cache_dir).glob("models--*")):
         return replace(location, cache_dir=None)
     return location

@@ -11,14 +11,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.export.lora.header import lora_header
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import write_json
-from shardtrain.utils.tensorfile import (
-    Chunk,
-    TensorSource,
-    TensorSpec,
-    append_chunks,
-    encode_header,
-    widest_first,
-)
+from shardtrain.utils.tensorfile import Chunk, TensorSource, TensorSpec, append_chunks, encode_header, widest_first
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _UNITS |= {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
@@ -38,6 +31,9 @@ class ExportOptions:
     on_progress: Callable[[int], object] = lambda count: None
 
 
+DEFAULT_OPTIONS = ExportOptions()
+
+
 def parse_size(size: int | str) -> int:
     match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([A-Z]*)\s*", str(size).upper())
     if not match or match[2] not in _UNITS or float(match[1]) == 0:
@@ -46,7 +42,7 @@ def parse_size(size: int | str) -> int:
 
 
 def is_model_weights(path: Path) -> bool:
-    """An earlier export may be split differently, and a loader would mix its files with the new ones."""
+    """Recognise an earlier export's files. It may be split differently, and a loader would mix old with new."""
     return _MODEL_WEIGHTS.fullmatch(path.name) is not None
 
 
@@ -64,9 +60,9 @@ def components(manifest: Manifest, *, ema: bool) -> list[Export]:
     ]
 
 
-def write_components(checkpoint: Checkpoint, root: Path, *, ema: bool, options: ExportOptions | None = None) -> None:
+def write_components(checkpoint: Checkpoint, root: Path, *, ema: bool) -> None:
     for export in components(checkpoint.manifest, ema=ema):
-        write_export(export, checkpoint.weights(ema), root / export.folder, options, checkpoint.manifest)
+        write_export(export, checkpoint.weights(ema), root / export.folder, manifest=checkpoint.manifest)
 
 
 def write_all_components(path: Path, root: Path | None = None) -> None:
@@ -84,11 +80,10 @@ def write_export(
     export: Export,
     source: TensorSource,
     folder: Path,
-    options: ExportOptions | None = None,
+    options: ExportOptions = DEFAULT_OPTIONS,
     manifest: Manifest | None = None,
 ) -> None:
     """Write an export's files. A LoRA's header says where it came from, if there is a `manifest` to tell."""
-    options = options or ExportOptions()
     files = lay_out_files(export, source.spec, options)
     start_files(export, files, folder, manifest)
     for filename, contents in files.items():
@@ -100,7 +95,9 @@ def lay_out_files(export: Export, spec_of: Callable[[str], TensorSpec], options:
     specs = {key: spec_of(name) for key, name in export.keys.items()}
     if options.dtype:
         specs = {key: replace(spec, dtype=options.dtype) if spec.is_float else spec for key, spec in specs.items()}
-    return _split(export, specs | {key: TensorSpec("F32", ()) for key in export.constants}, options.max_shard_bytes)
+    return _split_into_files(
+        export, specs | {key: TensorSpec("F32", ()) for key in export.constants}, options.max_shard_bytes
+    )
 
 
 def start_files(export: Export, files: Files, folder: Path, manifest: Manifest | None = None) -> None:
@@ -130,21 +127,19 @@ def exported_chunks(
     stored = source.spec(name).dtype
     for chunk in source.chunks(name):
         options.on_progress(len(chunk))
-        is_unchanged = not chunk or (stored == spec.dtype and scale == 1)
-        yield chunk if is_unchanged else _convert(key, chunk, stored, spec.dtype, scale)
+        if not chunk or (stored == spec.dtype and scale == 1):
+            yield chunk
+            continue
+        # Imported only now, because importing torch takes longer than a plain export does.
+        from shardtrain.utils.tensors import bytes_of, converted
+
+        values = converted(chunk, stored, spec.dtype, scale)
+        if spec.dtype == "F16" and values.isinf().any():
+            raise ShardtrainError(f"{key} has values too large for fp16: choose bf16 or fp32")
+        yield bytes_of(values)
 
 
-def _convert(key: str, chunk: Chunk, stored: str, wanted: str, scale: float) -> Chunk:
-    # Imported only now, because importing torch takes longer than a plain export does.
-    from shardtrain.utils.tensors import bytes_of, converted
-
-    values = converted(chunk, stored, wanted, scale)
-    if wanted == "F16" and values.isinf().any():
-        raise ShardtrainError(f"{key} has values too large for fp16: choose bf16 or fp32")
-    return bytes_of(values)
-
-
-def _split(export: Export, specs: dict[str, TensorSpec], limit: int) -> Files:
+def _split_into_files(export: Export, specs: dict[str, TensorSpec], limit: int) -> Files:
     files: list[dict[str, TensorSpec]] = [{}]
     filled = 0
     for key, spec in specs.items():

@@ -1,1 +1,1 @@
-"""What users' own training loops call: sharding, its guards, and saving."""
+"""The functions that users' own training loops call: sharding, its guards, and saving."""

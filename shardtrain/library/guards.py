@@ -39,7 +39,7 @@ _replaced = WeakIdKeyDictionary()
 def guard(model: nn.Module, originals: Iterable[nn.Parameter]) -> None:
     """Watch a model that has just been sharded, and whose parameters used to be `originals`."""
     kept = set(map(id, model.parameters()))
-    _replaced.update((parameter, _title(model)) for parameter in originals if id(parameter) not in kept)
+    _replaced.update((parameter, _name_of(model)) for parameter in originals if id(parameter) not in kept)
     _trained[model] = set()
     model.register_forward_pre_hook(torch.compiler.disable(_before_forward), prepend=True)
     model.register_forward_hook(torch.compiler.disable(_after_forward))
@@ -55,15 +55,18 @@ def require_synchronised(model: nn.Module) -> None:
             _require_managed(module, units)
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def require_current_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Refuse an optimizer that would update tensors which no model reads."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.requires_grad and parameter in _replaced:
-                raise ShardtrainError(
-                    f"this {type(optimizer).__name__} holds the parameters that {_replaced[parameter]} had before "
-                    "it was sharded, so it would train nothing: build the optimizer after `shard`"
-                )
+    for parameter in parameters_of(optimizer):
+        if parameter.requires_grad and parameter in _replaced:
+            raise ShardtrainError(
+                f"this {type(optimizer).__name__} holds the parameters that {_replaced[parameter]} had before "
+                "it was sharded, so it would train nothing: build the optimizer after `shard`"
+            )
 
 
 def _before_forward(model: nn.Module, inputs: Any) -> None:
@@ -80,14 +83,14 @@ def _before_forward(model: nn.Module, inputs: Any) -> None:
 
 
 def _after_forward(model: nn.Module, inputs: Any, output: Any) -> None:
-    """With no backward pass to free them, `parameters()` would yield gathered copies, and those would go stale."""
+    """Free the gathered weights if no backward pass will. `parameters()` would yield them, and they would go stale."""
     if not torch.is_grad_enabled():
         reshard(model)
 
 
 @cache
 def _add_global_hooks() -> None:
-    """Nothing leads from a model to the optimizers and wrappers that hold it, so these hooks see them all."""
+    """Hook all optimizers and modules, since nothing leads from a model to the optimizers and wrappers that hold it."""
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
     register_module_module_registration_hook(_before_nesting)
 
@@ -95,7 +98,7 @@ def _add_global_hooks() -> None:
 def _before_nesting(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel) and isinstance(child, FSDPModule) and child in _trained:
         raise ShardtrainError(
-            f"this {_title(child)} is sharded, which already averages its gradients: "
+            f"this {_name_of(child)} is sharded, which already averages its gradients: "
             "pass it neither to `accelerator.prepare` nor to DDP"
         )
 
@@ -105,7 +108,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         require_current_parameters(optimizer)
     if in_backward_pass():
         return  # A loop that steps here has an optimizer for each parameter, too many to walk the models for.
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     held, has_plain = set(map(id, parameters)), not all(isinstance(parameter, DTensor) for parameter in parameters)
     for model in list(_trained):
         units = _units(model)
@@ -114,13 +117,13 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         for unit, managed in units.items():
             if any(id(each.gathered) in held for each in managed):
                 raise ShardtrainError(
-                    f"this {type(optimizer).__name__} holds gathered copies of {_title(model)}'s weights, so it would "
-                    "train nothing: build the optimizer before the forward pass, or after the backward pass"
+                    f"this {type(optimizer).__name__} holds gathered copies of {_name_of(model)}'s weights, so it "
+                    "would train nothing: build the optimizer before the forward pass, or after the backward pass"
                 )
             if any(id(each.sharded) in held for each in managed):
                 if holds_unreduced_gradients(unit):
                     raise ShardtrainError(
-                        f"{_title(model)} has gradients that the ranks have not reduced: run the last forward and "
+                        f"{_name_of(model)} has gradients that the ranks have not reduced: run the last forward and "
                         "backward pass of each update outside `no_sync`"
                     )
                 unit.reshard()  # The next forward pass would otherwise reuse weights from before this step.
@@ -133,7 +136,7 @@ def _require_in_place(model: nn.Module, units: Units) -> None:
             if current is None or (current is not sharded and current is not gathered):
                 place = next((f"{path}." for path, each in model.named_modules() if path and each is module), "")
                 raise ShardtrainError(
-                    f"{_title(model)}: {place}{name} was replaced or removed after sharding, and FSDP would go on "
+                    f"{_name_of(model)}: {place}{name} was replaced or removed after sharding, and FSDP would go on "
                     "using the old one: change the model before `shard`"
                 )
 
@@ -151,7 +154,7 @@ def _require_managed(model: nn.Module, units: Units, among: set[int] | None = No
     ]
     if loose := [parameter for parameter in loose if among is None or id(parameter) in among]:
         raise ShardtrainError(
-            f"{_title(model)}: nothing synchronises {first_few(_names(model, loose), 3)}, so the ranks would drift "
+            f"{_name_of(model)}: nothing synchronises {first_few(_names(model, loose), 3)}, so the ranks would drift "
             "apart. Add or unfreeze what trains before `shard`, or pass a LoraConfig as `load_sharded`'s `adapter`. "
             "If they are not to train, freeze them."
         )
@@ -163,7 +166,7 @@ def _require_one_dtype(model: nn.Module, training: list[nn.Parameter]) -> None:
         reshard(model)
         found = " and ".join(f"{_names(model, [parameter])[0]} in {dtype}" for dtype, parameter in examples.items())
         raise ShardtrainError(
-            f"{_title(model)}: an FSDP unit cannot train weights of several dtypes, such as {found}. "
+            f"{_name_of(model)}: an FSDP unit cannot train weights of several dtypes, such as {found}. "
             "Store all that trains in fp32, and pass `compute_dtype` to compute in less."
         )
 
@@ -177,5 +180,5 @@ def _names(model: nn.Module, parameters: list[nn.Parameter]) -> list[str]:
     return [name for name, parameter in model.named_parameters() if id(parameter) in wanted]
 
 
-def _title(model: nn.Module) -> str:
+def _name_of(model: nn.Module) -> str:
     return stock_class(model).__name__

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from shardtrain.sharding.context.parallel import divide_tokens
 from shardtrain.sharding.context.plans import check_context_size
 from shardtrain.sharding.fsdp import wrap
 from shardtrain.sharding.fsdp.policies import Policy
+from shardtrain.sharding.fsdp.wrap import Model
 from shardtrain.sharding.unwrapping import is_diffusers_model
 from shardtrain.sharding.weights.blueprint import pretrained_blueprint
 from shardtrain.sharding.weights.loading import materialize, set_storage_dtypes
@@ -29,8 +30,6 @@ from shardtrain.utils.torch_internals import unwrapped
 
 if TYPE_CHECKING:
     from peft import LoraConfig
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def shard(
@@ -118,10 +117,8 @@ def load_sharded(
         world.node_by_node(location.weight_files)
     seed = world.channel.broadcast(int(torch.randint(2**62, (), device="cpu"))) if adapter is not None else 0
     known = list(inspect.signature(shard).parameters)[1:]
-    if shard_options.get("compute_dtype") and not shard_options.get("shard_frozen", True):
-        frozen_dtype = shard_options["compute_dtype"]  # FSDP casts only what it gathers.
-    else:
-        frozen_dtype = dtype
+    # FSDP casts only what it gathers.
+    frozen_dtype = dtype if shard_options.get("shard_frozen", True) else shard_options.get("compute_dtype") or dtype
     with world.channel.together():
         for name in shard_options.keys() - known:
             hint = did_you_mean(name.removeprefix("torch_"), [*known, "dtype", "adapter"])
@@ -167,7 +164,7 @@ def _require_shardable(model: nn.Module) -> None:
 
 @contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """`from_pretrained` runs the constructor like this, which decides the dtypes of the tables that it computes."""
+    """Set the default dtype, as `from_pretrained` does for a constructor. The tables that it computes follow it."""
     before = torch.get_default_dtype()
     if dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         torch.set_default_dtype(dtype)

@@ -1,4 +1,4 @@
-"""A LoRA's header says how its adapters are built, and where it came from.
+"""The header of a LoRA's file, which says how its adapters are built and where it came from.
 
 It is derived from the manifest as the file is written, so the checkpoints of every release get one.
 """
@@ -10,13 +10,15 @@ from statistics import mode
 from typing import Any
 
 from shardtrain.checkpoint.manifest import Export, Manifest
-from shardtrain.export.lora.layers import LoraLayer, holds_lora, layers_in
+from shardtrain.export.lora.layers import LoraLayer, layers_in
 from shardtrain.utils.tensorfile import TensorSpec
 
 
 def lora_header(export: Export, specs: Mapping[str, TensorSpec], manifest: Manifest | None) -> dict[str, str]:
     """Return the metadata of an export's file, which is empty unless it is a LoRA."""
-    header = _origin(manifest) if manifest and manifest.run_config and holds_lora(export) else {}
+    # By the stored names, which are the same whichever tool's keys the file has.
+    is_lora = any(".lora_A." in stored for stored in export.keys.values())
+    header = _provenance(manifest) if manifest and manifest.run_config and is_lora else {}
     layers = layers_in(export)
     if any(layer.prefix == "diffusion_model" for layer in layers):
         return header  # diffusers renames such keys, and would look for the new names in the config.
@@ -48,7 +50,7 @@ def _adapter_config(layers: list[LoraLayer], specs: Mapping[str, TensorSpec]) ->
     }
 
 
-def _origin(manifest: Manifest) -> dict[str, str]:
+def _provenance(manifest: Manifest) -> dict[str, str]:
     settings, recipe = manifest.run_config, manifest.pipeline
     base, denoiser = settings.get("pretrained_model_name_or_path"), settings.get("denoiser_name_or_path")
     # The recipe has an absolute path for each local model. The file is shared, so of these it gets only the name.

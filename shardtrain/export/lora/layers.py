@@ -40,11 +40,6 @@ def layers_in(export: Export) -> list[LoraLayer]:
     return [layer(key.removesuffix(DOWN)) for key in export.keys if key.endswith(DOWN)]
 
 
-def holds_lora(export: Export) -> bool:
-    """Say whether this is a LoRA's file, under any tool's key names."""
-    return any(".lora_A." in stored for stored in export.keys.values())
-
-
 def lora_of(manifest: Manifest, purpose: str) -> Export:
     """Return a checkpoint's file for `load_lora_weights`. `purpose` begins the message if it has none."""
     for export in manifest.exports:

@@ -1,6 +1,6 @@
 """Folding a LoRA into the weights of its base model, a few rows at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.export.lora.layers import LoraLayer, layers_in
 from shardtrain.export.model_files import stored_spec
-from shardtrain.sharding.weights.lazy import Weights, file_weights
+from shardtrain.sharding.weights.lazy import file_weights
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.tensorfile import CHUNK_BYTES, FLOAT_CODES, Chunk, TensorSource, TensorSpec
@@ -21,7 +21,7 @@ class MergedModel:
     def __init__(
         self, component: str, location: ModelLocation, lora: Export, adapters: TensorSource, dtype: str | None
     ) -> None:
-        """`dtype` is the code of the floating-point tensors to be made. By default each keeps the base model's."""
+        """Open the base model. `dtype` is the code for floating-point tensors, which by default keep theirs."""
         self._location, self._lora, self._adapters, self._dtype = location, lora, adapters, dtype
         config = {key: value for key, value in location.config().items() if key != "_name_or_path"}
         if config.get("quantization_config"):
@@ -29,9 +29,7 @@ class MergedModel:
         if dtype:
             # transformers would load the weights in the dtype that the config names.
             config = {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}
-        self._base: Weights = {}
-        for path in location.weight_files().parts:
-            self._base |= file_weights(path)
+        self._base = {key: lazy for path in location.weight_files().parts for key, lazy in file_weights(path).items()}
         layers = [layer for layer in layers_in(lora) if layer.component == component]
         self._weights = {self._fitting_weight(layer): layer for layer in layers}
         self._biases = {self._base_key(layer, "bias"): layer.bias for layer in layers if layer.bias}
@@ -51,7 +49,11 @@ class MergedModel:
             rows = slice(start, min(start + count, spec.rows))
             values = self._base[name].read(rows)
             if layer:
-                values = _merged_rows(values, rows, layer, adapter)
+                # A convolution is merged as a matrix with a row for each output, since its second factor is 1 by 1.
+                up, down = adapter[layer.up][rows].flatten(1), adapter[layer.down].flatten(1)
+                values = torch.addmm(values.float().flatten(1), up, down)
+                if layer.magnitudes:
+                    values *= (adapter[layer.magnitudes].flatten()[rows] / values.norm(dim=1))[:, None]
             elif name in self._biases:
                 values = values.float() + adapter[self._biases[name]][rows]
             result = values.to(TORCH_DTYPES[spec.dtype])
@@ -81,13 +83,3 @@ class MergedModel:
                 f"{list(wanted)}"
             )
         return key
-
-
-def _merged_rows(
-    base: torch.Tensor, rows: slice, layer: LoraLayer, adapter: Mapping[str, torch.Tensor]
-) -> torch.Tensor:
-    """A convolution is merged as a matrix with a row for each output, since its second factor is 1 by 1."""
-    merged = torch.addmm(base.float().flatten(1), adapter[layer.up][rows].flatten(1), adapter[layer.down].flatten(1))
-    if layer.magnitudes:
-        merged *= (adapter[layer.magnitudes].flatten()[rows] / merged.norm(dim=1))[:, None]
-    return merged

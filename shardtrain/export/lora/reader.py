@@ -1,4 +1,4 @@
-"""The reading of a LoRA in any tool's format, into adapters for the layers of a pipeline's models."""
+"""Reading a LoRA in any tool's format, as adapters for the layers of a pipeline's models."""
 
 import re
 from collections import defaultdict
@@ -20,7 +20,7 @@ _PEFT_ALPHA = 8
 
 @dataclass(frozen=True)
 class Adapter:
-    """What is added to one layer, in peft's shapes: `scale` times `up` of `down`, with `bias` as that of `up`."""
+    """One layer's update, in peft's shapes: `scale` times `up` of `down`, with `bias` as that of `up`."""
 
     down: torch.Tensor
     up: torch.Tensor
@@ -50,7 +50,7 @@ def read_lora(tensors: Tensors, settings: Mapping[str, Any], models: Mapping[str
 
     `settings` has the arguments of peft's LoraConfig, by themselves or after the first word of the keys.
     """
-    targets, stems, unplaced = _targets(models, denoiser), defaultdict[str, dict[str, str]](dict), []
+    targets, stems, unplaced = _targets_by_name(models, denoiser), defaultdict[str, dict[str, str]](dict), []
     for key in tensors:
         found = ((role, re.fullmatch(rf"(.+?){ending}", key)) for role, ending in keys.TENSORS.items())
         role, match = next(((role, match) for role, match in found if match), ("", None))
@@ -59,7 +59,7 @@ def read_lora(tensors: Tensors, settings: Mapping[str, Any], models: Mapping[str
         unplaced += [] if match else [key]
     adapters, sources = defaultdict[str, dict[str, Adapter]](dict), dict[tuple[str, str], str]()
     for stem, roles in stems.items():
-        target = targets.get(_flat(stem))
+        target = targets.get(_underscored(stem))
         if target is None or not roles.keys() >= {"down", "up"}:
             unplaced += roles.values()
             continue
@@ -69,7 +69,7 @@ def read_lora(tensors: Tensors, settings: Mapping[str, Any], models: Mapping[str
                 f"{stem} is a DoRA that normalises each input, and not each output as peft's does. "
                 "No low-rank adapter has that effect: merge it into the model instead."
             )
-        for layer, adapter in _split(stem, parts, _scale(stem, parts, settings), target).items():
+        for layer, adapter in _split_fused(stem, parts, _scale(stem, parts, settings), target).items():
             if (other := sources.setdefault((target.component, layer), stem)) != stem:
                 raise ValueError(f"{other} and {stem} both adapt {layer}")
             adapters[target.component][layer] = adapter
@@ -85,11 +85,11 @@ def setting_for(settings: Mapping[str, Any], prefix: str, name: str) -> Any:
     return settings.get(f"{prefix}.{name}", settings.get(name))
 
 
-def _flat(stem: str) -> str:
+def _underscored(stem: str) -> str:
     return re.sub(r"_orig_mod\.|^module\.", "", stem).replace(".", "_")
 
 
-def _targets(models: Mapping[str, Any], denoiser: str) -> dict[str, _Target]:
+def _targets_by_name(models: Mapping[str, Any], denoiser: str) -> dict[str, _Target]:
     """Return every name by which a file may call a layer of the models."""
     targets: dict[str, _Target] = {}
     for component, model in models.items():
@@ -112,7 +112,7 @@ def _targets(models: Mapping[str, Any], denoiser: str) -> dict[str, _Target]:
         else:
             own_prefixes = keys.ENCODER_PREFIXES.get(component, (f"{component}_",))
             prefixes = tuple(prefix + inner for prefix in own_prefixes for inner in ("", "text_model_"))
-        targets |= {prefix + _flat(name): target for prefix in prefixes for name, target in names.items()}
+        targets |= {prefix + _underscored(name): target for prefix in prefixes for name, target in names.items()}
     return targets
 
 
@@ -134,7 +134,7 @@ def _scale(stem: str, parts: Tensors, settings: Mapping[str, Any]) -> float:
     return 1.0 if alpha is None else alpha / (rank**0.5 if setting_for(settings, prefix, "use_rslora") else rank)
 
 
-def _split(stem: str, parts: Tensors, scale: float, target: _Target) -> dict[str, Adapter]:
+def _split_fused(stem: str, parts: Tensors, scale: float, target: _Target) -> dict[str, Adapter]:
     """Make an adapter for each of the model's layers, of one that the file has for all of them."""
     down, up, weights = parts["down"], parts["up"].flatten(1), [layer.weight for layer in target.layers.values()]
     if "middle" in parts:

@@ -1,4 +1,4 @@
-"""accelerate applies its settings only to what it has prepared. These checks keep that from passing in silence."""
+"""Checks for settings that accelerate would ignore in silence, as it applies them only to what it has prepared."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardtrain.library.accelerate.optimizer_state import parameters_of
+from shardtrain.library.guards import parameters_of
 from shardtrain.sharding.fsdp.wrap import fsdp_units, is_sharded
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
@@ -14,7 +14,7 @@ from shardtrain.utils.torch_internals import compute_dtype_of, leaves_gradients_
 
 
 def require_unprepared(accelerator: Any, name: str, model: nn.Module, optimizer: Any) -> None:
-    """accelerate saves rank 0's shards of what it has prepared, and loads those on every rank."""
+    """Refuse a prepared model or optimizer, since accelerate would save rank 0's shards and load them on every rank."""
     models, optimizers = prepared_by(accelerator)
     if is_sharded(model) and any(unwrapped(each) is unwrapped(model) for each in models):
         raise ShardtrainError(

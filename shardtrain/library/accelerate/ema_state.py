@@ -1,4 +1,4 @@
-"""diffusers' `EMAModel` keeps a list of tensors with no names. This module finds out whose they are."""
+"""Matching the unnamed tensors of diffusers' `EMAModel` with a model's parameters."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardtrain.distributed.world import World
-from shardtrain.library.accelerate.optimizer_state import parameters_of
+from shardtrain.library.guards import parameters_of
 from shardtrain.sharding.shards import local
 from shardtrain.sharding.unwrapping import stock_parameters
 from shardtrain.utils.errors import ShardtrainError

@@ -1,4 +1,4 @@
-"""The state of a model with adapters leaves out the frozen base, which the program loads again by itself."""
+"""The frozen base of a model with adapters. Saved states leave it out, since the program loads it again."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,7 @@
 """The hooks that make accelerate's `save_state` and `load_state` right for a sharded model."""
 
 import uuid
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,14 @@ from shardtrain.export.writer import write_all_components
 from shardtrain.library.accelerate.checks import require_unprepared, watch_precision, watch_steps
 from shardtrain.library.accelerate.ema_state import match_averages
 from shardtrain.library.accelerate.model_state import ModelState
-from shardtrain.library.accelerate.optimizer_state import parameters_of, require_storable
-from shardtrain.library.guards import require_current_parameters, require_synchronised
+from shardtrain.library.accelerate.optimizer_state import require_storable
+from shardtrain.library.guards import parameters_of, require_current_parameters, require_synchronised
 from shardtrain.sharding.fsdp.wrap import reshard
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import atomic_replace_entries, remove
+
+# A model has these folders in a saved state.
+_SUFFIXES = ("", "_ema", "_state")
 
 
 def register_state_hooks(
@@ -79,22 +82,15 @@ class _Registry:
         if not name or name.startswith(".") or "/" in name:
             raise ShardtrainError(f'register_state_hooks: "{name}" cannot name a folder: pass a plain `name`')
         for state in self._states:
-            if shared := sorted(_folders(name) & _folders(state.name)):
+            if shared := sorted({name + end for end in _SUFFIXES} & {state.name + end for end in _SUFFIXES}):
                 raise ShardtrainError(
                     f'register_state_hooks: two models would be saved in "{shared[0]}": give each its own `name`'
                 )
 
     def _check_after_first_step(self, optimizer: Any) -> None:
-        """By then the state exists and all models are registered, and the first save may still be hours away."""
-        is_checked = False
-
-        def check(*arguments: Any) -> None:
-            nonlocal is_checked
-            if not is_checked:
-                is_checked = True
-                self._check([state for state in self._states if state.optimizer is optimizer])
-
-        getattr(optimizer, "optimizer", optimizer).register_step_post_hook(check)
+        """Check early: by then the state exists and all models are registered, and a save may be hours away."""
+        check_once = cache(lambda: self._check([state for state in self._states if state.optimizer is optimizer]))
+        getattr(optimizer, "optimizer", optimizer).register_step_post_hook(lambda *arguments: check_once())
 
     def _check(self, states: list[ModelState]) -> None:
         for state in states:
@@ -145,10 +141,6 @@ class _Registry:
         with channel.together():
             for restore in restores:
                 restore()
-
-
-def _folders(name: str) -> set[str]:
-    return {name, f"{name}_ema", f"{name}_state"}
 
 
 def _publish(fresh: dict[str, Path], folder: Path) -> None:

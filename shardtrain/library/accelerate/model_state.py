@@ -1,4 +1,4 @@
-"""One registered model, with its optimizer state and its EMA, into a checkpoint and back."""
+"""Saving and restoring one registered model, with its optimizer state and its EMA."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,7 +15,7 @@ from shardtrain.distributed.world import World
 from shardtrain.export.lora.adapters import adapter_names, complete_lora_export, component_name
 from shardtrain.export.model_files import model_export
 from shardtrain.library.accelerate.frozen_base import FrozenBase, require_like, sketch
-from shardtrain.library.accelerate.optimizer_state import capture_optimizer, describe_first_release, optimizer_restorer
+from shardtrain.library.accelerate.optimizer_state import capture_optimizer, describe_legacy_state, optimizer_restorer
 from shardtrain.library.agreement import differs_between_ranks, fingerprint
 from shardtrain.sharding.shards import LocalRows, local
 from shardtrain.sharding.unwrapping import stock_parameters, stock_tensors
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class ModelState:
-    """Tensors are stored as "<name>.<stock key>". The model must hold its shards, and not gathered weights."""
+    """A model's state, stored as "<name>.<stock key>". The model must hold its shards, and not gathered weights."""
 
     def __init__(
         self, name: str, model: nn.Module, optimizer: Any, ema: Any, averaged: dict[str, int], scaler: Any, world: World
@@ -86,15 +86,14 @@ class ModelState:
                 f"is of another model, which differs in {first_few(differing, 3)}: build the model as it was built then"
             )
         require_like(omitted, state)
-        if omitted and (
-            changed := [key for key in self._base.changed(stock_tensors(self.model)) if f"{self.name}.{key}" in omitted]
-        ):
+        changed = self._base.changed(stock_tensors(self.model)) if omitted else []
+        if changed := [key for key in changed if f"{self.name}.{key}" in omitted]:
             raise ShardtrainError(
                 f"holds only the adapters, and so cannot undo the changes to {first_few(changed, 3)}: "
                 "load the base model again first"
             )
         described = progress.get("optimizer") or [
-            describe_first_release(progress["param_groups"], stored.optimizer, parameters)
+            describe_legacy_state(progress["param_groups"], stored.optimizer, parameters)
         ]
         restore_optimizer = optimizer_restorer(self.optimizer, parameters, described, stored.optimizer, self._world)
 

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from shardtrain.checkpoint.manifest import OPTIMIZER
 from shardtrain.distributed.world import World
 from shardtrain.library.agreement import differs_between_ranks, fingerprint
+from shardtrain.library.guards import parameters_of
 from shardtrain.sharding.shards import LocalRows, gathered, laid_out_like, local, local_rows
 from shardtrain.sharding.weights.lazy import Weights
 from shardtrain.utils.errors import ShardtrainError
@@ -27,10 +28,6 @@ Parameters = Mapping[str, nn.Parameter]
 # Settings that only the program can give, and that it gives again when it builds the optimizer.
 _FROM_PROGRAM = {"kind": "from_program"}
 _SEQUENCES = {"list": list, "tuple": tuple}
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def require_storable(optimizer: torch.optim.Optimizer, name: str) -> None:
@@ -108,7 +105,7 @@ def optimizer_restorer(
     return restore
 
 
-def describe_first_release(groups: list[dict[str, Any]], stored: Weights, parameters: Parameters) -> dict[str, Any]:
+def describe_legacy_state(groups: list[dict[str, Any]], stored: Weights, parameters: Parameters) -> dict[str, Any]:
     """Describe a state that is stored without JSON, and so is all scalars and tensors like the parameters."""
     fields: dict[str, list[Any]] = {}
     for name, lazy in stored.items():
@@ -183,10 +180,8 @@ class _Encoder:
             self.plain[name] = tensor
             on_host = tensor.is_cpu and (parameter is None or not tensor.ndim or not parameter.is_cpu)
             return {"kind": "plain", "name": name, "on_host": on_host}
-        if isinstance(parameter, DTensor) and (tensor.shape, tensor.placements) == (
-            parameter.shape,
-            parameter.placements,
-        ):
+        layout = (parameter.shape, parameter.placements) if isinstance(parameter, DTensor) else None
+        if layout == (tensor.shape, tensor.placements):
             self.rows[name] = tensor
             return {"kind": "rows", "name": name}
         self.distributed[name] = tensor
