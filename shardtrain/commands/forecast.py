@@ -30,7 +30,7 @@ _FP32_TFLOPS = {False: 67, True: 494}
 
 
 class Hardware(NamedTuple):
-    """What the user has said of the devices. Each part that is None takes a default."""
+    """The user's description of the devices. Each part that is None takes a default."""
 
     device_bytes: int
     devices: int | None = None
@@ -44,7 +44,7 @@ class Hardware(NamedTuple):
 
 
 def speeds_of(hardware: Hardware, config: TrainConfig) -> Speeds:
-    """Flags win over `doctor`'s measurements, and those over the defaults."""
+    """Return the speeds to assume: those of flags, else `doctor`'s measurements, else the defaults."""
     is_fp32 = config.mixed_precision == "no"
     known = {"tflops": _FP32_TFLOPS[config.allow_tf32] * MATMUL_SHARE} if is_fp32 else {}
     if path := hardware.doctor_report:
@@ -93,7 +93,8 @@ def forecast(
     for devices in sorted({*DEVICE_COUNTS, planned}):
         if not (found := fitting(estimator, job, config, hardware.cluster(devices))):
             continue
-        there, (layout, traffic) = found[0], (found[1].layout, found[1].traffic or Traffic(0, 0, 0))
+        there, prediction = found
+        layout, traffic = prediction.layout, prediction.traffic or Traffic(0, 0, 0)
         batch, work = there.splits[0].global_batch(devices), there.work(layout)
         work = Work(work.model_flops * share, work.repeated_flops * share, work.operations)
         seconds = update_seconds(work, traffic._replace(context=traffic.context * share), layout, there.cluster, speeds)
@@ -130,7 +131,7 @@ def forecast(
 def _encoding_bytes(traces: Traces, job: Job, config: TrainConfig, data: Mixture | int) -> int:
     fields = job.method.fields
 
-    def entries(field: Field) -> int:
+    def entry_count(field: Field) -> int:
         if isinstance(data, int):
             sees_pictures = isinstance(field, PictureField) or bool(field.encoder_also_reads)
             return data * (2 if config.random_flip and sees_pictures else 1)
@@ -138,8 +139,8 @@ def _encoding_bytes(traces: Traces, job: Job, config: TrainConfig, data: Mixture
             return RequiredInputs(SampleStream(data, [], 0, 1), [field.name]).estimated_count()
         return 0
 
-    def each(field: Field) -> int:
-        """The example has all of a sample's references, and the data's are counted one by one."""
+    def entry_bytes(field: Field) -> int:
+        # The example has all of a sample's references, and the data's are counted one by one.
         return traces.encoding_bytes(field, job.bucket.frames) // len(field.encoder_calls([job.bucket.references]))
 
-    return sum(entries(field) * each(field) for field in fields if field.encoder in job.precomputed_encoders)
+    return sum(entry_count(field) * entry_bytes(field) for field in fields if field.encoder in job.precomputed_encoders)

@@ -1,1 +1,1 @@
-"""The demo trains a miniature model on a made-up data set, to show the product at work with no download."""
+"""The demo: a miniature model trained on made-up data, to show the product at work with no download."""

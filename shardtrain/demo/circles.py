@@ -1,4 +1,4 @@
-"""Each of the demo's samples is a coloured disc on a dark ground, with its outline and a caption."""
+"""The demo's samples: coloured discs on a dark ground, each with its outline and a caption."""
 
 import json
 import random
@@ -42,9 +42,9 @@ class Circle(NamedTuple):
         return float((wanted & found).sum() / (wanted | found).sum())
 
 
-def circles(seed: int = 0) -> list[Circle]:
+def circles() -> list[Circle]:
     """Return every place and size once, shuffled, so that any two slices share no outline."""
-    chance = random.Random(seed)
+    chance = random.Random(0)
     shapes = [(x, y, r) for r in range(5, 11) for x in range(r, SIZE - r) for y in range(r, SIZE - r)]
     chance.shuffle(shapes)
     return [Circle(*shape, chance.choice(list(COLOURS))) for shape in shapes]

@@ -18,34 +18,34 @@ _TEXT_WIDTH = 32
 _NO_SAFETY_CHECKER = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 
 
-def letter_tokenizer(max_length: int = 16) -> CLIPTokenizer:
+def letter_tokenizer() -> CLIPTokenizer:
     """Make a CLIP tokenizer with one token for each letter."""
     letters = string.ascii_lowercase + string.digits + string.punctuation
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
-    return CLIPTokenizer({token: index for index, token in enumerate(tokens)}, [], model_max_length=max_length)
+    return CLIPTokenizer({token: index for index, token in enumerate(tokens)}, [], model_max_length=16)
 
 
-def clip_config(tokenizer: CLIPTokenizer, width: int, layers: int, heads: int = 2) -> CLIPTextConfig:
-    return CLIPTextConfig(
+def _text_encoder(tokenizer: CLIPTokenizer) -> CLIPTextModel:
+    config = CLIPTextConfig(
         vocab_size=len(tokenizer),
-        hidden_size=width,
-        intermediate_size=4 * width,
-        projection_dim=width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
+        hidden_size=_TEXT_WIDTH,
+        intermediate_size=4 * _TEXT_WIDTH,
+        projection_dim=_TEXT_WIDTH,
+        num_hidden_layers=1,
+        num_attention_heads=2,
         max_position_embeddings=tokenizer.model_max_length,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
     )
+    return CLIPTextModel(config).eval()
 
 
 def trained_pipeline(samples: list[Circle]) -> StableDiffusionPipeline:
     """Train a pipeline that knows what discs look like, but not where to put one."""
     torch.manual_seed(0)
-    pixels = (
-        torch.from_numpy(np.stack([np.asarray(circle.disc()) for circle in samples])).permute(0, 3, 1, 2) / 127.5 - 1
-    )
+    discs = np.stack([np.asarray(circle.disc()) for circle in samples])
+    pixels = torch.from_numpy(discs).permute(0, 3, 1, 2) / 127.5 - 1
     vae = _trained_vae(pixels)
     tokenizer, scheduler = letter_tokenizer(), _scheduler()
     text_encoder = _text_encoder(tokenizer)
@@ -61,13 +61,8 @@ def trained_pipeline(samples: list[Circle]) -> StableDiffusionPipeline:
 def untrained_pipeline() -> StableDiffusionPipeline:
     torch.manual_seed(0)
     tokenizer = letter_tokenizer()
-    return StableDiffusionPipeline(
-        _vae(), _text_encoder(tokenizer), tokenizer, _unet(), _scheduler(), **_NO_SAFETY_CHECKER
-    )
-
-
-def _text_encoder(tokenizer: CLIPTokenizer) -> CLIPTextModel:
-    return CLIPTextModel(clip_config(tokenizer, _TEXT_WIDTH, layers=1)).eval()
+    vae, text_encoder, unet = _vae(), _text_encoder(tokenizer), _unet()
+    return StableDiffusionPipeline(vae, text_encoder, tokenizer, unet, _scheduler(), **_NO_SAFETY_CHECKER)
 
 
 def _scheduler() -> DDIMScheduler:

@@ -1,4 +1,4 @@
-"""`shardtrain demo` does the main job from end to end, in miniature."""
+"""`shardtrain demo`: training, gathering and sampling from end to end, in miniature."""
 
 import os
 import shlex
@@ -37,9 +37,8 @@ def run_demo(folder: Path) -> None:
     unseen[0].outline().save(folder / "outline.png")
     base = trained_pipeline(training)
     base.save_pretrained(folder / "base")
-    before = _generate(
-        folder, ControlNetModel.from_unet(base.unet, conditioning_embedding_out_channels=(16, 32)), unseen
-    )
+    untrained = ControlNetModel.from_unet(base.unet, conditioning_embedding_out_channels=(16, 32))
+    before = _generate(folder, untrained, unseen)
 
     log.info("2/4  Training a ControlNet on two sharded ranks.")
     _train(folder, unseen[0].caption)
@@ -84,16 +83,9 @@ def _train(folder: Path, prompt: str) -> None:
     arguments = ["--standalone", "--nproc_per_node=2", "-m", "shardtrain", "train"]
     arguments += [f"--{name}={value}" for name, value in settings.items()]
     log.info(f"     torchrun {shlex.join(arguments)}")
-    environment = {
-        **os.environ,
-        # Two ranks would need two GPUs.
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-        "SHARDTRAIN_CACHE": str(folder / "cache"),
-    }
-    if subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *arguments], env=environment, check=False
-    ).returncode:
+    # On the CPU, since two ranks would need two GPUs.
+    environment = dict(os.environ, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", SHARDTRAIN_CACHE=str(folder / "cache"))
+    if subprocess.call([sys.executable, "-m", "torch.distributed.run", *arguments], env=environment):
         raise ShardtrainError("the demo's training failed; the cause is above")
 
 

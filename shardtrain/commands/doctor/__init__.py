@@ -1,1 +1,1 @@
-"""`shardtrain doctor` finds out in two minutes whether a cluster can train."""
+"""`shardtrain doctor`, a two-minute test of whether a cluster can train."""

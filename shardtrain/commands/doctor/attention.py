@@ -1,15 +1,13 @@
 """Trying each attention backend on this GPU, for its error against fp32 and for its speed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.nn.attention import restore_flash_attention_impl
 from torch.nn.functional import scaled_dot_product_attention
 
-from shardtrain.commands.doctor.finding import LEAST_GAIN, Finding
-from shardtrain.commands.doctor.ranks import rate
+from shardtrain.commands.doctor.finding import LEAST_GAIN, Finding, calls_per_second
 from shardtrain.distributed.device import activate_flash3, avoid_cudnn_attention
 from shardtrain.distributed.world import World
 from shardtrain.sharding.attention_kernels import TOLERANCE, Attend, cudnn_attention, error_against_fp32
@@ -20,11 +18,11 @@ _SHAPES = {"SDXL": (2, 4096, 10, 64), "Flux": (1, 4608, 24, 128)}
 
 
 def check_attention(world: World) -> Finding:
-    """Report each backend's largest error on any rank, and rank 0's speeds. Every rank must call this."""
+    """Report each backend's largest error on any rank, and rank 0's speeds."""
     avoid_cudnn_attention()
     lines, details, gains = [], dict[str, Any](), {}
     for backend in ("flash", "cudnn", "flash3"):
-        results = world.channel.gather(_try(backend, world.device))
+        results = world.channel.gather(_measure(backend, world.device))
         if refusal := next((each["refusal"] for each in results if "refusal" in each), None):
             details[backend] = {"passed": False, "refusal": refusal}
             lines.append(f"{backend}: {refusal}")
@@ -42,11 +40,15 @@ def check_attention(world: World) -> Finding:
     return Finding("\n".join(lines), [] if details["flash"]["passed"] else [problem], details, flags)
 
 
-def _try(backend: str, device: torch.device) -> dict[str, Any]:
+def _measure(backend: str, device: torch.device) -> dict[str, Any]:
     dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     errors, rates = [], {}
+    attend = cudnn_attention if backend == "cudnn" else scaled_dot_product_attention
     try:
-        with _using(backend, device) as attend:
+        with ExitStack() as stack:
+            if backend == "flash3":
+                activate_flash3(device)
+                stack.callback(restore_flash_attention_impl)
             for name, shape in _SHAPES.items():
                 # The tokens lie before the heads in memory, as they do in the models.
                 inputs = [torch.randn(shape, dtype=dtype, device=device).transpose(1, 2) for _ in range(3)]
@@ -57,17 +59,6 @@ def _try(backend: str, device: torch.device) -> dict[str, Any]:
     return {"errors": errors, "rates": rates}
 
 
-@contextmanager
-def _using(backend: str, device: torch.device) -> Iterator[Attend]:
-    if backend == "flash3":
-        activate_flash3(device)
-    try:
-        yield cudnn_attention if backend == "cudnn" else scaled_dot_product_attention
-    finally:
-        if backend == "flash3":
-            restore_flash_attention_impl()
-
-
 def _passes_per_second(attend: Attend, inputs: list[torch.Tensor]) -> float:
     incoming = torch.randn_like(inputs[0])
-    return rate(lambda: torch.autograd.grad(attend(*inputs), inputs, incoming), 4, incoming.device)
+    return calls_per_second(lambda: torch.autograd.grad(attend(*inputs), inputs, incoming), 4, incoming.device)

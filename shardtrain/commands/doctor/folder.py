@@ -5,8 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from shardtrain.commands.doctor.finding import Finding
-from shardtrain.commands.doctor.ranks import rank_names
+from shardtrain.commands.doctor.finding import Finding, ranks_where
 from shardtrain.distributed.launch.shared_folders import appears, ranks_not_sharing
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import first_few
@@ -18,12 +17,9 @@ _LEAST_BYTES_A_SECOND = 15e6
 
 
 def check_sharing(folder: Path, world: World) -> Finding:
-    """Every rank must call this, as it must the checks below."""
-    if hosts_without_folder := ranks_not_sharing(folder, world.channel):
+    if blind := ranks_not_sharing(folder, world.channel):
         advice = "Put --output_dir on a file system that all nodes share, and mount it at one path in any container."
-        return Finding(
-            str(folder), [f"{first_few(hosts_without_folder)} cannot see what rank 0 writes there. {advice}"]
-        )
+        return Finding(str(folder), [f"{first_few(blind)} cannot see what rank 0 writes there. {advice}"])
     return Finding(f"all ranks see {folder}")
 
 
@@ -56,12 +52,12 @@ def check_locks(folder: Path, world: World) -> Finding:
             return True
 
         is_held = world.channel.on_main(take_lock)
-        intruders = world.channel.gather(not world.is_main and take_lock())
+        intruders = ranks_where(not world.is_main and take_lock(), world)
     advice = "Two runs could write to one --output_dir unnoticed. Have it mounted with locking (on Lustre, `flock`)."
     if not is_held:
         return Finding("not supported", [f"rank 0 cannot lock a file. {advice}"])
-    if names := [name for name, intrudes in zip(rank_names(world), intruders, strict=True) if intrudes]:
-        return Finding("not enforced", [f"{first_few(names)} took a lock that rank 0 holds. {advice}"])
+    if intruders:
+        return Finding("not enforced", [f"{first_few(intruders)} took a lock that rank 0 holds. {advice}"])
     return Finding("rank 0's lock keeps the others out")
 
 
@@ -78,8 +74,7 @@ def check_renames(folder: Path, world: World) -> Finding:
         return None
 
     problem = world.channel.on_main(publish)
-    seen = world.channel.gather(problem is None and appears(marker))
-    if blind := [name for name, sees in zip(rank_names(world), seen, strict=True) if not sees]:
+    if blind := ranks_where(problem is not None or not appears(marker), world):
         problem = problem or f"{first_few(blind)} did not see a folder that rank 0 renamed"
         advice = "Checkpoints are committed that way: use a POSIX file system, not a mounted object store."
         return Finding("not usable", [f"{problem}. {advice}"])

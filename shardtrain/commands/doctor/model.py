@@ -13,6 +13,7 @@ from shardtrain.commands.doctor.finding import Finding
 from shardtrain.commands.doctor.stock_run import (
     Arguments,
     StockRun,
+    cast_blueprint,
     free_memory,
     record_calls,
     run_stock_pipeline,
@@ -32,7 +33,7 @@ from shardtrain.families.base.encoders import encode_batch
 from shardtrain.families.base.family import Family, Inputs
 from shardtrain.families.loading.base_model import find_base_model
 from shardtrain.planning.job import USABLE_SHARE
-from shardtrain.sharding.weights.loading import materialize, set_storage_dtypes
+from shardtrain.sharding.weights.loading import materialize
 from shardtrain.training.setup.settings import check_sizes, family_of, methods_for, resolve_config
 from shardtrain.utils.errors import first_few
 from shardtrain.utils.log import log
@@ -50,13 +51,12 @@ _TEXT, _LATENTS, _OTHERS = "text embeddings", "latents", "denoiser inputs"
 def check_model(given: Settings, device: torch.device) -> dict[str, Finding]:
     """Compare one sample's way to the denoiser, whose own weights are never loaded."""
     family, config = _family(given, device)
-    if not is_host(device) and _spares_the_device(family, config, device):
+    if not is_host(device) and _keeps_encoders_off_device(family, config, device):
         log.info("The check runs on the host, since training would not hold a whole encoder on this device.")
         device = torch.device("cpu")
     fields, side = family.fields(config), config.resolution
-    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)).resize(
-        (side, side)
-    )
+    noise = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+    picture = Image.fromarray(noise).resize((side, side))
     call = family.call_arguments(_PROMPT, side, side)
     call |= {field.pipeline_argument: picture for field in picture_fields(fields) if field.pipeline_argument}
     weights: dict[str, list[str]] = {}
@@ -96,7 +96,7 @@ def _family(given: Settings, device: torch.device) -> tuple[Family, TrainConfig]
     return family, config
 
 
-def _spares_the_device(family: Family, config: TrainConfig, device: torch.device) -> bool:
+def _keeps_encoders_off_device(family: Family, config: TrainConfig, device: torch.device) -> bool:
     if config.quantize_frozen != "no" or config.shard_frozen == "on" or config.cpu_offload:
         return True
     encoders = {name: family.blueprint(name).model for name in family.encoder_models}
@@ -105,8 +105,7 @@ def _spares_the_device(family: Family, config: TrainConfig, device: torch.device
 
 
 def _different_weights(family: Family, name: str, stock: nn.Module) -> Iterator[str]:
-    blueprint = family.blueprint(name)
-    set_storage_dtypes(blueprint.model, frozen=family.storage_dtype(name))
+    blueprint = cast_blueprint(family, name)
     ours = blueprint.model.state_dict()
     for key, tensor in stock.state_dict().items():
         value = blueprint.weights[key].whole() if key in blueprint.weights else ours[key]
@@ -132,12 +131,10 @@ def _input_errors(
     encodings, noisy = _encodings(family, batch, fields, device), _latents(family, stock, device)
     denoiser, calls = weightless(family, family.denoiser, device), list[Arguments]()
     record_calls(denoiser, calls.append)
+    timesteps, geometry = stock.timestep.reshape(1).to(device), batch.geometry.to(device)
 
     def arguments(noisy: torch.Tensor, encodings: dict[str, Encoding]) -> dict[str, Any]:
-        inputs = Inputs(
-            noisy.to(family.dtype), stock.timestep.reshape(1).to(device), encodings, batch.geometry.to(device)
-        )
-        family.predict({family.denoiser: denoiser}, inputs)
+        family.predict({family.denoiser: denoiser}, Inputs(noisy.to(family.dtype), timesteps, encodings, geometry))
         return dict(_flattened(calls.pop()))
 
     ours, theirs = arguments(noisy, encodings), dict(_flattened(stock.arguments))
@@ -146,8 +143,10 @@ def _input_errors(
     errors: dict[str, dict[str, float]] = {kind: {} for kind in (_TEXT, _LATENTS, _OTHERS)}
     for name in ours | theirs:
         if ours.get(name) is not None or theirs.get(name) is not None:
-            kind = next((kind for kind, other in changed.items() if _error(other.get(name), ours.get(name))), _OTHERS)
-            errors[kind][name] = _error(ours.get(name), theirs.get(name))
+            kind = next(
+                (kind for kind, other in changed.items() if _relative_error(other.get(name), ours.get(name))), _OTHERS
+            )
+            errors[kind][name] = _relative_error(ours.get(name), theirs.get(name))
     return {kind: found for kind, found in errors.items() if found}
 
 
@@ -162,9 +161,8 @@ def _encodings(family: Family, batch: Batch, fields: Fields, device: torch.devic
 
 
 def _loaded(family: Family, names: tuple[str, ...], device: torch.device) -> dict[str, Any]:
-    blueprints = {name: family.blueprint(name) for name in names}
-    for name, blueprint in blueprints.items():
-        set_storage_dtypes(blueprint.model, frozen=family.storage_dtype(name))
+    blueprints = {name: cast_blueprint(family, name) for name in names}
+    for blueprint in blueprints.values():
         materialize(blueprint, device)
     return {name: blueprint.model for name, blueprint in blueprints.items()}
 
@@ -176,7 +174,7 @@ def _latents(family: Family, stock: StockRun, device: torch.device) -> torch.Ten
         return stock.sample
     models = _loaded(family, (VAE,), device)
     certain = SimpleNamespace(mean=stock.decoded, std=torch.zeros_like(stock.decoded))
-    models[VAE].encode = lambda pixels: SimpleNamespace(latent_dist=certain)
+    models[VAE].encode = lambda pixels: SimpleNamespace(latent_dist=certain, latent=stock.decoded)
     return family.codec.latents(encoder.run(models, device, [torch.zeros(1, 3, 1, 1)]), Draws([0], device), IMAGE)
 
 
@@ -188,7 +186,7 @@ def _flattened(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple
             yield prefix + name, value
 
 
-def _error(ours: Any, theirs: Any) -> float:
+def _relative_error(ours: Any, theirs: Any) -> float:
     """Return the relative error. A pipeline that guides in one batch has two rows, of which one is the prompt's."""
     if ours is None or theirs is None:
         return float(ours is not theirs)

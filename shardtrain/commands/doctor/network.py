@@ -13,8 +13,7 @@ from statistics import median_high
 import torch
 import torch.distributed as dist
 
-from shardtrain.commands.doctor.finding import Finding
-from shardtrain.commands.doctor.ranks import rank_names
+from shardtrain.commands.doctor.finding import Finding, by_rank, ranks_where
 from shardtrain.distributed import device as devices
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import first_few
@@ -36,29 +35,28 @@ def log_transports() -> Path:
 
 
 def check_bandwidth(world: World) -> Finding:
-    """Every rank must call this."""
     groups: dict[str, dist.ProcessGroup | None] = {"across nodes": None}
     node_sizes = set(world.channel.gather(world.ranks_on_node))
     if node_sizes == {world.size}:
         groups = {"within a node": None} if world.size > 1 else {}
     elif node_sizes == {world.ranks_on_node} != {1}:
         groups = {"within a node": world.mesh(world.ranks_on_node).get_group("shard"), **groups}
-    names, lines, problems = rank_names(world), [], []
+    lines, problems = [], []
     details: dict[str, dict[str, float]] = {}
     for place, group in groups.items():
         for collective, (own, is_right) in _measure(group, world.device).items():
-            rates, rights = zip(*world.channel.gather((own, is_right)), strict=True)
-            usual = details.setdefault(place, {})[f"{collective} GB/s"] = median_high(rates)
+            rates = by_rank(own, world)
+            usual = details.setdefault(place, {})[f"{collective} GB/s"] = median_high(rates.values())
             lines.append(f"{collective} {place}: {usual:.3g} GB/s")
-            if wrong := [name for name, right in zip(names, rights, strict=True) if not right]:
+            if wrong := ranks_where(not is_right, world):
                 problems.append(
                     f"{collective} {place} gave wrong values on {first_few(wrong)}. Do not train here: tell the "
                     "site's administrators, and try NCCL_P2P_DISABLE=1."
                 )
-            if slow := [name for name, rate in zip(names, rates, strict=True) if rate < _SLOW_SHARE * usual]:
+            if slow := [name for name, rate in rates.items() if rate < _SLOW_SHARE * usual]:
                 problems.append(
-                    f"{collective} {place} reaches only {min(rates):.3g} GB/s on {first_few(slow)}. Compare "
-                    "`nvidia-smi topo -m` with another node's, or exclude theirs."
+                    f"{collective} {place} reaches only {min(rates.values()):.3g} GB/s on {first_few(slow)}. "
+                    "Compare `nvidia-smi topo -m` with another node's, or exclude theirs."
                 )
     return Finding("\n".join(lines) or "one rank, so nothing is sent", problems, details)
 
@@ -85,7 +83,7 @@ def _measure(group: dist.ProcessGroup | None, device: torch.device) -> dict[str,
 
 
 def check_transport(nccl_log: Path, world: World) -> Finding:
-    """Every rank must call this, after a collective."""
+    """Report the transports that NCCL has logged. Call this after a collective."""
     if devices.is_host(world.device):
         return Finding("gloo over TCP, since the ranks are on the CPU", details=["gloo"])
     own = transports_in(nccl_log.read_text(errors="replace") if nccl_log.exists() else "")

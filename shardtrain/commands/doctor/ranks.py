@@ -1,15 +1,12 @@
 """The checks of each rank: what it runs on, and whether it keeps up with the others."""
 
 import resource
-import socket
-import time
 from collections.abc import Callable
-from statistics import median
-from typing import Any
+from statistics import median, median_high
 
 import torch
 
-from shardtrain.commands.doctor.finding import Finding
+from shardtrain.commands.doctor.finding import Finding, by_rank, calls_per_second
 from shardtrain.distributed import device as devices
 from shardtrain.distributed.world import World
 from shardtrain.training.setup.preflight import software_versions
@@ -18,17 +15,11 @@ from shardtrain.utils.errors import first_few
 # Beyond the sockets to every other rank, for the libraries, the data and the loader's workers.
 _SPARE_FILES, _FILES_A_RANK = 256, 4
 _GPU_MATRIX_SIDE, _CPU_MATRIX_SIDE = 8192, 512
-_WINDOWS, _WINDOW_SECONDS = 3, 0.25
 # GPUs of one model agree within a few percent. CPU cores are shared with other work, and vary far more.
 _SLOW_GPU, _SLOW_CPU = 0.8, 0.5
 
 
-def rank_names(world: World) -> list[str]:
-    return world.channel.gather(f"rank {world.rank} on {socket.gethostname()}")
-
-
 def check_ranks(world: World) -> Finding:
-    """Every rank must call this."""
     soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     own = {
         "device": devices.describe(world.device),
@@ -36,7 +27,7 @@ def check_ranks(world: World) -> Finding:
         "open_files": soft_limit,
         "versions": software_versions() | devices.driver_versions(world.device),
     }
-    ranks: dict[str, Any] = dict(zip(rank_names(world), world.channel.gather(own), strict=True))
+    ranks = by_rank(own, world)
     first = next(iter(ranks.values()))
     # A GPU's rank needs a core to launch kernels, and another for loading data and for NCCL.
     cores, files = 1 if devices.is_host(world.device) else 2, _SPARE_FILES + _FILES_A_RANK * world.size
@@ -64,16 +55,15 @@ def check_ranks(world: World) -> Finding:
 
 
 def check_speed(world: World) -> Finding:
-    """Every rank must call this."""
     on_host = devices.is_host(world.device)
     side, dtype = (_CPU_MATRIX_SIDE, torch.float32) if on_host else (_GPU_MATRIX_SIDE, torch.float16)
     large, small = (torch.ones(size, size, dtype=dtype, device=world.device) for size in (side, 8))
     world.channel.any(False)  # All start together, as they would in training.
     own = {
-        "tflops": 2 * side**3 * rate(lambda: torch.mm(large, large), 4, world.device) / 1e12,
-        "launches_per_second": rate(lambda: torch.mm(small, small), 200, world.device),
+        "tflops": 2 * side**3 * calls_per_second(lambda: torch.mm(large, large), 4, world.device) / 1e12,
+        "launches_per_second": calls_per_second(lambda: torch.mm(small, small), 200, world.device),
     }
-    ranks: dict[str, Any] = dict(zip(rank_names(world), world.channel.gather(own), strict=True))
+    ranks = by_rank(own, world)
     checks = (
         ("tflops", _SLOW_CPU if on_host else _SLOW_GPU, "computes", "throttling, or another job on its device"),
         ("launches_per_second", _SLOW_CPU, "launches work", "other processes on its cores"),
@@ -81,7 +71,7 @@ def check_speed(world: World) -> Finding:
     problems = []
     for key, threshold, verb, causes in checks:
         # The upper median, so that of two ranks the faster is the measure.
-        usual = sorted(rank[key] for rank in ranks.values())[world.size // 2]
+        usual = median_high(rank[key] for rank in ranks.values())
         problems += [
             f"{name} {verb} at {rank[key] / usual:.0%} of the usual speed, and every update waits for it. "
             f"Look for {causes}, or exclude its node."
@@ -90,17 +80,3 @@ def check_speed(world: World) -> Finding:
         ]
     tflops = [rank["tflops"] for rank in ranks.values()]
     return Finding(f"{median(tflops):.3g} TFLOP/s a rank ({min(tflops):.3g} to {max(tflops):.3g})", problems, ranks)
-
-
-def rate(work: Callable[[], object], burst: int, device: torch.device) -> float:
-    """Return calls a second, in the best of a few windows."""
-    rates = []
-    for _ in range(_WINDOWS):
-        started, calls = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - started) < _WINDOW_SECONDS:
-            for _ in range(burst):
-                work()
-            devices.synchronize(device)
-            calls += burst
-        rates.append(calls / elapsed)
-    return max(rates)

@@ -11,6 +11,7 @@ from statistics import median
 
 import torch
 
+from shardtrain.checkpoint.folder import checkpoint_path
 from shardtrain.checkpoint.manifest import MODEL
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.restore import stored_weights
@@ -31,7 +32,7 @@ _LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "SLURM_", "TORCHELASTIC_"
 
 
 def check_training(folder: Path, world: World) -> Finding:
-    """Every rank must call this."""
+    """Train sharded, with a resume and a validation, and compare the weights with those of one process."""
     os.environ["SHARDTRAIN_CACHE"] = str(folder / "cache")
     torch.backends.cudnn.allow_tf32 = False  # It is on by default, and would hide a small error among large ones.
     settings = world.channel.on_main(lambda: _write_job(folder, world.size))
@@ -49,12 +50,12 @@ def check_training(folder: Path, world: World) -> Finding:
     with silenced():
         train({**sharded, "max_train_steps": _STEPS // 2})
         train({**sharded, "resume_from_checkpoint": "latest"})
-    return world.channel.on_main(lambda: _compare(folder))
+    return world.channel.on_main(lambda: _compare_with_one_process(folder))
 
 
 def check_graphs(folder: Path, world: World) -> Finding:
-    """Train the job of `check_training` again, eagerly and with CUDA graphs. Every rank must call this."""
-    settings = _job(folder, world.size) | {"sharding_strategy": "none", "checkpointing_steps": _STEPS}
+    """Train the job of `check_training` again, eagerly and with CUDA graphs."""
+    settings = _job_settings(folder, world.size) | {"sharding_strategy": "none", "checkpointing_steps": _STEPS}
     settings |= {"max_train_steps": _TIMED_STEPS, "precompute": "on", "precompute_dir": str(folder / "encodings")}
     failures: list[str | None] = []
 
@@ -75,7 +76,10 @@ def check_graphs(folder: Path, world: World) -> Finding:
 
 
 def _compare_graphs(folder: Path) -> Finding:
-    errors = {"eager": _error(folder, "graphs-on", "graphs-off"), "the CPU": _error(folder, "graphs-on", "alone")}
+    errors = {
+        "eager": _relative_error(folder, "graphs-on", "graphs-off"),
+        "the CPU": _relative_error(folder, "graphs-on", "alone"),
+    }
     speed = _step_seconds(folder / "graphs-off") / _step_seconds(folder / "graphs-on")
     passed = all(error <= _TOLERANCE for error in errors.values())
     distances = " and ".join(f"from {name} by {error:.1e}" for name, error in errors.items())
@@ -97,11 +101,11 @@ def _write_job(folder: Path, ranks: int) -> Settings:
     untrained_pipeline().save_pretrained(folder / "base")
     write_dataset(folder / "data", circles()[:8])
     alone = {"output_dir": str(folder / "alone"), "train_batch_size": 2 if ranks % 8 else 16}
-    (folder / "alone.yaml").write_text(to_yaml(_job(folder, ranks) | alone), encoding="utf-8")
-    return _job(folder, ranks)
+    (folder / "alone.yaml").write_text(to_yaml(_job_settings(folder, ranks) | alone), encoding="utf-8")
+    return _job_settings(folder, ranks)
 
 
-def _job(folder: Path, ranks: int) -> Settings:
+def _job_settings(folder: Path, ranks: int) -> Settings:
     return {
         "pretrained_model_name_or_path": str(folder / "base"),
         "train_data_dir": str(folder / "data"),
@@ -119,14 +123,14 @@ def _job(folder: Path, ranks: int) -> Settings:
     }
 
 
-def _compare(folder: Path) -> Finding:
+def _compare_with_one_process(folder: Path) -> Finding:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_VARIABLES)}
     command = [sys.executable, "-m", "shardtrain", "train", "--config", str(folder / "alone.yaml")]
     environment["CUDA_VISIBLE_DEVICES"] = ""
     alone = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if alone.returncode:
         return Finding("no reference", [f"one process on the CPU could not train. Mend that first:\n{alone.stderr}"])
-    error = _error(folder, "sharded", "alone")
+    error = _relative_error(folder, "sharded", "alone")
     summary = f"trained sharded, saved, resumed and validated; differs from one process by {error:.1e} of the way moved"
     problem = (
         "the sharded run's weights are wrong. Do not train here: run `doctor` on single nodes to find a faulty one, "
@@ -135,15 +139,12 @@ def _compare(folder: Path) -> Finding:
     return Finding(summary, [] if error <= _TOLERANCE else [problem], {"relative_error": error})
 
 
-def _error(folder: Path, run: str, reference: str) -> float:
+def _relative_error(folder: Path, run: str, reference: str) -> float:
     """Return the distance between two runs' weights, as a share of the way that they have moved."""
-    start, expected, found = (
-        _weights(folder / name / f"checkpoint-{step}")
-        for name, step in (("alone", 1), (reference, _STEPS), (run, _STEPS))
-    )
+    start, expected, found = _weights(folder / "alone", 1), _weights(folder / reference), _weights(folder / run)
     return ((found - expected).norm() / (expected - start).norm()).item()
 
 
-def _weights(checkpoint: Path) -> torch.Tensor:
-    weights = stored_weights(Checkpoint(checkpoint).group(MODEL))
+def _weights(run: Path, step: int = _STEPS) -> torch.Tensor:
+    weights = stored_weights(Checkpoint(checkpoint_path(run, step)).group(MODEL))
     return torch.cat([weights[name].whole().flatten() for name in sorted(weights)])

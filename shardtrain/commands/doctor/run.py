@@ -33,24 +33,24 @@ def doctor(output_dir: Path) -> bool:
     report = _Report(output_dir / REPORT, world)
     if has_gpu := not is_host(world.device):
         report.say(f"Each rank's NCCL log is on its own node. Rank 0's is {nccl_log}\n")
-    report.run("ranks", lambda: ranks.check_ranks(world))
-    report.run("speed", lambda: ranks.check_speed(world))
+    report.run("ranks", ranks.check_ranks)
+    report.run("speed", ranks.check_speed)
     if has_gpu:
-        report.run("attention", lambda: attention.check_attention(world))
-    report.run("bandwidth", lambda: network.check_bandwidth(world))
-    report.run("transport", lambda: network.check_transport(nccl_log, world))
-    if report.run("shared folder", lambda: folder.check_sharing(output_dir, world)):
+        report.run("attention", attention.check_attention)
+    report.run("bandwidth", network.check_bandwidth)
+    report.run("transport", network.check_transport, nccl_log)
+    if report.run("shared folder", folder.check_sharing, output_dir):
         scratch = world.channel.on_main(lambda: scratch_path(output_dir))
         scratch.mkdir(exist_ok=True)
-        can_write = report.run("write speed", lambda: folder.check_writing(scratch, world))
-        report.run("locks", lambda: folder.check_locks(scratch, world))
-        if report.run("renames", lambda: folder.check_renames(scratch, world)) and can_write:
-            trains = report.run("training", lambda: rehearsal.check_training(scratch, world))
+        can_write = report.run("write speed", folder.check_writing, scratch)
+        report.run("locks", folder.check_locks, scratch)
+        if report.run("renames", folder.check_renames, scratch) and can_write:
+            trains = report.run("training", rehearsal.check_training, scratch)
             if trains and has_gpu:
-                report.run("CUDA graphs", lambda: rehearsal.check_graphs(scratch, world))
+                report.run("CUDA graphs", rehearsal.check_graphs, scratch)
         world.channel.any(False)
         world.channel.on_main(lambda: shutil.rmtree(scratch, ignore_errors=True))
-    return report.finish("" if report.has("training") else " The checks that depend on these did not run.")
+    return report.finish("" if "training" in report.checks else " The checks that depend on these did not run.")
 
 
 def doctor_for_model(given: Settings, output_dir: Path) -> bool:
@@ -64,31 +64,28 @@ def doctor_for_model(given: Settings, output_dir: Path) -> bool:
 
 
 class _Report:
-    """The report is rewritten around each check, so that it names the one in which a job hangs or dies."""
+    """The JSON report, rewritten around each check so that it names the one in which a job hangs or dies."""
 
     def __init__(self, path: Path, world: World) -> None:
         self._path, self._world = path, world
-        self._checks: dict[str, dict[str, Any]] = {}
+        self.checks: dict[str, dict[str, Any]] = {}
 
-    def run(self, name: str, check: Callable[[], Finding]) -> bool:
-        self._checks[name] = {"passed": False, "summary": "did not finish: see the job's output"}
+    def run(self, name: str, check: Callable[..., Finding], *arguments: Any) -> bool:
+        self.checks[name] = {"passed": False, "summary": "did not finish: see the job's output"}
         self._write(passed=False)
-        return self.record(name, check())
-
-    def has(self, name: str) -> bool:
-        return name in self._checks
+        return self.record(name, check(*arguments, self._world))
 
     def record(self, name: str, finding: Finding) -> bool:
-        self._checks[name] = {"passed": not finding.problems, **asdict(finding)}
+        self.checks[name] = {"passed": not finding.problems, **asdict(finding)}
         text = "\n".join([finding.summary, *finding.problems])
         self.say(f"{'FAILED' if finding.problems else 'ok':<8}{name:<17}{indent(text, ' ' * 25).lstrip()}")
         return not finding.problems
 
     def finish(self, note: str = "") -> bool:
-        failed = [name for name, check in self._checks.items() if not check["passed"]]
+        failed = [name for name, check in self.checks.items() if not check["passed"]]
         self._write(passed=not failed)
         verdict = f"Failed: {', '.join(failed)}." if failed else "All checks passed."
-        gains = [f"  {flag}: {gain}" for check in self._checks.values() for flag, gain in check["flags"].items()]
+        gains = [f"  {flag}: {gain}" for check in self.checks.values() for flag, gain in check["flags"].items()]
         if gains:
             self.say("\n".join(["\nThese flags passed here, and were faster:", *gains]))
         self.say(f"\n{verdict}{note} The report is {printable(str(self._path))}")
@@ -102,7 +99,7 @@ class _Report:
         def write() -> None:
             try:
                 with atomic_write(self._path) as scratch:
-                    write_json(scratch, {"passed": passed, "ranks": self._world.size, "checks": self._checks})
+                    write_json(scratch, {"passed": passed, "ranks": self._world.size, "checks": self.checks})
             except OSError as error:
                 raise ShardtrainError(f"cannot write {self._path}: {error.strerror}. See --output_dir.") from error
 

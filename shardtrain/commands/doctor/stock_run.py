@@ -16,6 +16,7 @@ from torch import nn
 from shardtrain.distributed.device import release_cached_memory
 from shardtrain.families.base.codecs import VAE
 from shardtrain.families.base.family import SCHEDULER, Family
+from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.sharding.weights.loading import assign, set_storage_dtypes
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.torch_internals import FakeTensorMode, tree_map_only
@@ -27,7 +28,7 @@ Arguments = dict[str, Any]
 
 @dataclass
 class StockRun:
-    """What the pipeline did in the last step in which it called the denoiser."""
+    """A record of the pipeline's last step that called the denoiser."""
 
     arguments: Arguments = field(default_factory=dict)
     timestep: torch.Tensor = field(default_factory=lambda: torch.empty(0))
@@ -36,8 +37,8 @@ class StockRun:
     decoded: torch.Tensor | None = None
 
 
-class _Decoding(Exception):
-    """The pipeline has come to its last stage, which is not compared."""
+class _ReachedDecoding(Exception):
+    """The signal that ends the pipeline before its last stage, which is not compared."""
 
 
 def run_stock_pipeline(
@@ -48,15 +49,24 @@ def run_stock_pipeline(
     The VAE stays on the device, since pipelines read its buffers. Every other model is there only while it runs.
     """
     run, calls = StockRun(), list[Arguments]()
+
+    def load_and_call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        free_memory(device)
+        return _stock(family, name, device, on_load)(*arguments, **keywords)
+
+    def stop_at_decoding(latents: torch.Tensor, *_: Any, **__: Any) -> None:
+        run.decoded = latents
+        raise _ReachedDecoding
+
     models = {name: weightless(family, name, device) for name in family.model_names if name != VAE}
     for name, model in models.items():
         if name in family.encoder_models:
-            model.forward = wraps(model.forward)(partial(_run_stock, family, name, device, on_load))
+            model.forward = wraps(model.forward)(partial(load_and_call, name))
         else:
             record_calls(model, calls.append if name == family.denoiser else lambda arguments: None)
     if VAE in family.model_names:
         models[VAE] = _stock(family, VAE, device, on_load)
-        models[VAE].decode = partial(_stop_at_decoding, run)
+        models[VAE].decode = stop_at_decoding
     pipeline = _pipeline(family, models)
 
     def stand_still(output: Any, timestep: Any, sample: torch.Tensor, *_: Any, **options: Any) -> Any:
@@ -64,20 +74,26 @@ def run_stock_pipeline(
             run.arguments, run.timestep, run.sample = calls[0], torch.as_tensor(timestep), sample
         calls.clear()
         if VAE not in models:
-            raise _Decoding  # There are no latents to see.
+            raise _ReachedDecoding  # There are no latents to see.
         return SchedulerOutput(sample) if options.get("return_dict", True) else (sample,)
 
     pipeline.scheduler.step = stand_still
     pipeline.scheduler.scale_model_input = lambda sample, *_: sample
-    with suppress(_Decoding), family.sampling(pipeline, [family.denoiser]):
+    with suppress(_ReachedDecoding), family.sampling(pipeline, [family.denoiser]):
         pipeline(**call | {"num_inference_steps": _STEPS, "generator": torch.Generator().manual_seed(0)})
     return run
 
 
+def cast_blueprint(family: Family, name: str) -> Blueprint:
+    """Return a frozen model's blueprint, in the dtypes in which training stores it."""
+    blueprint = family.blueprint(name)
+    set_storage_dtypes(blueprint.model, frozen=family.storage_dtype(name))
+    return blueprint
+
+
 def weightless(family: Family, name: str, device: torch.device) -> Any:
     """Build a model that has its config, dtype and device, and whose weights take no memory."""
-    model = family.blueprint(name).model
-    set_storage_dtypes(model, frozen=family.storage_dtype(name))
+    model = cast_blueprint(family, name).model
     with FakeTensorMode(allow_non_fake_inputs=True):
         assign(model, lambda _, empty: torch.empty(empty.shape, dtype=empty.dtype, device=device), device)
     return model
@@ -108,7 +124,7 @@ def free_memory(device: torch.device) -> None:
 
 
 def _pipeline(family: Family, models: dict[str, Any]) -> Any:
-    """Load the rest as a user would, so that the tokenizers, the scheduler and the options are the stock ones."""
+    """Build the pipeline around `models`, with the stock tokenizers, scheduler and options."""
     base, pipeline_class = family.base, getattr(diffusers, family.pipeline)
     parts = {name: entry for name, entry in base.index.items() if name in inspect.signature(pipeline_class).parameters}
     parts |= {name: None for name, entry in parts.items() if isinstance(entry, list)}
@@ -128,20 +144,3 @@ def _stock(family: Family, name: str, device: torch.device, on_load: Callable[[s
     )
     on_load(name, model)
     return model
-
-
-def _run_stock(
-    family: Family,
-    name: str,
-    device: torch.device,
-    on_load: Callable[[str, nn.Module], None],
-    *given: Any,
-    **keywords: Any,
-) -> Any:
-    free_memory(device)
-    return _stock(family, name, device, on_load)(*given, **keywords)
-
-
-def _stop_at_decoding(run: StockRun, latents: torch.Tensor, *_: Any, **__: Any) -> None:
-    run.decoded = latents
-    raise _Decoding

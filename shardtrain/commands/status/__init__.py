@@ -1,1 +1,1 @@
-"""`shardtrain status` reports on runs from their folders alone. It imports no torch, and writes nothing there."""
+"""`shardtrain status`, a report on runs from their folders alone. It imports no torch, and writes nothing there."""

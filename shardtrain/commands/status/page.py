@@ -1,4 +1,4 @@
-"""The page of `status --html`. Whatever comes from a run's folder goes through `_text`."""
+"""The page of `status --html`. Whatever comes from a run's folder goes through `_escaped`."""
 
 import html
 import reprlib
@@ -61,19 +61,20 @@ def write_page(runs: list[Run], path: Path) -> None:
         raise ShardtrainError(f"--html: cannot write {path}: {error.strerror}") from error
 
 
-def _text(value: object) -> str:
-    text = _plain(value)
+def _escaped(value: object) -> str:
+    text = _bounded_repr(value)
     return html.escape(printable(text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."))
 
 
-def _plain(value: object) -> str:
+def _bounded_repr(value: object) -> str:
     return value if isinstance(value, str) else _BOUNDED.repr(list(value) if isinstance(value, tuple) else value)
 
 
 def _table(runs: list[Run], rows: Iterable[tuple[str, list[object]]]) -> str:
-    head = "".join(f"<th>{swatch(number)}{_text(run.label)}</th>" for number, run in enumerate(runs))
+    head = "".join(f"<th>{swatch(number)}{_escaped(run.label)}</th>" for number, run in enumerate(runs))
     body = "".join(
-        f"<tr><th>{_text(name)}</th>{''.join(f'<td>{_text(cell)}</td>' for cell in cells)}</tr>" for name, cells in rows
+        f"<tr><th>{_escaped(name)}</th>{''.join(f'<td>{_escaped(cell)}</td>' for cell in cells)}</tr>"
+        for name, cells in rows
     )
     return f'<div class="scroll"><table><tr><th></th>{head}</tr>{body}</table></div>'
 
@@ -97,13 +98,13 @@ def _curves(runs: list[Run]) -> Iterator[str]:
             by_metric.setdefault(name, {})[number] = curve
     if not any(by_metric.values()):
         return
-    legend = "".join(f"<span>{swatch(number)}{_text(run.label)}</span>" for number, run in enumerate(runs))
+    legend = "".join(f"<span>{swatch(number)}{_escaped(run.label)}</span>" for number, run in enumerate(runs))
     yield f'<h2>Curves</h2><p class="legend">{legend}</p>'
     yield '<p class="note">By update. In a long run, each point is the mean of neighbouring updates.</p>'
     yield '<div class="grid">'
     for name, drawn in by_metric.items():
         if drawn:
-            yield f"<figure><figcaption>{_text(name)}</figcaption>{chart(drawn)}</figure>"
+            yield f"<figure><figcaption>{_escaped(name)}</figcaption>{chart(drawn)}</figure>"
     yield "</div>"
 
 
@@ -114,7 +115,7 @@ def _settings(runs: list[Run]) -> Iterator[str]:
     for name in dict.fromkeys(name for run in runs for name in run.settings):
         # A run leaves out the flags that its release or its method lacks. That is no difference from their defaults.
         default = OPTIONS[name].default if name in OPTIONS else None
-        if len({_plain(run.settings.get(name, default)) for run in runs if run.settings}) > 1:
+        if len({_bounded_repr(run.settings.get(name, default)) for run in runs if run.settings}) > 1:
             rows.append((name, [run.settings.get(name, _NOT_RECORDED) for run in runs]))
     yield "<h2>Settings that differ</h2>"
     yield _table(runs, rows) if rows else "<p>None of those that are recorded.</p>"
@@ -127,9 +128,9 @@ def _validation(runs: list[Run]) -> Iterator[str]:
         if not sheets:
             continue
         shown, prompts = spread(list(sheets)), run.settings.get("validation_prompt")
-        yield f"<h2>Validation of {swatch(number)}{_text(run.label)}</h2>"
+        yield f"<h2>Validation of {swatch(number)}{_escaped(run.label)}</h2>"
         if isinstance(prompts, list):
-            yield f"<ol>{''.join(f'<li>{_text(prompt)}</li>' for prompt in prompts[:_MOST_PROMPTS])}</ol>"
+            yield f"<ol>{''.join(f'<li>{_escaped(prompt)}</li>' for prompt in prompts[:_MOST_PROMPTS])}</ol>"
             if len(prompts) > _MOST_PROMPTS:
                 yield f'<p class="note">{_MOST_PROMPTS} of {len(prompts):,} prompts are listed. run.yaml has all.</p>'
         if len(shown) < len(sheets):
@@ -142,7 +143,7 @@ def _validation(runs: list[Run]) -> Iterator[str]:
 
 def _sheet(path: Path) -> str:
     if not (found := data_url(path)):
-        return f"{_text(str(path))} cannot be read."
+        return f"{_escaped(str(path))} cannot be read."
     url, share = found
-    note = f'<p class="note">Only the top {share:.0%} of {_text(str(path))} is shown.</p>' if share < 1 else ""
+    note = f'<p class="note">Only the top {share:.0%} of {_escaped(str(path))} is shown.</p>' if share < 1 else ""
     return f'<img src="{url}" alt="The samples">{note}'

@@ -1,4 +1,4 @@
-"""What a run's folder says of the run. Any of its files may be missing, or just being replaced."""
+"""A run, as its folder describes it. Any of its files may be missing, or just being replaced."""
 
 import errno
 import os
@@ -45,7 +45,7 @@ class Run:
             if not folder.is_dir():
                 raise ShardtrainError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
             # The lock comes first. A job that ends meanwhile has then written its outcome, and is not taken for dead.
-            lock, checkpoints = _look_at_lock(folder / LOCK_FILE), checkpoints_in(folder)
+            lock, checkpoints = _probe_lock(folder / LOCK_FILE), checkpoints_in(folder)
             if not (lock or checkpoints or (folder / RUN_CONFIG).is_file() or (folder / METRICS).is_file()):
                 raise ShardtrainError(f"{folder} is not a run's output_dir: it has no {RUN_CONFIG} or {METRICS}")
             recent = last_rows(folder / METRICS, _RECENT_UPDATES) if (folder / METRICS).is_file() else []
@@ -65,13 +65,13 @@ class Run:
 
     @property
     def total_steps(self) -> int | None:
-        """Return None for a run with no job record whose length was given in epochs."""
+        """The run's length, or None if it was given in epochs and there is no job record."""
         total = self.record.total_steps if self.record else self.settings.get("max_train_steps")
         return total if isinstance(total, int) and total > 0 else None
 
     @property
     def has_begun(self) -> bool:
-        """Say whether the job that last took the lock has come as far as training."""
+        """Whether the job that last took the lock has come as far as training."""
         written = self.written_at(JOB_RECORD if self.record else RUN_CONFIG)
         return written is not None and (self.lock is None or written >= self.lock.taken_at)
 
@@ -81,7 +81,7 @@ class Run:
         return None
 
 
-def _look_at_lock(path: Path) -> Lock | None:
+def _probe_lock(path: Path) -> Lock | None:
     if not path.is_file():
         return None
     with path.open("rb") as file:
