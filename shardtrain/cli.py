@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardtrain import __version__
-from shardtrain.commands import gather, train
+from shardtrain.commands import cache, gather, train
 from shardtrain.commands.libraries import quiet_libraries
 from shardtrain.commands.settings import import_plugins, read_settings
 from shardtrain.commands.status import command as status
@@ -86,10 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--inter_node_bandwidth", type=float, help="The bus bandwidth across nodes, in GB/s (50).")
     add_training_flags(plan)
 
-    cache = command("cache", _cache, "List the stored encodings and the data's indexes, or prune them.")
-    cache.add_argument("--precompute_dir", type=Path, help="Take the encodings there, and not the user's cache.")
-    cache.add_argument("--older_than", type=float, metavar="DAYS", help="Remove what no run has used for so long.")
-    cache.add_argument("--max_size", help="Remove the longest idle, until the rest takes at most this, such as 500GB.")
+    cache.add_flags(command("cache", cache.run, "List what the disk cache holds, or prune it."))
 
     summary = (
         "Check the devices, network and shared folder of a job, under its launcher. With "
@@ -138,17 +135,6 @@ def _inspect(arguments: argparse.Namespace) -> None:
     from shardtrain.export.gather import open_checkpoint
 
     for line in inspect(open_checkpoint(arguments.checkpoint)):
-        print(printable_message(line), flush=True)
-
-
-def _cache(arguments: argparse.Namespace) -> None:
-    from shardtrain.commands.cache import list_and_prune
-    from shardtrain.export.writer import parse_size
-
-    if not (arguments.older_than or 0) >= 0 or (arguments.max_size or "").strip().isdecimal():
-        raise ShardtrainError("--older_than must be at least 0, and --max_size needs a unit")
-    most = parse_size(arguments.max_size) if arguments.max_size else None
-    for line in list_and_prune(arguments.precompute_dir, arguments.older_than, most):
         print(printable_message(line), flush=True)
 
 

@@ -1,35 +1,76 @@
-"""`shardtrain cache` lists the stored encodings and the data's indexes, and prunes them."""
+"""`shardtrain cache` lists what the disk cache holds, and prunes it."""
 
+import argparse
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardtrain.data.cache import ENCODINGS, INDEXES, cached_in
+from shardtrain.cache.entries import Entry, entries_in, entry_at
+from shardtrain.cache.kinds import ENCODINGS, KINDS, TABLE_PREFIX, TABLES, Kind
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import cache_folder, remove
+from shardtrain.utils.files import remove
 from shardtrain.utils.log import format_bytes
+from shardtrain.utils.terminal import printable
 
 _DAY_SECONDS = 86400
 
 
-def list_and_prune(precompute_dir: Path | None, older_than_days: float | None, max_bytes: int | None) -> Iterator[str]:
-    """Remove what has been idle for too long, and then the longest idle until the rest is small enough."""
-    if precompute_dir and not precompute_dir.is_dir():
-        raise ShardtrainError(f"--precompute_dir: {precompute_dir} is not a folder")
-    roots = [precompute_dir] if precompute_dir else [cache_folder(ENCODINGS), cache_folder(INDEXES)]
-    found = sorted((each for root in roots for each in cached_in(root)), key=lambda each: -each.idle_seconds)
-    total = sum(each.size for each in found)
-    for each in found:
-        is_old = older_than_days is not None and each.idle_seconds > older_than_days * _DAY_SECONDS
-        verdict = ""
-        if is_old or (max_bytes is not None and total > max_bytes):
-            verdict = " (kept, since a job may be using it)" if each.may_be_in_use else " (removed)"
-        if verdict and not each.may_be_in_use:
-            try:
-                remove(each.folder)
-            except OSError as error:
-                raise ShardtrainError(f"cannot remove {each.folder}: {error.strerror}") from error
-            total -= each.size
-        label = "".join(letter if letter.isprintable() else " " for letter in each.label)
-        days = each.idle_seconds / _DAY_SECONDS
-        yield f"{format_bytes(each.size):>12}  idle {days:5.1f} days  {each.folder.name[:8]}  {label}{verdict}"
-    yield f"{format_bytes(total):>12}  in {' and '.join(map(str, roots))}"
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precompute_dir", type=Path, help="Take the encodings there, and not the user's cache.")
+    parser.add_argument("--cache_dir", type=Path, help="Take the copies of Parquet files there, likewise.")
+    parser.add_argument("--older_than", type=float, metavar="DAYS", help="Remove what no run has used for so long.")
+    parser.add_argument("--max_size", help="Remove the longest idle, until the rest takes at most this, such as 500GB.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from shardtrain.export.writer import parse_size
+
+    if not (arguments.older_than or 0) >= 0 or (arguments.max_size or "").strip().isdecimal():
+        raise ShardtrainError("--older_than must be at least 0, and --max_size needs a unit")
+    max_idle = math.inf if arguments.older_than is None else arguments.older_than * _DAY_SECONDS
+    max_bytes = parse_size(arguments.max_size) if arguments.max_size else math.inf
+    roots = {}
+    for kind, flag in ((ENCODINGS, "precompute_dir"), (TABLES, "cache_dir")):
+        if root := getattr(arguments, flag):
+            if not root.is_dir():
+                raise ShardtrainError(f"--{flag}: {root} is not a folder")
+            roots[kind] = root
+    places = list(roots.values()) or [ENCODINGS.root.parent, TABLES.root]
+    total = 0
+    for entries, verdict in _prune(roots or {kind: kind.root for kind in KINDS}, max_idle, max_bytes):
+        total += 0 if verdict == "removed" else sum(entry.size for entry in entries)
+        print(printable(_line(entries, verdict)), flush=True)
+    print(printable(f"{format_bytes(total):>12}  in {' and '.join(map(str, places))}"))
+
+
+def _prune(roots: dict[Kind, Path], max_idle: float, max_bytes: float) -> Iterator[tuple[list[Entry], str]]:
+    """Remove entries, the longest idle first. Yield each folder, and then each kind's results, with a verdict."""
+    entries = [entry for kind, root in roots.items() for entry in entries_in(root, kind)]
+    total = sum(entry.size for entry in entries)
+    results: dict[tuple[Kind, str], list[Entry]] = {}
+    for entry in sorted(entries, key=lambda entry: -entry.idle_seconds):
+        verdict = _remove(entry) if entry.idle_seconds > max_idle or total > max_bytes else ""
+        total -= entry.size if verdict == "removed" else 0
+        if entry.kind.files:
+            yield [entry], verdict
+        else:
+            results.setdefault((entry.kind, verdict), []).append(entry)
+    yield from ((alike, verdict) for (_, verdict), alike in results.items())
+
+
+def _remove(entry: Entry) -> str:
+    # A job may have started since the entry was listed.
+    if needed := (entry_at(entry.path, entry.kind) or entry._replace(needed="it has just changed")).needed:
+        return f"kept, since {needed}"
+    try:
+        remove(entry.path)
+    except OSError as error:
+        raise ShardtrainError(f"cannot remove {entry.path}: {error.strerror}") from error
+    return "removed"
+
+
+def _line(entries: list[Entry], verdict: str) -> str:
+    newest, size = entries[-1], format_bytes(sum(entry.size for entry in entries))
+    name = newest.path.name.removeprefix(TABLE_PREFIX)[:8] if newest.kind.files else f"{len(entries):,} x"
+    line = f"{size:>12}  idle {newest.idle_seconds / _DAY_SECONDS:5.1f} days  {name:>8}  {newest.label}"
+    return f"{line} ({verdict})" if verdict else line

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardtrain.commands.libraries import quiet_libraries
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import silenced
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.terminal import printable
 
@@ -85,13 +86,27 @@ def run(arguments: argparse.Namespace) -> None:
             pipeline=arguments.pipeline,
             merge=arguments.merge,
             for_comfyui=arguments.format == "comfyui",
-            base_model=arguments.base_model,
+            base_model=_base_folder(arguments),
             find_denoiser=partial(_find_denoiser, denoiser) if denoiser else None,
             fingerprint=_fingerprint,
             overwrite=arguments.overwrite,
         )
     for path in written:
         print(f"Wrote {printable(str(path))}")
+
+
+def _base_folder(arguments: argparse.Namespace) -> str | None:
+    """Return --base_model, or its conversion if it is a single file."""
+    if not (arguments.base_model and Path(arguments.base_model).is_file()):
+        return arguments.base_model
+    quiet_libraries()
+    from shardtrain.config.groups.model import ModelSource
+    from shardtrain.export.gather import open_checkpoint
+    from shardtrain.families.loading.single_file import converted_folder
+
+    with silenced():
+        configs = open_checkpoint(arguments.checkpoint).manifest.run_config.get("single_file_config")
+    return str(converted_folder(Path(arguments.base_model), ModelSource(single_file_config=configs)))
 
 
 def _fingerprint(location: ModelLocation) -> str:

@@ -7,7 +7,6 @@ from pathlib import Path
 import xxhash
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.cache import UseMark
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import IMAGE, Fields, MaskField, TextField, fields_to_read
 from shardtrain.data.index.build import Index, index_entries, index_source
@@ -72,16 +71,11 @@ def load_dataset(config: TrainConfig, fields: Fields, seed: int, pool: RankPool,
 
 
 def _opened(index: Index, pool: RankPool, *, skip_bad: bool) -> Dataset:
-    table, mark_use = index.table, UseMark(index.table.parent)
-
-    def parse(written: object) -> Item:
-        mark_use()
-        return index.serializer.read_item(written)
-
+    table = index.table
     with pool.together():
         try:
             about, problems = read_json(table / ABOUT), Lines(table / "problems.jsonl", str)
-            buckets = buckets_of(table, about, Lines(table / "items.jsonl", parse))
+            buckets = buckets_of(table, about, Lines(table / "items.jsonl", index.serializer.read_item))
         except (OSError, LookupError, ShardtrainError) as error:
             raise DamagedIndex(table.parent, table) from error
     if problems and not (skip_bad and buckets):

@@ -1,12 +1,12 @@
 """A digest is a hash in 32 hexadecimal digits. Contents are compared by theirs, and cached files named by them."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
-from shardtrain.utils.files import atomic_write, cache_folder
+from shardtrain.cache.kinds import WEIGHTS
+from shardtrain.cache.results import Result
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.stamps import version
 
@@ -29,12 +29,5 @@ def file_digest(path: Path) -> str:
 
 def weights_digest(path: Path) -> str:
     """Hash a large file. The hash is remembered until the file's change time moves, which no tool can keep."""
-    note = cache_folder("weights") / digest(f"{path.resolve()}|{version(path.stat())}")
-    with suppress(OSError):
-        return note.read_text()
-    content = file_digest(path)
-    with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(note) as scratch:
-            scratch.write_text(content)
-    return content
+    key = digest(f"{path.resolve()}|{version(path.stat())}")
+    return Result.of(WEIGHTS, key).load_or_compute(lambda: file_digest(path))

@@ -124,9 +124,3 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def cache_folder(name: str) -> Path:
-    """Return a folder for what can be computed again. Deleting it loses only time."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtrain"
-    return Path(os.environ.get("SHARDTRAIN_CACHE") or home) / name

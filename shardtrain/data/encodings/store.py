@@ -13,7 +13,6 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from shardtrain.data.cache import UseMark
 from shardtrain.data.digests import digest
 from shardtrain.data.encodings.batching import Encoding, stacked
 from shardtrain.data.index.records import KEY, as_digest, as_keys, by_key, find, mapped, write_records
@@ -118,7 +117,6 @@ class EncodingStore:
         self._files: np.ndarray = np.empty(0, _FILE)
         self._entries: np.ndarray = np.empty(0, _ENTRY)
         self._damaged: set[Path] = set()
-        self._mark_use = UseMark(folder)
         self._unwritten: Encoding = {}
         self._checksums: dict[str, str] = {}
         self._unwritten_bytes = 0
@@ -128,7 +126,6 @@ class EncodingStore:
         if (row := find(self._entries, as_keys([key]))[0]) < 0:
             raise ShardtrainError(f"{self.folder} lacks an encoding that this run needs. Delete it, and start again.")
         path = self._path(self._entries["file"][row])
-        self._mark_use()
         try:
             return _read(path, [key])[0]
         except (OSError, SafetensorError) as error:
@@ -239,7 +236,7 @@ class EncodingStore:
         self._unwritten, self._checksums, self._unwritten_bytes = {}, {}, 0
 
     def _remove_abandoned(self) -> None:
-        for path in self.folder.glob(".*"):
+        for path in (*self.folder.glob(".incomplete-*"), *self.folder.glob(".tmp*")):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                     path.unlink()

@@ -1,16 +1,17 @@
 """The steps of indexing a source, of which those that nothing has outdated are skipped."""
 
 import atexit
-import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardtrain.cache.folders import claim
+from shardtrain.cache.kinds import INDEXES
+from shardtrain.cache.results import Result
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.cache import INDEXES, note_use
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import Fields, by_column, extra_pictures, video_among
 from shardtrain.data.index.checking import Checker
@@ -23,7 +24,6 @@ from shardtrain.data.sources import Found, find_source, outline, source_name
 from shardtrain.data.sources.tables import load_table, picture_columns
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.log import log, recording
 from shardtrain.utils.stamps import require_unchanged, stamps_of
 
@@ -128,16 +128,16 @@ def _folder_for(name: str, config: TrainConfig, fields: Fields, pool: RankPool) 
     own = pool.on_main(lambda: digest(repr((str(Path(name).absolute()), reading))))
 
     def roots() -> Iterator[Path]:
-        yield pool.on_main(lambda: cache_folder(INDEXES))
+        yield pool.on_main(lambda: INDEXES.root)
         if pool.on_main(Path(config.output_dir).is_dir):
-            yield Path(config.output_dir, f".{INDEXES}")
+            yield Path(config.output_dir, f".{INDEXES.name}")
         yield pool.on_main(_temporary_folder)
 
     if not (folder := next((root / own for root in roots() if pool.shares(root / own)), None)):
         raise ShardtrainError(
             "the ranks share no folder for the data's index: set SHARDTRAIN_CACHE to one that they do"
         )
-    pool.on_main(lambda: note_use(folder, f"the index of {Path(name).absolute() if Path(name).exists() else name}"))
+    pool.on_main(lambda: claim(folder, f"the index of {Path(name).absolute() if Path(name).exists() else name}"))
     return folder
 
 
@@ -159,17 +159,14 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def _recall(folder: Path, key: str | bool) -> dict[str, Any] | None:
     """Return a note, unless a run has since found a picture to be other than it was indexed."""
-    with suppress(OSError, ValueError, KeyError):
-        note = json.loads((folder / f"{key}.note").read_bytes())
-        return note if note["invalidated_scans"] == invalidated_scans(folder) else None
-    return None
+    note = Result(folder / f"{key}.note").load()
+    return note if note and note.get("invalidated_scans") == invalidated_scans(folder) else None
 
 
 def _remember(folder: Path, key: str, note: dict[str, Any], serializer: SampleSerializer) -> dict[str, Any]:
     roots = {name: list(map(str, own)) for name, own in serializer.roots.items()}
     note = note | {"roots": roots, "invalidated_scans": invalidated_scans(folder)}
-    with atomic_write(folder / f"{key}.note") as scratch:
-        scratch.write_text(json.dumps(note))
+    Result(folder / f"{key}.note").save(note)
     return note
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardtrain.cache.results import Result
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import by_column, extra_pictures
@@ -112,20 +113,16 @@ class Lister:
 
     def _list_shard(self, path: Path) -> tuple[Listed, PassedOver]:
         reading = (self._serializer.fields, self._config.metadata_encoding, self._config.folder_repeats)
-        note = (
-            self._folder
-            / f"{digest(repr((str(path), file_stamp(path), reading, invalidated_scans(self._folder))))}.note"
-        )
-        with suppress(ValueError):
-            listed, others = json.loads(_read(note))
-            return Listed(*listed), PassedOver(others)
-        passed_over = PassedOver()
-        # Shards are many, so their parts need not start small.
-        entries = list_tar(path, self._config, by_column(self._serializer.fields), passed_over)
-        listed = self.write(map(_with_columns_joined, entries), _LARGEST_PART // 8)
-        with atomic_write(note) as scratch:
-            scratch.write_text(json.dumps([listed, passed_over]))
-        return listed, passed_over
+        key = digest(repr((str(path), file_stamp(path), reading, invalidated_scans(self._folder))))
+
+        def list_it() -> tuple[Listed, PassedOver]:
+            passed_over = PassedOver()
+            entries = list_tar(path, self._config, by_column(self._serializer.fields), passed_over)
+            # Shards are many, so their parts need not start small.
+            return self.write(map(_with_columns_joined, entries), _LARGEST_PART // 8), passed_over
+
+        listed, others = Result(self._folder / f"{key}.note").load_or_compute(list_it)
+        return Listed(*listed), PassedOver(others)
 
     def _subset(self, parts: list[str], seed: int) -> list[str]:
         def entries() -> Iterator[Entry]:

@@ -8,6 +8,8 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardtrain.cache.folders import claim
+from shardtrain.cache.kinds import TABLE_PREFIX
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import (
@@ -184,10 +186,11 @@ def load_table(name: str, config: TrainConfig, passed_over: PassedOver) -> Any:
     # A table in memory has no files, by which its images are remembered.
     options: dict[str, Any] = {"cache_dir": config.cache_dir, "keep_in_memory": False}
     files = [path] if path.is_file() else _visible(path, "**/*.arrow" if _is_saved(path) else "**/*.parquet")
-    if files:
+    if files and not _is_saved(path):
         # `datasets` knows its converted copy by modification times, and would serve it for files that have changed.
         cache = Path(config.cache_dir or datasets.config.HF_DATASETS_CACHE)
-        options["cache_dir"] = str(cache / f"shardtrain-{digest('|'.join(map(file_stamp, files)))}")
+        copy = cache / f"{TABLE_PREFIX}{digest('|'.join(map(file_stamp, files)))}"
+        options["cache_dir"] = str(claim(copy.expanduser(), f"the copy of {path.absolute()}"))
     try:
         if _is_saved(path):
             loaded = datasets.load_from_disk(name, keep_in_memory=False)

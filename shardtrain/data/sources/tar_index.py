@@ -1,17 +1,16 @@
 """The files in a tar, found and read in place."""
 
 import io
-import json
 import tarfile
 import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardtrain.cache.kinds import SHARDS
+from shardtrain.cache.results import Result
 from shardtrain.data.digests import digest
 from shardtrain.data.samples import BadPicture, check_size
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.lfs import IS_LFS_POINTER, is_lfs_pointer
 from shardtrain.utils.stamps import file_stamp
@@ -46,8 +45,7 @@ class TarMember(NamedTuple):
         except OSError as error:
             raise BadPicture(f"cannot be read ({error.strerror})") from error
         if zlib.crc32(header) != self.header:
-            with suppress(OSError):
-                _index_path(self.tar).unlink()
+            _listing(self.tar).forget()
             raise Rewritten(
                 f'{self.tar} was rewritten, and "{self.name}" is not where it was. Start again to index it.'
             )
@@ -60,20 +58,12 @@ class Rewritten(ShardtrainError):
 
 def members_and_links(path: Path) -> tuple[list[TarMember], list[str]]:
     """List a tar's files, and the names of its links. This is remembered, since it takes a seek for each."""
-    index = _index_path(path)
-    with suppress(OSError, ValueError, TypeError):
-        entries, links = json.loads(index.read_bytes())
-        return [TarMember(path, *entry) for entry in entries], links
-    entries, links = _walk(path)
-    with suppress(OSError):
-        index.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(index) as scratch:
-            scratch.write_text(json.dumps([entries, links]), encoding="ascii")
+    entries, links = _listing(path).load_or_compute(lambda: _walk(path))
     return [TarMember(path, *entry) for entry in entries], links
 
 
-def _index_path(path: Path) -> Path:
-    return cache_folder("shards") / f"{digest(file_stamp(path))}.json"
+def _listing(path: Path) -> Result:
+    return Result.of(SHARDS, digest(file_stamp(path)))
 
 
 class _SmallReads(io.BufferedReader):

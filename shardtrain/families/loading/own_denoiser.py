@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import xxhash
 
+from shardtrain.cache.folders import convert_once
 from shardtrain.families.loading.denoiser_file import DenoiserFile
 from shardtrain.families.loading.single_file import marked_schedule
 from shardtrain.sharding.weights.blueprint import empty_model
 from shardtrain.utils.errors import ShardtrainError, first_few
-from shardtrain.utils.files import atomic_write, cache_folder, read_json, write_json
+from shardtrain.utils.files import read_json, write_json
 from shardtrain.utils.log import format_bytes, log
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.stamps import file_stamp
@@ -88,26 +88,15 @@ def warn_of_other_prediction(denoiser: OwnDenoiser, scheduler_config: dict[str, 
 
 def _converted(path: Path, file: DenoiserFile, config: dict[str, Any]) -> Path:
     """Return the folder in the user's cache, made now if this version of the file has none."""
-    version = f"{file_stamp(path.resolve())}|{json.dumps(config, sort_keys=True)}"
-    folder = cache_folder("converted") / xxhash.xxh3_64_hexdigest(version.encode(errors="replace"))
-    if folder.is_dir():
-        return folder
-    specs = widest_first(file.specs())
-    needed = sum(spec.nbytes for spec in specs.values())
-    log.info(f"Converting {path} to {folder}. This is done once, and takes {format_bytes(needed)} of disk.")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        if needed > (free := shutil.disk_usage(folder.parent).free):
+
+    def convert(folder: Path, scratch: Path) -> None:
+        specs = widest_first(file.specs())
+        needed = sum(spec.nbytes for spec in specs.values())
+        log.info(f"Converting {path} to {folder}. This is done once, and takes {format_bytes(needed)} of disk.")
+        if needed > (free := shutil.disk_usage(scratch).free):
             raise OSError(f"only {format_bytes(free)} are free")
-        with atomic_write(folder) as scratch:
-            scratch.mkdir()
-            tensors = (bytes_of(file.read(name)) for name in specs)
-            write_file(scratch / "diffusion_pytorch_model.safetensors", encode_header(specs, {}), tensors)
-            write_json(scratch / "config.json", config)
-    except OSError as error:
-        # Another node may have finished the same conversion first.
-        if not folder.is_dir():
-            raise ShardtrainError(
-                f"{path} cannot be converted in {folder.parent}: {error}. SHARDTRAIN_CACHE chooses another folder."
-            ) from error
-    return folder
+        tensors = (bytes_of(file.read(name)) for name in specs)
+        write_file(scratch / "diffusion_pytorch_model.safetensors", encode_header(specs, {}), tensors)
+        write_json(scratch / "config.json", config)
+
+    return convert_once(path, f"{file_stamp(path.resolve())}|{json.dumps(config, sort_keys=True)}", convert)

@@ -1,14 +1,15 @@
 """Converting a single-file base model to a diffusers folder, once."""
 
 from collections.abc import Container
+from functools import partial
 from pathlib import Path
 
 import diffusers
-import xxhash
 
+from shardtrain.cache.folders import convert_once
 from shardtrain.config.groups.model import ModelSource
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import atomic_write, cache_folder, read_json
+from shardtrain.utils.files import read_json
 from shardtrain.utils.heartbeat import grace_period
 from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.log import log
@@ -32,23 +33,13 @@ def converted_folder(path: Path, config: ModelSource) -> Path:
     if path.suffix not in (".safetensors", ".ckpt"):
         raise ShardtrainError(f"{path}: a base model is a folder, a Hub id, or a .safetensors or .ckpt file")
     refuse_lfs_pointer(path)
-    key = xxhash.xxh3_64_hexdigest(f"{file_stamp(path.resolve())}|{config.single_file_config}".encode(errors="replace"))
-    folder = cache_folder("converted") / key
-    if not folder.is_dir():
-        log.info(f"Converting {path} to {folder}. This is done once, and holds the whole model in host memory.")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with atomic_write(folder) as scratch:
-                _convert(path, config, scratch)
-        except OSError as error:
-            # Another node may have finished the same conversion first.
-            if not folder.is_dir():
-                raise ShardtrainError(f"{path} cannot be converted: {error}") from error
-    return folder
+    return convert_once(
+        path, f"{file_stamp(path.resolve())}|{config.single_file_config}", partial(_convert, path, config)
+    )
 
 
 @grace_period()
-def _convert(path: Path, config: ModelSource, target: Path) -> None:
+def _convert(path: Path, config: ModelSource, folder: Path, scratch: Path) -> None:
     from diffusers.loaders.single_file import SingleFileComponentError
     from diffusers.loaders.single_file_utils import (
         fetch_diffusers_config,
@@ -56,6 +47,7 @@ def _convert(path: Path, config: ModelSource, target: Path) -> None:
         load_single_file_checkpoint,
     )
 
+    log.info(f"Converting {path} to {folder}. This is done once, and holds the whole model in host memory.")
     # diffusers reads a .ckpt with `weights_only`, so no code in it runs.
     tensors = load_single_file_checkpoint(str(path))
     if not config.single_file_config and infer_diffusers_model_type(tensors) == "v2":
@@ -79,6 +71,6 @@ def _convert(path: Path, config: ModelSource, target: Path) -> None:
             "A UNet or transformer alone is for --denoiser_name_or_path."
         ) from error
     pipeline.scheduler.register_to_config(**schedule)
-    pipeline.save_pretrained(target)
+    pipeline.save_pretrained(scratch)
     if prediction := pipeline.scheduler.config.get("prediction_type"):
         log.info(f"It has the configs of {source}, and predicts {prediction}. --prediction_type overrides that.")

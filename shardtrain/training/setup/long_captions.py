@@ -1,13 +1,12 @@
 """Text encoders read a limited number of tokens. This stage says which captions and prompts lose their ends."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from shardtrain.cache.kinds import CAPTION_LENGTHS
+from shardtrain.cache.results import Result
 from shardtrain.config.groups.methods import TextualInversionSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest, file_digest
@@ -19,7 +18,6 @@ from shardtrain.families.base.family import CAPTIONS
 from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.methods.method import Method
 from shardtrain.methods.textual_inversion import TextualInversion
-from shardtrain.utils.files import atomic_write, cache_folder
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import SMALL_SUFFIXES
@@ -101,10 +99,10 @@ def _cuts_in_data(
         return len(texts), list(_cuts(family, texts))
 
     # Tokenizing a million captions takes minutes, which a restart need not spend again.
-    note = pool.on_main(lambda: _note_path(family, [source.dataset.fingerprint for source in sources]))
-    if (results := pool.on_main(lambda: _recall(note))) is None:
+    stored = pool.on_main(lambda: _stored_lengths(family, [source.dataset.fingerprint for source in sources]))
+    if (results := pool.on_main(stored.load)) is None:
         results = pool.map(measure, parts, "measuring captions", threaded=False)
-        pool.on_main(lambda: _remember(note, results))
+        pool.on_main(lambda: stored.save(results))
     cuts: dict[str, _Cut] = {}
     for part, (_, found) in zip(parts, results, strict=True):
         for encoder, count, longest, at in found:
@@ -127,24 +125,11 @@ def _items(part: _Part) -> Sequence[Item]:
     return items[first : first + _ITEMS_AT_ONCE]
 
 
-def _note_path(family: TextToImage, fingerprints: list[str]) -> Path:
+def _stored_lengths(family: TextToImage, fingerprints: list[str]) -> Result:
     limits = [(name, family.text_limit(name).tokens) for name in family.encoders[CAPTIONS].models]
     files = [path for name in family.tokenizers for path in sorted(family.base.components[name].folder.iterdir())]
     tokenizers = [file_digest(path) for path in files if path.suffix in SMALL_SUFFIXES]
-    return cache_folder("captions") / digest(repr((limits, tokenizers, fingerprints, _ITEMS_AT_ONCE)))
-
-
-def _recall(note: Path) -> Any:
-    with suppress(OSError, ValueError):
-        return json.loads(note.read_bytes())
-    return None
-
-
-def _remember(note: Path, results: Any) -> None:
-    with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(note) as scratch:
-            scratch.write_text(json.dumps(results))
+    return Result.of(CAPTION_LENGTHS, digest(repr((limits, tokenizers, fingerprints, _ITEMS_AT_ONCE))))
 
 
 def _cuts(family: TextToImage, texts: list[str]) -> Iterator[tuple[str, int, int, int]]:

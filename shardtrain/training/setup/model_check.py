@@ -1,13 +1,14 @@
 """Finding, before any model loads, where the configs, the data and the flags disagree."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import diffusers
 import transformers
 
 from shardtrain import __version__
+from shardtrain.cache.kinds import TRACES
+from shardtrain.cache.results import Result
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
 from shardtrain.data.sampling.buckets import Bucket
@@ -17,7 +18,6 @@ from shardtrain.planning.job import Job
 from shardtrain.planning.traces import Request, Traces, forward_request
 from shardtrain.training.evaluation.cases import Case
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import cache_folder
 
 
 def unchecked_buckets(
@@ -37,9 +37,7 @@ def unchecked_buckets(
     buckets = [*buckets, *(buckets[0]._replace(size=case.size) for case in cases)]
     extremes = {max(buckets), max(buckets, key=lambda b: b.size[::-1]), max(buckets, key=lambda b: (b.frames, b))}
     digests = {bucket: shapes_digest(job, bucket) for bucket in sorted(extremes)}
-    unknown = [
-        bucket for bucket, key in digests.items() if not (key in passed or (cache_folder("traces") / key).exists())
-    ]
+    unknown = [bucket for bucket, key in digests.items() if not (key in passed or Result.of(TRACES, key).load())]
     return unknown, list(digests.values())
 
 
@@ -57,9 +55,7 @@ def check_passes(job: Job, buckets: list[Bucket], traces: Traces, planned: list[
         failure = traces.failure(request) and traces.failure(forward_request(bucket))
         if failure and not failure.needs_values:
             raise traces.error(failure, bucket)
-        with suppress(OSError):
-            cache_folder("traces").mkdir(parents=True, exist_ok=True)
-            (cache_folder("traces") / shapes_digest(job, bucket)).touch()
+        Result.of(TRACES, shapes_digest(job, bucket)).save(True)
 
 
 def _check_tokenizer(name: str, encoder: Any, family: TextToImage) -> None:

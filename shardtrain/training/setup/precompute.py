@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from shardtrain.data.batches import batched, load_value
-from shardtrain.data.cache import note_use
 from shardtrain.data.encodings.batching import encoding_batch
 from shardtrain.data.encodings.required import REQUIRED_INPUT
 from shardtrain.data.encodings.store import EncodingStore
@@ -60,13 +59,8 @@ def fill_stores(runtime: Runtime, models: ModelSet, plans: dict[str, EncodingPla
         with pool.together():
             plan.store.flush()
         runtime.stop.raise_if_agreed()
-        plan.store.open(pool.on_main(partial(_finish, plan)))
+        plan.store.open(pool.on_main(partial(plan.store.await_entries, plan.entries["key"])))
     return {name: plan.store for name, plan in plans.items()}
-
-
-def _finish(plan: EncodingPlan) -> Path | None:
-    note_use(plan.store.folder, plan.label)
-    return plan.store.await_entries(plan.entries["key"])
 
 
 @contextmanager

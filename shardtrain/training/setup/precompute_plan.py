@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardtrain.data.cache import ENCODINGS
+from shardtrain.cache.folders import claim
+from shardtrain.cache.kinds import ENCODINGS
 from shardtrain.data.digests import digest, file_digest, weights_digest
 from shardtrain.data.encodings.required import RequiredInputs
 from shardtrain.data.encodings.store import EncodingStore, verify
@@ -22,7 +23,6 @@ from shardtrain.sharding.shards import trains
 from shardtrain.sharding.weights.lazy import was_untied
 from shardtrain.training.runtime import Runtime
 from shardtrain.utils.errors import ShardtrainError, first_few
-from shardtrain.utils.files import cache_folder
 from shardtrain.utils.log import format_bytes, log, progress_bar
 from shardtrain.utils.model_location import SMALL_SUFFIXES
 from shardtrain.utils.source_code import code_digests
@@ -40,8 +40,6 @@ _MUCH_AT_HOME_BYTES = 10 << 30
 class EncodingPlan(NamedTuple):
     encoder: Encoder
     store: EncodingStore
-    # What `shardtrain cache` calls the store.
-    label: str
     required: RequiredInputs
     # All that the run needs, and how many of those the store lacks.
     entries: np.ndarray
@@ -82,6 +80,9 @@ def plan_encodings(
                 raise ShardtrainError(f"--precompute on is not possible for {name}: {reason}") from None
             notes.append(f"{name} no ({reason})")
     log.info(f"Precomputed encodings: {'; '.join(notes)}." + (f" They are in {planner.root}." if plans else ""))
+    if runtime.world.is_main:
+        for name, plan in plans.items():
+            claim(plan.store.folder, f"{name} encoded for {job.method.family.base.root}")
     added = sum(plan.missing_bytes for plan in plans.values())
     if added > _MUCH_AT_HOME_BYTES and planner.root.resolve().is_relative_to(Path.home().resolve()):
         log.warning(
@@ -97,7 +98,7 @@ class _Planner:
         self._job, self._method, self._stream, self._traces = job, job.method, stream, traces
         self._visits = samples * stream.visits_per_position
         self._promised_bytes = 0
-        self.root = Path(runtime.config.precompute_dir or cache_folder(ENCODINGS))
+        self.root = Path(runtime.config.precompute_dir or ENCODINGS.root)
 
     def plan(self, name: str, encoder: Encoder) -> EncodingPlan:
         on_main, is_auto = self._world.channel.on_main, self._config.precompute == "auto"
@@ -121,8 +122,7 @@ class _Planner:
             # Every entry is taken to be as large as the largest, except that a short clip counts as short.
             needed = sum(count * self._traces.encoding_bytes(fields[0], frames) for frames, count in lengths.items())
             self._reserve(needed, _AUTO_DISK_SHARE if is_auto else 1)
-        label = f"{name} encoded for {self._method.family.base.root}"
-        return EncodingPlan(encoder, store, label, required, entries, missing, needed, weights)
+        return EncodingPlan(encoder, store, required, entries, missing, needed, weights)
 
     def _store(self, encoder: Encoder, fields: list[Field], interpolation: str | None) -> EncodingStore:
         channel = self._world.channel

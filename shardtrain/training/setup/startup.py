@@ -3,9 +3,12 @@
 import secrets
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
+from shardtrain.cache.folders import claim, pin
+from shardtrain.cache.kinds import COMPILED
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.batch_size import BatchSplit, batch_splits
@@ -47,7 +50,6 @@ from shardtrain.training.setup.settings import (
 )
 from shardtrain.training.setup.sources import load_mixture
 from shardtrain.utils.errors import ShardtrainError, first_few
-from shardtrain.utils.files import cache_folder
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
 from shardtrain.utils.torch_internals import after_each_compilation, keep_compiled_code_in
@@ -115,7 +117,7 @@ def configure_device(config: TrainConfig, world: World) -> None:
         devices.require_float8(world.device)
     if config.compile:
         # Not in /tmp, which a requeue leaves behind. Nodes that wrote the same file over NFS would break each other.
-        keep_compiled_code_in(cache_folder("compiled") / f"node-{world.rank // world.ranks_on_node}")
+        keep_compiled_code_in(claim(COMPILED.root / f"node-{world.rank // world.ranks_on_node}", COMPILED.description))
     if devices.is_host(world.device):
         if config.attention_backend in ("flash3", "cudnn"):
             log.warning(f"--attention_backend {config.attention_backend} has no effect without a GPU")
@@ -149,6 +151,8 @@ def find_start(runtime: Runtime, base: BaseModel) -> tuple[Runtime, Start]:
     settings = _settings_to_record(config, base, seed, splits[0])
     method = world.node_by_node(partial(make_method, config, base, seed))
     method.resumed = checkpoint
+    for model in {location.name_or_path for location in base.components.values()}:
+        pin(Path(model), Path(config.output_dir))
     with world.channel.together():
         cases = validation_cases(config, method.fields)
     start = Start(resumed, seed, splits[0].global_batch(world.size), splits, order_version, method, settings, cases)
