@@ -39,7 +39,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_commands_of_the_quick_start_and_of_planning_run(base, data, tmp_path):
+def test_the_commands_that_open_the_readme_and_the_reference_pages_run(base, data, tmp_path):
     for name, target in {
         "BASE": base("sd"),
         "DATA": data,
@@ -52,7 +52,9 @@ def test_the_commands_of_the_quick_start_and_of_planning_run(base, data, tmp_pat
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PET_MASTER_PORT": str(free_port()),
     }
-    for block in blocks("quick-start.md", "sh") + blocks("sharding.md", "sh"):
+    first_run = blocks("../README.md", "sh")[1]
+    checking, *afterwards = (blocks(f"{page}.md", "sh")[0] for page in ("data", "checkpoints", "exporting", "sharding"))
+    for block in (checking, first_run, *afterwards):
         for line in block.replace("\\\n", "").splitlines():
             small = ["--resolution", "16"] if "BASE" in line else []
             result = subprocess.run(

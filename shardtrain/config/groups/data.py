@@ -13,17 +13,17 @@ class DataSource:
 
     train_data_dir: str | None = setting(
         None,
-        "A folder of images, with or without a metadata file; or of tar shards.",
+        "A folder of images, videos or tar shards.",
         path=True,
         per_source=True,
         locates="data",
     )
     jsonl_for_train: str | None = setting(
-        None, "A metadata file (JSON Lines or CSV) of any name.", path=True, per_source=True, locates="data"
+        None, "A JSON, JSON Lines or CSV metadata file.", path=True, per_source=True, locates="data"
     )
     dataset_name: str | None = setting(
         None,
-        "A `datasets` data set: a Hub id, Parquet files or a save_to_disk folder.",
+        "A Hub data set, Parquet files or a save_to_disk folder.",
         path=True,
         per_source=True,
         locates="data",
@@ -31,9 +31,7 @@ class DataSource:
     instance_data_dir: str | None = setting(
         None, "For DreamBooth: a folder of images of the subject.", path=True, per_source=True, locates="data"
     )
-    datasets: tuple[dict, ...] = setting(
-        (), "Several sources to mix, each a mapping of its own data settings, and `repeats` or `weight`."
-    )
+    datasets: tuple[dict, ...] = setting((), "Sources to mix, each with its own data settings and `weight`.")
 
 
 @settings_group("Data")
@@ -46,13 +44,13 @@ class DataSettings(DataSource):
     )
     image_column: str = setting(
         "image",
-        "The column with the images or videos. `file_name` is found too.",
+        "The column of images or videos.",
         aliases=("video_column",),
         per_source=True,
     )
     reference_image_column: tuple[str, ...] = setting(
         ("reference_image",),
-        "The columns with each sample's reference images: one in each, or a list.",
+        "The columns of reference images.",
         aliases=("cond_image_column",),
         usually_one=True,
         idle_with=("reference_data_dir",),
@@ -64,7 +62,7 @@ class DataSettings(DataSource):
     )
     num_frames: tuple[int, ...] = setting(
         (),
-        "The lengths of clips. Each video is trained at the longest that it fills.",
+        "Clip lengths. Each video trains at the longest that it fills.",
         at_least=1,
         at_most=1025,
         per_source=True,
@@ -72,47 +70,45 @@ class DataSettings(DataSource):
     )
     fps: float | None = setting(
         None,
-        "The frame rate that videos are resampled to; by default the model's.",
+        "The frame rate to train at; by default the model's.",
         at_least=1,
         at_most=240,
         per_source=True,
     )
     caption_column: str = setting(
         "text",
-        "The column with a caption, or a list to choose from.",
+        "The column of captions.",
         idle_with=("instance_data_dir",),
         recorded="if set",
         per_source=True,
     )
     default_caption: str | None = setting(None, "The caption of samples that have none. May be empty.", per_source=True)
     metadata_encoding: str | None = setting(
-        None, "The code page of metadata and caption files that are not Unicode, such as cp1251.", per_source=True
+        None, "The code page of non-Unicode text files, such as cp1251.", per_source=True
     )
     max_train_samples: int | None = setting(
         None, "Use only this many samples, chosen by the seed.", at_least=1, per_source=True
     )
     folder_repeats: bool = setting(
         False,
-        "Count each image in a folder named N_name N times in an epoch, as kohya does. N is at most 1,000.",
+        "Repeat the images in a folder N_name N times, up to 1,000.",
         per_source=True,
     )
-    skip_bad_samples: bool = setting(
-        False, "Leave out missing, unreadable and mismatched samples, instead of stopping.", per_source=True
-    )
+    skip_bad_samples: bool = setting(False, "Skip missing, unreadable and mismatched samples.", per_source=True)
     lazy_scan: bool = setting(
         False,
-        "Read only the images' headers before training, and replace a sample that then turns out to be bad.",
+        "Check only image headers, and replace bad samples during training.",
         per_source=True,
     )
     trust_index: bool = setting(
         False,
-        "Take the data to be as it was when it was last indexed, without looking.",
+        "Assume that the data has not changed since it was indexed.",
         per_source=True,
         changes_result=False,
     )
     resolution: int = setting(
         512,
-        "The side of the square that images are resized and cropped to.",
+        "The side of the square training images.",
         at_least=1,
         at_most=16384,
         per_source=True,
@@ -120,14 +116,14 @@ class DataSettings(DataSource):
     )
     aspect_ratio_buckets: bool = setting(
         False,
-        "Train each image in the shape, of at most resolution squared pixels, nearest its own.",
+        "Train each image near its own aspect ratio.",
         recorded="if set",
         per_source=True,
     )
     use_aspect_ratio_buckets: bool = setting(False, "The same as --aspect_ratio_buckets.", recorded="never")
     bucket_list: str | None = setting(
         None,
-        'The buckets to use, as height,width pairs like "1024,1024;768,1360". --aspect_ratio_buckets takes it too.',
+        'Buckets as height,width pairs: "1024,1024;768,1360". --aspect_ratio_buckets takes it too.',
         needs=("aspect_ratio_buckets",),
         per_source=True,
     )
@@ -140,7 +136,7 @@ class DataSettings(DataSource):
         per_source=True,
     )
     center_crop: bool = setting(True, "Crop the centre, not a random part.", per_source=True)
-    random_flip: bool = setting(False, "Mirror half of the images, and their conditioning with them.", per_source=True)
+    random_flip: bool = setting(False, "Mirror images half of the time.", per_source=True)
     image_interpolation_mode: Literal["lanczos", "bilinear", "bicubic", "box", "hamming", "nearest"] = setting(
         "lanczos", "The filter for resizing."
     )
@@ -162,7 +158,7 @@ class DataSettings(DataSource):
     masked_loss: bool = setting(False, "Weight the loss by each image's mask, or else by its alpha channel.")
     mask_column: str = setting(
         "mask",
-        "The column with the masks.",
+        "The column of masks.",
         needs=("masked_loss",),
         idle_with=("mask_data_dir",),
         recorded="if set",
@@ -178,7 +174,7 @@ class DataSettings(DataSource):
     )
     dataloader_num_workers: int = setting(
         0,
-        "Processes that prepare batches, for each rank.",
+        "Data loading processes per rank.",
         at_least=0,
         at_most=256,
         changes_result=False,
@@ -191,7 +187,7 @@ class DataSettings(DataSource):
         False, "The same as --precompute on --center_crop, unless those are given.", recorded="never"
     )
     precompute_dir: str | None = setting(
-        None, "Where encodings are kept; by default in the user's cache.", path=True, changes_result=False
+        None, "Where to keep encodings; by default in the cache.", path=True, changes_result=False
     )
 
 
@@ -202,10 +198,14 @@ class DreamBoothSettings:
 
     train_text_encoder: bool = setting(False, "Train the CLIP text encoders too.")
     text_encoder_lr: float = setting(
-        5e-6, "Their learning rate.", above=0, needs=("train_text_encoder",), idle_with=("optimizer prodigy",)
+        5e-6,
+        "The text encoders' learning rate.",
+        above=0,
+        needs=("train_text_encoder",),
+        idle_with=("optimizer prodigy",),
     )
     adam_weight_decay_text_encoder: float = setting(
-        1e-3, "Their weight decay.", at_least=0, needs=("train_text_encoder",)
+        1e-3, "The text encoders' weight decay.", at_least=0, needs=("train_text_encoder",)
     )
     instance_prompt: str | None = setting(
         None, "The caption of every image. With --caption_column, of those that have none.", per_source=True
@@ -213,7 +213,7 @@ class DreamBoothSettings:
     with_prior_preservation: bool = setting(False, "Pair each sample with an image of the subject's class.")
     class_data_dir: str | None = setting(
         None,
-        "The class images. The base model makes any that are lacking.",
+        "The class images. Missing ones are generated.",
         path=True,
         needs=("with_prior_preservation",),
         locates="class images",

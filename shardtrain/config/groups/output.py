@@ -11,25 +11,21 @@ from shardtrain.config.options import setting, settings_group
 class CheckpointSettings:
     """Saving, resuming and stopping."""
 
-    output_dir: str = setting("controlnet-model", "Where everything is written. All nodes must share it.", path=True)
+    output_dir: str = setting("controlnet-model", "The run's folder, which all nodes must share.", path=True)
     overwrite_output_dir: bool = setting(
         False, "Let a fresh run delete an earlier run's checkpoints and replace its result.", recorded="never"
     )
-    checkpointing_steps: int = setting(500, "Save every so many updates. The last is always saved.", at_least=1)
-    checkpointing_minutes: float | None = setting(
-        None, "Also save when this long has passed since the last save.", above=0
-    )
-    checkpoints_total_limit: int | None = setting(None, "Keep only the newest so many checkpoints.", at_least=1)
-    milestone_steps: int | None = setting(
-        None, "Every so many updates, save a checkpoint that is never removed.", at_least=1
-    )
+    checkpointing_steps: int = setting(500, "Updates between checkpoints.", at_least=1)
+    checkpointing_minutes: float | None = setting(None, "Also save after this many minutes.", above=0)
+    checkpoints_total_limit: int | None = setting(None, "How many checkpoints to keep.", at_least=1)
+    milestone_steps: int | None = setting(None, "Updates between checkpoints that are never deleted.", at_least=1)
     checkpoint_format: Literal["sharded", "diffusers"] = setting(
-        "sharded", "With diffusers, each checkpoint is gathered as it is saved."
+        "sharded", "diffusers adds stock model folders to each checkpoint."
     )
     save_weight_dtype: Literal["fp32", "fp16", "bf16"] = setting(
         "fp32", "The dtype of the trained weights in the result."
     )
-    async_checkpointing: bool = setting(True, "Write checkpoints while training goes on.")
+    async_checkpointing: bool = setting(True, "Write checkpoints in the background.")
     resume_from_checkpoint: str | None = setting(
         None, "latest, a checkpoint's name in output_dir, or its path.", path=True, recorded="never"
     )
@@ -47,35 +43,33 @@ class ValidationSettings:
 
     validation_prompt: tuple[str, ...] = setting(
         (),
-        "Prompts to make images of during training.",
+        "Prompts to sample during training.",
         aliases=("validation_prompts",),
     )
     validation_image: tuple[str, ...] = setting(
         (),
-        "The conditioning image, reference or first frame for validation: one for each prompt, or one for all. "
+        "The conditioning image, reference or first frame for each prompt, or one for all. "
         "Commas join several references.",
         path=True,
     )
     num_validation_images: int = setting(
         4, "Images for each prompt.", at_least=0, aliases=("eval_batch_size",), at_most=10**4
     )
-    validation_samples: int = setting(
-        0, "Hold this many samples out of training, and report the loss on them.", at_least=0
-    )
+    validation_samples: int = setting(0, "Samples to hold out for a validation loss.", at_least=0)
     validation_steps: int = setting(
         100,
-        "Validate every so many updates.",
+        "Updates between validations.",
         at_least=1,
         idle_with=("validation_epochs",),
         displaces=("validation_epochs",),
     )
     validation_epochs: int | None = setting(
-        None, "Validate every so many epochs instead.", at_least=1, aliases=("save_images_epochs",)
+        None, "Epochs between validations, instead.", at_least=1, aliases=("save_images_epochs",)
     )
     validate_at_start: bool = setting(False, "Also validate before the first update.")
     validation_inference_steps: int | None = setting(
         None,
-        "Denoising steps for an image; by default the pipeline's.",
+        "Denoising steps; by default the pipeline's.",
         at_least=1,
         aliases=("ddpm_num_inference_steps",),
         at_most=10**6,
@@ -83,9 +77,9 @@ class ValidationSettings:
     validation_guidance_scale: float | None = setting(
         None, "The guidance of validation and class images; by default the pipeline's, and 3.5 for Flux.", at_least=0
     )
-    validation_negative_prompt: str | None = setting(None, "What validation and class images are guided away from.")
+    validation_negative_prompt: str | None = setting(None, "The negative prompt of validation and class images.")
     validation_size: tuple[int, ...] = setting(
-        (), "The width and height of validation images; by default as in training.", at_least=1, at_most=16384
+        (), "Width and height; by default as in training.", at_least=1, at_most=16384
     )
     validation_mode: Literal["auto", "summon", "sharded"] = setting(
         "auto", "Gather whole models on each rank, or run the sharded ones in lockstep."
