@@ -39,6 +39,7 @@ from shardtrain.methods.registry import METHODS
 from shardtrain.training.setup.long_captions import warn_of_long_captions
 from shardtrain.training.setup.settings import family_of, make_method, methods_for, resolve_config
 from shardtrain.training.setup.sources import load_mixture
+from shardtrain.training.setup.startup import complete_settings
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log, show_messages
 from shardtrain.utils.terminal import printable
@@ -82,7 +83,7 @@ def _resolve(given: Settings) -> tuple[TrainConfig, Method | None]:
         is_tuned = any(name in each for each in sources for name in ("num_frames", *REFERENCE_SETTINGS))
         return resolve_config(({"method": "lora"} if is_tuned else {}) | given, None), None
     base = find_base_model(source, with_weights=False)
-    config = resolve_config({"method": methods_for(family_of(base))[0]} | given, family_of(base))
+    config = complete_settings({"method": methods_for(family_of(base))[0]} | given, base)
     return config, make_method(config, base, seed=0)
 
 

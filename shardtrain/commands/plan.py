@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from math import inf
 
 from shardtrain.commands.forecast import DEVICE_COUNTS, Hardware, fitting, forecast, speeds_of
 from shardtrain.config.batch_size import batch_splits
@@ -9,23 +10,25 @@ from shardtrain.config.groups.data import DataSource
 from shardtrain.config.groups.model import ModelSource
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig, group_from
-from shardtrain.data.fields import picture_fields
 from shardtrain.data.sampling.buckets import Bucket, usual_bucket
 from shardtrain.data.sampling.mixture import Mixture
+from shardtrain.data.sampling.stream import SampleStream
 from shardtrain.distributed.faults.stop import Stopped, StopRequest
-from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.distributed.world import join, leave
 from shardtrain.families.loading.base_model import find_base_model
-from shardtrain.methods.method import Blueprints, Method
+from shardtrain.methods.method import Method
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.planning.auto import choose_layout, predictions
 from shardtrain.planning.candidates import advice_for, next_flag
 from shardtrain.planning.estimator import Estimator, Prediction
 from shardtrain.planning.job import Cluster, Job
-from shardtrain.sharding.shards import trains
-from shardtrain.training.evaluation.cases import sample_size
-from shardtrain.training.setup.settings import allowed_contexts, family_of, make_method, resolve_config
+from shardtrain.training.evaluation.cases import largest_sample, sample_size, validation_cases
+from shardtrain.training.progress import Duration
+from shardtrain.training.runtime import Runtime
+from shardtrain.training.setup.precompute_plan import encoders_for_data, encoders_for_settings
+from shardtrain.training.setup.settings import allowed_contexts, make_method
 from shardtrain.training.setup.sources import checked_sources, load_mixture
+from shardtrain.training.setup.startup import complete_settings
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
@@ -36,42 +39,29 @@ offloading and for saving, which takes none on the device. sent: traffic an upda
 
 
 def planned_job(given: Settings, cluster: Cluster) -> tuple[Job, TrainConfig]:
-    """Build the run's skeletons from configs alone."""
+    """Take the run's first stages as far as they go without weights or data."""
     base = find_base_model(group_from(ModelSource, given), with_weights=False)
-    config = resolve_config(given, family_of(base), base)
+    config = complete_settings(given, base)
     if cluster.ranks % (config.shard_group_size or cluster.ranks_on_node):
         raise ShardtrainError(f"{cluster.ranks} devices are not a whole number of nodes, or of shard groups")
     method = make_method(config, base, seed=0)
-    blueprints, splits = (
-        method.make_blueprints(),
-        batch_splits(config, cluster.ranks, allowed_contexts(config, base, cluster.ranks)),
-    )
-    precomputed = _likely_precomputed(method, blueprints, config)
-    configs = [own for _, own in checked_sources(config, method)] if config.datasets else [config]
-    bucket = max((usual_bucket(method.fields_for(own), own) for own in configs), key=lambda each: each.pixels)
-    job = Job(method, blueprints, OPTIMIZERS[config.optimizer], splits, bucket, precomputed)
-    return replace(job, sampled=_likely_sample(method, config)), config
+    splits = batch_splits(config, cluster.ranks, allowed_contexts(config, base, cluster.ranks))
+    sources = [own for _, own in checked_sources(config, method)] if config.datasets else [config]
+    bucket = max((usual_bucket(method.fields_for(own), own) for own in sources), key=lambda each: each.pixels)
+    job = Job(method, method.make_blueprints(), OPTIMIZERS[config.optimizer], splits, bucket)
+    precomputed = encoders_for_settings(job, config, sources)
+    return replace(job, precomputed_encoders=precomputed, sampled=_largest_sample(method, config)), config
 
 
-def _likely_sample(method: Method, config: TrainConfig) -> Bucket | None:
-    """Judge without the validation images what the largest sample will be."""
-    usual = usual_bucket(method.fields, config)
-    if config.num_validation_images and (config.validation_prompt or not method.family.tokenizers):
-        return usual._replace(size=sample_size(config) if config.validation_size else usual.size)
-    return Bucket((config.resolution, config.resolution)) if config.with_prior_preservation else None
-
-
-def _likely_precomputed(method: Method, blueprints: Blueprints, config: TrainConfig) -> frozenset[str]:
-    """Judge without the data which encoders --precompute will replace."""
-    has_fixed_crops = config.center_crop or config.precompute == "on"
-    varying = set() if has_fixed_crops else {field.name for field in picture_fields(method.fields) if field.shares_crop}
-    return frozenset(
-        name
-        for name, encoder in method.family.encoders.items()
-        if config.precompute != "off"
-        and not any(trains(blueprints[model].model) for model in encoder.models)
-        and not any(varying.intersection(field.encoder_inputs) for field in method.fields if field.encoder == name)
-    )
+def _largest_sample(method: Method, config: TrainConfig) -> Bucket | None:
+    """Return the shape of the largest validation sample, or else that of the class images."""
+    try:
+        sampled = largest_sample(validation_cases(config, method.fields), method.fields, config)
+    except ShardtrainError as error:
+        log.warning(f"the plan is made without the validation images: {error}")
+        usual = usual_bucket(method.fields, config)
+        return usual._replace(size=sample_size(config)) if config.validation_size else usual
+    return sampled or (Bucket((config.resolution, config.resolution)) if config.with_prior_preservation else None)
 
 
 def report(given: Settings, hardware: Hardware, samples: int | None = None) -> Iterator[str]:
@@ -79,8 +69,7 @@ def report(given: Settings, hardware: Hardware, samples: int | None = None) -> I
     cluster = hardware.cluster(hardware.devices or given.get("context_parallel_size") or 1)
     job, config = planned_job(given, cluster)
     speeds_of(hardware, config)  # A wrong report is refused before the slow part.
-    if isinstance(data := samples or _mixture(job, config), Mixture):
-        job = replace(job, bucket=data.largest_bucket())
+    job, data = (job, samples) if samples else _with_data(job, config, hardware.devices)
     estimator = Estimator(job, config, cluster)
     if not hardware.devices:
         found = (fitting(estimator, job, config, hardware.cluster(count)) for count in DEVICE_COUNTS)
@@ -92,18 +81,27 @@ def report(given: Settings, hardware: Hardware, samples: int | None = None) -> I
         yield "\nFor the hours and the disk that it takes, pass the data or --num_samples."
 
 
-def _mixture(job: Job, config: TrainConfig) -> Mixture | None:
-    """A config may name data that only the cluster has, which is no reason to make no plan."""
+def _with_data(job: Job, config: TrainConfig, devices: int | None) -> tuple[Job, Mixture | None]:
+    """Take the stages that read the data. A config may name data that only the cluster has, which is no error."""
     if not any(getattr(config, each.name) for each in fields(DataSource)):
-        return None
-    world = join()
+        return job, None
+    world, method, seed = join(), job.method, config.seed or 0
     try:
         with StopRequest(world.channel, config.stop_path) as stop:
-            method, pool = job.method, RankPool(world, stop)
-            return load_mixture(config, method, method.fields_for, config.seed or 0, pool, skip_bad=True)
-    except (ShardtrainError, Stopped) as error:
-        log.warning(f"the plan is made without the data: {error}")
-        return None
+            runtime = Runtime(config, world, stop)
+            try:
+                mixture = load_mixture(config, method, method.fields_for, seed, runtime.pool, skip_bad=True)
+            except ShardtrainError as error:
+                log.warning(f"the plan is made without the data: {error}")
+                return job, None
+            # How many samples the run visits depends on the number of devices.
+            batch = job.splits[0].global_batch(devices) if devices else 1
+            visits = batch * Duration.of(config, len(mixture) * config.repeats, batch).total_steps if devices else inf
+            precomputed = encoders_for_data(runtime, job, SampleStream(mixture, [], seed, batch), visits)
+            return replace(job, bucket=mixture.largest_bucket(), precomputed_encoders=precomputed), mixture
+    except Stopped:
+        log.warning("the plan is made without the data, since reading it was stopped")
+        return job, None
     finally:
         leave()
 
@@ -151,8 +149,6 @@ def _row(prediction: Prediction, cluster: Cluster) -> str:
         prediction.sent_bytes,
     ]
     columns = "".join(f"{'-':>8}" if size is None else f"{size / 2**30:8.2f}" for size in sizes)
-    batch, verdict = (
-        f"{layout.micro_batch} x {layout.accumulation}",
-        "fits" if prediction.fits(cluster) else "too large",
-    )
+    batch = f"{layout.micro_batch} x {layout.accumulation}"
+    verdict = "fits" if prediction.fits(cluster) else "too large"
     return f"{name:<44}{layout.recomputation:<23}{batch:>7}{columns}  {verdict}"

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
-from shardtrain.data.fields import IMAGE, TextField, picture_fields, text_fields
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.fields import IMAGE, Fields, picture_fields, text_fields
 from shardtrain.data.index.items import Item
-from shardtrain.data.media.images import centred
+from shardtrain.data.media.images import centred, covering
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.data.sampling.crops import Crop, crops, windows
@@ -104,32 +105,41 @@ def _is_like(one: Bucket, other: Bucket) -> bool:
     return first == second
 
 
+def require_listable(fields: Fields, name: str, config: TrainConfig, *, is_hashed: bool, is_cropped: bool) -> None:
+    """Raise Unlistable if visits can give a field's encoder too many inputs, or ones that have no key.
+
+    `is_cropped` says that the image is of another shape than its bucket.
+    """
+    read = _read_for(fields, name)
+    pictures = picture_fields(read)
+    if any(field.tags for field in text_fields(read)):
+        raise Unlistable("their tags are shuffled or dropped at each use")
+    if pictures and not is_hashed:
+        raise Unlistable("--lazy_scan has not hashed the images")
+    if is_cropped and not config.center_crop and any(field.shares_crop for field in pictures):
+        raise Unlistable("crops are random; --center_crop would fix them")
+
+
 def possible_inputs(group: SampleGroup, index: int, name: str) -> Iterator[tuple[Any, ...]]:
-    """Yield all that visits of one sample can give a field's encoder. This may raise Unlistable."""
-    item, config, size = group.items[index], group.source.config, group.bucket.size
-    fields = {field.name: field for field in group.source.fields}
-    read = [fields[each] for each in fields[name].encoder_inputs]
-    pictures, texts = picture_fields(tuple(read)), dict[str, list[str]]()
-    for field in read:
-        if isinstance(field, TextField):
-            if field.tags:
-                raise Unlistable("their tags are shuffled or dropped at each use")
-            # The empty text is kept ready for a later run, unless that would take an entry for each sample.
-            texts[field.name] = [*[""] * (not pictures or field.dropout > 0), *item[field.name]]
+    """Yield all that visits of one sample can give a field's encoder, or raise Unlistable."""
+    item, config, fields, size = group.items[index], group.source.config, group.source.fields, group.bucket.size
+    facts, read = item.image.facts, _read_for(fields, name)
+    require_listable(fields, name, config, is_hashed=bool(facts.content), is_cropped=covering(facts.size, size) != size)
+    pictures = picture_fields(read)
+    # The empty text is kept ready for a later run, unless that would take an entry for each sample.
+    texts = {each.name: [*[""] * (not pictures or each.dropout > 0), *item[each.name]] for each in text_fields(read)}
     if not pictures:
         yield from product(*texts.values())
         return
-    if not item.image.facts.content:
-        raise Unlistable("--lazy_scan has not hashed the images")
-    follows_frame, levels = (
-        any(each.shares_crop for each in pictures),
-        max(len(TRANSFORMS[each.transform].strengths) if each.transform else 1 for each in pictures),
-    )
-    flips = (False, True) if config.random_flip and follows_frame else (False,)
-    for flip, window, level in product(flips, windows(item, group.source.fields, group.bucket), range(levels)):
-        frame = centred(item.image.facts.size, size, flip)
-        if follows_frame and not config.center_crop and frame.resized != size:
-            raise Unlistable("crops are random; --center_crop would fix them")
-        framed = crops(item, group.source.fields, group.bucket, frame, window, (level + 0.5) / levels)
+    levels = max(len(TRANSFORMS[each.transform].strengths) if each.transform else 1 for each in pictures)
+    flips = (False, True) if config.random_flip and any(each.shares_crop for each in pictures) else (False,)
+    for flip, window, level in product(flips, windows(item, fields, group.bucket), range(levels)):
+        framed = crops(item, fields, group.bucket, centred(facts.size, size, flip), window, (level + 0.5) / levels)
         for inputs in product(*(texts.get(field.name) or [framed[field.name]] for field in read)):
-            yield from fields[name].encoder_calls(inputs)
+            yield from read[0].encoder_calls(inputs)
+
+
+def _read_for(fields: Fields, name: str) -> Fields:
+    """Return the fields that the named one's encoder reads, starting with itself."""
+    by_name = {field.name: field for field in fields}
+    return tuple(by_name[each] for each in by_name[name].encoder_inputs)

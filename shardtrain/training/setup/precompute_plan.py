@@ -1,19 +1,21 @@
 """The stage that decides which encoders run once for all of the data, without loading any."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from shardtrain.cache.folders import claim
 from shardtrain.cache.kinds import ENCODINGS
+from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest, file_digest, weights_digest
 from shardtrain.data.encodings.required import RequiredInputs
 from shardtrain.data.encodings.store import EncodingStore, verify
-from shardtrain.data.fields import Field, picture_fields
+from shardtrain.data.fields import Field, picture_fields, video_among
 from shardtrain.data.media.transforms import TRANSFORMS
-from shardtrain.data.sampling.stream import SampleStream, Unlistable
+from shardtrain.data.sampling.stream import SampleStream, Unlistable, require_listable
 from shardtrain.distributed.launch.shared_folders import ranks_not_sharing
 from shardtrain.families.base.encoders import Encoder
 from shardtrain.planning.job import Job
@@ -27,6 +29,8 @@ from shardtrain.utils.log import format_bytes, log, progress_bar
 from shardtrain.utils.model_location import SMALL_SUFFIXES
 from shardtrain.utils.source_code import code_digests
 from shardtrain.utils.stamps import stamps_of
+
+T = TypeVar("T")
 
 # Raise it when a change to decoding or encoding makes stored entries wrong.
 _ENCODING_VERSION = 2
@@ -60,26 +64,15 @@ def plan_encodings(
 
     All are planned before any is begun, so that a refusal does not come after hours of work.
     """
-    config, encoders = runtime.config, job.method.family.encoders
-    if config.precompute == "off" or not encoders:
-        if config.precompute == "on":
-            raise ShardtrainError("--precompute on: this model has no encoders")
-        return {}
-    planner, plans, notes = _Planner(runtime, job, stream, samples, traces), {}, []
-    for name, encoder in sorted(encoders.items()):
-        if any(trains(job.models[model]) for model in encoder.models):
-            # Even `on` can then only mean the others.
-            notes.append(f"{name} no (their encoder is being trained)")
-            continue
-        try:
-            plan = plans[name] = planner.plan(name, encoder)
-            size = f", up to {format_bytes(plan.missing_bytes)}" if plan.missing else ""
-            notes.append(f"{name} yes ({plan.missing:,} of {len(plan.entries):,} to encode{size})")
-        except _Declined as reason:
-            if config.precompute == "on":
-                raise ShardtrainError(f"--precompute on is not possible for {name}: {reason}") from None
-            notes.append(f"{name} no ({reason})")
-    log.info(f"Precomputed encodings: {'; '.join(notes)}." + (f" They are in {planner.root}." if plans else ""))
+    planner = _Planner(runtime, job, stream, samples, traces)
+    plans, declined = _choose(job, runtime.config, planner.plan)
+    notes = {name: f"{name} no ({reason})" for name, reason in declined.items()}
+    for name, plan in plans.items():
+        size = f", up to {format_bytes(plan.missing_bytes)}" if plan.missing else ""
+        notes[name] = f"{name} yes ({plan.missing:,} of {len(plan.entries):,} to encode{size})"
+    if notes:
+        place = f" They are in {planner.root}." if plans else ""
+        log.info(f"Precomputed encodings: {'; '.join(sorted(notes.values()))}.{place}")
     if runtime.world.is_main:
         for name, plan in plans.items():
             claim(plan.store.folder, f"{name} encoded for {job.method.family.base.root}")
@@ -92,6 +85,57 @@ def plan_encodings(
     return plans
 
 
+def encoders_for_data(runtime: Runtime, job: Job, stream: SampleStream, samples: float) -> frozenset[str]:
+    """Name the encoders that `plan_encodings` would choose for an empty store with room enough. No weight is read."""
+
+    def attempt(name: str) -> None:
+        names = [field.name for field in job.method.fields if field.encoder == name]
+        entries = RequiredInputs(stream, names).table(runtime.pool)
+        _require_reuse(runtime.config, samples * len(names), len(entries))
+
+    chosen, declined = _choose(job, runtime.config, attempt)
+    for name, reason in declined.items():
+        log.info(f"The {name} are not precomputed: {reason}.")
+    return frozenset(chosen)
+
+
+def encoders_for_settings(job: Job, config: TrainConfig, sources: list[TrainConfig]) -> frozenset[str]:
+    """Name those that it would choose for a long run, on images that need cropping unless --precompute is on."""
+
+    def attempt(name: str) -> None:
+        for own in sources:
+            fields = job.method.fields_for(own)
+            is_hashed = not own.lazy_scan or bool(video_among(fields))
+            for field in (each for each in fields if each.encoder == name):
+                require_listable(fields, field.name, own, is_hashed=is_hashed, is_cropped=config.precompute != "on")
+
+    return frozenset(_choose(job, config, attempt)[0])
+
+
+def _choose(job: Job, config: TrainConfig, attempt: Callable[[str], T]) -> tuple[dict[str, T], dict[str, str]]:
+    """Return what `attempt` gives for each encoder that is precomputed, and why each of the others is not."""
+    encoders, chosen, declined = job.method.family.encoders, {}, {}
+    if config.precompute == "on" and not encoders:
+        raise ShardtrainError("--precompute on: this model has no encoders")
+    for name in sorted(encoders) if config.precompute != "off" else ():
+        if any(trains(job.models[model]) for model in encoders[name].models):
+            # Even `on` can then only mean the others.
+            declined[name] = "their encoder is being trained"
+            continue
+        try:
+            chosen[name] = attempt(name)
+        except (_Declined, Unlistable) as reason:
+            if config.precompute == "on":
+                raise ShardtrainError(f"--precompute on is not possible for {name}: {reason}") from None
+            declined[name] = str(reason)
+    return chosen, declined
+
+
+def _require_reuse(config: TrainConfig, uses: float, missing: int) -> None:
+    if missing and config.precompute == "auto" and uses < _AUTO_LEAST_USES * missing:
+        raise _Declined("this run is too short to use them again")
+
+
 class _Planner:
     def __init__(self, runtime: Runtime, job: Job, stream: SampleStream, samples: int, traces: Traces) -> None:
         self._config, self._world, self._pool = runtime.config, runtime.world, runtime.pool
@@ -100,14 +144,11 @@ class _Planner:
         self._promised_bytes = 0
         self.root = Path(runtime.config.precompute_dir or ENCODINGS.root)
 
-    def plan(self, name: str, encoder: Encoder) -> EncodingPlan:
-        on_main, is_auto = self._world.channel.on_main, self._config.precompute == "auto"
+    def plan(self, name: str) -> EncodingPlan:
+        encoder, on_main = self._method.family.encoders[name], self._world.channel.on_main
         fields = [field for field in self._method.fields if field.encoder == name]
         required = RequiredInputs(self._stream, [field.name for field in fields])
-        try:
-            entries = required.table(self._pool)
-        except Unlistable as reason:
-            raise _Declined(str(reason)) from None
+        entries = required.table(self._pool)
         reads_pictures = bool(entries["pixels"][0])
         with self._world.channel.together():
             locations = [self._method.family.base.components[model] for model in encoder.models]
@@ -115,13 +156,12 @@ class _Planner:
         store = self._store(encoder, fields, self._config.image_interpolation_mode if reads_pictures else None)
         self._drop_damaged(store, entries["key"])
         lengths = on_main(lambda: _counts(entries["frames"][store.lacks(entries["key"])]))
-        missing, needed = sum(lengths.values()), 0
-        if missing and is_auto and self._visits * len(fields) < _AUTO_LEAST_USES * missing:
-            raise _Declined("this run is too short to use them again")
+        missing = sum(lengths.values())
+        _require_reuse(self._config, self._visits * len(fields), missing)
+        # Every entry is taken to be as large as the largest, except that a short clip counts as short.
+        needed = sum(count * self._traces.encoding_bytes(fields[0], frames) for frames, count in lengths.items())
         if missing:
-            # Every entry is taken to be as large as the largest, except that a short clip counts as short.
-            needed = sum(count * self._traces.encoding_bytes(fields[0], frames) for frames, count in lengths.items())
-            self._reserve(needed, _AUTO_DISK_SHARE if is_auto else 1)
+            self._reserve(needed, _AUTO_DISK_SHARE if self._config.precompute == "auto" else 1)
         return EncodingPlan(encoder, store, required, entries, missing, needed, weights)
 
     def _store(self, encoder: Encoder, fields: list[Field], interpolation: str | None) -> EncodingStore:

@@ -1,4 +1,4 @@
-"""The stages that find the settings, the resume point and the data. Every rank must call each of them."""
+"""A run's first stages: the settings, the resume point and the data."""
 
 import secrets
 from dataclasses import dataclass, replace
@@ -86,9 +86,22 @@ class Data:
 
 
 def resolve_settings(given: Settings, world: World) -> tuple[TrainConfig, BaseModel]:
-    """Complete and check the settings, whose defaults depend on the base model's family."""
+    """Find the base model, complete the settings, and check them against these ranks and their folders."""
     source_name(group_from(DataSource, given))
     base = world.node_by_node(lambda: find_base_model(group_from(ModelSource, given)))
+    config = complete_settings(given, base)
+    with world.channel.together():
+        if config.sharding_strategy != "auto":
+            world.dims(config.sharding_strategy, config.shard_group_size)
+        OPTIMIZERS[config.optimizer].check_settings(config)
+        if world.is_main:
+            check_paths(config)
+            trackers.check_installed(config)
+    return config, base
+
+
+def complete_settings(given: Settings, base: BaseModel) -> TrainConfig:
+    """Fill in the defaults of the base model's family, and warn of doubtful settings. This needs no other rank."""
     config = resolve_config(given, family_of(base), base)
     if distilled := family_of(base).distillation(base):
         log.warning(
@@ -99,14 +112,7 @@ def resolve_settings(given: Settings, world: World) -> tuple[TrainConfig, BaseMo
     own = [name for name in given if not (config.datasets and OPTIONS[name].facts.per_source and name != "repeats")]
     for note in idle_notes(config, own):
         log.warning(note)
-    with world.channel.together():
-        if config.sharding_strategy != "auto":
-            world.dims(config.sharding_strategy, config.shard_group_size)
-        OPTIMIZERS[config.optimizer].check_settings(config)
-        if world.is_main:
-            check_paths(config)
-            trackers.check_installed(config)
-    return config, base
+    return config
 
 
 def configure_device(config: TrainConfig, world: World) -> None:
