@@ -1,10 +1,12 @@
 """Writing the files that stock diffusers loads, a chunk at a time."""
 
+import operator
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.checkpoint.reader import Checkpoint
@@ -82,25 +84,24 @@ def write_export(
     folder: Path,
     options: ExportOptions = DEFAULT_OPTIONS,
     manifest: Manifest | None = None,
+    call: Callable[..., Any] = operator.call,
 ) -> None:
-    """Write an export's files. A LoRA's header says where it came from, if there is a `manifest` to tell."""
-    files = lay_out_files(export, source.spec, options)
-    start_files(export, files, folder, manifest)
-    for filename, contents in files.items():
-        for key, spec in contents.items():
-            append_chunks(folder / filename, exported_chunks(export, key, spec, source, options))
+    """Write an export's files. A LoRA's header says where it came from, if there is a `manifest` to tell.
 
-
-def lay_out_files(export: Export, spec_of: Callable[[str], TensorSpec], options: ExportOptions) -> Files:
-    specs = {key: spec_of(name) for key, name in export.keys.items()}
+    Each write goes through `call`, so that all ranks can take part in reading the source while only one writes.
+    """
+    specs = {key: source.spec(name) for key, name in export.keys.items()}
     if options.dtype:
         specs = {key: replace(spec, dtype=options.dtype) if spec.is_float else spec for key, spec in specs.items()}
-    return _split_into_files(
-        export, specs | {key: TensorSpec("F32", ()) for key in export.constants}, options.max_shard_bytes
-    )
+    specs |= {key: TensorSpec("F32", ()) for key in export.constants}
+    files = _split_into_files(export, specs, options.max_shard_bytes)
+    call(start_files, export, files, folder, manifest)
+    for filename, contents in files.items():
+        for key, spec in contents.items():
+            call(append_chunks, folder / filename, _exported_chunks(export, key, spec, source, options))
 
 
-def start_files(export: Export, files: Files, folder: Path, manifest: Manifest | None = None) -> None:
+def start_files(export: Export, files: Files, folder: Path, manifest: Manifest | None) -> None:
     """Write all but the tensors' data, which is to be appended in the order of `files`."""
     folder.mkdir(parents=True, exist_ok=True)
     for filename, contents in files.items():
@@ -117,26 +118,27 @@ def start_files(export: Export, files: Files, folder: Path, manifest: Manifest |
         write_json(folder / "config.json", export.config)
 
 
-def exported_chunks(
+def _exported_chunks(
     export: Export, key: str, spec: TensorSpec, source: TensorSource, options: ExportOptions
-) -> Iterator[Chunk]:
+) -> Iterable[Chunk]:
     if key in export.constants:
-        yield struct.pack("<f", export.constants[key])
-        return
+        return [struct.pack("<f", export.constants[key])]
     name, scale = export.keys[key], export.scales.get(key, 1.0)
     stored = source.spec(name).dtype
-    for chunk in source.chunks(name):
+
+    def convert(chunk: Chunk) -> Chunk:
         options.on_progress(len(chunk))
         if not chunk or (stored == spec.dtype and scale == 1):
-            yield chunk
-            continue
+            return chunk
         # Imported only now, because importing torch takes longer than a plain export does.
         from shardtrain.utils.tensors import bytes_of, converted
 
         values = converted(chunk, stored, spec.dtype, scale)
         if spec.dtype == "F16" and values.isinf().any():
             raise ShardtrainError(f"{key} has values too large for fp16: choose bf16 or fp32")
-        yield bytes_of(values)
+        return bytes_of(values)
+
+    return map(convert, source.chunks(name))
 
 
 def _split_into_files(export: Export, specs: dict[str, TensorSpec], limit: int) -> Files:

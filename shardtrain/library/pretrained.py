@@ -14,17 +14,15 @@ from shardtrain.export.lora.adapters import adapter_names, complete_lora_export,
 from shardtrain.export.model_files import model_export
 from shardtrain.export.writer import (
     ExportOptions,
-    exported_chunks,
     is_model_weights,
-    lay_out_files,
     parse_size,
-    start_files,
+    write_export,
 )
 from shardtrain.sharding.shards import gathered
 from shardtrain.sharding.unwrapping import stock_state
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_replace_entries
-from shardtrain.utils.tensorfile import Chunk, TensorSpec, append_chunks
+from shardtrain.utils.tensorfile import Chunk, TensorSpec
 from shardtrain.utils.tensors import bytes_of, spec_of
 
 
@@ -56,28 +54,24 @@ def save_pretrained(
 
     with stock_state(model) as state, ExitStack() as stack:
         component = component_name(model)
-        tensors = {f"{component}.{name}": tensor for name, tensor in state.items()}
+        source = _LiveTensors({f"{component}.{name}": tensor for name, tensor in state.items()})
         added = adapter_names(model, state)
         base = {name: tensor for name, tensor in state.items() if name not in added}
         exports = [model_export(model, "", base, f"{component}."), complete_lora_export(model, component, added)]
         scratch = on_main(stack.enter_context, atomic_replace_entries(folder, is_model_weights))
         for export in filter(lambda export: export.keys, exports):
-            files = lay_out_files(export, lambda name: spec_of(tensors[name]), options)
-            on_main(start_files, export, files, scratch)
-            for filename, contents in files.items():
-                for key, spec in contents.items():
-                    whole = _WholeTensor(gathered(tensors[export.keys[key]]))
-                    on_main(append_chunks, scratch / filename, exported_chunks(export, key, spec, whole, options))
+            write_export(export, source, scratch, options, call=on_main)
         on_main(stack.close)
 
 
-class _WholeTensor(NamedTuple):
-    """A source of the one tensor that has just been gathered."""
+class _LiveTensors(NamedTuple):
+    """A source of a model's tensors, which may be sharded."""
 
-    tensor: torch.Tensor
+    tensors: dict[str, torch.Tensor]
 
     def spec(self, name: str) -> TensorSpec:
-        return spec_of(self.tensor)
+        return spec_of(self.tensors[name])
 
     def chunks(self, name: str) -> Iterator[Chunk]:
-        yield bytes_of(self.tensor)
+        # Gathered at once, since every rank must take part and only rank 0 iterates.
+        return map(bytes_of, [gathered(self.tensors[name])])
