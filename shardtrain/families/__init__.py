@@ -1,1 +1,1 @@
-"""A family is a kind of model: its components, encoders, objective, forward call and sampling."""
+"""Families, or kinds of model: their components, encoders, objective, forward call and sampling."""

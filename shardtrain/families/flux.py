@@ -1,6 +1,5 @@
-"""The family of Flux.1."""
+"""The families of Flux.1 and of Kontext, which has a reference image's tokens after the image's own."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -13,37 +12,27 @@ from shardtrain.config.groups.families import (
     TextLengthSettings,
 )
 from shardtrain.data.encodings.batching import Encoding
-from shardtrain.data.fields import CAPTION
-from shardtrain.families.base.codecs import PATCH, VaeCodec, packed, packed_together, unpacked
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
-from shardtrain.families.base.family import IMAGES, Distillation, Inputs
-from shardtrain.families.base.objectives import FlowMatching, Objective
-from shardtrain.families.base.support import (
-    DREAMBOOTH_DEFAULTS,
-    ControlNetSupport,
-    FineTuningSupport,
-    LoraSupport,
-    Support,
-)
-from shardtrain.families.base.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
+from shardtrain.families.base.family import Distillation, Inputs
+from shardtrain.families.base.objectives import FlowMatching
+from shardtrain.families.base.support import DREAMBOOTH_DEFAULTS, FineTuningSupport, LatentControlNetSupport
+from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.families.loading.base_model import BaseModel
-from shardtrain.families.sd3 import JOINT_ATTENTION_LAYERS
+from shardtrain.families.sd3 import JointAttentionLora
 from shardtrain.utils.errors import ShardtrainError
 
 _SAMPLING_GUIDANCE = 3.5
 
 
-class _ControlNet(ControlNetSupport):
+class _ControlNet(LatentControlNetSupport):
     settings_groups = (FluxControlNetSettings,)
     defaults = {"max_sequence_length": 512}
     model_class = FluxControlNetModel
     pipeline = "FluxControlNetPipeline"
-    pipeline_argument = "control_image"
-    encoder = IMAGES
 
     def new(self, denoiser: Any) -> Any:
-        settings = self._config.of(FluxControlNetSettings)
+        settings = self.settings(FluxControlNetSettings)
         layers = {"num_layers": settings.num_double_layers, "num_single_layers": settings.num_single_layers}
         shared = {key: value for key, value in denoiser.config.items() if key[0] != "_" and key != "out_channels"}
         return FluxControlNetModel.from_config(shared | layers)
@@ -54,8 +43,8 @@ class _ControlNet(ControlNetSupport):
         self.check_width(controlnet.inner_dim, denoiser.inner_dim)
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
-        latents = self.family.codec.latents(conditioning, draws, "control latent").to(self.family.dtype)
-        double, single = controlnet(controlnet_cond=packed(latents), **self.family.arguments(controlnet, inputs))
+        tokens = self.family.pack_latents(self.latents(conditioning, draws))
+        double, single = controlnet(controlnet_cond=tokens, **self.family.arguments(controlnet, inputs))
         return {"controlnet_block_samples": double, "controlnet_single_block_samples": single}
 
 
@@ -63,26 +52,26 @@ class _FineTuning(FineTuningSupport):
     defaults = {**DREAMBOOTH_DEFAULTS, "weighting_scheme": "none", "output_dir": "flux-dreambooth"}
 
 
-class _Lora(LoraSupport):
+class _Lora(JointAttentionLora):
     defaults = {**_FineTuning.defaults, "max_sequence_length": 512, "output_dir": "flux-dreambooth-lora"}
     denoiser_layers = (
-        *JOINT_ATTENTION_LAYERS,
-        "ff.net.0.proj",
-        "ff.net.2",
-        "ff_context.net.0.proj",
-        "ff_context.net.2",
+        *JointAttentionLora.denoiser_layers,
+        *("ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2"),
     )
 
 
 class Flux(TextToImage):
     name = "flux"
-    honours: ClassVar[tuple[str, ...]] = (*TEXT_SETTINGS, "train_text_encoder")
+    refuses = ("validation_negative_prompt",)
     settings_groups = (FlowMatchingSettings, TextLengthSettings, FluxSettings)
     pipeline = "FluxPipeline"
     denoiser = "transformer"
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = text_encoders[:1]
-    supports: ClassVar[tuple[type[Support], ...]] = (_ControlNet, _FineTuning, _Lora)
+    supports: ClassVar[tuple[type, ...]] = (_ControlNet, _FineTuning, _Lora)
+    long_text_encoder = "text_encoder_2"
+    codec_options = {"shifts": True}
+    patch_size = 2
     guides_in_one_batch = False
 
     @classmethod
@@ -92,26 +81,8 @@ class Flux(TextToImage):
         )
         return Distillation("black-forest-labs/FLUX.1-dev", 4, 0.0) if is_schnell else None
 
-    def make_objective(self) -> Objective:
-        return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings))
-
-    def make_codec(self) -> VaeCodec:
-        return replace(super().make_codec(), shifts=True)
-
-    @property
-    def _t5_length(self) -> int:
-        return self._config.of(TextLengthSettings).max_sequence_length
-
-    @property
-    def size_multiple(self) -> int:
-        return max(8, self.codec.scale * PATCH)
-
-    def text_limit(self, encoder: str) -> TextLimit:
-        is_t5 = encoder == "text_encoder_2"
-        return TextLimit(self._t5_length, MOST_TOKENS) if is_t5 else super().text_limit(encoder)
-
-    def text_options(self) -> tuple[object, ...]:
-        return (self._t5_length,)
+    def make_objective(self) -> FlowMatching:
+        return FlowMatching(self.base.scheduler_config, self.settings(FlowMatchingSettings))
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
         return {
@@ -124,15 +95,15 @@ class Flux(TextToImage):
 
     def arguments(self, model: Any, inputs: Inputs) -> dict[str, Any]:
         """Return the arguments that the transformer and a ControlNet both take."""
-        images, device, text = self.with_references(inputs), inputs.noisy.device, inputs.encodings[CAPTION]
+        images, device, text = self.with_references(inputs), inputs.noisy.device, inputs.encodings["caption"]
 
         def positions(number: int, image: torch.Tensor) -> torch.Tensor:
-            spans = [(number, number + 1), *((0, side // PATCH) for side in image.shape[2:])]
+            spans = [(number, number + 1), *((0, side // self.patch_size) for side in image.shape[2:])]
             return torch.cartesian_prod(*(torch.arange(*span, dtype=torch.float32, device=device) for span in spans))
 
-        guidance = torch.full((len(inputs.noisy),), self._config.of(FluxSettings).guidance_scale, device=device)
+        guidance = torch.full((len(inputs.noisy),), self.settings(FluxSettings).guidance_scale, device=device)
         return {
-            "hidden_states": packed_together(images),
+            "hidden_states": self.pack_latents(*images),
             "timestep": inputs.timesteps / 1000,
             "guidance": guidance if model.config.guidance_embeds else None,
             "encoder_hidden_states": text["tokens"],
@@ -144,9 +115,20 @@ class Flux(TextToImage):
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         transformer = models["transformer"]
-        return unpacked(transformer(**self.arguments(transformer, inputs), **extra)[0], inputs.noisy)
+        return self.unpack_latents(transformer(**self.arguments(transformer, inputs), **extra)[0], inputs.noisy)
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         # FluxControlNetPipeline's own default is 7, which is too strong for the distilled models.
-        usual = {"guidance_scale": _SAMPLING_GUIDANCE, "max_sequence_length": self._t5_length}
-        return usual | super().call_arguments(prompt, width, height)
+        return {"guidance_scale": _SAMPLING_GUIDANCE} | super().call_arguments(prompt, width, height)
+
+
+class FluxKontext(Flux):
+    name = "flux_kontext"
+    pipeline = "FluxKontextPipeline"
+    supports = (_FineTuning, _Lora)
+    defaults = {"max_sequence_length": 512}
+    most_references, needs_references = 1, True
+
+    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
+        # The pipeline would otherwise scale the sample and its reference to a megapixel, whatever they were trained at.
+        return super().call_arguments(prompt, width, height) | {"max_area": width * height, "_auto_resize": False}

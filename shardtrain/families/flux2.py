@@ -6,18 +6,17 @@ import torch
 from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from shardtrain.config.groups.families import FlowMatchingSettings, FluxSettings, HiddenLayerSettings
+from shardtrain.config.groups.families import HiddenLayerSettings
 from shardtrain.data.encodings.batching import Encoding
-from shardtrain.data.fields import CAPTION, MOST_REFERENCES
-from shardtrain.families.base.codecs import PATCH, VAE, VaeCodec, packed_together, unpacked
+from shardtrain.families.base.codecs import VaeCodec
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Distillation, Inputs
-from shardtrain.families.base.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
-from shardtrain.families.base.objectives import FlowMatching, Objective
-from shardtrain.families.base.text_to_image import REFERENCE_SETTINGS, TEXT_SETTINGS
+from shardtrain.families.base.language_model import LanguageModelFamily
+from shardtrain.families.base.support import DREAMBOOTH_DEFAULTS, FineTuningSupport, LoraSupport
 from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.utils.errors import ShardtrainError
 
+_PATCH = 2
 # References lie this far apart on the axis of time.
 _REFERENCE_INTERVAL = 10
 
@@ -30,33 +29,39 @@ class _BatchNormCodec(VaeCodec):
 
     @property
     def scale(self) -> int:
-        return super().scale * PATCH
+        return super().scale * _PATCH
 
     def encode(self, models: Models, device: torch.device, pixels: torch.Tensor) -> Encoding:
-        norm, raw = models[VAE].bn, super().encode(models, device, pixels)
-        mean, std = (pixel_unshuffle(raw[part].float(), PATCH) for part in ("mean", "std"))
-        offset, spread = (
-            norm.running_mean.float()[:, None, None],
-            (norm.running_var.float() + norm.eps).sqrt()[:, None, None],
-        )
+        norm, raw = models["vae"].bn, super().encode(models, device, pixels)
+        mean, std = (pixel_unshuffle(raw[part].float(), _PATCH) for part in ("mean", "std"))
+        offset = norm.running_mean.float()[:, None, None]
+        spread = (norm.running_var.float() + norm.eps).sqrt()[:, None, None]
         return {"mean": ((mean - offset) / spread).to(self.dtype), "std": (std / spread).to(self.dtype)}
 
     def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
-        return models[VAE].decode(pixel_shuffle(encoding["mean"][:1], PATCH)).sample
+        return models["vae"].decode(pixel_shuffle(encoding["mean"][:1], _PATCH)).sample
 
 
-class _Lora(AttentionLora):
+class _FineTuning(FineTuningSupport):
+    defaults = DREAMBOOTH_DEFAULTS
+
+
+class _Lora(LoraSupport):
+    defaults = DREAMBOOTH_DEFAULTS
     # The single-stream blocks have their attention's and their MLP's projections in one layer.
-    denoiser_layers = (*AttentionLora.denoiser_layers, "to_qkv_mlp_proj", "to_out")
+    denoiser_layers = ("to_q", "to_k", "to_v", "to_out.0", "to_qkv_mlp_proj", "to_out")
 
 
 class Flux2Klein(LanguageModelFamily):
     name = "flux2_klein"
     pipeline = "Flux2KleinPipeline"
     settings_groups = (*LanguageModelFamily.settings_groups, HiddenLayerSettings)
-    honours = (*TEXT_SETTINGS, *REFERENCE_SETTINGS)
-    most_references = MOST_REFERENCES
-    supports = (DreamBoothFineTuning, _Lora)
+    refuses = ("train_text_encoder", "validation_negative_prompt")
+    most_references = 10  # As many as its authors allow.
+    supports = (_FineTuning, _Lora)
+    # The codec has made the patches. --dynamic_shift follows the scheduler's own line over their number: the pipeline's
+    # formula depends on its number of steps, and jumps at 4,300 tokens.
+    patch_size = 1
     codec_class = _BatchNormCodec
     guides_in_one_batch = False
     usual_layers: ClassVar[tuple[int, ...]] = (9, 18, 27)
@@ -65,17 +70,9 @@ class Flux2Klein(LanguageModelFamily):
     def distillation(cls, base: BaseModel) -> Distillation | None:
         return Distillation("the FLUX.2-klein-base of its size", 4, 1.0) if base.index.get("is_distilled") else None
 
-    def make_objective(self) -> Objective:
-        # The scheduler's own line. The pipeline's formula depends on its number of steps, and jumps at 4,300 tokens.
-        return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings), patch=1)
-
-    @property
-    def size_multiple(self) -> int:
-        return max(8, self.codec.scale)
-
     @property
     def _layers(self) -> tuple[int, ...]:
-        return self._config.of(HiddenLayerSettings).text_encoder_out_layers or self.usual_layers
+        return self.settings(HiddenLayerSettings).text_encoder_out_layers or self.usual_layers
 
     def text_options(self) -> tuple[object, ...]:
         # The transformer reads the padding, whose side can change with the version of transformers.
@@ -92,7 +89,7 @@ class Flux2Klein(LanguageModelFamily):
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         images, count, device = self.with_references(inputs), len(inputs.noisy), inputs.noisy.device
-        text, guidance = inputs.encodings[CAPTION]["tokens"], self._config.of(FluxSettings).guidance_scale
+        text = inputs.encodings["caption"]["tokens"]
 
         def positions(time: int, *sizes: int) -> torch.Tensor:
             """Number the points of a grid over time, height, width and the caption."""
@@ -101,16 +98,16 @@ class Flux2Klein(LanguageModelFamily):
 
         grids = [positions(_REFERENCE_INTERVAL * number, *image.shape[2:], 1) for number, image in enumerate(images)]
         tokens = models["transformer"](
-            hidden_states=packed_together(images, 1),
+            hidden_states=self.pack_latents(*images),
             timestep=inputs.timesteps / 1000,
-            guidance=torch.full((count,), guidance, device=device) if self.takes_guidance else None,
+            guidance=torch.full((count,), self.guidance_scale, device=device) if self.takes_guidance else None,
             encoder_hidden_states=text,
             img_ids=torch.cat(grids, dim=1),
             txt_ids=positions(0, 1, 1, text.shape[1]),
             return_dict=False,
             **extra,
         )[0]
-        return unpacked(tokens, inputs.noisy, 1)
+        return self.unpack_latents(tokens, inputs.noisy)
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"is_distilled": True} if self.base.index.get("is_distilled") else {}

@@ -13,14 +13,12 @@ from PIL import Image
 from torch.nn.functional import pad
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.encodings.batching import Encoding, stacked
-from shardtrain.data.fields import CAPTION, MOST_REFERENCES, REFERENCE, Fields
+from shardtrain.data.encodings.batching import Encoding
+from shardtrain.data.fields import Fields
 from shardtrain.data.media.images import Size, from_image, to_image
 from shardtrain.distributed.device import send
 from shardtrain.families.base.encoders import Encoder, Models
-from shardtrain.families.base.family import CAPTIONS, IMAGES
-from shardtrain.families.base.language_model import AttentionLora, DreamBoothFineTuning, hidden_states
-from shardtrain.families.base.text_to_image import REFERENCE_SETTINGS
+from shardtrain.families.base.language_model import LanguageModelFamily
 from shardtrain.families.qwen_image import QwenImage
 from shardtrain.utils.torch_internals import is_tracing
 
@@ -40,8 +38,7 @@ _MARKING_CODE = [
 class QwenImageEdit(QwenImage):
     name = "qwen_image_edit"
     pipeline = "QwenImageEditPipeline"
-    honours = (*QwenImage.honours, *REFERENCE_SETTINGS)
-    supports = (DreamBoothFineTuning, AttentionLora)
+    supports = LanguageModelFamily.supports
     # With random crops not even the captions could be precomputed.
     defaults = {**QwenImage.defaults, "center_crop": True}
     most_references, needs_references = 1, True
@@ -59,13 +56,14 @@ class QwenImageEdit(QwenImage):
     def make_encoders(self) -> dict[str, Encoder]:
         encoders = super().make_encoders()
         self.tokenizers[_PROCESSOR] = self.base.tokenizer(_PROCESSOR)
-        text = replace(encoders[CAPTIONS], other_components=tuple(self.tokenizers), reads_on_host=True)
-        options = (*encoders[IMAGES].options, _REFERENCE_AREA)
-        references = replace(encoders[IMAGES], encode=self._encode_reference, options=options, reads_on_host=True)
-        return encoders | {CAPTIONS: text, _REFERENCES: references}
+        text = replace(encoders["captions"], other_components=tuple(self.tokenizers), reads_on_host=True)
+        options = (*encoders["images"].options, _REFERENCE_AREA)
+        references = replace(encoders["images"], encode=self._encode_reference, options=options, reads_on_host=True)
+        return encoders | {"captions": text, _REFERENCES: references}
 
     def fields(self, config: TrainConfig) -> Fields:
-        changes: dict[str, Any] = {CAPTION: {"encoder_also_reads": (REFERENCE,)}, REFERENCE: {"encoder": _REFERENCES}}
+        changes: dict[str, Any] = {"caption": {"encoder_also_reads": ("reference",)}}
+        changes["reference"] = {"encoder": _REFERENCES}
         return tuple(replace(field, **changes.get(field.name, {})) for field in super().fields(config))
 
     def text_options(self) -> tuple[object, ...]:
@@ -78,9 +76,8 @@ class QwenImageEdit(QwenImage):
             scaled = (
                 torch.empty(3, *size[::-1]) if is_tracing() else torch.from_numpy(from_image(_resized(picture, size)))
             )
-            encoding = self.codec.encode(models, device, send(scaled[None], device))
-            encodings.append({part: value[0] for part, value in encoding.items()})
-        return stacked(encodings)
+            encodings.append(self.codec.encode(models, device, send(scaled[None], device)))
+        return {part: torch.cat([encoding[part] for encoding in encodings]) for part in encodings[0]}
 
     def picture_marks(self, count: int) -> str:
         """Return what precedes a caption, to say where the pictures go. This template has its own mark."""
@@ -91,10 +88,10 @@ class QwenImageEdit(QwenImage):
         sizes, marks = [_scaled_size(each, self.seen_area) for each in pixels], self.picture_marks(len(pixels))
         patches = sum(processor.image_processor.get_number_of_image_patches(h, w, {}) for w, h in sizes)
         pictured = patches // processor.image_processor.merge_size**2 + len(self.tokenize([marks]).input_ids[0])
-        length = self.dropped_tokens + pictured + self.length
+        length = self.dropped_tokens + pictured + self.text_length
         if is_tracing():
             # The vision tower needs real values. As many tokens of text cost nearly the same.
-            states = hidden_states(models, device, input_ids=[[0] * length] * len(captions))[-1]
+            states = self.hidden_states(models, device, input_ids=[[0] * length] * len(captions))[-1]
             return {"tokens": list(states[:, self.dropped_tokens :])}
 
         images = [
@@ -106,7 +103,7 @@ class QwenImageEdit(QwenImage):
         ids, mask = (pad(each, (0, length - each.shape[1])) for each in (inputs.input_ids, inputs.attention_mask))
         pictures = {name: inputs[name] for name in ("pixel_values", "image_grid_thw")}
         pictures["mm_token_type_ids"] = (ids == processor.image_token_id).int()
-        states = hidden_states(models, device, input_ids=ids, attention_mask=mask, **pictures)[-1]
+        states = self.hidden_states(models, device, input_ids=ids, attention_mask=mask, **pictures)[-1]
         return {
             "tokens": [row[self.dropped_tokens : end] for row, end in zip(states, mask.sum(1).tolist(), strict=True)]
         }
@@ -121,7 +118,7 @@ class QwenImageEdit(QwenImage):
         return [*_MARKING_CODE, *super().preparing_code()]
 
     def _without_marks(self, caption: str) -> str:
-        """The processor would look for one more picture for each of these in a caption."""
+        """Remove the tokens for which the processor would look for another picture."""
         for token in (self.tokenizers[_PROCESSOR].image_token, self.tokenizers[_PROCESSOR].video_token):
             caption = caption.replace(token, " ")
         return caption
@@ -130,7 +127,7 @@ class QwenImageEdit(QwenImage):
 class QwenImageEditPlus(QwenImageEdit):
     name = "qwen_image_edit_plus"
     pipeline = "QwenImageEditPlusPipeline"
-    most_references = MOST_REFERENCES
+    most_references = 10
     seen_area = stock.CONDITION_IMAGE_SIZE
 
     def picture_marks(self, count: int) -> str:

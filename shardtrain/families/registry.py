@@ -2,9 +2,8 @@
 
 from shardtrain.config.registry import Registry
 from shardtrain.families.base.family import Family
-from shardtrain.families.flux import Flux
+from shardtrain.families.flux import Flux, FluxKontext
 from shardtrain.families.flux2 import Flux2, Flux2Klein
-from shardtrain.families.flux_kontext import FluxKontext
 from shardtrain.families.qwen_image import QwenImage
 from shardtrain.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from shardtrain.families.sd import StableDiffusion

@@ -8,16 +8,14 @@ from diffusers import ControlNetModel
 
 from shardtrain.config.groups.families import DiffusionSettings, KohyaSettings
 from shardtrain.data.encodings.batching import Encoding
-from shardtrain.data.fields import CAPTION
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Distillation, Inputs
-from shardtrain.families.base.objectives import Diffusion, Objective
+from shardtrain.families.base.objectives import Diffusion
 from shardtrain.families.base.support import (
     ControlNetSupport,
     FineTuningSupport,
     LoraSupport,
-    Support,
     TextualInversionSupport,
 )
 from shardtrain.families.base.text_to_image import TextToImage
@@ -60,7 +58,7 @@ class UNetLora(LoraSupport):
     prefixes: ClassVar[Mapping[str, str]] = {"unet": "lora_unet", "text_encoder": "lora_te"}
 
     def kohya_prefixes(self) -> Mapping[str, str] | None:
-        return self.prefixes if self._config.of(KohyaSettings).output_kohya_format else None
+        return self.prefixes if self.settings(KohyaSettings).output_kohya_format else None
 
 
 class _ControlNet(UNetControlNet):
@@ -79,7 +77,7 @@ class StableDiffusion(TextToImage):
     related_pipelines: ClassVar[tuple[str, ...]] = ("StableDiffusionImg2ImgPipeline",)
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     trainable_text_encoders: ClassVar[tuple[str, ...]] = text_encoders
-    supports: ClassVar[tuple[type[Support], ...]] = (_ControlNet, _FineTuning, UNetLora, TextualInversionSupport)
+    supports: ClassVar[tuple[type, ...]] = (_ControlNet, _FineTuning, UNetLora, TextualInversionSupport)
     turbo_teacher: ClassVar[str] = "stabilityai/stable-diffusion-2-1"
 
     @classmethod
@@ -88,8 +86,8 @@ class StableDiffusion(TextToImage):
             return Distillation("the model that it was distilled from", 4, 1.0)
         return Distillation(cls.turbo_teacher, 4, 0.0) if base.is_named("turbo") else None
 
-    def make_objective(self) -> Objective:
-        return Diffusion(self.base.scheduler_config, self._config.of(DiffusionSettings))
+    def make_objective(self) -> Diffusion:
+        return Diffusion(self.base.scheduler_config, self.settings(DiffusionSettings))
 
     def blueprint(self, name: str) -> Blueprint:
         blueprint = super().blueprint(name)
@@ -108,7 +106,7 @@ class StableDiffusion(TextToImage):
 
     def conditions(self, inputs: Inputs) -> dict[str, Any]:
         """Return the arguments that the UNet and a ControlNet both take."""
-        return {"encoder_hidden_states": inputs.encodings[CAPTION]["tokens"], "return_dict": False}
+        return {"encoder_hidden_states": inputs.encodings["caption"]["tokens"], "return_dict": False}
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         return models["unet"](inputs.noisy, inputs.timesteps, **self.conditions(inputs), **extra)[0]

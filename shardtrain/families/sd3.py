@@ -10,31 +10,27 @@ from torch.nn.functional import pad
 
 from shardtrain.config.groups.families import FlowMatchingSettings, SD3Settings, TextLengthSettings
 from shardtrain.data.encodings.batching import Encoding
-from shardtrain.data.fields import CAPTION
-from shardtrain.families.base.codecs import VaeCodec
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
-from shardtrain.families.base.family import CAPTIONS, IMAGES, Distillation, Inputs
-from shardtrain.families.base.objectives import FlowMatching, Objective
-from shardtrain.families.base.support import DREAMBOOTH_DEFAULTS, ControlNetSupport, FineTuningSupport, LoraSupport
-from shardtrain.families.base.text_to_image import MOST_TOKENS, TextLimit, TextToImage
+from shardtrain.families.base.family import Distillation, Inputs
+from shardtrain.families.base.objectives import FlowMatching
+from shardtrain.families.base.support import (
+    DREAMBOOTH_DEFAULTS,
+    FineTuningSupport,
+    LatentControlNetSupport,
+    LoraSupport,
+)
+from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.families.loading.base_model import BaseModel
-from shardtrain.families.sdxl import encode_with_both_clips
 from shardtrain.utils.errors import ShardtrainError
 
-JOINT_ATTENTION_LAYERS = tuple(
-    f"attn.{name}"
-    for name in ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
-)
 # As in diffusers' `SD3ControlNetModel.from_transformer`.
 _CONTROLNET_LAYERS = 12
 
 
-class _ControlNet(ControlNetSupport):
+class _ControlNet(LatentControlNetSupport):
     model_class = SD3ControlNetModel
     pipeline = "StableDiffusion3ControlNetPipeline"
-    pipeline_argument = "control_image"
-    encoder = IMAGES
 
     def new(self, denoiser: Any) -> Any:
         # The transformer's last block takes no residual, and has other shapes.
@@ -62,9 +58,12 @@ class _FineTuning(FineTuningSupport):
     defaults = {**DREAMBOOTH_DEFAULTS, "output_dir": "sd3-dreambooth"}
 
 
-class _Lora(LoraSupport):
+class JointAttentionLora(LoraSupport):
     defaults = _FineTuning.defaults
-    denoiser_layers = JOINT_ATTENTION_LAYERS
+    denoiser_layers = tuple(
+        f"attn.{name}"
+        for name in ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+    )
 
 
 class StableDiffusion3(TextToImage):
@@ -76,42 +75,33 @@ class StableDiffusion3(TextToImage):
     text_encoders = ("text_encoder", "text_encoder_2", "text_encoder_3")
     optional_text_encoders = text_encoders[2:]
     trainable_text_encoders = text_encoders[:2]
-    supports = (_ControlNet, _FineTuning, _Lora)
+    long_text_encoder = "text_encoder_3"
+    codec_options = {"shifts": True}
+    supports = (_ControlNet, _FineTuning, JointAttentionLora)
 
     @classmethod
     def distillation(cls, base: BaseModel) -> Distillation | None:
         return Distillation("stabilityai/stable-diffusion-3.5-large", 4, 0.0) if base.is_named("turbo") else None
 
-    def make_objective(self) -> Objective:
-        on_latent = self._config.of(SD3Settings).precondition_outputs
-        return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings), loss_on_latent=on_latent)
-
-    def make_codec(self) -> VaeCodec:
-        return replace(super().make_codec(), shifts=True)
+    def make_objective(self) -> FlowMatching:
+        on_latent = self.settings(SD3Settings).precondition_outputs
+        return FlowMatching(self.base.scheduler_config, self.settings(FlowMatchingSettings), loss_on_latent=on_latent)
 
     @cached_property
     def _transformer_config(self) -> dict[str, Any]:
         return self.base.config_of("transformer")
 
     @property
-    def _t5_length(self) -> int:
-        return self._config.of(TextLengthSettings).max_sequence_length
-
-    @property
     def size_multiple(self) -> int:
         return max(8, self.codec.scale * self._transformer_config["patch_size"])
 
-    def text_limit(self, encoder: str) -> TextLimit:
-        is_t5 = encoder == "text_encoder_3"
-        return TextLimit(self._t5_length, MOST_TOKENS) if is_t5 else super().text_limit(encoder)
-
     def text_options(self) -> tuple[object, ...]:
-        return (self._t5_length, self._transformer_config["joint_attention_dim"])
+        return (self.text_length, self._transformer_config["joint_attention_dim"])
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
-        clip, pooled = encode_with_both_clips(self, models, captions, device)
-        length, width = self._t5_length, self._transformer_config["joint_attention_dim"]
-        if "text_encoder_3" in self.encoders[CAPTIONS].models:
+        clip, pooled = self.encode_with_both_clips(models, captions, device)
+        length, width = self.text_length, self._transformer_config["joint_attention_dim"]
+        if "text_encoder_3" in self.encoder_models:
             t5 = models["text_encoder_3"](self.token_ids("text_encoder_3", captions, device))[0].to(clip.dtype)
         else:
             t5 = clip.new_zeros(len(captions), length, width)
@@ -129,13 +119,10 @@ class StableDiffusion3(TextToImage):
     def pipeline_options(self) -> dict[str, Any]:
         return {"text_encoder_3": None, "tokenizer_3": None}
 
-    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
-        return {**super().call_arguments(prompt, width, height), "max_sequence_length": self._t5_length}
-
 
 def _arguments(inputs: Inputs) -> dict[str, Any]:
     """Return the arguments that the transformer and a ControlNet both take."""
-    text = inputs.encodings[CAPTION]
+    text = inputs.encodings["caption"]
     return {
         "hidden_states": inputs.noisy,
         "timestep": inputs.timesteps,

@@ -1,30 +1,15 @@
 """The family of Stable Diffusion XL."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from shardtrain.data.encodings.batching import Encoding
-from shardtrain.data.fields import CAPTION
 from shardtrain.distributed.device import send
-from shardtrain.families.base.codecs import VaeCodec
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Inputs
 from shardtrain.families.base.support import DREAMBOOTH_DEFAULTS, FineTuningSupport, TextualInversionSupport
-from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.families.sd import StableDiffusion, UNetControlNet, UNetLora
-
-
-def encode_with_both_clips(
-    family: TextToImage, models: Models, captions: list[str], device: torch.device
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """Return the two encoders' last but one hidden states side by side, and the first output of each."""
-    outputs = [
-        models[name](family.token_ids(name, captions, device), output_hidden_states=True)
-        for name in ("text_encoder", "text_encoder_2")
-    ]
-    return torch.cat([output.hidden_states[-2] for output in outputs], dim=-1), [output[0] for output in outputs]
 
 
 class _ControlNet(UNetControlNet):
@@ -47,16 +32,14 @@ class StableDiffusionXL(StableDiffusion):
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = text_encoders
     supports = (_ControlNet, _FineTuning, _Lora, TextualInversionSupport)
+    codec_options = {"standardizes": True}
     turbo_teacher = "stabilityai/stable-diffusion-xl-base-1.0"
-
-    def make_codec(self) -> VaeCodec:
-        return replace(super().make_codec(), standardizes=True)
 
     def text_options(self) -> tuple[object, ...]:
         return (self.pipeline_options()["force_zeros_for_empty_prompt"],)
 
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
-        tokens, pooled = encode_with_both_clips(self, models, captions, device)
+        tokens, pooled = self.encode_with_both_clips(models, captions, device)
         text = {"tokens": tokens, "pooled": pooled[1]}
         if all(captions) or not self.pipeline_options()["force_zeros_for_empty_prompt"]:
             return text
@@ -74,7 +57,7 @@ class StableDiffusionXL(StableDiffusion):
         }
 
     def conditions(self, inputs: Inputs) -> dict[str, Any]:
-        added = {"text_embeds": inputs.encodings[CAPTION]["pooled"], "time_ids": inputs.geometry}
+        added = {"text_embeds": inputs.encodings["caption"]["pooled"], "time_ids": inputs.geometry}
         return {**super().conditions(inputs), "added_cond_kwargs": added}
 
     def pipeline_options(self) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from diffusers import DDPMScheduler, UNet2DModel
 from diffusers.models.unets.unet_2d import UNet2DOutput
 
 from shardtrain.config.groups.families import DiffusionSettings
-from shardtrain.families.base.codecs import PixelCodec
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Family, Inputs
-from shardtrain.families.base.objectives import Diffusion, Objective
+from shardtrain.families.base.objectives import Diffusion
 from shardtrain.families.base.support import FineTuningSupport
 from shardtrain.sharding.weights.blueprint import Blueprint, InitRecorder
 from shardtrain.utils.errors import ShardtrainError
@@ -40,11 +39,8 @@ class Unconditional(Family):
         "validation_epochs": 10,
     }
 
-    def make_objective(self) -> Objective:
-        return Diffusion(self.base.scheduler_config, self._config.of(DiffusionSettings))
-
-    def make_codec(self) -> PixelCodec:
-        return PixelCodec()
+    def make_objective(self) -> Diffusion:
+        return Diffusion(self.base.scheduler_config, self.settings(DiffusionSettings))
 
     @cached_property
     def _unet_config(self) -> dict[str, Any]:

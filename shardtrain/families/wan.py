@@ -4,37 +4,32 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
-from PIL import Image
 from torch.nn.functional import pad
 
 from shardtrain.checkpoint.manifest import PipelineRecipe
 from shardtrain.config.groups.families import FlowMatchingSettings, TextLengthSettings, WanSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings.batching import Encoding
-from shardtrain.data.fields import CAPTION, IMAGE, Fields, video_field
-from shardtrain.data.media import video
 from shardtrain.data.media.images import to_image
 from shardtrain.distributed.device import send
-from shardtrain.families.base.codecs import VAE, VaeCodec
+from shardtrain.families.base.codecs import VaeCodec
 from shardtrain.families.base.encoders import Encoder, Models
-from shardtrain.families.base.family import CAPTIONS, IMAGES, Inputs
-from shardtrain.families.base.objectives import FlowMatching, Objective
+from shardtrain.families.base.family import Inputs
+from shardtrain.families.base.objectives import FlowMatching
 from shardtrain.families.base.support import FineTuningSupport, LoraSupport
-from shardtrain.families.base.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
+from shardtrain.families.base.text_to_video import TextToVideo
 from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.torch_internals import is_tracing
 
+_TEXT_LENGTH = 512
 _EXPERTS = {"high": "transformer", "low": "transformer_2"}
 _FROM_IMAGE = "WanImageToVideoPipeline"
 _CLIP, _CLIP_PROCESSOR = "image_encoder", "image_processor"
-_FRAMES_SHOWN = 5
 # What Wan's authors sample with: `sample_neg_prompt` in the configs of Wan-Video/Wan2.1.
 _NEGATIVE_PROMPT = (
     "色调艳丽 过曝 静态 细节模糊不清 字幕 风格 作品 画作 画面 静止 整体发灰 最差质量 低质量 JPEG压缩残留 丑陋的 残缺的 "
@@ -48,11 +43,6 @@ class _VideoCodec(VaeCodec):
     def scale(self) -> int:
         return self.vae_config["scale_factor_spatial"]
 
-    @property
-    def frame_step(self) -> int:
-        """Count the frames in each latent frame after the first, which has one."""
-        return self.vae_config["scale_factor_temporal"]
-
 
 class _Lora(LoraSupport):
     denoiser_layers = ("to_q", "to_k", "to_v", "to_out.0", "add_k_proj", "add_v_proj")
@@ -61,23 +51,21 @@ class _Lora(LoraSupport):
         return {"load_into_transformer_2": True} if self.family.denoiser == _EXPERTS["low"] else {}
 
 
-class Wan(TextToImage):
+class Wan(TextToVideo):
     name = "wan"
     pipeline = "WanPipeline"
     settings_groups = (FlowMatchingSettings, TextLengthSettings, WanSettings)
-    honours = (*(set(TEXT_SETTINGS) - {"with_prior_preservation"}), "validation_negative_prompt", "num_frames", "fps")
     defaults = {
-        **{"num_frames": (81,), "max_sequence_length": MOST_TOKENS, "weighting_scheme": "none", "upcast_vae": True},
+        **{"num_frames": (81,), "max_sequence_length": _TEXT_LENGTH, "weighting_scheme": "none", "upcast_vae": True},
         **{"center_crop": True, "train_batch_size": 1, "num_validation_images": 1},
     }
     denoiser = "transformer"
     text_encoders = ("text_encoder",)
+    long_text_encoder = "text_encoder"
     supports = (FineTuningSupport, _Lora)
     codec_class = _VideoCodec
-    codec: _VideoCodec
+    codec_options = {"standardizes": True}
     guides_in_one_batch = False
-    sample_suffix = ".mp4"
-    sample_code = "frames = {}.frames[0]"
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         # Without ftfy, one pipeline would clean captions in another way, and the other would fail.
@@ -95,11 +83,10 @@ class Wan(TextToImage):
                 f"--image_to_video: {base.root} makes video from text alone. Choose an I2V or TI2V model."
             )
         self.pipeline = _FROM_IMAGE if settings.image_to_video else self.pipeline
-        self._from_image = self.pipeline == _FROM_IMAGE
-        self._length = config.of(TextLengthSettings).max_sequence_length
+        self.from_image = self.pipeline == _FROM_IMAGE
+        self.native_fps = 24 if self._times_tokens else 16
         super().__init__(config, base, seed)
         self._check(config)
-        self._video = video_field(config, 24 if self._times_tokens else 16, IMAGES)
 
     def _choose_expert(self, expert: str | None, base: BaseModel) -> None:
         if self._boundary is None:
@@ -120,54 +107,34 @@ class Wan(TextToImage):
             raise ShardtrainError("--dynamic_shift: Wan's pipelines shift every size alike. See --flow_shift.")
         if self._transformer["pos_embed_seq_len"]:
             raise ShardtrainError(f"{self.base.root} needs a last frame as well as a first, which is not supported")
-        if self._transformer["image_dim"] and self._length != MOST_TOKENS:
+        if self._transformer["image_dim"] and self.text_length != _TEXT_LENGTH:
             # Its attention finds the end of the image's tokens by counting back from that of the text.
-            raise ShardtrainError(f"--max_sequence_length must be {MOST_TOKENS} for {self.base.root}")
-
-    @property
-    def task(self) -> str:
-        return "image-to-video" if self._from_image else "text-to-video"
+            raise ShardtrainError(f"--max_sequence_length must be {_TEXT_LENGTH} for {self.base.root}")
 
     @property
     def size_multiple(self) -> int:
         return max(16, self.codec.scale * self._transformer["patch_size"][-1])
 
-    def make_objective(self) -> Objective:
+    def make_objective(self) -> FlowMatching:
         boundary = self._boundary or 0
         low, high = (boundary, math.inf) if self.denoiser == _EXPERTS["high"] else (0, boundary)
-        settings, scheduler = self._config.of(FlowMatchingSettings), self.base.scheduler_config
+        settings, scheduler = self.settings(FlowMatchingSettings), self.base.scheduler_config
         # Wan is sampled at the shift that it is trained at, which its authors choose by the resolution.
         shift = {"flow_shift" if scheduler.get("use_flow_sigmas") else "shift": settings.flow_shift}
         return FlowMatching(scheduler | (shift if settings.flow_shift else {}), settings, sigma_range=(low, high))
 
-    def make_codec(self) -> VaeCodec:
-        return replace(super().make_codec(), standardizes=True)
-
     def make_encoders(self) -> dict[str, Encoder]:
         encoders = super().make_encoders()
-        encoders[CAPTIONS] = replace(encoders[CAPTIONS], collate=self._collate_padded)
-        if not self._from_image or self._times_tokens:
+        encoders["captions"] = replace(encoders["captions"], collate=self._collate_padded)
+        if not self.from_image or self._times_tokens:
             return encoders
-        clip = replace(encoders[IMAGES], encode=self._encode_with_start, reads_on_host=True)
+        clip = replace(encoders["images"], encode=self._encode_with_start, reads_on_host=True)
         if self._transformer["image_dim"]:
             self.base.component_class(_CLIP)
             self.tokenizers[_CLIP_PROCESSOR] = self.base.tokenizer(_CLIP_PROCESSOR)
             options = (*clip.options, self.dtype)
-            clip = replace(clip, models=(VAE, _CLIP), other_components=(_CLIP_PROCESSOR,), options=options)
-        return encoders | {IMAGES: clip}
-
-    def fields(self, config: TrainConfig) -> Fields:
-        step, least = self.codec.frame_step, 1 + self._from_image
-        for length in config.num_frames or (0,):
-            if length < least or (length - 1) % step:
-                fitting = max(1 + step * self._from_image, 1 + (length - 1) // step * step)
-                raise ShardtrainError(
-                    f"--num_frames {length} does not suit this model: choose {fitting} or {fitting + step}"
-                )
-        first_frame: dict[str, Any] = {"pipeline_argument": "image", "validation_flag": "validation_image"}
-        first_frame |= {"validation_paths": config.validation_image, "takes_images": False}
-        clips = replace(video_field(config, self._video.fps, IMAGES), **first_frame if self._from_image else {})
-        return tuple(clips if field.name == IMAGE else field for field in super().fields(config))
+            clip = replace(clip, models=("vae", _CLIP), other_components=(_CLIP_PROCESSOR,), options=options)
+        return encoders | {"images": clip}
 
     def _encode_with_start(self, models: Models, device: torch.device, pixels: torch.Tensor) -> Encoding:
         """Encode a clip, and what the pipeline makes of its first frame: a clip that goes on in mid-grey."""
@@ -183,15 +150,9 @@ class Wan(TextToImage):
             encoding["seen"] = models[_CLIP](send(seen, device), output_hidden_states=True).hidden_states[-2]
         return encoding
 
-    def text_limit(self, encoder: str) -> TextLimit:
-        return TextLimit(self._length, MOST_TOKENS)
-
-    def text_options(self) -> tuple[object, ...]:
-        return (self._length,)
-
     def encode_text(self, models: Models, captions: list[str], device: torch.device) -> Encoding:
         texts = list(map(prompt_clean, captions))
-        tokens = self.tokenizers["tokenizer"](texts, padding="max_length", max_length=self._length, truncation=True)
+        tokens = self.tokenizers["tokenizer"](texts, padding="max_length", max_length=self.text_length, truncation=True)
         ids, mask = (send(torch.tensor(rows), device) for rows in (tokens.input_ids, tokens.attention_mask))
         states = models["text_encoder"](ids, mask).last_hidden_state
         return {"tokens": [row[: sum(used)] for row, used in zip(states, tokens.attention_mask, strict=True)]}
@@ -204,35 +165,32 @@ class Wan(TextToImage):
         return {"tokens": self._padded([encoding["tokens"] for encoding in stored])}
 
     def _padded(self, texts: Iterable[torch.Tensor]) -> torch.Tensor:
-        return torch.stack([pad(text, (0, 0, 0, self._length - len(text))) for text in texts])
+        return torch.stack([pad(text, (0, 0, 0, self.text_length - len(text))) for text in texts])
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
-        clip, latents, timesteps = inputs.encodings[IMAGE], inputs.noisy, inputs.timesteps
+        clip, latents, timesteps = inputs.encodings["image"], inputs.noisy, inputs.timesteps
         count, _, frames, height, width = latents.shape
         is_first = torch.arange(frames, device=latents.device) == 0
         if self._times_tokens:
-            timesteps = timesteps[:, None] * ~(is_first & self._from_image)
+            timesteps = timesteps[:, None] * ~(is_first & self.from_image)
             timesteps = timesteps.repeat_interleave(height * width // math.prod(self._transformer["patch_size"]), 1)
-        if self._from_image and self._times_tokens:
+        if self.from_image and self._times_tokens:
             # The VAE is causal, so the first latent frame is that of the first frame alone.
-            latents = torch.cat([self._mode(clip["mean"][:, :, :1]), latents[:, :, 1:]], dim=2)
-        elif self._from_image:
-            known = is_first.view(-1, 1, 1).expand(count, self.codec.frame_step, frames, height, width)
-            latents = torch.cat([latents, known.to(self.dtype), self._mode(clip["start"])], dim=1)
+            latents = torch.cat([self.latent_mode(clip["mean"][:, :, :1]), latents[:, :, 1:]], dim=2)
+        elif self.from_image:
+            known = is_first.view(-1, 1, 1).expand(count, self.frame_step, frames, height, width)
+            latents = torch.cat([latents, known.to(self.dtype), self.latent_mode(clip["start"])], dim=1)
         return models[self.denoiser](
             hidden_states=latents,
             timestep=timesteps,
-            encoder_hidden_states=self._padded(inputs.encodings[CAPTION]["tokens"]),
+            encoder_hidden_states=self._padded(inputs.encodings["caption"]["tokens"]),
             encoder_hidden_states_image=clip.get("seen"),
             return_dict=False,
             **extra,
         )[0]
 
-    def _mode(self, mean: torch.Tensor) -> torch.Tensor:
-        return self.codec.normalized(mean.float()).to(self.dtype)
-
     def squared_errors(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        given_frames = int(self._from_image and self._times_tokens)
+        given_frames = int(self.from_image and self._times_tokens)
         return super().squared_errors(prediction, target)[:, :, given_frames:]
 
     def pipeline_options(self) -> dict[str, Any]:
@@ -244,18 +202,10 @@ class Wan(TextToImage):
         return recipe
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
-        own = {"num_frames": max(self._video.lengths), "max_sequence_length": self._length}
-        return {"negative_prompt": _NEGATIVE_PROMPT} | super().call_arguments(prompt, width, height) | own
+        return {"negative_prompt": _NEGATIVE_PROMPT} | super().call_arguments(prompt, width, height)
 
     def loading_dtypes(self) -> dict[str, torch.dtype]:
-        return super().loading_dtypes() | {VAE: self.codec.dtype}
-
-    def write_sample(self, pipeline: Any, arguments: dict[str, Any], path: Path) -> None:
-        video.write_mp4((pipeline(**arguments).frames[0] * 255).round().astype(np.uint8), self._video.fps, path)
-
-    def previews(self, path: Path) -> list[Image.Image]:
-        source, numbers = path.read_bytes(), np.linspace(0, max(self._video.lengths) - 1, _FRAMES_SHOWN).round()
-        return [next(video.read_frames(source, int(number), 1, self._video.fps)) for number in np.unique(numbers)]
+        return super().loading_dtypes() | {"vae": self.codec.dtype}
 
 
 class WanImageToVideo(Wan):

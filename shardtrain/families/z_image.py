@@ -1,43 +1,30 @@
 """The family of Z-Image."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 import torch
 from diffusers import ZImageControlNetModel
 from torch.nn.functional import pad
 
-from shardtrain.data.encodings.batching import Encoding, listed
-from shardtrain.data.fields import CAPTION
-from shardtrain.families.base.codecs import VaeCodec
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
-from shardtrain.families.base.family import IMAGES, Distillation, Inputs
-from shardtrain.families.base.language_model import AttentionLora, DreamBoothFineTuning, LanguageModelFamily
-from shardtrain.families.base.support import ControlNetSupport
+from shardtrain.families.base.family import Distillation, Inputs
+from shardtrain.families.base.language_model import LanguageModelFamily
+from shardtrain.families.base.support import LatentControlNetSupport
 from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.utils.errors import ShardtrainError
 
 # The published ControlNets have a block for every fifth of the transformer's.
 _CONTROL_EVERY = 5
-_SIZES = (
-    "all_patch_size",
-    "all_f_patch_size",
-    "dim",
-    "n_refiner_layers",
-    "n_heads",
-    "n_kv_heads",
-    "norm_eps",
-    "qk_norm",
-)
+_SIZES = ("all_patch_size", "all_f_patch_size", "dim", "n_refiner_layers", "n_heads", "n_kv_heads")
+_NORMS = ("norm_eps", "qk_norm")
 
 
-class _ControlNet(ControlNetSupport):
+class _ControlNet(LatentControlNetSupport):
     model_class = ZImageControlNetModel
     pipeline = "ZImageControlNetPipeline"
-    pipeline_argument = "control_image"
-    encoder = IMAGES
     borrowed = (
         *("t_scale", "t_embedder", "all_x_embedder", "cap_embedder", "rope_embedder"),
         *("noise_refiner", "context_refiner", "x_pad_token", "cap_pad_token"),
@@ -47,8 +34,9 @@ class _ControlNet(ControlNetSupport):
 
     def new(self, denoiser: Any) -> Any:
         config = denoiser.config
-        places, sizes = list(range(0, config.n_layers, _CONTROL_EVERY)), {key: config[key] for key in _SIZES}
-        return ZImageControlNetModel(control_layers_places=places, control_in_dim=config.in_channels, **sizes)
+        places = list(range(0, config.n_layers, _CONTROL_EVERY))
+        shared = {key: config[key] for key in (*_SIZES, *_NORMS)}
+        return ZImageControlNetModel(control_layers_places=places, control_in_dim=config.in_channels, **shared)
 
     def source_of(self, name: str) -> str:
         name = re.sub(r"^control_layers\.(\d+)", lambda match: f"layers.{int(match[1]) * _CONTROL_EVERY}", name)
@@ -64,7 +52,7 @@ class _ControlNet(ControlNetSupport):
         controlnet.gradient_checkpointing = False  # Its forward pass reads this, and its constructor does not set it.
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
-        latents = self.family.codec.normalized(conditioning["mean"].float()).to(self.family.dtype)
+        latents = self.family.latent_mode(conditioning["mean"])
         # A ControlNet that can also inpaint gets zeros for the mask and the masked image.
         spare = controlnet.config.control_in_dim - latents.shape[1]
         control = pad(latents, (0, 0, 0, 0, 0, spare))[:, :, None]
@@ -74,17 +62,14 @@ class _ControlNet(ControlNetSupport):
 class ZImage(LanguageModelFamily):
     name = "z_image"
     pipeline = "ZImagePipeline"
-    supports = (_ControlNet, DreamBoothFineTuning, AttentionLora)
-    collate_text = staticmethod(listed)
+    supports = (_ControlNet, *LanguageModelFamily.supports)
+    codec_options = {"shifts": True}
     padding_mask = "attention_mask"
 
     @classmethod
     def distillation(cls, base: BaseModel) -> Distillation | None:
         # The two published models' configs differ only in this, which is 6 for the other.
         return Distillation("Tongyi-MAI/Z-Image", 8, 0.0) if base.scheduler_config.get("shift") == 3 else None
-
-    def make_codec(self) -> VaeCodec:
-        return replace(super().make_codec(), shifts=True)
 
     def in_template(self, caption: str) -> str:
         return self.in_chat([{"role": "user", "content": caption}], add_generation_prompt=True, enable_thinking=True)
@@ -99,4 +84,4 @@ class ZImage(LanguageModelFamily):
 
 def _arguments(inputs: Inputs) -> tuple[Any, ...]:
     """Return the arguments that the transformer and a ControlNet both begin with."""
-    return list(inputs.noisy[:, :, None]), 1 - inputs.timesteps / 1000, inputs.encodings[CAPTION]["tokens"]
+    return list(inputs.noisy[:, :, None]), 1 - inputs.timesteps / 1000, inputs.encodings["caption"]["tokens"]

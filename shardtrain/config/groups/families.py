@@ -68,7 +68,7 @@ class FlowMatchingSettings:
 @settings_group("Objective")
 @dataclass(frozen=True)
 class SD3Settings:
-    """Only SD3 has these."""
+    """The settings of SD3."""
 
     precondition_outputs: bool = setting(True, "Take the loss on the predicted clean latent, not on the velocity.")
 
@@ -76,7 +76,7 @@ class SD3Settings:
 @settings_group("Objective")
 @dataclass(frozen=True)
 class FluxSettings:
-    """The distilled Flux models have these."""
+    """The settings of the distilled Flux models."""
 
     guidance_scale: float = setting(3.5, "The guidance input of a distilled Flux model in training.")
 
@@ -84,7 +84,7 @@ class FluxSettings:
 @settings_group("Model")
 @dataclass(frozen=True)
 class TextLengthSettings:
-    """Families with a T5 or a language model for an encoder have these."""
+    """The settings of a T5 or a language model as a text encoder."""
 
     max_sequence_length: int = setting(
         77, "How many tokens of a caption T5, or a language model, reads.", at_least=1, at_most=512
@@ -94,7 +94,7 @@ class TextLengthSettings:
 @settings_group("Model")
 @dataclass(frozen=True)
 class HiddenLayerSettings:
-    """Flux.2 has these."""
+    """The settings of Flux.2's text encoder."""
 
     text_encoder_out_layers: tuple[int, ...] = setting(
         (), "The text encoder's layers whose outputs are the embeddings; by default the pipeline's.", at_least=0
@@ -125,7 +125,7 @@ class FluxControlNetSettings:
 @settings_group("LoRA")
 @dataclass(frozen=True)
 class KohyaSettings:
-    """Families that kohya's key names cover have these."""
+    """The settings of LoRAs that kohya's key names cover."""
 
     output_kohya_format: bool = setting(False, "Also write the LoRA with kohya's key names.", changes_result=False)
 
@@ -133,7 +133,7 @@ class KohyaSettings:
 @settings_group("Model")
 @dataclass(frozen=True)
 class WanSettings:
-    """Wan has these."""
+    """The settings of Wan."""
 
     expert: Literal["high", "low"] | None = setting(
         None, "Which of Wan 2.2's two transformers to train: that for high noise, or that for low."

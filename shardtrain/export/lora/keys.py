@@ -25,7 +25,7 @@ def _two_layers(pattern: str, first: str, second: str) -> dict[str, str]:
 
 
 def _joint_block(image: tuple[str, ...], text: tuple[str, ...]) -> dict[str, str]:
-    """Each stream's names are for its modulation, its attention's two layers, and its feed-forward's two."""
+    """Name each stream's modulation, its attention's two layers, and its feed-forward's two."""
     ours = (r"norm1\.linear", _QKV, r"attn\.to_out\.0", r"ff\.(?:net\.0\.proj|linear_in)", r"ff\.(?:net\.2|linear_out)")
     added = (r"norm1_context\.linear", _ADDED_QKV, r"attn\.to_add_out", *(f"ff_context{ff[2:]}" for ff in ours[3:]))
     return dict(zip((*ours, *added), (*image, *text), strict=True))
@@ -188,7 +188,7 @@ def namings_of(class_name: str, config: Any) -> tuple[Naming, ...]:
 
 
 def _ldm_naming(config: Any) -> Iterator[tuple[str, str]]:
-    """The original UNet numbers its layers straight through, so the names depend on its depth."""
+    """Yield the original UNet's names, which number its layers straight through and so depend on its depth."""
     resnet = {"conv1": "in_layers.2", "conv2": "out_layers.3", "time_emb_proj": "emb_layers.1"}
     resnet["conv_shortcut"] = "skip_connection"
 

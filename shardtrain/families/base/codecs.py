@@ -1,11 +1,10 @@
-"""A codec says what a family's latents are: how they are encoded, sampled, normalised and decoded."""
+"""Codecs, which encode, sample, normalise and decode a family's latents."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.distributed.device import constant
@@ -13,31 +12,13 @@ from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Encoder, Models
 
 VAE = "vae"
-# The side of the square of latent positions that most transformers take as one token.
-PATCH = 2
-
-
-def packed(latents: torch.Tensor, patch: int = PATCH) -> torch.Tensor:
-    """Make one token of each patch."""
-    return pixel_unshuffle(latents, patch).flatten(2).transpose(1, 2).contiguous()
-
-
-def packed_together(images: list[torch.Tensor], patch: int = PATCH) -> torch.Tensor:
-    """Make one sequence of several images' tokens."""
-    return torch.cat([packed(image, patch) for image in images], dim=1) if images[1:] else packed(images[0], patch)
-
-
-def unpacked(tokens: torch.Tensor, like: torch.Tensor, patch: int = PATCH) -> torch.Tensor:
-    """Invert `packed`, for latents of the size of `like`. The tokens of any references that follow are dropped."""
-    rows, columns = (side // patch for side in like.shape[2:])
-    return pixel_shuffle(tokens[:, : rows * columns].transpose(1, 2).unflatten(2, (rows, columns)), patch)
 
 
 class LatentCodec(ABC):
     @property
     @abstractmethod
     def scale(self) -> int:
-        """Return how many pixels lie along one side of a latent position."""
+        """The number of pixels along one side of a latent position."""
 
     @abstractmethod
     def encoder(self) -> Encoder | None:
@@ -120,6 +101,5 @@ class VaeCodec(LatentCodec):
         return models[VAE].decode(encoding["mean"][:1]).sample
 
     def tile_side(self, models: Models) -> int | None:
-        return getattr(models[VAE], "tile_sample_min_height", None) or getattr(
-            models[VAE], "tile_sample_min_size", None
-        )
+        vae = models[VAE]
+        return getattr(vae, "tile_sample_min_height", None) or getattr(vae, "tile_sample_min_size", None)

@@ -1,4 +1,4 @@
-"""An encoder turns a field of the data into what the denoiser takes, either at each step or once beforehand."""
+"""Encoders, which turn the fields of a batch into the denoiser's inputs, at each step or once beforehand."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

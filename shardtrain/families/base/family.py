@@ -1,10 +1,10 @@
-"""All that the rest of shardtrain knows of a kind of model. docs/plugins.md shows how to add one."""
+"""The base class of families. docs/plugins.md shows how to add one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import diffusers
 import torch
@@ -18,13 +18,13 @@ from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import Field, Fields, MaskField, PictureField, ReferenceField, VideoField, image_field
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.device import DTYPES
-from shardtrain.families.base.codecs import LatentCodec
+from shardtrain.families.base.codecs import LatentCodec, PixelCodec
 from shardtrain.families.base.encoders import Encoder, Models
 from shardtrain.families.base.objectives import Objective
 from shardtrain.families.base.sampling import casting_inputs
-from shardtrain.families.base.snippets import loading_code, placing_code
-from shardtrain.families.base.support import Support
+from shardtrain.families.base.snippets import dtype_code, loading_code, placing_code
 from shardtrain.families.loading.base_model import BaseModel
+from shardtrain.sharding.context.plans import ContextPlan, add_plans
 from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
 
@@ -33,10 +33,11 @@ IMAGES, CAPTIONS = "images", "captions"
 SCHEDULER = "scheduler"
 # Every encoder cuts this, so it takes the most memory that a caption can.
 _LONG_TEXT = "a " * 512
+_Support = TypeVar("_Support")
 
 
 class Inputs(NamedTuple):
-    """What one call of the denoiser is made from."""
+    """The inputs of one call of the denoiser."""
 
     # In the compute dtype. Timesteps keep their precision.
     noisy: torch.Tensor
@@ -56,6 +57,8 @@ class Distillation(NamedTuple):
 
 
 class Family(Component, ABC):
+    """All that the rest of shardtrain knows of a kind of model."""
+
     pipeline: str
     # Other values of `_class_name` in model_index.json that have the same components.
     related_pipelines: ClassVar[tuple[str, ...]] = ()
@@ -63,7 +66,8 @@ class Family(Component, ABC):
     # Frozen denoisers that only the pipeline runs. They are loaded for making samples, and leave afterwards.
     sampling_models: tuple[str, ...] = ()
     trainable_text_encoders: ClassVar[tuple[str, ...]] = ()
-    supports: ClassVar[tuple[type[Support], ...]]
+    # A subclass of `Support` for each method that it can be trained with.
+    supports: ClassVar[tuple[type, ...]]
     sample_suffix: ClassVar[str] = ".png"
     # How a user takes the sample from a call of the pipeline.
     sample_code: ClassVar[str] = "image = {}.images[0]"
@@ -72,6 +76,12 @@ class Family(Component, ABC):
     guides_in_one_batch: ClassVar[bool] = True
     # If captions are padded to the longest in a batch, the argument by which the attention modules learn of that.
     padding_mask: ClassVar[str | None] = None
+    # The plans of its transformer and its ControlNet, by class name. Those that `shard()` knows need no entry.
+    context_plans: ClassVar[Mapping[str, ContextPlan]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        add_plans(cls.context_plans)
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         self._config, self._seed, self.base = config, seed, base
@@ -91,7 +101,7 @@ class Family(Component, ABC):
         return (cls.pipeline, *cls.related_pipelines)
 
     @classmethod
-    def support(cls, kind: type[Support]) -> type[Support] | None:
+    def support(cls, kind: type[_Support]) -> type[_Support] | None:
         return next((support for support in cls.supports if issubclass(support, kind)), None)
 
     @classmethod
@@ -108,15 +118,15 @@ class Family(Component, ABC):
     def make_objective(self) -> Objective: ...
 
     @abstractmethod
-    def make_codec(self) -> LatentCodec: ...
-
-    @abstractmethod
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         """Call the denoiser as the stock pipeline would, with any `extra` arguments that the method has for it."""
 
     def squared_errors(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """Return the error at each position that the pipeline uses the prediction for."""
         return (prediction - target).square()
+
+    def make_codec(self) -> LatentCodec:
+        return PixelCodec()
 
     def make_encoders(self) -> dict[str, Encoder]:
         return {IMAGES: encoder} if (encoder := self.codec.encoder()) else {}
@@ -136,12 +146,12 @@ class Family(Component, ABC):
 
     @property
     def task(self) -> str:
-        """Return the Hub's name for what the model does."""
+        """The Hub's name for what the model does."""
         return "unconditional-image-generation"
 
     @property
     def size_multiple(self) -> int:
-        """The sides of an image must be multiples of this."""
+        """The number that the sides of an image must be multiples of."""
         return max(8, self.codec.scale)
 
     def blueprint(self, name: str) -> Blueprint:
@@ -234,6 +244,10 @@ class Family(Component, ABC):
     def loading_dtypes(self) -> dict[str, torch.dtype]:
         """Return the dtype that a user should load the pipeline in, as "default", and any component's own."""
         return {"default": self.dtype}
+
+    def dtype_code(self) -> str:
+        """Return the argument of `from_pretrained` that loads the pipeline in those dtypes."""
+        return dtype_code(self.loading_dtypes())
 
     def preparing_code(self) -> list[str]:
         """Return Python that readies a loaded `pipeline` to be called as training calls its models."""

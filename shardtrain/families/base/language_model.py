@@ -1,4 +1,4 @@
-"""The newer families have a language model for a text encoder, and a transformer that matches flows."""
+"""The base class of flow-matching families whose text encoder is a language model."""
 
 from abc import abstractmethod
 from functools import cached_property
@@ -11,37 +11,40 @@ from shardtrain.config.options import OPTIONS
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.distributed.device import send
-from shardtrain.families.base.codecs import PATCH
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.objectives import FlowMatching, Objective
 from shardtrain.families.base.support import DREAMBOOTH_DEFAULTS, FineTuningSupport, LoraSupport
-from shardtrain.families.base.text_to_image import MOST_TOKENS, TEXT_SETTINGS, TextLimit, TextToImage
+from shardtrain.families.base.text_to_image import MOST_TOKENS, TextLimit, TextToImage
 from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
 
-class AttentionLora(LoraSupport):
+class _Lora(LoraSupport):
     defaults = DREAMBOOTH_DEFAULTS
-    denoiser_layers: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
+    denoiser_layers = ("to_q", "to_k", "to_v", "to_out.0")
 
 
-class DreamBoothFineTuning(FineTuningSupport):
+class _FineTuning(FineTuningSupport):
     defaults = DREAMBOOTH_DEFAULTS
 
 
 class LanguageModelFamily(TextToImage):
     settings_groups: ClassVar[tuple[type, ...]] = (FlowMatchingSettings, TextLengthSettings, FluxSettings)
-    honours: ClassVar[tuple[str, ...]] = (*TEXT_SETTINGS, "validation_negative_prompt")
+    refuses: ClassVar[tuple[str, ...]] = ("train_text_encoder",)
+    supports: ClassVar[tuple[type, ...]] = (_FineTuning, _Lora)
     defaults = {"max_sequence_length": MOST_TOKENS, "weighting_scheme": "none", "image_interpolation_mode": "bilinear"}
     denoiser = "transformer"
     text_encoders = ("text_encoder",)
+    long_text_encoder = "text_encoder"
+    patch_size = 2
     takes_guidance: ClassVar[bool] = False
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         super().__init__(config, base, seed)
+        self.guidance_scale = config.of(FluxSettings).guidance_scale
         # diffusers' commands pass it to every one of these families, so it is not refused.
-        if not self.takes_guidance and not OPTIONS["guidance_scale"].is_default(config.of(FluxSettings).guidance_scale):
+        if not self.takes_guidance and not OPTIONS["guidance_scale"].is_default(self.guidance_scale):
             log.warning(
                 f"--guidance_scale has no effect, since {self.name} takes none. See --validation_guidance_scale."
             )
@@ -51,36 +54,28 @@ class LanguageModelFamily(TextToImage):
         """Return the text that the stock pipeline tokenizes for a caption."""
 
     def make_objective(self) -> Objective:
-        return FlowMatching(self.base.scheduler_config, self._config.of(FlowMatchingSettings))
+        return FlowMatching(self.base.scheduler_config, self.settings(FlowMatchingSettings), patch=self.patch_size)
 
     def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
         return {"prompt_embeds": text["tokens"]}
 
     @property
     def dropped_tokens(self) -> int:
-        """Count the tokens at the start of the template, which the encoder reads but the transformer does not get."""
+        """The number of tokens at the template's start, which the encoder reads but the transformer does not get."""
         return 0
 
-    @property
-    def length(self) -> int:
-        return self._config.of(TextLengthSettings).max_sequence_length
-
-    @property
-    def size_multiple(self) -> int:
-        return max(8, self.codec.scale * PATCH)
-
     def text_options(self) -> tuple[object, ...]:
-        return (self.length, self.in_template(""))
+        return (self.text_length, self.in_template(""))
 
     def text_limit(self, encoder: str) -> TextLimit:
-        return TextLimit(self.length - self._template_tokens, MOST_TOKENS - self._template_tokens)
+        return TextLimit(self.text_length - self._template_tokens, MOST_TOKENS - self._template_tokens)
 
     @cached_property
     def _template_tokens(self) -> int:
         count = len(self.tokenize([self.in_template("")]).input_ids[0]) - self.dropped_tokens
-        if count >= self.length:
+        if count >= self.text_length:
             raise ShardtrainError(
-                f"--max_sequence_length {self.length} leaves no room beside the template's {count} tokens"
+                f"--max_sequence_length {self.text_length} leaves no room beside the template's {count} tokens"
             )
         return count
 
@@ -96,7 +91,7 @@ class LanguageModelFamily(TextToImage):
     def padded_states(self, models: Models, captions: list[str], device: torch.device) -> tuple[torch.Tensor, ...]:
         """Return every layer's hidden states, with those of the padding."""
         tokens = self._padded_tokens(captions)
-        return hidden_states(models, device, input_ids=tokens.input_ids, attention_mask=tokens.attention_mask)
+        return self.hidden_states(models, device, input_ids=tokens.input_ids, attention_mask=tokens.attention_mask)
 
     def unpadded_states(
         self, models: Models, captions: list[str], device: torch.device, layer: int
@@ -104,23 +99,18 @@ class LanguageModelFamily(TextToImage):
         """Return one layer's hidden states for each caption's own tokens."""
         tokens = self._padded_tokens(captions, padding_side="right")
         # The encoder is causal, so padding that follows a caption needs no mask.
-        states = hidden_states(models, device, input_ids=tokens.input_ids)[layer]
+        states = self.hidden_states(models, device, input_ids=tokens.input_ids)[layer]
         return [row[self.dropped_tokens : sum(mask)] for row, mask in zip(states, tokens.attention_mask, strict=True)]
 
-    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
-        return {**super().call_arguments(prompt, width, height), "max_sequence_length": self.length}
+    def hidden_states(self, models: Models, device: torch.device, **inputs: Any) -> tuple[torch.Tensor, ...]:
+        """Run the encoder on inputs from the host, and return every layer's hidden states."""
+        encoder = models["text_encoder"]
+        tensors = {name: send(torch.as_tensor(rows), device) for name, rows in inputs.items()}
+        # The logits of every token would be several times as large as all of the hidden states.
+        options = {"logits_to_keep": 1} if hasattr(encoder, "lm_head") else {}
+        return encoder(**tensors, **options, output_hidden_states=True, use_cache=False).hidden_states
 
     def _padded_tokens(self, captions: list[str], **options: Any) -> Any:
         # Always to the full length, so that not even a caption's rounding depends on the others in its batch.
-        texts, length = list(map(self.in_template, captions)), self.dropped_tokens + self.length
+        texts, length = list(map(self.in_template, captions)), self.dropped_tokens + self.text_length
         return self.tokenize(texts, padding="max_length", max_length=length, truncation=True, **options)
-
-
-def hidden_states(models: Models, device: torch.device, **inputs: Any) -> tuple[torch.Tensor, ...]:
-    encoder, tensors = (
-        models["text_encoder"],
-        {name: send(torch.as_tensor(rows), device) for name, rows in inputs.items()},
-    )
-    # The logits of every token would be several times as large as all of the hidden states.
-    options = {"logits_to_keep": 1} if hasattr(encoder, "lm_head") else {}
-    return encoder(**tensors, **options, output_hidden_states=True, use_cache=False).hidden_states

@@ -26,7 +26,7 @@ def casting_inputs(pipeline: Any, denoisers: Iterable[str], dtype: torch.dtype) 
                 stack.enter_context(hook)
             # Keywords are left alone here, since a video VAE hands its parts caches that they change in place.
             vae: Any = getattr(pipeline, VAE, None)
-            for part in (vae.encoder, vae.post_quant_conv or vae.decoder) if vae else ():
+            for part in (vae.encoder, getattr(vae, "post_quant_conv", None) or vae.decoder) if vae else ():
                 stack.enter_context(
                     part.register_forward_pre_hook(lambda _, given: (given[0].to(vae.dtype), *given[1:]))
                 )

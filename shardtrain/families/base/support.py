@@ -1,4 +1,4 @@
-"""A family supports a method by listing a subclass of one of these, which holds all that is particular to the pair.
+"""Supports, each of which holds all that is particular to one family with one method.
 
 Families and methods meet only here: neither imports the other.
 """
@@ -6,16 +6,16 @@ Families and methods meet only here: neither imports the other.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
+
+import torch
 
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.family import IMAGES, Inputs
 from shardtrain.utils.errors import ShardtrainError
-
-if TYPE_CHECKING:
-    from shardtrain.data.encodings.batching import Encoding
-    from shardtrain.families.base.family import Inputs
 
 # For the pairs whose example script in diffusers is a DreamBooth one.
 DREAMBOOTH_DEFAULTS = {"train_batch_size": 4, "num_train_epochs": 1, "adam_weight_decay": 1e-4, "validation_epochs": 50}
@@ -27,10 +27,12 @@ class Support(Component):
 
 
 class FineTuningSupport(Support):
-    """The denoiser's own weights can be trained."""
+    """Support for training the denoiser's own weights."""
 
 
 class LoraSupport(Support):
+    """Support for training low-rank adapters."""
+
     # The ends of the names of the layers that get adapters by default.
     denoiser_layers: ClassVar[tuple[str, ...]]
     text_encoder_layers: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj", "out_proj")
@@ -45,7 +47,7 @@ class LoraSupport(Support):
 
 
 class TextualInversionSupport(Support):
-    """The trainable text encoders can learn a new word."""
+    """Support for teaching the trainable text encoders a new word."""
 
     def embedding_layer(self, text_encoder: Any) -> str:
         return next(name for name, _ in text_encoder.named_modules() if name.endswith("token_embedding"))
@@ -55,6 +57,8 @@ class TextualInversionSupport(Support):
 
 
 class ControlNetSupport(Support, ABC):
+    """Support for training a ControlNet, which by default reads the conditioning image's pixels."""
+
     # The ControlNet's name in a pipeline, its class, and the pipeline's class.
     component: ClassVar[str] = "controlnet"
     model_class: ClassVar[Any]
@@ -90,5 +94,15 @@ class ControlNetSupport(Support, ABC):
         """Refuse a pretrained ControlNet of a kind that `residuals` cannot drive."""
 
     @abstractmethod
-    def residuals(self, controlnet: Any, inputs: "Inputs", conditioning: "Encoding", draws: Draws) -> dict[str, Any]:
+    def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
         """Call the ControlNet as the stock pipeline would, and return the arguments that it adds to the denoiser's."""
+
+
+class LatentControlNetSupport(ControlNetSupport):
+    """Support for a ControlNet that reads the conditioning image's latents."""
+
+    pipeline_argument = "control_image"
+    encoder = IMAGES
+
+    def latents(self, conditioning: Encoding, draws: Draws) -> torch.Tensor:
+        return self.family.codec.latents(conditioning, draws, "control latent").to(self.family.dtype)

@@ -1,12 +1,16 @@
-"""Families with a VAE and text encoders have this much in common."""
+"""The base class of families with a VAE and text encoders."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
+from shardtrain.config.groups.families import TextLengthSettings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.encodings.batching import Encoding, stacked
+from shardtrain.data.encodings.batching import Encoding, listed, stacked
 from shardtrain.data.fields import REFERENCE, Fields, asks_for_references, caption_field, reference_field
 from shardtrain.distributed.device import send
 from shardtrain.families.base.codecs import VAE, VaeCodec
@@ -17,13 +21,6 @@ from shardtrain.utils.torch_internals import tree_map_only
 
 # Most pipelines refuse a larger max_sequence_length.
 MOST_TOKENS = 512
-# Every family with captions honours these.
-TEXT_SETTINGS = (
-    *("pretrained_vae_model_name_or_path", "upcast_vae", "tokenizer_name", "single_file_config"),
-    *("caption_column", "default_caption", "proportion_empty_prompts", "instance_prompt", "with_prior_preservation"),
-    *("shuffle_caption", "caption_tag_dropout_rate", "keep_tokens"),
-    *("validation_prompt", "validation_guidance_scale", "validation_size"),
-)
 # Every family that takes reference images honours these.
 REFERENCE_SETTINGS = ("reference_image_column", "reference_data_dir")
 
@@ -35,18 +32,38 @@ class TextLimit(NamedTuple):
 
 
 class TextToImage(Family):
-    honours: ClassVar[tuple[str, ...]] = (*TEXT_SETTINGS, "train_text_encoder", "validation_negative_prompt")
+    honours: ClassVar[tuple[str, ...]] = (
+        *("pretrained_vae_model_name_or_path", "upcast_vae", "tokenizer_name", "single_file_config"),
+        *("caption_column", "default_caption", "proportion_empty_prompts", "instance_prompt"),
+        *(
+            "shuffle_caption",
+            "caption_tag_dropout_rate",
+            "keep_tokens",
+            "with_prior_preservation",
+            "train_text_encoder",
+        ),
+        *("validation_prompt", "validation_negative_prompt", "validation_guidance_scale", "validation_size"),
+    )
+    # The settings among those that a subclass cannot honour.
+    refuses: ClassVar[tuple[str, ...]] = ()
     # Each has a tokenizer, named like it.
     text_encoders: ClassVar[tuple[str, ...]]
     # Those that some published models lack.
     optional_text_encoders: ClassVar[tuple[str, ...]] = ()
-    # Embeddings of different lengths are `listed` instead.
-    collate_text = staticmethod(stacked)
+    # The one that reads --max_sequence_length tokens, if `TextLengthSettings` is among the settings.
+    long_text_encoder: ClassVar[str | None] = None
     codec_class: ClassVar[type[VaeCodec]] = VaeCodec
+    codec_options: ClassVar[Mapping[str, Any]] = {}
     codec: VaeCodec
+    # The side of the square of latent positions that the denoiser takes as one token.
+    patch_size = 1
     # How many reference images a sample may have, and whether a run may do without.
     most_references: ClassVar[int] = 0
     needs_references: ClassVar[bool] = False
+
+    @classmethod
+    def setting_names(cls) -> set[str]:
+        return super().setting_names().union(REFERENCE_SETTINGS if cls.most_references else ()) - set(cls.refuses)
 
     @classmethod
     def required_components(cls) -> list[str]:
@@ -59,7 +76,7 @@ class TextToImage(Family):
 
     def text_options(self) -> tuple[object, ...]:
         """Return the settings on which `encode_text` depends. Stored embeddings are kept apart by them."""
-        return ()
+        return (self.text_length,) if self.long_text_encoder else ()
 
     def prompt_arguments(self, text: Encoding) -> dict[str, Any]:
         """Return the pipeline's arguments that stand for a prompt, given what `encode_text` made of that one.
@@ -73,16 +90,27 @@ class TextToImage(Family):
     def takes_embeddings(self) -> bool:
         return type(self).prompt_arguments is not TextToImage.prompt_arguments
 
+    @cached_property
+    def text_length(self) -> int:
+        return self.settings(TextLengthSettings).max_sequence_length
+
+    @property
+    def size_multiple(self) -> int:
+        return max(8, self.codec.scale * self.patch_size)
+
     def make_codec(self) -> VaeCodec:
         vae_config = self.base.config_of(VAE)
         overflows = self.dtype == torch.float16 and vae_config.get("force_upcast", True)
-        return self.codec_class(vae_config, torch.float32 if overflows or self._config.upcast_vae else self.dtype)
+        dtype = torch.float32 if overflows or self._config.upcast_vae else self.dtype
+        return self.codec_class(vae_config, dtype, **self.codec_options)
 
     def make_encoders(self) -> dict[str, Encoder]:
         present = tuple(name for name in self.text_encoders if name in self.base.components)
         self.tokenizers = {name: self.base.tokenizer(name) for name in map(self.tokenizer_of, present)}
         options = (self.dtype, *self.text_options())
-        text = Encoder(present, self._encode, tuple(self.tokenizers), options, collate=self.collate_text)
+        text = Encoder(
+            present, self._encode, tuple(self.tokenizers), options, collate=listed if self.padding_mask else stacked
+        )
         return {**super().make_encoders(), CAPTIONS: text}
 
     def fields(self, config: TrainConfig) -> Fields:
@@ -101,7 +129,25 @@ class TextToImage(Family):
     def with_references(self, inputs: Inputs) -> list[torch.Tensor]:
         """Return the noisy latents, and then those of each reference, of which the pipelines take the mode."""
         means = inputs.encodings[REFERENCE]["mean"] if REFERENCE in inputs.encodings else []
-        return [inputs.noisy, *(self.codec.normalized(mean.float()).to(self.dtype) for mean in means)]
+        return [inputs.noisy, *map(self.latent_mode, means)]
+
+    def latent_mode(self, mean: torch.Tensor) -> torch.Tensor:
+        """Return the likeliest latents of an encoded picture, normalised and in the compute dtype."""
+        return self.codec.normalized(mean.float()).to(self.dtype)
+
+    def pack_latents(self, *images: torch.Tensor) -> torch.Tensor:
+        """Make one sequence of the images' latents, with a token for each patch."""
+        tokens = [pixel_unshuffle(image, self.patch_size).flatten(2).transpose(1, 2).contiguous() for image in images]
+        return torch.cat(tokens, dim=1) if tokens[1:] else tokens[0]
+
+    def unpack_latents(self, tokens: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """Invert `pack_latents` for the first image, which has the size of `like`."""
+        rows, columns = (side // self.patch_size for side in like.shape[2:])
+        return pixel_shuffle(tokens[:, : rows * columns].transpose(1, 2).unflatten(2, (rows, columns)), self.patch_size)
+
+    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
+        length = {"max_sequence_length": self.text_length} if self.long_text_encoder else {}
+        return super().call_arguments(prompt, width, height) | length
 
     def storage_dtype(self, name: str) -> torch.dtype:
         return self.codec.dtype if name == VAE else self.dtype
@@ -116,6 +162,8 @@ class TextToImage(Family):
 
     def text_limit(self, encoder: str) -> TextLimit:
         """Return how many tokens of a caption the encoder reads. The rest are cut off."""
+        if encoder == self.long_text_encoder:
+            return TextLimit(self.text_length, MOST_TOKENS)
         tokens = self.tokenizers[self.tokenizer_of(encoder)].model_max_length
         return TextLimit(tokens, tokens)
 
@@ -123,6 +171,16 @@ class TextToImage(Family):
         tokenizer, length = self.tokenizers[self.tokenizer_of(encoder)], self.text_limit(encoder).tokens
         tokens = tokenizer(captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
         return send(tokens.input_ids, device)
+
+    def encode_with_both_clips(
+        self, models: Models, captions: list[str], device: torch.device
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Return the first two encoders' last but one hidden states side by side, and the first output of each."""
+        outputs = [
+            models[name](self.token_ids(name, captions, device), output_hidden_states=True)
+            for name in self.text_encoders[:2]
+        ]
+        return torch.cat([output.hidden_states[-2] for output in outputs], dim=-1), [output[0] for output in outputs]
 
     def _encode(self, models: Models, device: torch.device, captions: list[str], *others: Any) -> Encoding:
         text = self.encode_text(models, captions, device, *others)

@@ -1,4 +1,4 @@
-"""Context parallelism divides each sample's tokens among a group of ranks, through hooks on a stock transformer.
+"""Hooks on a stock transformer that divide each sample's tokens among a group of ranks.
 
 All ranks of a group pass the same inputs, and get the whole output. Between the two, each holds only its own tokens,
 except in attention, where it holds its own heads of all tokens instead, as in DeepSpeed's Ulysses. With the same loss
@@ -63,7 +63,7 @@ class _Tokens:
             arguments.update(zip(names, (pad(text, (0, 0, 0, lacking)), pad(mask, (0, lacking))), strict=True))
 
     def recall_in_backward(self, output: Any) -> None:
-        """Blocks that are recomputed need this pass's shares, and a later pass may have had others."""
+        """Restore this pass's shares for the blocks that are recomputed, since a later pass may have had others."""
         shares = dict(self.shares)
         for tensor in tree_leaves(output):
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
@@ -71,7 +71,7 @@ class _Tokens:
 
 
 class _Attention(TorchFunctionMode):
-    """Within one attention module, this makes torch's attention reach the tokens of the other ranks."""
+    """The mode in which one attention module's call of torch reaches the tokens of the other ranks."""
 
     def __init__(self, tokens: _Tokens, streams: tuple[str, ...]) -> None:
         super().__init__()

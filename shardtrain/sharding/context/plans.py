@@ -1,5 +1,6 @@
-"""For each stock transformer, a plan says where its tokens are divided among ranks, and where they meet again.
+"""Context-parallel plans: where a transformer's tokens are divided among ranks, and where they meet again.
 
+The plans here serve `shard()`, which has no family to ask. A family adds its own through `context_plans`.
 A ControlNet divides its tokens as its transformer does, so its residuals stay on their ranks.
 """
 
@@ -13,8 +14,9 @@ IMAGE, TEXT, BOTH = "image", "text", "both"
 
 
 class Cut(NamedTuple):
-    """Modules are named by patterns, in which `*` is any one part and `-1` the last of a list. The model is ""."""
+    """A tensor that is divided along its tokens, as it enters or leaves a module."""
 
+    # A pattern of names, in which `*` is any one part and `-1` the last of a list. The model itself is "".
     modules: str
     # The name of an argument; or else the place in the output, which is None if that is a tensor.
     value: str | int | None
@@ -24,7 +26,9 @@ class Cut(NamedTuple):
     is_grid: bool = False
 
 
-class Plan(NamedTuple):
+class ContextPlan(NamedTuple):
+    """How context parallelism divides one class of model."""
+
     cuts: tuple[Cut, ...]
     # The attention modules, each with the streams that it attends over.
     attention: Mapping[str, tuple[str, ...]]
@@ -36,18 +40,18 @@ class Plan(NamedTuple):
     masked_text: tuple[str, str] | None = None
 
 
-def _controlnet(plan: Plan, *cuts: Cut) -> Plan:
+def _controlnet(plan: ContextPlan, *cuts: Cut) -> ContextPlan:
     return plan._replace(cuts=(*plan.cuts, *cuts), gathers={})
 
 
 _JOINT = {"transformer_blocks.*.attn": (IMAGE, TEXT)}
 _OUTPUT = {"proj_out": IMAGE}
-_SD3 = Plan(
+_SD3 = ContextPlan(
     (Cut("pos_embed", None, IMAGE), Cut("", "encoder_hidden_states", TEXT)),
     {**_JOINT, "transformer_blocks.*.attn2": (IMAGE,)},
     _OUTPUT,
 )
-_FLUX = Plan(
+_FLUX = ContextPlan(
     (
         *(Cut("", name, IMAGE, -2) for name in ("hidden_states", "img_ids")),
         *(Cut("", name, TEXT, -2) for name in ("encoder_hidden_states", "txt_ids")),
@@ -55,7 +59,7 @@ _FLUX = Plan(
     {**_JOINT, "single_transformer_blocks.*.attn": (IMAGE, TEXT)},
     _OUTPUT,
 )
-_QWEN = Plan(
+_QWEN = ContextPlan(
     (
         Cut("", "hidden_states", IMAGE),
         Cut("pos_embed", 0, IMAGE, 0),
@@ -70,7 +74,7 @@ _QWEN = Plan(
     masked_text=("encoder_hidden_states", "encoder_hidden_states_mask"),
 )
 # Every rank keeps the whole text, so its cross-attention needs nothing from the others.
-_WAN = Plan(
+_WAN = ContextPlan(
     (
         Cut("", "timestep", IMAGE),
         Cut("patch_embedding", None, IMAGE, 2, is_grid=True),
@@ -81,15 +85,15 @@ _WAN = Plan(
 )
 
 
-def _z_image(stacks: dict[str, str], first: dict[str, str], gathers: dict[str, str], *cuts: Cut) -> Plan:
-    """It packs its tokens anew for each stack of blocks, so each stack divides them again."""
+def _z_image(stacks: dict[str, str], first: dict[str, str], gathers: dict[str, str], *cuts: Cut) -> ContextPlan:
+    """Divide the tokens again at each stack of blocks, since Z-Image packs them anew for each."""
     starts = (Cut(f"{name}.0", first.get(name, "x"), stream) for name, stream in stacks.items())
     tables = (
         Cut(f"{name}.*", table, stream) for name, stream in stacks.items() for table in ("attn_mask", "freqs_cis")
     )
     refined = {f"{name}.-1": stream for name, stream in stacks.items() if stream == IMAGE}
     attention = {f"{name}.*.attention": (stream,) for name, stream in stacks.items()}
-    return Plan((*starts, *tables, *cuts), attention, refined | gathers, "n_heads")
+    return ContextPlan((*starts, *tables, *cuts), attention, refined | gathers, "n_heads")
 
 
 PLANS = {
@@ -111,6 +115,12 @@ PLANS = {
 }
 # With any of these in its config, a model moves tokens in a way that its plan does not follow.
 _UNPLANNED = ("add_control_noise_refiner", "siglip_feat_dim", "conditioning_embedding_channels", "num_mode")
+
+
+def add_plans(plans: Mapping[str, ContextPlan]) -> None:
+    for class_name, plan in plans.items():
+        if PLANS.setdefault(class_name, plan) != plan:
+            raise ShardtrainError(f"{class_name} already has another context-parallel plan")
 
 
 def context_sizes(class_name: str, config: Mapping[str, Any], ranks: int) -> list[int]:
