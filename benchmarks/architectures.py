@@ -20,7 +20,7 @@ from benchmarks.published import PUBLISHED, Part, Published
 _SIZE = re.compile(
     r"(_|^)(channels|dims?|size|layers?|heads|groups|depth|len|lens|length|edge|height|width|section)(_|$)"
     r"|^d_|block_types$|^latents_(mean|std)$|^num_res_blocks$|^temperal_downsample$|^scale_factor_spatial$"
-    r"|^max_position_embeddings$|^fullatt_block_indexes$"
+    r"|^max_position_embeddings$|^fullatt_block_indexes$|_qkv_multiscales$"
 )
 # These lie at the end of a vocabulary, and move with its size.
 _ENDS = ("bos_token_id", "eos_token_id")
@@ -58,6 +58,7 @@ _NAMES = {
     "flux2": "black-forest-labs/FLUX.2-dev",
     "flux2-klein": "black-forest-labs/FLUX.2-klein-base-4B",
     "z-image": "Tongyi-MAI/Z-Image",
+    "sana": "Efficient-Large-Model/Sana_1600M_1024px_BF16_diffusers",
     "qwen-image": "Qwen/Qwen-Image",
     "qwen-image-edit": "Qwen/Qwen-Image-Edit",
     "qwen-image-edit-plus": "Qwen/Qwen-Image-Edit-2511",

@@ -20,6 +20,8 @@ _WAN2GP = "deepbeepmeep/Wan2GP@8681e9f7, models/*/configs"
 _INVOKE = "invoke-ai/InvokeAI@8e71a8a5, invokeai/backend/qwen3/tokenizer"
 _KLEIN = "Cukrus-directive/FLUX.2-klein-4B-bnb-nf4@745aa6ea"
 _CODEX = "sangoi-exe/stable-diffusion-webui-codex, its notes on apps/backend/huggingface"
+_SANA_CONVERTER = "huggingface/diffusers@544a9b21, scripts/convert_sana_to_diffusers.py"
+_MEMX = "huzhe01/memX@3073a578, src/ratemem/sana/components.py"
 _HUB = "the Hub's own files"
 _QUOTED = "no copy was found: values that several public programs agree on"
 _ASSUMED = "no copy was found: taken to be that of the nearest model"
@@ -282,6 +284,25 @@ _WAN_5B_STATISTICS = {
     "latents_std": [0.4765, 1.0364, 0.4514, 1.1677] * 12,
 }
 
+_DC_BLOCKS = [*["ResBlock"] * 3, *["EfficientViTBlock"] * 3]
+_DC_AE = {"encoder_block_types": _DC_BLOCKS, "decoder_block_types": _DC_BLOCKS, "scaling_factor": 0.41407}
+_DC_AE |= {"downsample_block_type": "Conv", "upsample_block_type": "interpolate"}
+_FLOW_DPM = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
+# This is the default, which the file holds as -Infinity, although JSON has no such number.
+_FLOW_DPM |= {"lambda_min_clipped": float("-inf")}
+_SANA_TRANSFORMER = Part("SanaTransformer2DModel", _SANA_CONVERTER)
+_SANA = Published(
+    "SanaPipeline",
+    {
+        "scheduler": Part("DPMSolverMultistepScheduler", _MEMX, _FLOW_DPM),
+        "transformer": _SANA_TRANSFORMER,
+        "vae": Part("AutoencoderDC", _MEMX, _DC_AE),
+        "text_encoder": Part("Gemma2Model", _QUOTED),
+        # It pads on the left, as its class does, and the pipeline turns that round.
+        "tokenizer": Part("GemmaTokenizerFast", _MEMX),
+    },
+)
+
 _CIFAR_UNET = {
     "block_out_channels": [128, 256, 256, 256],
     "down_block_types": ["DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"],
@@ -332,6 +353,10 @@ PUBLISHED = {
         transformer=_WAN_TRANSFORMER.but(None, **_WAN_5B),
         transformer_2=None,
         vae=Part("AutoencoderKLWan", _CONVERTERS, _WAN_5B_VAE | _WAN_5B_STATISTICS),
+    ),
+    "Efficient-Large-Model/Sana_1600M_1024px_BF16_diffusers": _SANA,
+    "Efficient-Large-Model/SANA1.5_1.6B_1024px_diffusers": _SANA.but(
+        transformer=_SANA_TRANSFORMER.but(qk_norm="rms_norm_across_heads")
     ),
     "google/ddpm-cifar10-32": Published(
         "DDPMPipeline",

@@ -1,5 +1,6 @@
 """Tokenizers and processors of the published classes and settings, with a token for each letter or byte."""
 
+import inspect
 import json
 import string
 from pathlib import Path
@@ -38,6 +39,8 @@ def stand_in(part: Part, pipeline: str) -> Any:
     if part.class_name == "T5TokenizerFast":
         pieces = ["<pad>", "</s>", "<unk>", "\u2581", *string.ascii_lowercase, "&"]
         return transformers.T5Tokenizer([(piece, -1.0) for piece in pieces], extra_ids=0, **settings)
+    if part.class_name == "GemmaTokenizerFast":
+        return _gemma(**settings)
     if part.class_name == "Qwen2Tokenizer":
         return _qwen(pipeline, **settings)
     if part.class_name == "Qwen2VLProcessor":
@@ -61,6 +64,16 @@ def _bytes(**settings: Any) -> Any:
     vocabulary = {letter: index for index, letter in enumerate(sorted(ByteLevel.alphabet()))}
     tokenizer = transformers.Qwen2Tokenizer(vocabulary, [], **settings)
     tokenizer.add_tokens(_TURNS)
+    return tokenizer
+
+
+def _gemma(**settings: Any) -> Any:
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "\u2581", *string.ascii_letters]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = transformers.GemmaTokenizer(vocabulary, [], add_bos_token=True, **settings)
+    # Sana's instruction would be 1,200 tokens. Its last line is still spelled out.
+    lines = inspect.signature(diffusers.SanaPipeline.__call__).parameters["complex_human_instruction"].default
+    tokenizer.add_tokens(lines[:-1])
     return tokenizer
 
 

@@ -6,6 +6,7 @@ from shardtrain.families.flux import Flux, FluxKontext
 from shardtrain.families.flux2 import Flux2, Flux2Klein
 from shardtrain.families.qwen_image import QwenImage
 from shardtrain.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
+from shardtrain.families.sana import Sana
 from shardtrain.families.sd import StableDiffusion
 from shardtrain.families.sd3 import StableDiffusion3
 from shardtrain.families.sdxl import StableDiffusionXL
@@ -26,6 +27,7 @@ FAMILIES: Registry[type[Family]] = Registry(
     QwenImageEdit,
     QwenImageEditPlus,
     ZImage,
+    Sana,
     Wan,
     WanImageToVideo,
     Unconditional,

@@ -1,16 +1,19 @@
 """Training calls the models as the stock pipelines do."""
 
+from copy import deepcopy
+
 import diffusers
 import pytest
 import torch
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
 
+from shardtrain import ShardtrainError
 from shardtrain.data.media.images import to_image
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import encode_batch
 from shardtrain.families.base.family import Inputs
 from tests.support import models as tiny
-from tests.support.calls import assert_same_argument, record_calls, without_spread
+from tests.support.calls import assert_same_argument, assert_same_call, record_calls, recording, without_spread
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.pairs import pair_settings
 from tests.support.reference import draw
@@ -57,6 +60,64 @@ def test_denoiser_and_controlnet_get_what_the_stock_pipeline_gives_them(family_n
     if family_name == "flux":
         expected = pipeline._unpack_latents(expected, HEIGHT, WIDTH, 2)
     torch.testing.assert_close(prediction, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "method_name", "caption"),
+    [
+        ("sana", "controlnet", " A Cat"),
+        ("sana_1_5", "full", "a caption that is long enough to be cut short"),
+        ("sana", "lora", ""),
+    ],
+)
+def test_sana_gets_what_the_stock_pipeline_gives_it(model, method_name, caption, base, data):
+    method = method_for(pair_settings("sana", method_name, base, data) | {"pretrained_model_name_or_path": base(model)})
+    family, models, batch = method.family, whole_models(method), random_batch([caption], size=(32, 64))
+    pipeline, arguments = diffusers.DiffusionPipeline.from_pretrained(base(model)), {}
+    if method_name == "controlnet":
+        controlnet = deepcopy(tiny.perturbed(models["controlnet"]))
+        pipeline = diffusers.SanaControlNetPipeline(**pipeline.components, controlnet=controlnet)
+        arguments = {"control_image": to_image(batch.raw["conditioning"][0].numpy())}
+    else:
+        for transformer in (models["transformer"], pipeline.transformer):
+            transformer.register_to_config(timestep_scale=0.5)
+    stock, ours, calls = record_calls(pipeline.components, method.denoisers), record_calls(models, method.denoisers), {}
+    recording(pipeline.scheduler, "step", calls)
+    pipeline(**method.call_arguments(caption, 64, 32), **arguments, guidance_scale=1, num_inference_steps=2)
+    velocity, timestep, noisy = calls["step"][0]
+
+    with torch.no_grad():
+        encodings = encode_batch(family.encoders, method.fields, models, batch, CPU)
+        prediction = method.predict(models, Inputs(noisy, timestep[None], encodings, batch.geometry), Draws([0], CPU))
+    # The transformer does not read the padding, whose states depend on the instruction's length.
+    for name in stock if caption else ():
+        assert_same_call(ours[name][0], stock[name][0])
+    torch.testing.assert_close(prediction, velocity, atol=1e-5, rtol=1e-4)
+    latents = pipeline.vae.encode(2 * batch.raw["image"] - 1).latent * pipeline.vae.config.scaling_factor
+    torch.testing.assert_close(family.codec.latents(encodings["image"], Draws([0], CPU)), latents)
+
+
+def test_sana_caption_dropout_trains_what_the_stock_pipeline_guides_against(base, data):
+    settings = pair_settings("sana", "lora", base, data)
+    family, pipeline = method_for(settings).family, diffusers.DiffusionPipeline.from_pretrained(base("sana"))
+    text = family.encode_text(pipeline.components, ["", "a cat"], CPU)
+    *_, tokens, mask = pipeline.encode_prompt("a cat", max_sequence_length=8)
+    assert torch.equal(text["mask"][:1], mask)
+    torch.testing.assert_close(text["tokens"][:1][mask.bool()], tokens[mask.bool()])
+    # Any other negative prompt is left to the pipeline, which gives it no instruction.
+    assert family.takes_embeddings
+    assert not method_for(settings | {"validation_negative_prompt": "blurry"}).family.takes_embeddings
+
+
+def test_sana_keeps_gemma_out_of_fp16_and_refuses_a_controlnet_that_would_not_sample_as_trained(base, data):
+    method = method_for(pair_settings("sana", "controlnet", base, data) | {"mixed_precision": "fp16"})
+    models = whole_models(method)
+    assert (models["text_encoder"].dtype, models["vae"].dtype) == (torch.bfloat16, torch.float32)
+    assert method.family.encoders["captions"].run(models, CPU, [["a"]])["tokens"].dtype == torch.float16
+    assert "'text_encoder': torch.bfloat16" in method.family.dtype_code()
+    models["transformer"].register_to_config(timestep_scale=0.5)
+    with pytest.raises(ShardtrainError, match="would pass over the transformer's timestep_scale"):
+        method.support.new(models["transformer"])
 
 
 @pytest.mark.parametrize("family_name", TEXT_FAMILIES)
@@ -121,7 +182,7 @@ def test_flow_matching_samples_and_weights_as_the_stock_recipe_does(scheme, base
     torch.testing.assert_close(ours, stock.mean(dim=(1, 2, 3)), atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family_name", TEXT_FAMILIES)
+@pytest.mark.parametrize("family_name", [*TEXT_FAMILIES, "sana"])
 def test_a_micro_step_never_reads_a_value_back_from_the_device(family_name, base, data):
     """Meta tensors have no values, so any `.item()` or copy to the host raises."""
     method = method_for(pair_settings(family_name, "controlnet", base, data))

@@ -71,6 +71,12 @@ def _beside(data, name, rows):
 
 
 @cache
+def larger_data(data, side):
+    """The usual samples, at another size."""
+    return write_data(data.with_name(f"{data.name}-{side}"), sizes=((side, side),))
+
+
+@cache
 def editing_data(data, most):
     """Seven samples in two buckets: the first reference of some is wide, and those have up to `most` references."""
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from tests.support.models import editing_data, video_data
+from tests.support.models import editing_data, larger_data, video_data
 
 _TUNED = ("flux_kontext", "flux2", "flux2_klein", "qwen_image_edit", "qwen_image_edit_plus", "wan", "wan_i2v")
 PAIRS = [
     *((family, method) for family in ("sd", "sdxl") for method in ("controlnet", "full", "lora", "textual_inversion")),
     *(
         (family, method)
-        for family in ("sd3", "flux", "qwen_image", "z_image")
+        for family in ("sd3", "flux", "qwen_image", "z_image", "sana")
         for method in ("controlnet", "full", "lora")
     ),
     *((family, method) for family in _TUNED for method in ("full", "lora")),
@@ -42,7 +42,9 @@ def from_first_frame(family):
 
 
 def side_of(family):
-    """Flux.2's pipelines refuse references under 64 pixels, and a token of a Qwen editor covers 32."""
+    """Flux.2's pipelines refuse references under 64 pixels, a Qwen editor's token covers 32, as does Sana's."""
+    if family == "sana":
+        return 32
     return 64 if family in EDITING and family != "flux_kontext" else 16
 
 
@@ -53,12 +55,14 @@ def text_settings(family):
         return {"max_sequence_length": length} | ({"text_encoder_out_layers": (1, 2)} if "flux2" in family else {})
     if family in VIDEO:
         return {"max_sequence_length": 512 if family == "wan_i2v" else 16}
-    return {"max_sequence_length": 8} if family in ("sd3", "flux", "flux_kontext") else {}
+    return {"max_sequence_length": 8} if family in ("sd3", "flux", "flux_kontext", "sana") else {}
 
 
 def data_settings(family, data):
     if family in VIDEO:
         return {"train_data_dir": video_data(data, not from_first_frame(family)), "num_frames": (5, 9)}
+    if family == "sana":
+        return {"train_data_dir": larger_data(data, 32), "resolution": 32}
     if family not in EDITING:
         return {"train_data_dir": data}
     side = side_of(family)
@@ -73,7 +77,7 @@ def pair_settings(family, method, base, data):
     if family.startswith(WITH_LANGUAGE_MODELS):
         # Captions then differ in length within a batch.
         settings |= {"proportion_empty_prompts": 0.4, "dynamic_shift": True}
-    elif method in ("full", "lora") and family not in ("unconditional", *VIDEO):
+    elif method in ("full", "lora") and family not in ("unconditional", "sana", *VIDEO):
         settings |= {"train_text_encoder": True, "text_encoder_lr": 5e-3}
     if method == "lora":
         # With the lower strength, three updates would not change a pixel of Qwen-Image's.
@@ -90,7 +94,7 @@ def validation_settings(family, method, data):
     if family != "unconditional":
         settings["validation_prompt"] = f"a {WORD}" if method == "textual_inversion" else "a cat"
     if method == "controlnet" or family in EDITING or from_first_frame(family):
-        settings["validation_image"] = data / "edges/0.png"
+        settings["validation_image"] = (larger_data(data, 32) if family == "sana" else data) / "edges/0.png"
     return settings
 
 

@@ -101,6 +101,20 @@ def _qwen(name):
     )
 
 
+def _sana(name):
+    transformer = {**_HEADS, "in_channels": LATENTS, "out_channels": LATENTS, "num_layers": 3, "sample_size": 8}
+    transformer |= {"num_cross_attention_heads": 4, "cross_attention_head_dim": 4, "cross_attention_dim": 16}
+    half = {"block_out_channels": [8, 8, 8], "layers_per_block": [1, 1, 1], "qkv_multiscales": [[], [], [5]]}
+    half["block_types"] = ["ResBlock", "ResBlock", "EfficientViTBlock"]
+    vae = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in half.items()}
+    return narrowed(
+        PUBLISHED[f"Efficient-Large-Model/{name}_diffusers"],
+        transformer={**transformer, "caption_channels": WIDTH},
+        vae={**vae, "latent_channels": LATENTS, "attention_head_dim": 4},
+        text_encoder={**_QWEN3, "num_hidden_layers": 2},
+    )
+
+
 def _wan(name):
     model = PUBLISHED[f"Wan-AI/{name}-Diffusers"]
     vae = {"base_dim": 4, "z_dim": LATENTS, "dim_mult": [1, 1, 2], "temperal_downsample": [True, True]}
@@ -146,6 +160,8 @@ TINY = {
     "qwen_image_edit_plus": _qwen("Qwen-Image-Edit-2511"),
     "z_image": _z_image("Z-Image"),
     "z_image_turbo": _z_image("Z-Image-Turbo"),
+    "sana": _sana("Sana_1600M_1024px_BF16"),
+    "sana_1_5": _sana("SANA1.5_1.6B_1024px"),
     "wan": _wan("Wan2.1-T2V-1.3B"),
     "wan_i2v": _wan("Wan2.1-I2V-14B-480P"),
     "wan_experts": _wan("Wan2.2-T2V-A14B"),
@@ -168,5 +184,5 @@ def enliven(model):
             tensor.uniform_(0.3, 3)
         elif kind == "Flux2Transformer2DModel" and "modulation" in name:
             tensor.mul_(8)
-        elif kind.startswith(("Qwen2", "Qwen3", "Mistral")) and tensor.ndim == 2:
+        elif kind.startswith(("Qwen2", "Qwen3", "Mistral", "Gemma")) and tensor.ndim == 2:
             tensor.normal_(std=0.2)
