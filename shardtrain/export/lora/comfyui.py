@@ -10,12 +10,12 @@ from shardtrain.utils.tensorfile import TensorSource
 
 COMFYUI_FILENAME = "pytorch_lora_weights_comfyui.safetensors"
 
-# ComfyUI maps diffusers' names for a transformer's layers, except for these, which it knows by their first names.
+# ComfyUI maps diffusers' names for a transformer's layers, except for these, which it knows by their authors' names.
 _UNMAPPED = {
     "Flux2Transformer2DModel": r"time_guidance_embed\..*|\w+_stream_modulation.*",
     "WanTransformer3DModel": ".*",
 }
-# Once a file has one such name, diffusers reads it only if all but these have theirs.
+# Once a file has one such name, diffusers reads it only if all but these have theirs. These stay as they are.
 _EITHER_WAY = r"transformer_blocks\..*|norm_out\.linear"
 
 
@@ -30,23 +30,20 @@ def comfyui_export(manifest: Manifest, source: TensorSource) -> Export:
         )
     index = manifest.pipeline.documents.get("model_index.json", {}) if manifest.pipeline else {}
     denoiser = (index.get("unet") or index.get("transformer") or [None, None])[1]
-    if denoiser not in NAMINGS:
-        raise ShardtrainError(
-            f"--format comfyui knows ComfyUI's keys only for the built-in families, and this LoRA is of a {denoiser}"
-            if denoiser
-            else "--format comfyui needs a checkpoint of `shardtrain train`: this one does not name its model"
-        )
-
+    declared = manifest.pipeline.comfyui_names if manifest.pipeline else None
+    naming = _known_naming(denoiser, layers) if declared is None else declared
     export = Export("", COMFYUI_FILENAME, {})
-    needs_names = any(re.fullmatch(_UNMAPPED.get(denoiser, ""), layer.name) for layer in layers)
     for layer in layers:
-        if denoiser == UNET:
+        if denoiser == UNET and declared is None:
             stem = _kohya_stem(layer, has_two_encoders="text_encoder_2" in index)
             down, up = f"{stem}.lora_down.weight", f"{stem}.lora_up.weight"
             export.constants[f"{stem}.alpha"] = source.spec(lora.keys[layer.down]).rows
         else:
-            stem = _transformer_stem(layer, NAMINGS[denoiser][0] if needs_names else {})
+            name = None if layer.in_text_encoder else renamed(layer.name, naming)
+            stem = f"diffusion_model.{name}" if name else f"{layer.prefix}.{layer.name}"
             down, up = stem + DOWN, stem + UP
+        if down in export.keys:
+            raise ShardtrainError(f"--format comfyui cannot fuse adapters, and {stem} is the name of several layers")
         export.keys.update({down: lora.keys[layer.down], up: lora.keys[layer.up]})
         export.scales[up] = lora.scales.get(layer.up, 1.0)
     return export
@@ -57,6 +54,13 @@ def _kohya_stem(layer: LoraLayer, *, has_two_encoders: bool) -> str:
     return kohya_stem(prefixes.get(layer.prefix, "lora_unet"), layer.name)
 
 
-def _transformer_stem(layer: LoraLayer, naming: Naming) -> str:
-    first_name = None if re.fullmatch(_EITHER_WAY, layer.name) else renamed(layer.name, naming)
-    return f"diffusion_model.{first_name}" if first_name else f"{layer.prefix}.{layer.name}"
+def _known_naming(denoiser: str | None, layers: list[LoraLayer]) -> Naming:
+    """Return the names for a class of denoiser whose family has declared none."""
+    if denoiser is None:
+        raise ShardtrainError("--format comfyui needs a checkpoint of `shardtrain train`: this one does not name its model")
+    if denoiser not in NAMINGS:
+        raise ShardtrainError(
+            f"--format comfyui needs a family that declares `comfyui_names`, and this LoRA is of a {denoiser}"
+        )
+    needs_names = any(re.fullmatch(_UNMAPPED.get(denoiser, ""), layer.name) for layer in layers)
+    return {_EITHER_WAY: "", **NAMINGS[denoiser][0]} if needs_names else {}
