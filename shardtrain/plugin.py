@@ -4,49 +4,111 @@ import inspect
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
-from shardtrain.config.groups.families import DiffusionSettings, FlowMatchingSettings
+from shardtrain.checkpoint.manifest import Export
+from shardtrain.config.groups.families import DiffusionSettings, FlowMatchingSettings, TextLengthSettings
 from shardtrain.config.groups.optimizers import AdamSettings, WeightDecaySettings
 from shardtrain.config.options import OPTIONS, setting, settings_group
 from shardtrain.config.registry import Component, Registry
+from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import Column, PictureField, TextField
+from shardtrain.data.media.images import from_image, to_image
 from shardtrain.data.media.transforms import TRANSFORMS, Transform
-from shardtrain.families.base.family import Family
+from shardtrain.distributed.device import constant, send
+from shardtrain.export.model_files import model_export
+from shardtrain.families.base.codecs import VaeCodec
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import Distillation, Family, Inputs
+from shardtrain.families.base.language_model import LanguageModelFamily
 from shardtrain.families.base.objectives import Diffusion, FlowMatching
-from shardtrain.families.base.support import ControlNetSupport, FineTuningSupport, LoraSupport
+from shardtrain.families.base.support import (
+    DREAMBOOTH_DEFAULTS,
+    ControlNetSupport,
+    FineTuningSupport,
+    LatentControlNetSupport,
+    LoraSupport,
+    TextualInversionSupport,
+)
 from shardtrain.families.base.text_to_image import TextLimit, TextToImage
+from shardtrain.families.base.text_to_video import TextToVideo
 from shardtrain.families.registry import FAMILIES
 from shardtrain.methods.controlnet import ControlNet
 from shardtrain.methods.full import Full
 from shardtrain.methods.lora import Lora
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
-from shardtrain.optim.optimizer import Optimizer
+from shardtrain.optim.adamw import AdamW
+from shardtrain.optim.lists import ParameterList, in_lists
+from shardtrain.optim.optimizer import Optimizer, StateEntry
 from shardtrain.optim.registry import OPTIMIZERS
+from shardtrain.sharding.context.plans import ContextPlan, Cut
+from shardtrain.sharding.weights.blueprint import Blueprint, InitRecorder
+from shardtrain.sharding.weights.lazy import LazyTensor
+from shardtrain.utils import foreach
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
+from shardtrain.utils.files import read_json
+from shardtrain.utils.log import log
+from shardtrain.utils.model_location import ModelLocation
+from shardtrain.utils.torch_internals import is_tracing
 
 __all__ = [
+    "DREAMBOOTH_DEFAULTS",
     "AdamSettings",
+    "AdamW",
+    "Blueprint",
     "Column",
+    "ContextPlan",
     "ControlNet",
     "ControlNetSupport",
+    "Cut",
     "Diffusion",
     "DiffusionSettings",
+    "Distillation",
+    "Draws",
+    "Encoding",
+    "Export",
+    "Family",
     "FineTuningSupport",
     "FlowMatching",
     "FlowMatchingSettings",
     "Full",
+    "InitRecorder",
+    "Inputs",
+    "LanguageModelFamily",
+    "LatentControlNetSupport",
+    "LazyTensor",
     "Lora",
     "LoraSupport",
+    "Method",
+    "ModelLocation",
+    "Models",
     "Optimizer",
+    "ParameterList",
     "PictureField",
+    "ShardtrainError",
+    "StateEntry",
     "TextField",
+    "TextLengthSettings",
     "TextLimit",
     "TextToImage",
+    "TextToVideo",
+    "TextualInversionSupport",
     "Transform",
+    "VaeCodec",
     "WeightDecaySettings",
+    "constant",
+    "foreach",
+    "from_image",
+    "in_lists",
+    "is_tracing",
+    "log",
+    "model_export",
+    "read_json",
     "register",
+    "send",
     "setting",
     "settings_group",
+    "to_image",
 ]
 
 _Class = TypeVar("_Class", bound=type[Component])

@@ -4,19 +4,24 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import diffusers
 import pytest
 import torch
 import yaml
+from PIL import Image
+from safetensors.torch import load_file
 
 import shardtrain
 from shardtrain import ShardtrainError
+from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.cli import main
+from shardtrain.commands.doctor.model import check_model
 from shardtrain.config.plugins import load_plugins
-from shardtrain.plugin import Full, LoraSupport, Optimizer, TextToImage, Transform, register, setting
+from shardtrain.export.lora.comfyui import comfyui_export
+from shardtrain.plugin import ContextPlan, Full, LoraSupport, Optimizer, TextToImage, Transform, register, setting
 from tests.support import models
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.ranks import Job, on_ranks
@@ -25,6 +30,7 @@ from tests.support.runs import (
     assert_identical,
     assert_same_training,
     column,
+    metrics,
     refused,
     stored,
     stored_group,
@@ -33,6 +39,18 @@ from tests.support.runs import (
 from tests.test_docs import blocks
 
 EDGES, PIXART = blocks("plugins.md", "python")
+RELEASED = Path(__file__).parent / "released/e68f733/plugin.py"
+ADAPTERS = r"""
+from shardtrain.plugin import LoraSupport
+
+
+class Adapters(LoraSupport):
+    denoiser_layers = ("to_q",)
+
+
+PixArt.supports = (Adapters,)
+PixArt.comfyui_names = {r"transformer_(blocks\.\d+)\.attn2\.to_q": r"\1.cross_q"}
+"""
 SHADE = """
 import helper
 from shardtrain.plugin import Transform, register
@@ -126,6 +144,67 @@ def test_the_examples_compute_what_they_say(base, pixart):
             torch.testing.assert_close(calls[0][name], calls[1][name])
 
     on_ranks(1, work)
+
+
+def test_a_family_declares_its_context_plan_and_its_names_in_comfyui(pixart, data, tmp_path):
+    (plugin := tmp_path / "pixart.py").write_text(PIXART + ADAPTERS)
+    settings = {"plugin": plugin, "pretrained_model_name_or_path": pixart, "train_data_dir": data, "method": "lora"}
+    settings |= {"pixart_tokens": 20, "checkpointing_steps": 1}
+    two, one = tmp_path / "two", tmp_path / "one"
+    train({**settings, "output_dir": two, "context_parallel_size": 2})
+    train({**settings, "output_dir": one}, ranks=1)
+    assert_same_training(
+        *(stored_group(run) for run in (two / "checkpoint-3", one / "checkpoint-3", one / "checkpoint-1"))
+    )
+
+    plugin.unlink()
+    main(["gather", str(two), "--format", "comfyui", "--output_dir", str(tmp_path)])
+    expected = {
+        re.sub(r"transformer\.transformer_(blocks\.\d)\.attn2\.to_q", r"diffusion_model.\1.cross_q", key): tensor
+        for key, tensor in load_file(two / "pytorch_lora_weights.safetensors").items()
+    }
+    assert {key.partition(".")[0] for key in expected} == {"transformer", "diffusion_model"}
+    assert_identical(load_file(tmp_path / "pytorch_lora_weights_comfyui.safetensors"), expected)
+
+    checkpoint = Checkpoint(two / "checkpoint-3")
+    fused = replace(checkpoint.manifest.pipeline, comfyui_names=[(r"(.*)\.attn.\.to_q", r"\1.both")])
+    with pytest.raises(ShardtrainError, match=r"transformer_blocks.0.both is the name of several layers"):
+        comfyui_export(replace(checkpoint.manifest, pipeline=fused), checkpoint.weights(False))
+    with pytest.raises(ShardtrainError, match="FluxTransformer2DModel already has another context-parallel plan"):
+        type("Mine", (TextToImage,), {"context_plans": {"FluxTransformer2DModel": ContextPlan((), {}, {})}})
+
+
+def test_a_plugin_for_e68f733_keeps_working(base, pixart, tmp_path):
+    data = models.write_data(tmp_path / "data", count=4)
+    settings = {**COMMON, "plugin": RELEASED, "train_data_dir": data, "max_train_steps": 1}
+    runs = {
+        name: {"method": name, "pretrained_model_name_or_path": base("sd")}
+        for name in ("lora", "lora_with_edges", "doubled", "muted", "copying")
+    }
+    family = {"method": "full", "pretrained_model_name_or_path": str(pixart), "pixart_tokens": 20}
+    runs["pixart"] = family | {"validation_prompt": "a", "validation_inference_steps": 2, "num_validation_images": 1}
+
+    def work():
+        for name, own in runs.items():
+            shardtrain.train(**settings, **own, output_dir=tmp_path / name)
+        return [finding.problems for finding in check_model(family | {"resolution": 16}, CPU).values()]
+
+    assert not any(on_ranks(2, work)[0])
+    assert (tmp_path / "pixart/validation/step-1/contact-sheet.png").exists()
+    logged = {name: metrics(tmp_path / name)[0] for name in runs}
+    plain, edges = logged["lora"]["loss"], logged["lora_with_edges"]
+    assert edges["loss"] - edges["edge_loss"] == pytest.approx(plain) != edges["loss"]
+    assert (logged["doubled"]["loss"], logged["doubled"]["single"]) == pytest.approx((2 * plain, plain))
+    assert logged["doubled"]["grad_norm"] == pytest.approx(2 * logged["lora"]["grad_norm"], rel=1e-4)
+    # Predicting zeros misses by the whole target.
+    assert logged["muted"]["loss"] == pytest.approx(2 * logged["muted"]["energy"])
+
+    stock = diffusers.DiffusionPipeline.from_pretrained(base("sd"))
+    pixels = stock.image_processor.preprocess([Image.open(data / f"images/{index}.png") for index in range(4)])
+    latents = stock.vae.encode(pixels).latent_dist.mean
+    text = stock.encode_prompt([f"picture {letter}" for letter in "abcd"], CPU, 1, False)[0]
+    error = stock.unet(latents, 500, text).sample - latents
+    assert logged["copying"]["loss"] == pytest.approx(error.square().mean().item(), rel=1e-4)
 
 
 def test_an_unknown_model_points_to_the_page(pixart, data, tmp_path):

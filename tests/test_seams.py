@@ -1,22 +1,38 @@
 """A method, a data field, an encoder and an optimizer can each be added from outside, and keep the promises."""
 
+import ast
+import inspect
 import re
 import shutil
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
+from shardtrain import plugin
 from shardtrain.data.fields import CAPTION, IMAGE
 from shardtrain.families.registry import FAMILIES
 from shardtrain.families.sd import StableDiffusion
+from shardtrain.methods.registry import METHODS
+from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.plugin import Column, Full, Optimizer, PictureField, register, setting, settings_group
 from tests.support.inprocess import config_and_method
 from tests.support.models import write_data
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
 
 PACKAGE = Path(__file__).parents[1] / "shardtrain"
+# The modules that are part of one built-in component, as a plug-in could bring its own.
+OWN_MODULES = {
+    "methods.lora": ("methods.starting_lora", "export.lora.adapters", "sharding.weights.new_adapters"),
+    "optim.adamw": ("optim.eight_bit",),
+}
+# What built-in components need, and a plug-in cannot have.
+STILL_PRIVATE = {
+    *("CAPTION_SETTINGS", "DREAMBOOTH_SETTINGS", "FINE_TUNING_DEFAULTS", "dtype_code", "OPTIONS", "did_you_mean"),
+    *("TRANSFORMS", "adam_options", "by_group", "new_8bit_moment"),
+}
 
 
 def add_components(rank):
@@ -123,6 +139,49 @@ def test_only_families_name_components_or_the_shape_of_latents():
     )
     sources = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
     assert [name for name, text in sources.items() if names.search(text) and not name.startswith(allowed)] == []
+
+
+def needed_by(module):
+    """Return the values that a module imports from the package and uses outside annotations, with their modules."""
+    nodes = list(ast.walk(tree := ast.parse(inspect.getsource(module))))
+    for node in nodes:
+        node.annotation = node.returns = None
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    assert not [a.name for node in nodes if isinstance(node, ast.Import) for a in node.names if "shardtrain" in a.name]
+    return [
+        (alias.name, getattr(import_module(node.module), alias.name), node.module)
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("shardtrain")
+        for alias in node.names
+        if (alias.asname or alias.name) in used
+    ]
+
+
+def test_built_in_components_need_only_public_names():
+    """Besides those, each may have settings and helpers that no other uses, and extend another's classes."""
+    modules = {inspect.getmodule(each) for registry in (FAMILIES, METHODS, OPTIMIZERS) for each in registry}
+    needs = {module: needed_by(module) for module in modules if module.__name__.startswith("shardtrain.")}
+    users = [name for imports in needs.values() for name, _, _ in imports]
+    private = set()
+    for module, imports in needs.items():
+        own = [f"shardtrain.{name}" for name in OWN_MODULES.get(module.__name__.removeprefix("shardtrain."), ())]
+        classes = [
+            each for each in vars(module).values() if inspect.isclass(each) and each.__module__ == module.__name__
+        ]
+        groups = [group for each in classes for group in getattr(each, "settings_groups", ())]
+        bases = [base for each in classes for base in each.__bases__ if inspect.getmodule(base) in needs]
+        for name, value, home in imports:
+            is_public = name in plugin.__all__ and getattr(plugin, name) is value
+            is_own = users.count(name) == 1 and (value in groups or home in own or f"{home}.{name}" in own)
+            if not (is_public or is_own or value in bases):
+                private.add(name)
+    assert private == STILL_PRIVATE
+
+
+def test_sana_runs_on_public_names_alone_annotations_included():
+    source = (PACKAGE / "families/sana.py").read_text()
+    exec(re.sub(r"from shardtrain[\w.]+ import", "from shardtrain.plugin import", source), namespace := {})
+    assert namespace["Sana"].setting_names() == FAMILIES["sana"].setting_names()
 
 
 def test_no_object_hands_its_config_on(job):

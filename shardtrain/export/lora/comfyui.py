@@ -31,7 +31,7 @@ def comfyui_export(manifest: Manifest, source: TensorSource) -> Export:
     index = manifest.pipeline.documents.get("model_index.json", {}) if manifest.pipeline else {}
     denoiser = (index.get("unet") or index.get("transformer") or [None, None])[1]
     declared = manifest.pipeline.comfyui_names if manifest.pipeline else None
-    naming = _known_naming(denoiser, layers) if declared is None else declared
+    naming = _known_naming(denoiser, layers) if declared is None else dict(declared)
     export = Export("", COMFYUI_FILENAME, {})
     for layer in layers:
         if denoiser == UNET and declared is None:
@@ -57,7 +57,9 @@ def _kohya_stem(layer: LoraLayer, *, has_two_encoders: bool) -> str:
 def _known_naming(denoiser: str | None, layers: list[LoraLayer]) -> Naming:
     """Return the names for a class of denoiser whose family has declared none."""
     if denoiser is None:
-        raise ShardtrainError("--format comfyui needs a checkpoint of `shardtrain train`: this one does not name its model")
+        raise ShardtrainError(
+            "--format comfyui needs a checkpoint of `shardtrain train`: this one does not name its model"
+        )
     if denoiser not in NAMINGS:
         raise ShardtrainError(
             f"--format comfyui needs a family that declares `comfyui_names`, and this LoRA is of a {denoiser}"

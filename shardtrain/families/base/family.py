@@ -79,7 +79,7 @@ class Family(Component, ABC):
     # The plans of its transformer and its ControlNet, by class name. Those that `shard()` knows need no entry.
     context_plans: ClassVar[Mapping[str, ContextPlan]] = {}
     # ComfyUI's name for each pattern of the denoiser's layers that it knows by another. Checkpoints record them.
-    comfyui_names: ClassVar[dict[str, str] | None] = None
+    comfyui_names: ClassVar[Mapping[str, str] | None] = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -236,7 +236,7 @@ class Family(Component, ABC):
             documents={"model_index.json": index, "scheduler/scheduler_config.json": self.objective.scheduler_config},
             copies={name: location for name, location in base.components.items() if name not in made},
             base=base.root.name_or_path if base.root else None,
-            comfyui_names=self.comfyui_names,
+            comfyui_names=None if self.comfyui_names is None else list(self.comfyui_names.items()),
         )
 
     def loading_code(self, pipeline: str | None = None, arguments: str = "") -> list[str]:
