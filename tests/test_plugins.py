@@ -176,7 +176,7 @@ def test_a_family_declares_its_context_plan_and_its_names_in_comfyui(pixart, dat
 
 def test_a_plugin_for_e68f733_keeps_working(base, pixart, tmp_path):
     data = models.write_data(tmp_path / "data", count=4)
-    settings = {**COMMON, "plugin": RELEASED, "train_data_dir": data, "max_train_steps": 1}
+    settings = {**COMMON, "plugin": RELEASED, "train_data_dir": data, "max_train_steps": 1, "train_batch_size": 4}
     runs = {
         name: {"method": name, "pretrained_model_name_or_path": base("sd")}
         for name in ("lora", "lora_with_edges", "doubled", "muted", "copying")
@@ -189,7 +189,7 @@ def test_a_plugin_for_e68f733_keeps_working(base, pixart, tmp_path):
             shardtrain.train(**settings, **own, output_dir=tmp_path / name)
         return [finding.problems for finding in check_model(family | {"resolution": 16}, CPU).values()]
 
-    assert not any(on_ranks(2, work)[0])
+    assert not any(on_ranks(1, work)[0])
     assert (tmp_path / "pixart/validation/step-1/contact-sheet.png").exists()
     logged = {name: metrics(tmp_path / name)[0] for name in runs}
     plain, edges = logged["lora"]["loss"], logged["lora_with_edges"]

@@ -1,6 +1,7 @@
 """A LoRA under the keys that ComfyUI's loader maps. docs/exporting.md says where they are from."""
 
 import re
+from typing import Any
 
 from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.export.lora.keys import NAMINGS, UNET, Naming, kohya_stem, renamed
@@ -30,7 +31,7 @@ def comfyui_export(manifest: Manifest, source: TensorSource) -> Export:
         )
     index = manifest.pipeline.documents.get("model_index.json", {}) if manifest.pipeline else {}
     denoiser = (index.get("unet") or index.get("transformer") or [None, None])[1]
-    declared = manifest.pipeline.comfyui_names if manifest.pipeline else None
+    declared: Any = manifest.pipeline.comfyui_names if manifest.pipeline else None
     naming = _known_naming(denoiser, layers) if declared is None else dict(declared)
     export = Export("", COMFYUI_FILENAME, {})
     for layer in layers:

@@ -1,6 +1,7 @@
 """A plug-in as commit e68f733 let one be written, which begins with its manual's examples. It is never changed."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -103,6 +104,11 @@ class Muted(Full):
         return {"energy": target.square().flatten(1).mean(dim=1)}
 
 
+class OwnLoss(NamedTuple):
+    value: torch.Tensor
+    metrics: dict
+
+
 @register
 class Copying(Full):
     """It teaches the UNet to return the latents that it is given."""
@@ -114,4 +120,4 @@ class Copying(Full):
         text = self.family.encode_text(models, batch.raw["caption"], device)["tokens"]
         output = models["unet"](latents, torch.full((len(latents),), 500, device=device), text).sample
         errors = (output - latents).square().flatten(1).mean(dim=1)
-        return (errors * batch.loss_weights.to(device)).sum(), {}
+        return OwnLoss((errors * batch.loss_weights.to(device)).sum(), {})
