@@ -37,6 +37,8 @@ def assert_loads_as_stock(model_class, path, dtype=torch.float32):
         {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers())}
         for model in (blueprint.model, model_class.from_pretrained(path, dtype=dtype))
     )
+    # Gemma casts this one itself, at each use.
+    ours |= {name: each.to(dtype) for name, each in ours.items() if name.endswith("embed_scale")}
     assert {name: each.dtype for name, each in ours.items()} == {name: each.dtype for name, each in stock.items()}
     assert [name for name in stock if not torch.equal(ours[name], stock[name])] == []
     assert len(set(map(id, ours.values()))) == len(set(map(id, stock.values()))), "the same are tied"
