@@ -65,14 +65,10 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", _inspect, "Print what a checkpoint holds, and verify it.")
     inspect.add_argument("checkpoint", type=Path, help="A checkpoint, or a run's folder for its newest.")
 
-    check_data = command(
-        "check-data", _check_data, "List every problem in the training data, and show samples.", settings
-    )
+    summary = "List every problem in the training data, and show samples."
+    check_data = command("check-data", _check_data, summary, settings)
     check_data.add_argument(
-        "--sheet",
-        type=Path,
-        default=Path("data-samples.png"),
-        help="Where to write the contact sheet (data-samples.png).",
+        "--sheet", type=Path, default=Path("data-samples.png"), help="Where to write the contact sheet (%(default)s)."
     )
     add_training_flags(check_data)
 
@@ -124,9 +120,8 @@ def _plan(arguments: argparse.Namespace) -> None:
     from shardtrain.commands.plan import report
 
     links = (arguments.doctor_report, arguments.intra_node_bandwidth, arguments.inter_node_bandwidth)
-    for line in report(
-        settings, Hardware(memory, arguments.devices, arguments.devices_per_node, *links), arguments.num_samples
-    ):
+    hardware = Hardware(memory, arguments.devices, arguments.devices_per_node, *links)
+    for line in report(settings, hardware, arguments.num_samples):
         print(line, flush=True)
 
 

@@ -38,7 +38,7 @@ def entries_in(root: Path, kind: Kind) -> Iterator[Entry]:
 def entry_at(path: Path, kind: Kind) -> Entry | None:
     """Describe an entry, unless it is gone or nothing shows it to be ours."""
     with suppress(OSError):
-        if kind.files and path.is_dir() and not path.is_symlink():
+        if kind.files and _is_folder(path):
             return _folder_entry(path, kind)
         if not kind.files and path.is_file():
             status = path.lstat()

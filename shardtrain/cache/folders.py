@@ -63,7 +63,7 @@ def convert_once(source: Path, key: str, convert: Callable[[Path, Path], None]) 
 
 
 def pin(model: Path, run: Path) -> None:
-    """If `model` is a conversion, keep it for as long as `run` has checkpoints, which name it."""
+    """Keep `model`, if it is a conversion, for as long as `run` has checkpoints, which name it."""
     if model.resolve().parent == CONVERTED.root.resolve():
         name = os.fsencode(run.resolve())
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""`shardtrain cache` lists what the disk cache holds, and prunes it."""
+"""The `cache` command, which lists and prunes the disk cache."""
 
 import argparse
 import math
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardtrain.cache.entries import Entry, entries_in, entry_at
 from shardtrain.cache.kinds import ENCODINGS, KINDS, TABLE_PREFIX, TABLES, Kind
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.files import remove
 from shardtrain.utils.log import format_bytes
 from shardtrain.utils.terminal import printable
@@ -62,10 +62,8 @@ def _remove(entry: Entry) -> str:
     # A job may have started since the entry was listed.
     if needed := (entry_at(entry.path, entry.kind) or entry._replace(needed="it has just changed")).needed:
         return f"kept, since {needed}"
-    try:
+    with explain_os_errors(f"cannot remove {entry.path}"):
         remove(entry.path)
-    except OSError as error:
-        raise ShardtrainError(f"cannot remove {entry.path}: {error.strerror}") from error
     return "removed"
 
 

@@ -1,4 +1,4 @@
-"""`shardtrain check-data` runs the checks that training starts with, on their own."""
+"""The `check-data` command, which runs training's checks of the data on their own."""
 
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -40,7 +40,7 @@ from shardtrain.training.setup.long_captions import warn_of_long_captions
 from shardtrain.training.setup.settings import family_of, make_method, methods_for, resolve_config
 from shardtrain.training.setup.sources import load_mixture
 from shardtrain.training.setup.startup import complete_settings
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.log import log, show_messages
 from shardtrain.utils.terminal import printable
 
@@ -114,11 +114,9 @@ def _report(mixture: Mixture, config: TrainConfig, sheet: Path) -> None:
             print("Skipped:\n  " + "\n  ".join(map(printable, dataset.skipped)))
     if sum(source.dataset.distinct_count() for source in mixture.sources) < len(mixture):
         print(f"With repeats, an epoch has {len(mixture):,}.")
-    try:
+    with explain_os_errors(f"cannot write {sheet}"):
         sheet.parent.mkdir(parents=True, exist_ok=True)
         _sample_sheet(mixture, config).save(sheet, "PNG")
-    except OSError as error:
-        raise ShardtrainError(f"cannot write {sheet}: {error.strerror}") from error
     print(f"Samples as the model will see them: {printable(str(sheet))}", flush=True)
 
 

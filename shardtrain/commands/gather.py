@@ -1,4 +1,4 @@
-"""`shardtrain gather` turns a checkpoint into stock files. Its imports wait until it runs, for the sake of `--help`."""
+"""The `gather` command, which turns a checkpoint into stock files. It imports late, to keep `--help` quick."""
 
 import argparse
 from functools import partial
@@ -13,9 +13,7 @@ from shardtrain.utils.terminal import printable
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint",
-        type=Path,
-        help="A checkpoint, a run's folder for its newest, or a folder of .distcp files.",
+        "checkpoint", type=Path, help="A checkpoint, a run's folder for its newest, or a folder of .distcp files."
     )
     parser.add_argument("--output_dir", type=Path, help="Where to write; by default into the checkpoint.")
     parser.add_argument(
@@ -23,9 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max_shard_size", default="10GB", help="Split larger models into files of this size (10GB).")
     parser.add_argument(
-        "--weights",
-        choices=("live", "ema"),
-        help="By default both; with --pipeline or --merge the EMA if there is one.",
+        "--weights", choices=("live", "ema"), help="By default both; with --pipeline or --merge the EMA, if any."
     )
     parser.add_argument(
         "--pipeline", action="store_true", help="Assemble a whole pipeline with the base model's other files."
@@ -34,7 +30,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=("diffusers", "comfyui"), default="diffusers", help="Whose key names a LoRA's file has."
     )
-    parser.add_argument("--base_model", help="With --pipeline or --merge: where the base model is, if it has moved.")
+    parser.add_argument(
+        "--base_model", help="With --pipeline or --merge: the base model's folder or file, if it has moved."
+    )
     parser.add_argument(
         "--denoiser_name_or_path", help="With --pipeline or --merge: where the run's own denoiser is, if it has moved."
     )

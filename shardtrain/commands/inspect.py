@@ -1,4 +1,4 @@
-"""`shardtrain inspect` says what a checkpoint holds, and whether it is intact."""
+"""The `inspect` command, which describes and verifies a checkpoint."""
 
 import math
 from collections import Counter

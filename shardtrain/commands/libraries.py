@@ -1,4 +1,4 @@
-"""Keeping other libraries' output to what a user can act on."""
+"""Filters that cut other libraries' output down to what a user can act on."""
 
 import logging
 import os

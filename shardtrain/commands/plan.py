@@ -1,4 +1,4 @@
-"""`shardtrain plan` predicts memory and traffic for each layout, from configs alone."""
+"""The `plan` command, which predicts each layout's memory and traffic from configs alone."""
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -65,7 +65,7 @@ def _largest_sample(method: Method, config: TrainConfig) -> Bucket | None:
 
 
 def report(given: Settings, hardware: Hardware, samples: int | None = None) -> Iterator[str]:
-    """Without a number of devices, this plans for the fewest that fit."""
+    """Yield the lines of the plan, by default for the fewest devices that fit."""
     cluster = hardware.cluster(hardware.devices or given.get("context_parallel_size") or 1)
     job, config = planned_job(given, cluster)
     speeds_of(hardware, config)  # A wrong report is refused before the slow part.

@@ -1,4 +1,4 @@
-"""Commands that take a run's settings read them in two steps, since plug-ins may bring flags of their own."""
+"""The settings of a command, read in two steps since plug-ins may bring flags of their own."""
 
 import argparse
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`shardtrain train` and `shardtrain.train` start a run. Both read their settings as flags, with the same checks."""
+"""The `train` command and `shardtrain.train`. Both read their settings as flags, with the same checks."""
 
 import argparse
 import gc

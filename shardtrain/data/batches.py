@@ -1,4 +1,4 @@
-"""A rank's part of each update is turned into tensors here."""
+"""The data loader, which turns a rank's part of each update into tensors."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,7 +51,7 @@ class Batch(NamedTuple):
 
 
 class UndecodablePicture(ShardtrainError):
-    """A picture of which the scan read only the header has turned out to be bad. Every rank would find it so."""
+    """A bad picture that --lazy_scan let through. Every rank would find it bad."""
 
     def __init__(self, message: str, picture: CheckedPicture) -> None:
         super().__init__(message)
@@ -150,7 +150,7 @@ class _Batches(Dataset[Batch | ShardtrainError]):
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
 
     def _sound_batch(self, position: int) -> Batch:
-        """What replaces a bad sample depends only on its position, and so not on the layout."""
+        """Make a batch, replacing each bad sample by one that depends on its position and not on the layout."""
         visits = self._stream.visits(range(position, position + self._size))
         faults: list[list[str]] = [[] for _ in visits]
         while True:

@@ -1,4 +1,4 @@
-"""A digest is a hash in 32 hexadecimal digits. Contents are compared by theirs, and cached files named by them."""
+"""Hashes in 32 hexadecimal digits, which compare contents and name cached files."""
 
 import os
 from pathlib import Path

@@ -1,12 +1,12 @@
-"""A sample is a set of named fields, which the run's family and method list. Everything below is keyed by them."""
+"""The named fields of a sample, as the run's family and method declare them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from shardtrain.config.options import OPTIONS
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.sampling.tags import TagRules
+from shardtrain.utils.seeds import uniform
 
 # The picture to be learned, which every run has. It decides a sample's bucket and crop.
 IMAGE = "image"
@@ -21,7 +21,7 @@ MOST_REFERENCES = 10
 
 
 class Column(NamedTuple):
-    """Where a table has a field."""
+    """The place of a field in a table."""
 
     flag: str
     header: str
@@ -53,7 +53,7 @@ class Field:
     def encoder_inputs(self) -> tuple[str, ...]:
         return (self.name, *self.encoder_also_reads)
 
-    def as_read(self) -> "Field":
+    def as_read(self) -> Self:
         """Return the field without what only matters after it is read, so that runs can share an index."""
         return replace(self, encoder=None, encoder_also_reads=())
 
@@ -82,20 +82,18 @@ class PictureField(Field):
     # The name of what makes it from the image, in which case no source is asked for it.
     transform: str | None = None
 
-    def as_read(self) -> Field:
-        return replace(
-            self, encoder=None, encoder_also_reads=(), pipeline_argument=None, validation_paths=(), validation_flag=None
-        )
+    def as_read(self) -> Self:
+        return replace(super().as_read(), pipeline_argument=None, validation_paths=(), validation_flag=None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaskField(PictureField):
-    """Its pixels have one channel. Where a sample has no mask, its image's alpha channel stands in."""
+    """A picture of one channel. Where a sample has no mask, its image's alpha channel stands in."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReferenceField(PictureField):
-    """Its value is a list of pictures, and each part of its encoding is a list too.
+    """A list of pictures. Each part of its encoding is a list too.
 
     A picture of the image's shape shares its crop, so that the two stay aligned. Any other keeps a shape of its own.
     """
@@ -122,6 +120,27 @@ class VideoField(PictureField):
     by_content: bool = True
 
 
+class TagRules(NamedTuple):
+    """The rules for shuffling and dropping a caption's tags at each use, as in kohya's scripts."""
+
+    shuffles: bool
+    dropout: float
+    # So many tags at the start stay as they are.
+    kept: int
+
+    @staticmethod
+    def of(config: TrainConfig) -> "TagRules | None":
+        rules = TagRules(config.shuffle_caption, config.caption_tag_dropout_rate, config.keep_tokens)
+        return rules if rules.shuffles or rules.dropout else None
+
+    def applied(self, caption: str, seed: int) -> str:
+        tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+        places = [place for place in range(self.kept, len(tags)) if uniform(seed, "tag dropout", place) >= self.dropout]
+        if self.shuffles:
+            places.sort(key=lambda place: uniform(seed, "tag order", place))
+        return ", ".join([*tags[: self.kept], *(tags[place] for place in places)])
+
+
 @dataclass(frozen=True, kw_only=True)
 class TextField(Field):
     # Texts to choose from that replace the data's own.
@@ -131,8 +150,8 @@ class TextField(Field):
     dropout: float = 0.0
     tags: TagRules | None = None
 
-    def as_read(self) -> Field:
-        return replace(self, encoder=None, encoder_also_reads=(), dropout=0.0, tags=None)
+    def as_read(self) -> Self:
+        return replace(super().as_read(), dropout=0.0, tags=None)
 
 
 Fields = tuple[Field, ...]

@@ -1,4 +1,4 @@
-"""Every source of data is turned into these."""
+"""Samples and pictures, as every kind of source yields them."""
 
 import os
 import stat
@@ -22,22 +22,8 @@ _READABLE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png",
 _IMAGE_SUFFIXES = (*_READABLE_SUFFIXES, ".heic", ".heif", ".jxl")
 _USUAL_VIDEO_SUFFIXES = (".m4v", ".mkv", ".mov", ".mp4", ".webm")
 # A file of such a name that is no clip is reported. In a folder, a clip of any other name is found too.
-_VIDEO_SUFFIXES = (
-    *_USUAL_VIDEO_SUFFIXES,
-    ".3gp",
-    ".apng",
-    ".avi",
-    ".flv",
-    ".h264",
-    ".hevc",
-    ".m2ts",
-    ".m2v",
-    ".mpeg",
-    ".mpg",
-    ".mxf",
-    ".ogv",
-    ".wmv",
-)
+_RARE_VIDEO_SUFFIXES = (".3gp", ".apng", ".avi", ".flv", ".h264", ".hevc", ".mxf", ".ogv", ".wmv")
+_VIDEO_SUFFIXES = (*_USUAL_VIDEO_SUFFIXES, *_RARE_VIDEO_SUFFIXES, ".m2ts", ".m2v", ".mpeg", ".mpg")
 # Past this, looking for a similar name costs more than the hint is worth.
 _MAX_NAMES_TO_COMPARE = 2000
 
@@ -57,15 +43,12 @@ def name_test(fields: Fields) -> NameTest:
     """Return what tells, by its name, whether a file is one that a run with these fields learns from."""
     if not (video := video_among(fields)):
         return is_image_name
-    return (
-        is_media_name
-        if video.by_content
-        else lambda name: name.lower().endswith((*_IMAGE_SUFFIXES, *_USUAL_VIDEO_SUFFIXES))
-    )
+    suffixes = (*_IMAGE_SUFFIXES, *(_VIDEO_SUFFIXES if video.by_content else _USUAL_VIDEO_SUFFIXES))
+    return lambda name: name.lower().endswith(suffixes)
 
 
 class BadPicture(Exception):
-    """The message says what is wrong, to follow the picture's name."""
+    """A picture that cannot be used. The message follows the picture's name."""
 
 
 def check_size(size: int) -> None:
@@ -202,7 +185,7 @@ Entry = Sample | str
 
 
 class PassedOver(dict[str, tuple[int, str]]):
-    """For each kind of file that is not trained on, this has how many there are, and the name of the first."""
+    """The files that are not trained on: for each kind, their number and the name of the first."""
 
     def add(self, kind: str, name: str, count: int = 1) -> None:
         earlier, first = self.get(kind, (0, name))
@@ -210,9 +193,8 @@ class PassedOver(dict[str, tuple[int, str]]):
 
     def report(self, source: object) -> None:
         if self:
-            lines = (f"\n  {kind}: {first_of(name, count)}" for kind, (count, name) in self.items())
-            log.info(f"Passed over in {source}:{''.join(lines)}")
+            log.info(f"Passed over in {source}:{''.join(map(self._line, self))}")
 
-
-def first_of(name: str, count: int) -> str:
-    return f'"{name}"' + (f" and {count - 1:,} more" if count > 1 else "")
+    def _line(self, kind: str) -> str:
+        count, name = self[kind]
+        return f'\n  {kind}: "{name}"' + (f" and {count - 1:,} more" if count > 1 else "")

@@ -1,7 +1,8 @@
 """The errors that users are meant to read."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from shardtrain.utils.terminal import printable
 
@@ -11,7 +12,16 @@ class ShardtrainError(Exception):
 
 
 class OtherRankFailed(ShardtrainError):
-    """Raised on the ranks that did not fail themselves, with the message of one that did."""
+    """Another rank's failure, with its message."""
+
+
+@contextmanager
+def explain_os_errors(place: object, advice: str = "") -> Iterator[None]:
+    """Turn an OSError in the block into a message that starts with `place`."""
+    try:
+        yield
+    except OSError as error:
+        raise ShardtrainError(f"{place}: {error.strerror or error}{f'. {advice}' if advice else ''}") from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -1,21 +1,23 @@
-"""A crash cannot leave these file operations half done. JSON files get clear errors."""
+"""File operations that a crash cannot leave half done, and readers that give clear errors."""
 
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.heartbeat import note_progress
-from shardtrain.utils.lfs import refuse_lfs_pointer
 
 _SCRATCH_PREFIX = ".incomplete-"
 # The manifest of the largest model, on thousands of ranks, has a few MiB.
 _MAX_JSON_BYTES = 64 << 20
+# A repository that was cloned without Git LFS has a few lines of text in place of each large file.
+POINTER_START = "version https://git-lfs.github.com/spec/"
+IS_LFS_POINTER = "is a Git LFS pointer, not the file itself: run `git lfs pull` in its repository"
 
 
 def scratch_path(parent: Path) -> Path:
@@ -99,15 +101,23 @@ def atomic_replace_entries(folder: Path, is_stale: Callable[[Path], bool] = lamb
 
 def read_at_most(path: Path, limit: int, kind: str) -> bytes:
     """Read a whole file, or refuse one that is too large for its kind. A pipe or a device states no size."""
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            content = b"" if size > limit else file.read(size + 1 if size else limit + 1)
-    except OSError as error:
-        raise ShardtrainError(f"{path}: {error.strerror}") from error
+    with explain_os_errors(path), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        content = b"" if size > limit else file.read(size + 1 if size else limit + 1)
     if max(size, len(content)) > limit:
         raise ShardtrainError(f"{path}: larger than the limit of {limit >> 20} MiB for {kind}")
     return content
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(POINTER_START)) == POINTER_START.encode()
+    return False  # Its reader reports the real cause.
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if is_lfs_pointer(path):
+        raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
 
 
 def read_json(path: Path) -> dict[str, Any]:

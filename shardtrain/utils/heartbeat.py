@@ -1,4 +1,4 @@
-"""Long work says here that it is getting somewhere, so that the watchdog can tell it from a stall."""
+"""The heartbeat by which the watchdog tells long work from a stall."""
 
 import math
 import threading
@@ -10,10 +10,9 @@ HEAD_START_SECONDS = 3.0
 
 
 class _Heartbeat:
-    def __init__(self) -> None:
-        self.count = 0
-        # How much longer than the timeout the main thread may now go without progress.
-        self.grace_seconds = 0.0
+    count = 0
+    # How much longer than the timeout the main thread may go without progress.
+    grace_seconds = 0.0
 
 
 heartbeat = _Heartbeat()

@@ -1,4 +1,4 @@
-"""One rank shows the messages for the user."""
+"""Messages and progress bars, which one rank shows."""
 
 import logging
 import os

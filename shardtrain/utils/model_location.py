@@ -1,15 +1,15 @@
 """The files of a model, in a local folder or in a repository on the Hugging Face Hub."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_write, read_json
 from shardtrain.utils.heartbeat import grace_period
-from shardtrain.utils.hub_answers import Snapshot, own_answers, relayed_answers
 from shardtrain.utils.log import log
 
 # Configs, tokenizers and chat templates. Weights are fetched by name, since repositories hold them in several forms.
@@ -26,7 +26,33 @@ _MARKS = {
 
 
 class HubUnreachable(ShardtrainError):
-    """A file is not in the cache, and the Hub cannot say whether it exists."""
+    """A file that is not in the cache, while the Hub cannot say whether it exists."""
+
+
+class Snapshot(NamedTuple):
+    commit: str
+    # The configs and tokenizer files, by their paths in the repository. A cache that has them all is complete.
+    small_files: tuple[str, ...]
+
+
+@dataclass
+class HubAnswers:
+    """The Hub's answers. It limits how often it may be asked, so rank 0 asks and relays them to the others.
+
+    Nothing here names a cache, since each node may have its own.
+    """
+
+    # By repository and revision.
+    snapshots: dict[tuple[str, str | None], Snapshot] = field(default_factory=dict)
+    # By repository, commit and path: None for a file that does not exist, or why the Hub could not say.
+    unavailable: dict[tuple[str, str, str], str | None] = field(default_factory=dict)
+
+    def update(self, other: "HubAnswers") -> None:
+        # Not a union, since an outage may have ended.
+        self.snapshots, self.unavailable = other.snapshots, other.unavailable
+
+
+own_answers, relayed_answers = HubAnswers(), HubAnswers()
 
 
 @dataclass(frozen=True)
@@ -54,7 +80,7 @@ class ModelLocation:
 
     @property
     def folder(self) -> Path:
-        """Return a local folder with the configs and tokenizer files."""
+        """A local folder with the configs and tokenizer files."""
         if self.is_local:
             return Path(self.name_or_path, self.subfolder)
         return _snapshot(self.name_or_path, self.revision, self.cache_dir) / self.subfolder
@@ -72,8 +98,7 @@ class ModelLocation:
         """Return the same files under a name that holds from any directory, and after the repository moves on."""
         if self.is_local:
             return replace(self, name_or_path=str(Path(self.name_or_path).resolve()), cache_dir=None)
-        commit = _snapshot(self.name_or_path, self.revision, self.cache_dir).name
-        return replace(self, revision=commit)
+        return replace(self, revision=_snapshot(self.name_or_path, self.revision, self.cache_dir).name)
 
     def config(self) -> dict[str, Any]:
         return read_json(self.folder / "config.json")
@@ -91,20 +116,18 @@ class ModelLocation:
     def _find_weights(self) -> WeightFiles:
         outage = None
         # As in diffusers, a pipeline may have a variant of only some of its components.
-        for variant in (f".{self.variant}", "") if self.variant else ("",):
-            for extension in ("safetensors", "bin"):
-                for stem in _WEIGHT_STEMS[:1] if "_class_name" in self.config() else _WEIGHT_STEMS[1:]:
-                    try:
-                        found = self._weights_named(stem, variant, extension)
-                    except HubUnreachable as error:
-                        outage = outage or error
-                        continue
-                    if found:
-                        if outage:
-                            log.warning(
-                                f"{self}: the Hub cannot be reached, so the cached {found.parts[0].name} is used"
-                            )
-                        return found
+        variants = (f".{self.variant}", "") if self.variant else ("",)
+        stems = _WEIGHT_STEMS[:1] if "_class_name" in self.config() else _WEIGHT_STEMS[1:]
+        for variant, extension, stem in product(variants, ("safetensors", "bin"), stems):
+            try:
+                found = self._weights_named(stem, variant, extension)
+            except HubUnreachable as error:
+                outage = outage or error
+                continue
+            if found:
+                if outage:
+                    log.warning(f"{self}: the Hub cannot be reached, so the cached {found.parts[0].name} is used")
+                return found
         present = ", ".join(sorted(path.name for path in self.folder.iterdir()))
         raise outage or ShardtrainError(
             f"{self}: no weights found among {present}. If they have a name like *.fp16.safetensors, "
@@ -160,11 +183,7 @@ class ModelLocation:
 
         try:
             path = hf_hub_download(
-                self.name_or_path,
-                name,
-                subfolder=self.subfolder or None,
-                revision=commit,
-                cache_dir=self.cache_dir,
+                self.name_or_path, name, subfolder=self.subfolder or None, revision=commit, cache_dir=self.cache_dir
             )
         except RemoteEntryNotFoundError:
             return None
@@ -186,7 +205,7 @@ def _hub_weights(location: ModelLocation) -> WeightFiles:
 def _snapshot(repository: str, revision: str | None, cache_dir: str | None) -> Path:
     """Return the cache's folder for a revision, with the small files in it."""
     if known := relayed_answers.snapshots.get((repository, revision)):
-        folder = _cache_folder(repository, cache_dir) / "snapshots" / known.commit
+        folder = _repository_folder(repository, cache_dir) / "snapshots" / known.commit
         if folder.is_dir() and all((folder / name).is_file() for name in known.small_files):
             return folder
         folder = _download_snapshot(repository, known.commit, cache_dir)
@@ -209,7 +228,7 @@ def _remember_branch(snapshot: Path, branch: str) -> None:
             scratch.write_text(snapshot.name)
 
 
-def _cache_folder(repository: str, cache_dir: str | None) -> Path:
+def _repository_folder(repository: str, cache_dir: str | None) -> Path:
     from huggingface_hub import constants
 
     return Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{repository.replace('/', '--')}"

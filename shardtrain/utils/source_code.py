@@ -46,13 +46,10 @@ def _read_with_helpers(module: ModuleType | None, root: Path, contents: dict[Pat
 
 
 def _flattened(code: CodeType) -> str:
-    # A set's order changes from one process to the next.
-    constants = (
-        _flattened(each)
-        if isinstance(each, CodeType)
-        else sorted(map(repr, each))
-        if isinstance(each, frozenset)
-        else each
-        for each in code.co_consts
-    )
-    return repr((code.co_code, code.co_names, *constants))
+    return repr((code.co_code, code.co_names, *map(_stable, code.co_consts)))
+
+
+def _stable(constant: object) -> object:
+    if isinstance(constant, frozenset):
+        return sorted(map(repr, constant))  # A set's order changes from one process to the next.
+    return _flattened(constant) if isinstance(constant, CodeType) else constant

@@ -1,11 +1,11 @@
-"""What is remembered of a file's content is kept under its stamp, which changes when the file does."""
+"""Stamps, which change whenever a file does, and so serve as keys for what is known of its content."""
 
 import os
 from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
 
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 
 # Tools keep a file's size and modification time, but none can keep its change time.
 version_numbers = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")
@@ -16,10 +16,8 @@ def version(status: os.stat_result) -> str:
 
 
 def file_stamp(path: Path) -> str:
-    try:
+    with explain_os_errors(path):
         return f"{path.absolute()}|{version(path.stat())}"
-    except OSError as error:
-        raise ShardtrainError(f"{path}: {error.strerror}") from error
 
 
 def lenient_stamp(path: Path) -> str:
@@ -29,7 +27,7 @@ def lenient_stamp(path: Path) -> str:
 
 
 def stamps_of(paths: Iterable[Path]) -> dict[Path, str]:
-    """Each rank needs its own, since nodes may have their own copies of the files."""
+    """Stamp files as this rank sees them. Nodes may have copies of their own."""
     return {path: file_stamp(path) for path in paths}
 
 

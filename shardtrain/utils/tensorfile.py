@@ -62,11 +62,7 @@ def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) 
     entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for name, spec in specs.items():
-        entries[name] = {
-            "dtype": spec.dtype,
-            "shape": spec.shape,
-            "data_offsets": [offset, offset + spec.nbytes],
-        }
+        entries[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [offset, offset + spec.nbytes]}
         offset += spec.nbytes
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

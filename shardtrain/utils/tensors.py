@@ -1,4 +1,4 @@
-"""Converting between torch tensors and the bytes of a safetensors file."""
+"""Conversions between torch tensors and the bytes of a safetensors file."""
 
 import torch
 

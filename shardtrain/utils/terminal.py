@@ -12,5 +12,5 @@ def printable(text: str) -> str:
 
 
 def printable_message(message: str) -> str:
-    """Do what `printable` does, but keep the breaks before indented lines."""
+    """Apply `printable`, but keep the breaks before indented lines."""
     return "".join(part if number % 2 else printable(part) for number, part in enumerate(_OWN_BREAK.split(message)))

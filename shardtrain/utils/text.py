@@ -1,4 +1,4 @@
-"""Text files are read here, in the encodings that people really save them in."""
+"""Text files, in the encodings that people really save them in."""
 
 import codecs
 import io
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.log import log
 
 MAX_LINE_CHARACTERS = 1_000_000
@@ -26,27 +26,24 @@ def stream_lines(path: Path, encoding: str | None, *, advice: str) -> Iterator[s
 
     `encoding` applies to a file that is not Unicode.
     """
-    try:
-        with path.open("rb") as file:
-            block, count = file.read(_BLOCK_BYTES), 0
-            if len(block) == _BLOCK_BYTES and not (wide := json.detect_encoding(block)).startswith("utf-8"):
-                file.seek(0)
-                yield from _wide_lines(io.TextIOWrapper(file, wide), path, advice)
-                return
-            while block:
-                more = file.read(_BLOCK_BYTES)
-                # Not after a last carriage return, whose line feed may follow.
-                if not (end := max(block.rfind(b"\n"), block.rfind(b"\r", 0, -1)) + 1 if more else len(block)):
-                    raise _too_long(path, count + 1)
-                lines = decode_lines(block[:end], path, encoding, advice=advice, after=count)
-                yield from lines
-                block, count = block[end:] + more, count + len(lines)
-    except OSError as error:
-        raise ShardtrainError(f"{path}: {error.strerror}") from error
+    with explain_os_errors(path), path.open("rb") as file:
+        block, count = file.read(_BLOCK_BYTES), 0
+        if len(block) == _BLOCK_BYTES and not (wide := json.detect_encoding(block)).startswith("utf-8"):
+            file.seek(0)
+            yield from _wide_lines(io.TextIOWrapper(file, wide), path, advice)
+            return
+        while block:
+            more = file.read(_BLOCK_BYTES)
+            # Not after a last carriage return, whose line feed may follow.
+            if not (end := max(block.rfind(b"\n"), block.rfind(b"\r", 0, -1)) + 1 if more else len(block)):
+                raise _too_long(path, count + 1)
+            lines = decode_lines(block[:end], path, encoding, advice=advice, after=count)
+            yield from lines
+            block, count = block[end:] + more, count + len(lines)
 
 
 def _wide_lines(text: io.TextIOWrapper, path: Path, advice: str) -> Iterator[str]:
-    """UTF-16 and UTF-32 cannot be cut after a byte that looks like a line feed."""
+    """Yield the lines of UTF-16 or UTF-32, which cannot be cut after a byte that looks like a line feed."""
     try:
         yield from _plain_lines(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 2), ""), path)
     except UnicodeError as error:
@@ -54,9 +51,8 @@ def _wide_lines(text: io.TextIOWrapper, path: Path, advice: str) -> Iterator[str
 
 
 def decode_lines(content: bytes, name: Path, encoding: str | None, *, advice: str, after: int = 0) -> list[str]:
-    return list(
-        _plain_lines(io.StringIO(decode_text(content, name, encoding, advice=advice), newline=None), name, after)
-    )
+    text = decode_text(content, name, encoding, advice=advice)
+    return list(_plain_lines(io.StringIO(text, newline=None), name, after))
 
 
 def decode_text(content: bytes, name: Path, encoding: str | None, *, advice: str) -> str:

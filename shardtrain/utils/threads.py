@@ -1,4 +1,4 @@
-"""Running work in a background thread."""
+"""Work in background threads."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Every use of another library's private API is here or in `foreach`. Start here when a release breaks something."""
+"""All uses of other libraries' private APIs, apart from `foreach`. Start here when a release breaks something."""
 
 import copy
 import os
@@ -160,7 +160,7 @@ def clone_store(store: Any) -> dist.Store:
 
 
 def keep_hidden_states_available(unit: nn.Module) -> None:
-    """transformers looks up what a model can output by its class, which `fully_shard` has just replaced."""
+    """Register a unit's outputs anew. transformers looks them up by class, which `fully_shard` has replaced."""
     if hasattr(unit, "_can_record_outputs"):
         from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
@@ -168,7 +168,7 @@ def keep_hidden_states_available(unit: nn.Module) -> None:
 
 
 class ManagedParameter(NamedTuple):
-    """FSDP2 swaps one of these two tensors into `module`, under `name`."""
+    """A parameter's two tensors, one of which FSDP2 swaps into `module` under `name`."""
 
     module: nn.Module
     name: str
@@ -180,28 +180,26 @@ class ManagedParameter(NamedTuple):
 def managed_parameters(unit: nn.Module) -> list[ManagedParameter]:
     """Return the parameters that an FSDP2 unit gathers itself."""
     return [
-        ManagedParameter(
-            each._module_info.module,
-            each._module_info.param_name,
-            each.sharded_param,
-            getattr(each, "_unsharded_param", None),
-        )
+        ManagedParameter(each._module_info.module, each._module_info.param_name, each.sharded_param, _gathered(each))
         for group in _parameter_groups(unit)
         for each in group.fsdp_params
     ]
 
 
+def _gathered(parameter: Any) -> nn.Parameter | None:
+    return getattr(parameter, "_unsharded_param", None)
+
+
 def holds_unreduced_gradients(unit: nn.Module) -> bool:
     return any(
-        each.unsharded_accumulated_grad is not None
-        or (hasattr(each, "_unsharded_param") and each._unsharded_param.grad is not None)
+        each.unsharded_accumulated_grad is not None or getattr(_gathered(each), "grad", None) is not None
         for group in _parameter_groups(unit)
         for each in group.fsdp_params
     )
 
 
 def refresh_gradient_dtypes(unit: nn.Module) -> None:
-    """FSDP2 takes the dtypes of a unit's gradients from the parameters that train when it first runs."""
+    """Recompute a unit's gradient dtypes, which FSDP2 takes from the parameters that train when it first runs."""
     for group in _parameter_groups(unit):
         group._init_mp_dtypes()
 
@@ -255,7 +253,7 @@ def _stage_group(group: Any, start: Callable[..., Any], arrived: Callable[..., A
 def around_communication(
     units: Iterable[nn.Module], decorate: Callable[[Any], Any], *, with_starts: bool
 ) -> Iterator[None]:
-    """For a block, decorate the calls in which FSDP2 waits for collectives, or starts them too. They may nest."""
+    """Decorate, for a block, the calls in which FSDP2 waits for collectives or starts them too. They may nest."""
     with ExitStack() as stack:
         for group in (group for unit in units for group in _parameter_groups(unit)):
             for name in (*["unshard"] * with_starts, "wait_for_unshard", "post_backward", "finalize_backward"):

@@ -3,7 +3,7 @@
 import pytest
 
 from shardtrain.data.dataset import load_class_images
-from shardtrain.utils.lfs import is_lfs_pointer
+from shardtrain.utils.files import is_lfs_pointer
 from tests.data.colours import POINTER, png, seen, tar, write
 from tests.support.fields import config_and_fields
 

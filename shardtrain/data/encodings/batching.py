@@ -1,4 +1,4 @@
-"""An encoding is what an encoder returns, as named parts."""
+"""Encodings, which are an encoder's named outputs, and their batches."""
 
 from typing import Any
 

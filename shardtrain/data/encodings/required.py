@@ -16,7 +16,7 @@ from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.sampling.crops import crops_among
 from shardtrain.data.sampling.stream import SampleStream, Unlistable, possible_inputs
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import explain_os_errors
 from shardtrain.utils.heartbeat import note_progress
 
 # An entry is the `variant`th of the inputs that a sample has for the encoder. Entries of one `shape` can share a batch.
@@ -41,19 +41,14 @@ class RequiredInputs:
         """Return the entries, sorted by key. Every rank must call this, and all may raise Unlistable."""
         if not pool.on_main(self._path.exists):
             own = self.folder / f"{uuid.uuid4().hex}.part"
-            jobs = [
-                (n, first)
-                for n, group in enumerate(self._groups)
-                for first in range(0, len(group.items), _SAMPLES_AT_ONCE)
-            ]
+            starts = [range(0, len(group.items), _SAMPLES_AT_ONCE) for group in self._groups]
+            jobs = [(own, group, first) for group, firsts in enumerate(starts) for first in firsts]
             try:
-                results = pool.map(
-                    lambda job: self._list(*job, own), jobs, "listing encodings", threaded=False, unit="part"
-                )
+                results = pool.map(lambda job: self._list(*job), jobs, "listing encodings", threaded=False, unit="part")
                 if reason := next((each for each in results if isinstance(each, Unlistable)), None):
                     raise reason
-                parts = [Path(str(each)) for each in dict.fromkeys(results)]
-                pool.on_main(lambda: self._join(parts))
+                parts = (mapped(Path(str(each)), REQUIRED_INPUT) for each in dict.fromkeys(results))
+                pool.on_main(lambda: write_records(self._path, by_key(np.concatenate(list(parts)))))
             finally:
                 own.unlink(missing_ok=True)
         return mapped(self._path, REQUIRED_INPUT)
@@ -73,7 +68,7 @@ class RequiredInputs:
     def _inputs(self, group: int, index: int) -> Iterator[tuple[Any, ...]]:
         return (inputs for name in self._names for inputs in possible_inputs(self._groups[group], index, name))
 
-    def _list(self, group: int, first: int, path: Path) -> Path | Unlistable:
+    def _list(self, path: Path, group: int, first: int) -> Path | Unlistable:
         note_progress()
         records = []
         try:
@@ -81,17 +76,10 @@ class RequiredInputs:
                 for variant, inputs in enumerate(self._inputs(group, index)):
                     shapes = [crop.shape for crop in crops_among(inputs)]
                     sizes = sum(shape.pixels for shape in shapes), max((shape.frames for shape in shapes), default=1)
-                    key = bytes.fromhex(encoding_key(inputs))
-                    records.append(
-                        (key, group, index, variant, xxhash.xxh3_64_intdigest(repr(shapes).encode()), *sizes)
-                    )
-            with path.open("ab") as file:
-                file.write(by_key(np.array(records, REQUIRED_INPUT)).tobytes())
+                    key, shape = bytes.fromhex(encoding_key(inputs)), xxhash.xxh3_64_intdigest(repr(shapes).encode())
+                    records.append((key, group, index, variant, shape, *sizes))
         except Unlistable as reason:
             return reason
-        except OSError as error:
-            raise ShardtrainError(f"cannot write to {self.folder}: {error.strerror}") from error
+        with explain_os_errors(f"cannot write to {self.folder}"), path.open("ab") as file:
+            file.write(by_key(np.array(records, REQUIRED_INPUT)).tobytes())
         return path
-
-    def _join(self, parts: list[Path]) -> None:
-        write_records(self._path, by_key(np.concatenate([mapped(part, REQUIRED_INPUT) for part in parts])))

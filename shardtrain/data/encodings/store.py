@@ -1,4 +1,4 @@
-"""Precomputed encodings are stored in safetensors files of many entries each, named by what they encode."""
+"""The store of precomputed encodings: safetensors files of many entries, keyed by what they encode."""
 
 import re
 import time
@@ -17,7 +17,7 @@ from shardtrain.data.digests import digest
 from shardtrain.data.encodings.batching import Encoding, stacked
 from shardtrain.data.index.records import KEY, as_digest, as_keys, by_key, find, mapped, write_records
 from shardtrain.data.sampling.crops import Crop
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.files import atomic_write
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.stamps import version
@@ -66,27 +66,27 @@ def _read(path: Path, keys: list[str]) -> list[Encoding]:
 
 
 def _keys_in(path: Path) -> list[str]:
-    """A file without checksums has no keys."""
+    """List a file's keys. One without checksums has none."""
     with safe_open(path, "pt", backend="pread") as file:
         return [key for key in file.metadata() or () if _DIGEST.fullmatch(key)]
 
 
-def _seal(path: Path) -> Path:
+def _verified_mark(path: Path) -> Path:
     """Return the empty file whose presence says that `path`, as it is now, was found sound."""
     return path.parent / "verified" / digest(f"{path.name}|{version(path.stat())}")
 
 
 def _mark_verified(path: Path) -> None:
-    # Without its seal, the file is merely read again at the next start.
+    # Without its mark, the file is merely read again at the next start.
     with suppress(OSError):
-        _seal(path).parent.mkdir(exist_ok=True)
-        _seal(path).touch()
+        _verified_mark(path).parent.mkdir(exist_ok=True)
+        _verified_mark(path).touch()
 
 
 def _is_verified(path: Path) -> bool:
     note_progress()
     try:
-        return _seal(path).exists()
+        return _verified_mark(path).exists()
     except OSError:
         return False
 
@@ -112,10 +112,12 @@ class EncodingStore:
     Each entry has a checksum in its file's header, which is compared at every read.
     """
 
+    _files: np.ndarray
+    _entries: np.ndarray
+
     def __init__(self, folder: Path, collate: Callable[[list[Encoding]], Encoding] = stacked) -> None:
         self.folder, self._collate = folder, collate
-        self._files: np.ndarray = np.empty(0, _FILE)
-        self._entries: np.ndarray = np.empty(0, _ENTRY)
+        self.open(None)
         self._damaged: set[Path] = set()
         self._unwritten: Encoding = {}
         self._checksums: dict[str, str] = {}
@@ -130,7 +132,7 @@ class EncodingStore:
             return _read(path, [key])[0]
         except (OSError, SafetensorError) as error:
             with suppress(OSError):
-                _seal(path).unlink()
+                _verified_mark(path).unlink()
             raise ShardtrainError(f"{path}: cannot be read ({error}). Start again, and it will be rebuilt.") from error
 
     def batch(self, keys: list[str]) -> Encoding:
@@ -155,19 +157,15 @@ class EncodingStore:
                 note_progress()
                 with suppress(OSError, SafetensorError):
                     parts.append(np.array([(key, row) for key in as_keys(_keys_in(self._path(row)))], _ENTRY))
-            try:
+            with explain_os_errors(f"cannot write to {self.folder}", "See --precompute_dir."):
                 write_records(index.with_suffix(".files"), files)
                 write_records(index, by_key(np.concatenate(parts)))
-            except OSError as error:
-                raise ShardtrainError(f"cannot write to {self.folder}: {error}. See --precompute_dir.") from error
         self.open(index if len(files) else None)
         return index if len(files) else None
 
     def open(self, index: Path | None) -> None:
-        if index:
-            self._files, self._entries = mapped(index.with_suffix(".files"), _FILE), mapped(index, _ENTRY)
-        else:
-            self._files, self._entries = np.empty(0, _FILE), np.empty(0, _ENTRY)
+        self._files = mapped(index.with_suffix(".files"), _FILE) if index else np.empty(0, _FILE)
+        self._entries = mapped(index, _ENTRY) if index else np.empty(0, _ENTRY)
 
     def lacks(self, keys: np.ndarray) -> np.ndarray:
         return np.concatenate([rows < 0 for rows in self._rows(keys)])

@@ -1,10 +1,10 @@
-"""The steps of indexing a source, of which those that nothing has outdated are skipped."""
+"""The steps of indexing a source. Those that are up to date are skipped."""
 
 import atexit
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from shardtrain.data.samples import Entry, PassedOver
 from shardtrain.data.sources import Found, find_source, outline, source_name
 from shardtrain.data.sources.tables import load_table, picture_columns
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.log import log, recording
 from shardtrain.utils.stamps import require_unchanged, stamps_of
 
@@ -45,18 +45,18 @@ class Index(NamedTuple):
 
 
 def index_source(config: TrainConfig, fields: Fields, seed: int, pool: RankPool) -> Index:
-    """Every rank must call this, and all get the same result."""
+    """Build or reuse a source's index. Every rank must call this, and all get the same result."""
     name, passed_over = source_name(config), PassedOver()
     folder = _folder_for(name, config, fields, pool)
     listing = digest(repr((name, _values(config, _LISTING_SETTINGS), fields, config.max_train_samples and seed)))
     settings = digest(repr((listing, _values(config, _CHECKING_SETTINGS))))
     earlier, trusted = pool.on_main(
-        lambda: [_recall(folder, key) for key in (listing, config.trust_index and settings)]
+        lambda: [_load_note(folder, key) for key in (listing, config.trust_index and settings)]
     )
     if trusted and pool.on_main((folder / trusted["table"] / ABOUT).exists):
         with pool.together():
             table = load_table(name, config, passed_over) if trusted["is_table"] else None
-            return Index(folder / trusted["table"], _repeat(trusted, _serializer(table, name, fields, folder)))
+            return Index(folder / trusted["table"], _replay(trusted, _serializer(table, name, fields, folder)))
 
     if len({repr(each) for each in pool.on_each_node(lambda: outline(config, fields))}) > 1:
         raise ShardtrainError(f"{name} does not have the same samples on all nodes")
@@ -68,23 +68,23 @@ def index_source(config: TrainConfig, fields: Fields, seed: int, pool: RankPool)
     # No stamp shows whether a folder's tree has changed.
     has_folders = found.folder or any(field.folder for field in extra_pictures(fields))
     version = "" if has_folders else pool.on_main(lambda: digest(repr((stamps, passed_over, str(Path.cwd())))))
-    lister = Lister(folder, serializer, config, pool)
+    lister = Lister(serializer, config, pool)
     with _writing(folder):
         if version and earlier and earlier["version"] == version:
             listed = earlier
-            _repeat(listed, serializer)
+            _replay(listed, serializer)
         else:
             with recording() as messages:
                 parts = lister.list_source(found, table, seed, passed_over)
             note = {"version": version, "parts": parts, "messages": messages, "is_table": found.is_table}
-            listed = pool.on_main(lambda: _remember(folder, listing, note, serializer))
-            _repeat(listed | {"messages": []}, serializer)
-        checked = Checker(folder, settings, lister, serializer, config, pool).check(listed["parts"])
+            listed = pool.on_main(lambda: _save_note(folder, listing, note, serializer))
+            _replay(listed | {"messages": []}, serializer)
+        checked = Checker(lister, settings).check(listed["parts"])
 
         def finish() -> Path:
             require_unchanged(stamps)
             joined = join_parts(folder, checked)
-            _remember(folder, settings, listed | {"parts": [], "table": joined.name}, serializer)
+            _save_note(folder, settings, listed | {"parts": [], "table": joined.name}, serializer)
             return joined
 
         return Index(pool.on_main(finish), serializer)
@@ -94,13 +94,11 @@ def index_entries(entries: Iterable[Entry], name: str, config: TrainConfig, fiel
     """Index what rank 0 has listed by itself. Every rank must call this."""
     folder = _folder_for(name, config, fields, pool)
     serializer = SampleSerializer(fields, {}, {}, folder)
-    lister, settings = (
-        Lister(folder, serializer, config, pool),
-        digest(repr((fields, _values(config, _CHECKING_SETTINGS)))),
-    )
+    lister = Lister(serializer, config, pool)
+    settings = digest(repr((fields, _values(config, _CHECKING_SETTINGS))))
     with _writing(folder):
         parts, serializer.roots = pool.on_main(lambda: (lister.write(entries).parts, serializer.roots))
-        checked = Checker(folder, settings, lister, serializer, config, pool).check(parts)
+        checked = Checker(lister, settings).check(parts)
         return Index(pool.on_main(lambda: join_parts(folder, checked)), serializer)
 
 
@@ -109,9 +107,8 @@ def _values(config: TrainConfig, names: Iterable[str]) -> list[object]:
 
 
 def _serializer(table: Any, name: str, fields: Fields, folder: Path) -> SampleSerializer:
-    return SampleSerializer(
-        fields, {}, {} if table is None else picture_columns(table, name, by_column(fields)), folder
-    )
+    columns = {} if table is None else picture_columns(table, name, by_column(fields))
+    return SampleSerializer(fields, {}, columns, folder)
 
 
 def _containers(found: Found, table: Any) -> list[Path]:
@@ -147,30 +144,24 @@ def _temporary_folder() -> Path:
     return Path(folder)
 
 
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ShardtrainError(
-            f"cannot write the data's index to {folder}: {error}. SHARDTRAIN_CACHE moves it."
-        ) from error
+def _writing(folder: Path) -> AbstractContextManager[None]:
+    return explain_os_errors(f"cannot write the data's index to {folder}", "SHARDTRAIN_CACHE moves it.")
 
 
-def _recall(folder: Path, key: str | bool) -> dict[str, Any] | None:
+def _load_note(folder: Path, key: str | bool) -> dict[str, Any] | None:
     """Return a note, unless a run has since found a picture to be other than it was indexed."""
     note = Result(folder / f"{key}.note").load()
     return note if note and note.get("invalidated_scans") == invalidated_scans(folder) else None
 
 
-def _remember(folder: Path, key: str, note: dict[str, Any], serializer: SampleSerializer) -> dict[str, Any]:
+def _save_note(folder: Path, key: str, note: dict[str, Any], serializer: SampleSerializer) -> dict[str, Any]:
     roots = {name: list(map(str, own)) for name, own in serializer.roots.items()}
     note = note | {"roots": roots, "invalidated_scans": invalidated_scans(folder)}
     Result(folder / f"{key}.note").save(note)
     return note
 
 
-def _repeat(note: dict[str, Any], serializer: SampleSerializer) -> SampleSerializer:
+def _replay(note: dict[str, Any], serializer: SampleSerializer) -> SampleSerializer:
     """Say again what listing the source said, and take up what it learned."""
     for level, message in note["messages"]:
         log.log(level, message)

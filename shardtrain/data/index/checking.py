@@ -1,4 +1,4 @@
-"""The second step of indexing scans each part's pictures. A part is done again only if one of its files changes."""
+"""The second step of indexing, which scans the pictures of each part whose files have changed."""
 
 import errno
 import json
@@ -13,20 +13,17 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
 from shardtrain.data.fields import CAPTION, MASK, MaskField, video_among
 from shardtrain.data.index.items import Item, checked, pictures_of
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.scan import Scanner, invalidated_scans
-from shardtrain.data.index.serializer import SampleSerializer
 from shardtrain.data.media.masks import decode_mask
 from shardtrain.data.samples import BadPicture, CaptionFiles, PictureFile, Sample, short_of_memory
 from shardtrain.data.sampling.buckets import Bucket, bucket_of, identity_of
 from shardtrain.data.sampling.repeats import repeats_of
 from shardtrain.data.sources.captions import with_captions_read
 from shardtrain.data.sources.tar_index import TarMember
-from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.files import atomic_write
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.stamps import version_numbers
@@ -38,27 +35,14 @@ _CHECK_AGAIN = "unsettled"
 
 
 class Checker:
-    """`settings` is a digest of all that decides what becomes of a listed sample."""
+    """A checker of listed parts. `settings` is a digest of all that decides what becomes of a sample."""
 
-    def __init__(
-        self,
-        folder: Path,
-        settings: str,
-        lister: Lister,
-        serializer: SampleSerializer,
-        config: TrainConfig,
-        pool: RankPool,
-    ) -> None:
-        self._folder, self._lister, self._serializer, self._config, self._pool = (
-            folder,
-            lister,
-            serializer,
-            config,
-            pool,
-        )
-        self._settings = digest(
-            repr((settings, serializer.roots, [each.stamp for each in serializer.columns.values()]))
-        )
+    def __init__(self, lister: Lister, settings: str) -> None:
+        folder, serializer, config = lister.serializer.folder, lister.serializer, lister.config
+        self._lister, self._pool = lister, lister.pool
+        self._folder, self._serializer, self._config = folder, serializer, config
+        tables = [column.stamp for column in serializer.columns.values()]
+        self._settings = digest(repr((settings, serializer.roots, tables)))
         self._scanner = Scanner(folder, video_among(serializer.fields), lazy=config.lazy_scan)
         self._invalidated_scans = invalidated_scans(folder)
 
@@ -67,7 +51,7 @@ class Checker:
         pool = self._pool
         contents = pool.map(self._if_unchanged, parts, "listing images", threaded=False, unit="part")
         if stale := [part for part, content in zip(parts, contents, strict=True) if not content]:
-            self._scanner.recall(pool)
+            self._scanner.load_earlier(pool)
             with closing(self._scanner):
                 new = iter(pool.map(self._check, stale, "checking images", threaded=False, unit="part"))
             contents = [content or next(new) for content in contents]
@@ -117,7 +101,7 @@ class Checker:
         return content
 
     def _with_clear_mask(self, sample: Sample, item: Item | str) -> Item | str:
-        """The scan knows pictures, but not which of them are masks."""
+        """Refuse an ambiguous mask, which the scan took for an ordinary picture."""
         if isinstance(item, str) or not item.get(MASK) or self._config.lazy_scan or self._config.reading_version == 1:
             return item
         try:
@@ -146,17 +130,12 @@ class Checker:
         config, serializer, numbers = self._config, self._serializer, dict[Bucket, int]()
         buckets = [bucket_of(item, serializer.fields, config) for item in items]
         pairs = list(zip(items, buckets, strict=True))
+        lines = "".join(f"{json.dumps(serializer.write_item(item), separators=(',', ':'))}\n" for item in items)
+        repeats = [repeats_of(item.image.picture) if config.folder_repeats else 1 for item in items]
         arrays: dict[str, np.ndarray] = {
-            "lines": np.frombuffer(
-                "".join(
-                    f"{json.dumps(serializer.write_item(item), separators=(',', ':'))}\n" for item in items
-                ).encode(),
-                np.uint8,
-            ),
+            "lines": np.frombuffer(lines.encode(), np.uint8),
             "bucket": np.array([numbers.setdefault(bucket, len(numbers)) for bucket in buckets], np.int64),
-            "repeats": np.array(
-                [repeats_of(item.image.picture) if config.folder_repeats else 1 for item in items], np.int64
-            ),
+            "repeats": np.array(repeats, np.int64),
             "identity": np.array([xxhash.xxh3_64_intdigest(identity_of(*pair)) for pair in pairs], np.uint64),
             "is_enlarged": np.array([any(map(int.__lt__, item.image.facts.size, b.size)) for item, b in pairs], bool),
         }
@@ -165,7 +144,7 @@ class Checker:
 
 
 def _system_name(path: str) -> bytes:
-    """A name that the system cannot spell is that of no file, and never will be."""
+    """Encode a path for the file system. One that it cannot spell becomes the name of no file."""
     try:
         return os.fsencode(path).replace(b"\0", b"")
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""Checking samples: each becomes an item that can be trained on, or a message that says why not."""
+"""Items, which are the samples that can be trained on, and the checks that make them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count

@@ -1,4 +1,4 @@
-"""The first step of indexing lists a source into files of a few thousand samples each, and opens no picture."""
+"""The first step of indexing, which lists a source in parts of some thousand samples, and opens no picture."""
 
 import json
 from collections import Counter
@@ -45,13 +45,13 @@ class Listed(NamedTuple):
 
 
 class Lister:
-    def __init__(self, folder: Path, serializer: SampleSerializer, config: TrainConfig, pool: RankPool) -> None:
-        self._folder, self._serializer, self._config, self._pool = folder, serializer, config, pool
+    def __init__(self, serializer: SampleSerializer, config: TrainConfig, pool: RankPool) -> None:
+        self._folder, self.serializer, self.config, self.pool = serializer.folder, serializer, config, pool
 
     def list_source(self, found: Found, table: Any, seed: int, passed_over: PassedOver) -> list[str]:
         """Return the parts. Every rank must call this: they share out shards, and rank 0 reads any other source."""
-        config, fields, columns = self._config, self._serializer.fields, by_column(self._serializer.fields)
-        shards = self._pool.map(self._list_shard, found.tars, "indexing shards", threaded=False)
+        config, fields, columns = self.config, self.serializer.fields, by_column(self.serializer.fields)
+        shards = self.pool.map(self._list_shard, found.tars, "indexing shards", threaded=False)
         parallel = [field for field in extra_pictures(fields) if field.folder and not found.folder]
 
         def entries() -> Iterable[Entry]:
@@ -81,7 +81,7 @@ class Lister:
                 check_counts(folders, found.name, is_asked=config.folder_repeats)
             return self._subset(listed.parts, seed) if config.max_train_samples else listed.parts
 
-        return self._pool.on_main(on_main)
+        return self.pool.on_main(on_main)
 
     def write(self, entries: Iterable[Entry], smallest: int | None = None) -> Listed:
         """Cut entries into parts, without the samples of folders that count no times."""
@@ -89,9 +89,9 @@ class Lister:
         with progress_bar("listing samples", None, "sample", delay=PATIENCE_SECONDS) as bar:
             while chunk := list(islice(stream, self._part_size(folders.total(), smallest or _SMALLEST_PART))):
                 folders += counts_in(entry.image for entry in chunk if isinstance(entry, Sample))
-                if self._config.folder_repeats:
+                if self.config.folder_repeats:
                     chunk = [entry for entry in chunk if isinstance(entry, str) or repeats_of(entry.image)]
-                content = json.dumps(list(map(self._serializer.write_entry, chunk))).encode()
+                content = json.dumps(list(map(self.serializer.write_entry, chunk))).encode()
                 parts.append(digest(content))
                 if _read(path := self._path(parts[-1])) != content:
                     with atomic_write(path) as scratch:
@@ -103,21 +103,21 @@ class Lister:
         for part in parts:
             if digest(content := _read(self._path(part))) != part:
                 raise DamagedIndex(self._folder, self._path(part))
-            yield from map(self._serializer.read_entry, json.loads(content))
+            yield from map(self.serializer.read_entry, json.loads(content))
 
     def _path(self, part: str) -> Path:
         return self._folder / f"{part}.listed"
 
     def _part_size(self, listed: int, smallest: int) -> int:
-        return min(max(listed // (2 * self._pool.size), smallest), _LARGEST_PART)
+        return min(max(listed // (2 * self.pool.size), smallest), _LARGEST_PART)
 
     def _list_shard(self, path: Path) -> tuple[Listed, PassedOver]:
-        reading = (self._serializer.fields, self._config.metadata_encoding, self._config.folder_repeats)
+        reading = (self.serializer.fields, self.config.metadata_encoding, self.config.folder_repeats)
         key = digest(repr((str(path), file_stamp(path), reading, invalidated_scans(self._folder))))
 
         def list_it() -> tuple[Listed, PassedOver]:
             passed_over = PassedOver()
-            entries = list_tar(path, self._config, by_column(self._serializer.fields), passed_over)
+            entries = list_tar(path, self.config, by_column(self.serializer.fields), passed_over)
             # Shards are many, so their parts need not start small.
             return self.write(map(_with_columns_joined, entries), _LARGEST_PART // 8), passed_over
 
@@ -126,17 +126,17 @@ class Lister:
 
     def _subset(self, parts: list[str], seed: int) -> list[str]:
         def entries() -> Iterator[Entry]:
-            return (e if isinstance(e, str) else with_captions_read(e, self._config) for e in self.entries(parts))
+            return (e if isinstance(e, str) else with_captions_read(e, self.config) for e in self.entries(parts))
 
         total = sum(isinstance(entry, Sample) for entry in entries())
         is_chosen = np.zeros(total, bool)
-        is_chosen[shuffled(total, derive_seed(seed, "subset"))[: self._config.max_train_samples]] = True
+        is_chosen[shuffled(total, derive_seed(seed, "subset"))[: self.config.max_train_samples]] = True
         verdicts = iter(is_chosen)
         return self.write(entry for entry in entries() if isinstance(entry, str) or next(verdicts)).parts
 
 
 class DamagedIndex(ShardtrainError):
-    """Raising it also removes what leads to the damage, so that the next start builds that again."""
+    """Damage in an index. Creating the error removes what leads there, so that the next start rebuilds it."""
 
     def __init__(self, folder: Path, path: Path) -> None:
         super().__init__(f"{path}, of the data's index, is missing or damaged. Start again, and it will be rebuilt.")

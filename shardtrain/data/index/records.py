@@ -1,4 +1,4 @@
-"""Tables of fixed-size records are mapped from files, so that the ranks of a node share one copy of each."""
+"""Tables of fixed-size records, mapped from files so that the ranks of a node share one copy."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ KEY = ("key", "S16")
 
 
 def mapped(path: Path, dtype: np.typing.DTypeLike) -> np.ndarray:
-    """A last record that a kill has cut short is left out."""
+    """Map a file of records, without a last one that a kill has cut short."""
     count = path.stat().st_size // np.dtype(dtype).itemsize
     return np.asarray(np.memmap(path, dtype, "r", shape=(count,))) if count else np.empty(0, dtype)
 
@@ -31,7 +31,7 @@ def as_keys(digests: list[str]) -> np.ndarray:
 
 
 def as_digest(key: bytes) -> str:
-    """NumPy drops the zeros at the end of a key."""
+    """Return a key in hexadecimal, with the zeros that NumPy drops from its end."""
     return key.ljust(16, b"\0").hex()
 
 

@@ -1,4 +1,4 @@
-"""Every image is decoded once before training, and what was found is remembered."""
+"""The scan, which decodes every picture once before training and stores what it finds."""
 
 import threading
 import uuid
@@ -35,7 +35,7 @@ class Scanned(NamedTuple):
 
 
 def examine(picture: Picture, clips: VideoField | None, *, lazy: bool = False) -> Scanned:
-    """Without `clips`, an animation is its first frame."""
+    """Decode a picture and return its facts. Without `clips`, an animation is its first frame."""
     if lazy and not clips:
         try:
             size, has_alpha = read_header(picture.read(_HEADER_BYTES))
@@ -67,10 +67,10 @@ class Scanner:
         self._table: np.ndarray = np.empty(0, _RECORD)
         self._file: BinaryIO | None = None
         self._lock = threading.Lock()
-        # A stamp that was refuted counts as another.
-        self._refuted = {name.split("-")[1]: name for name in invalidated_scans(folder)}
+        # A stamp whose scan was invalidated counts as another.
+        self._invalidated = {name.split("-")[1]: name for name in invalidated_scans(folder)}
 
-    def recall(self, pool: RankPool) -> None:
+    def load_earlier(self, pool: RankPool) -> None:
         """Map what earlier scans have found. Every rank must call this."""
         if not self._lazy and (path := pool.on_main(self._merged)):
             with suppress(OSError):  # Another job may have merged it again.
@@ -95,7 +95,7 @@ class Scanner:
             key = digest(picture.stamp())
         except BadPicture:
             return digest("")
-        return digest(self._refuted[key]) if key in self._refuted else key
+        return digest(self._invalidated[key]) if key in self._invalidated else key
 
     def _examine(self, job: tuple[Picture, str]) -> Scanned | str:
         note_progress()

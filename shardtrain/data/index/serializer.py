@@ -14,7 +14,7 @@ from shardtrain.data.sources.tar_index import TarMember
 
 @dataclass
 class SampleSerializer:
-    """What all of a field's pictures have in common is here, and not in each row."""
+    """A converter to and from JSON rows. It holds what a field's pictures have in common, so that rows need not."""
 
     fields: Fields
     # What the names of files are relative to. These are learned as samples are written.

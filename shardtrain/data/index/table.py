@@ -1,12 +1,12 @@
-"""The last step of indexing joins the checked parts into the files that a run maps."""
+"""The last step of indexing, which joins the checked parts into the files that a run maps."""
 
 import json
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -27,7 +27,7 @@ ABOUT = "about.json"
 _PLACE = np.dtype([("start", "<i8"), ("length", "<u4"), ("checksum", "<u4")])
 
 
-class Lines(Sequence[Value], Generic[Value]):
+class Lines(Sequence[Value]):
     """A mapped file of JSON values, each of which is compared with its checksum as it is read."""
 
     def __init__(self, path: Path, parse: Callable[[Any], Value]) -> None:
@@ -95,18 +95,15 @@ def join_parts(folder: Path, parts: list[tuple[Path, str]]) -> Path:
     if (table / ABOUT).exists():
         return table
     remove(table)
-    # Another job may be writing the very same table.
-    with suppress(_Outrun), atomic_write(table) as scratch:
-        scratch.mkdir()
-        write_json(scratch / ABOUT, _write_lines(scratch, _read_parts(parts)))
-        _write_rows(scratch, _read_parts(parts))
-        if table.exists():
-            raise _Outrun
+    try:
+        with atomic_write(table) as scratch:
+            scratch.mkdir()
+            write_json(scratch / ABOUT, _write_lines(scratch, _read_parts(parts)))
+            _write_rows(scratch, _read_parts(parts))
+    except OSError:
+        if not table.exists():  # Another job may have written the very same table first.
+            raise
     return table
-
-
-class _Outrun(Exception):
-    pass
 
 
 _Part = tuple[dict[str, np.ndarray], dict[str, Any]]
@@ -141,9 +138,8 @@ def _write_lines(table: Path, parts: Iterable[_Part]) -> dict[str, Any]:
             masked += about["masked"]
             for bucket, own in _by_bucket(arrays, about):
                 repeats = arrays["repeats"][own]
-                counts[bucket] = counts.get(bucket, 0) + np.array(
-                    [repeats.sum(), len(own), arrays["is_enlarged"][own].sum()]
-                )
+                enlarged = arrays["is_enlarged"][own]
+                counts[bucket] = counts.get(bucket, 0) + np.array([repeats.sum(), len(own), enlarged.sum()])
                 hashes.setdefault(bucket, xxhash.xxh3_128()).update(arrays["identity"][own].repeat(repeats).tobytes())
     return {
         "buckets": [[bucket, *counts[bucket].tolist()] for bucket in sorted(counts)],

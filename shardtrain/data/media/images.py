@@ -1,4 +1,4 @@
-"""Decoding images as a viewer shows them, and cutting them to size."""
+"""Images, decoded as a viewer shows them and cut to size."""
 
 import io
 import struct
@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from shardtrain.data.samples import BadPicture, Picture
-from shardtrain.utils.lfs import IS_LFS_POINTER, POINTER_START
+from shardtrain.utils.files import IS_LFS_POINTER, POINTER_START
 
 # Above a 200-megapixel camera, which Pillow's own limit is not.
 MAX_PIXELS = 300_000_000
@@ -41,7 +41,7 @@ Reading = Literal["shown", "colours", "alpha", "mask"]
 
 
 class Frame(NamedTuple):
-    """How an image becomes a training input: resized, mirrored if `flip`, and cropped at `corner`."""
+    """The geometry of a training input: resized, mirrored if `flip`, and cropped at `corner`."""
 
     resized: Size
     corner: tuple[int, int]
@@ -120,10 +120,8 @@ def _plain(image: Image.Image) -> Image.Image:
             raise BadPicture(f"has values outside 0 to {white}, so its scale is unknown: save it as a 16-bit PNG")
         return Image.fromarray(values / np.float32(white))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        return (
-            ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
-            or image
-        )
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

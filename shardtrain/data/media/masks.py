@@ -1,4 +1,4 @@
-"""What a mask's pixels mean, however it was saved: a weight from 0 to 1."""
+"""Masks as weights from 0 to 1, however they were saved."""
 
 import numpy as np
 from PIL import Image
@@ -48,7 +48,7 @@ def decode_mask(source: bytes, *, strict: bool = False) -> Image.Image:
 
 
 def _full_weight(least: float, most: float) -> int:
-    """Tools write 1, 255 or 65535 for what counts, in a file of any depth."""
+    """Return the value that means a weight of 1. Tools write 1, 255 or 65535, in a file of any depth."""
     if not (least >= 0 and most <= 65535):
         raise BadPicture("has values outside 0 to 65535, so its scale is unknown: save it as a PNG")
     return next(full for full in (1, 255, 65535) if most <= full)

@@ -1,4 +1,4 @@
-"""A contact sheet shows labelled rows of images in one picture."""
+"""Contact sheets: labelled rows of images in one picture."""
 
 from contextlib import suppress
 

@@ -1,4 +1,4 @@
-"""A conditioning transform makes a ControlNet's input from the image itself."""
+"""Conditioning transforms, which make a ControlNet's input from the image itself."""
 
 from abc import ABC, abstractmethod
 from importlib.util import find_spec

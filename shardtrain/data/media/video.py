@@ -1,4 +1,4 @@
-"""Decoding videos as a player shows them, at any frame rate. PyAV is optional, so it is imported late."""
+"""Videos, decoded as a player shows them at any frame rate. PyAV is optional, so it is imported late."""
 
 import io
 import itertools
@@ -19,8 +19,8 @@ from shardtrain.data.media.containers import demuxer_of, gif_blocks, is_whole
 from shardtrain.data.media.images import MAX_ELONGATION
 from shardtrain.data.samples import BadPicture
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import IS_LFS_POINTER, POINTER_START
 from shardtrain.utils.heartbeat import note_progress
-from shardtrain.utils.lfs import IS_LFS_POINTER, POINTER_START
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream

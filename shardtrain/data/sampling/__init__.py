@@ -1,1 +1,1 @@
-"""Which sample is trained on at each position, and which part of it."""
+"""The choice of the sample at each position, and of its crop."""

@@ -1,4 +1,4 @@
-"""A run's data is a mixture of one or more sources, each with settings and a share of its own."""
+"""The mixture of a run's sources, each with settings and a share of its own."""
 
 import math
 from collections import Counter
@@ -54,33 +54,23 @@ class Mixture:
         entry_sizes = Counter[int]()
         for source in self.sources:
             entry_sizes[source.entry] += len(source.dataset)
-        groups = [
-            SampleGroup(
-                source,
-                bucket,
-                items,
-                len(items)
-                * (
-                    Fraction(str(source.weight)) / entry_sizes[source.entry]
-                    if source.weight
-                    else Fraction(source.repeats)
-                ),
-            )
-            for source in self.sources
-            for bucket, items in source.dataset.buckets.items()
-        ]
+        groups = []
+        for source in self.sources:
+            weight = Fraction(str(source.weight)) / entry_sizes[source.entry] if source.weight else source.repeats
+            for bucket, items in source.dataset.buckets.items():
+                groups.append(SampleGroup(source, bucket, items, Fraction(len(items) * weight)))
         total = sum(group.share for group in groups)
         return sorted((group._replace(share=group.share / total) for group in groups), key=lambda group: group.bucket)
 
     @property
     def weights(self) -> list[int]:
-        """Return the groups' shares as whole numbers, with which the order is exact at any position."""
+        """The groups' shares as whole numbers, with which the order is exact at any position."""
         scale = math.lcm(*(group.share.denominator for group in self.groups))
         return [int(group.share * scale) for group in self.groups]
 
     @property
     def buckets(self) -> Counter[Bucket]:
-        """Count each bucket's samples, with their folders' repeats."""
+        """The number of samples in each bucket, with their folders' repeats."""
         counts = Counter[Bucket]()
         for group in self.groups:
             counts[group.bucket] += len(group.items)
@@ -105,5 +95,5 @@ class Mixture:
         return f"{distinct:,} samples{repeats} ({shapes})" + (f", {skipped:,} skipped" if skipped else "")
 
     def one_of_each_entry(self) -> list[Source]:
-        """An entry has the same samples at each of its resolutions."""
+        """List each entry at its first resolution only, since it has the same samples at the others."""
         return list({source.entry: source for source in reversed(self.sources)}.values())[::-1]

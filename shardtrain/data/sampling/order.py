@@ -1,4 +1,4 @@
-"""The order of samples is a pure function of the seed, the global batch size and the position."""
+"""The order of samples, as a pure function of the seed, the global batch size and the position."""
 
 import heapq
 from collections.abc import Callable, Sequence
@@ -70,7 +70,7 @@ def turn(weights: Sequence[int], number: int) -> tuple[int, int]:
 
 
 class SampleOrder:
-    """Buckets take turns by update, and within a bucket its groups take turns by sample, each by its weight.
+    """The order in which buckets take turns by update, and a bucket's groups by sample, each by its weight.
 
     A group is one source's samples in one bucket. By default each is a bucket of its own, and weighs its size.
     """

@@ -1,4 +1,4 @@
-"""Under --folder_repeats, each image in a folder `N_name/` counts N times in an epoch, as in kohya's scripts."""
+"""The --folder_repeats of kohya's scripts: each image in a folder `N_name/` counts N times in an epoch."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The global sample stream says what is trained on at each position, without touching a file."""
+"""The global sample stream, which says what is trained on at each position without touching a file."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, product
@@ -31,7 +31,7 @@ class Visit(NamedTuple):
 
 
 class Unlistable(Exception):
-    """What an encoder may be given cannot be listed beforehand. The message says why."""
+    """The reason why an encoder's inputs cannot be listed beforehand."""
 
 
 class SampleStream:
@@ -61,23 +61,18 @@ class SampleStream:
         With `anywhere`, it may be of any source and bucket whose samples can be cut to the shapes of this one.
         """
         group = self._groups[self._order[position][0]]
-        if anywhere and (
-            others := [each for each in self._groups if each is not group and _is_like(each.bucket, group.bucket)]
-        ):
-            group = others[int(uniform(self._seed, "group", position, attempt) * len(others))]._replace(
-                bucket=group.bucket
-            )
+        others = [each for each in self._groups if each is not group and _is_like(each.bucket, group.bucket)]
+        if anywhere and others:
+            other = others[int(uniform(self._seed, "group", position, attempt) * len(others))]
+            group = other._replace(bucket=group.bucket)
         index = int(uniform(self._seed, "replacement", position, attempt) * len(group.items))
         return self._visit(group, index, "sample", position)
 
     def distinct_groups(self) -> list[SampleGroup]:
         """Return groups that have all that can be visited, without repeats."""
         own = [group._replace(items=group.source.dataset.buckets[group.bucket].distinct()) for group in self._groups]
-        return own + [
-            self._class_group(group)
-            for group in {each.bucket: each for each in self._groups}.values()
-            if self.class_items
-        ]
+        by_bucket = {group.bucket: group for group in self._groups} if self.class_items else {}
+        return own + [self._class_group(group) for group in by_bucket.values()]
 
     def _class_group(self, group: SampleGroup) -> SampleGroup:
         return group._replace(source=self.mixture.sources[0], items=self.class_items)

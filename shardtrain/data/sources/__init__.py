@@ -1,4 +1,4 @@
-"""Each kind of source, and telling which kind the user means."""
+"""The kinds of source, and the rules that tell which one the user means."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,12 +8,7 @@ from shardtrain.config.groups.data import DataSource
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Fields, extra_pictures
 from shardtrain.data.samples import NameTest, PassedOver, name_test
-from shardtrain.data.sources.folders import (
-    data_files,
-    entries_of,
-    folder_files,
-    note_neighbours,
-)
+from shardtrain.data.sources.folders import data_files, entries_of, folder_files, note_neighbours
 from shardtrain.data.sources.metadata import ARRAY_NAME, METADATA_NAMES, holds_rows
 from shardtrain.data.sources.tables import is_table
 from shardtrain.data.sources.tars import TAR_SUFFIXES
@@ -21,7 +16,7 @@ from shardtrain.utils.errors import ShardtrainError
 
 
 class Found(NamedTuple):
-    """What kind of source a name leads to. With none of the three, it is a table."""
+    """The source that a name leads to: a metadata file, tars, a folder, or else a table."""
 
     name: str
     metadata: Path | None

@@ -8,14 +8,13 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import CAPTION
 from shardtrain.data.samples import CaptionFiles, Entry, PictureFile, Sample
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import read_at_most
-from shardtrain.utils.lfs import IS_LFS_POINTER, POINTER_START
+from shardtrain.utils.files import IS_LFS_POINTER, POINTER_START, read_at_most, refuse_lfs_pointer
 from shardtrain.utils.text import MAX_LINE_CHARACTERS, decode_lines, stream_lines
 
 ENCODING_ADVICE = "save it as UTF-8, or pass --metadata_encoding"
 # For any source. A tokenizer takes hundreds of bytes for each character.
 MAX_CAPTION_CHARACTERS = MAX_LINE_CHARACTERS
-# A file with more than this cannot be within that limit, in any encoding.
+# A file with more bytes than this cannot be within that limit, in any encoding.
 MAX_CAPTION_BYTES = 4 << 20
 
 
@@ -34,8 +33,7 @@ class TextLines:
 
     def __init__(self, path: Path, config: TrainConfig) -> None:
         self._path, self._encoding = path, config.metadata_encoding
-        if next(iter(self), "").startswith(POINTER_START):
-            raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
+        refuse_lfs_pointer(path)
 
     def __iter__(self) -> Iterator[str]:
         return stream_lines(self._path, self._encoding, advice=ENCODING_ADVICE)
@@ -58,7 +56,7 @@ def with_captions_read(sample: Sample, config: TrainConfig) -> Entry:
 
 
 def caption_of_lines(lines: list[str]) -> tuple[str, ...]:
-    """A text file is one caption, however it is wrapped."""
+    """Join a text file's lines into one caption."""
     return as_captions(" ".join("".join(lines).split()))
 
 

@@ -1,4 +1,4 @@
-"""Finding the image, conditioning and caption columns of a table."""
+"""The columns of a table that hold each field."""
 
 import re
 from collections.abc import Iterable

@@ -38,7 +38,7 @@ def csv_rows(origin: str, lines: Iterable[str], fields: Fields) -> tuple[list[st
             for cells in reader:
                 number += 1
                 cells = [cell.strip() for cell in cells]
-                if not any(cells) or _repeats(headers, cells):
+                if not any(cells) or _repeats_header(headers, cells):
                     continue
                 if any(_swallows_rows(cell, delimiter, is_picture) for cell in cells if "\n" in cell):
                     yield f"{origin}, row {number}: a double quote is opened and not closed"
@@ -56,7 +56,7 @@ def csv_rows(origin: str, lines: Iterable[str], fields: Fields) -> tuple[list[st
 
 
 def _value(cell: str) -> str | list[str] | None:
-    """pandas and `datasets` write a list of captions as Python or NumPy prints it."""
+    """Parse a cell. pandas and `datasets` write a list of captions as Python or NumPy prints it."""
     if cell.startswith("[") and _LIST.fullmatch(cell):
         with suppress(SyntaxError, ValueError):
             texts = [ast.literal_eval(text) for text in _QUOTED.findall(cell)]
@@ -65,15 +65,15 @@ def _value(cell: str) -> str | list[str] | None:
     return cell or None
 
 
-def _repeats(headers: list[str], cells: list[str]) -> bool:
-    """Files that were joined together have the header again at each seam."""
+def _repeats_header(headers: list[str], cells: list[str]) -> bool:
+    """Say whether a row repeats the header, as files that were joined do at each seam."""
     return len(cells) >= len(headers) and all(
         header == normalized(cell) for header, cell in zip(headers, cells, strict=False)
     )
 
 
 def _swallows_rows(cell: str, delimiter: str, is_picture: NameTest) -> bool:
-    """A caption may have several lines, but not ones that name image files."""
+    """Say whether the later lines of a cell name images, which those of a caption would not."""
     return any(is_picture(field.strip(' "')) for line in cell.split("\n")[1:] for field in line.split(delimiter))
 
 

@@ -32,7 +32,7 @@ from shardtrain.data.samples import (
 from shardtrain.data.sources.leftovers import HIDDEN, warn_of_doubtful, without_leftovers
 from shardtrain.data.sources.metadata import ARRAY_NAME, METADATA_NAMES
 from shardtrain.data.sources.pairing import Names, paired, stem_of
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
 
@@ -103,10 +103,8 @@ def note_neighbours(folder: Path, chosen: Path, excluded: Iterable[str | Path | 
 
 
 def entries_of(folder: Path) -> list[Path]:
-    try:
+    with explain_os_errors(folder):
         return sorted(folder.iterdir())
-    except OSError as error:
-        raise ShardtrainError(f"{folder}: {error.strerror}") from error
 
 
 def folder_files(

@@ -1,4 +1,4 @@
-"""Telling a user's pictures from what other tools leave beside them."""
+"""The files that other tools leave among a user's pictures."""
 
 import re
 

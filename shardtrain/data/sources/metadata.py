@@ -10,14 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.fields import (
-    Field,
-    Fields,
-    MaskField,
-    PictureField,
-    ReferenceField,
-    image_column,
-)
+from shardtrain.data.fields import Field, Fields, MaskField, PictureField, ReferenceField, image_column
 from shardtrain.data.samples import Entry, PictureFile, Sample, name_test
 from shardtrain.data.sources.captions import ENCODING_ADVICE, TextLines, as_captions
 from shardtrain.data.sources.columns import find_columns, matches, normalized
@@ -43,7 +36,7 @@ def list_metadata(path: Path, roots: tuple[Path, ...], config: TrainConfig, fiel
     origin, is_picture = str(path), name_test(fields)
 
     def has_lost_backslash(value: object) -> bool:
-        r"""To JSON, "images\frog.png" has a form feed in it. A file may really have such a name."""
+        r"""Spot a path like "images\frog.png", in which JSON reads a form feed, unless a file has that very name."""
         is_odd = isinstance(value, str) and not value.isprintable() and " " not in value and is_picture(value)
         return is_odd and (config.reading_version == 1 or not any(os.path.lexists(f"{root}/{value}") for root in roots))
 

@@ -1,4 +1,4 @@
-"""Finding the files that go with an image by their names."""
+"""The files that go with an image, matched by name."""
 
 import re
 import unicodedata

@@ -12,19 +12,14 @@ from shardtrain.cache.folders import claim
 from shardtrain.cache.kinds import TABLE_PREFIX
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
-from shardtrain.data.fields import (
-    Field,
-    Fields,
-    PictureField,
-    ReferenceField,
-)
+from shardtrain.data.fields import Field, Fields, PictureField, ReferenceField
 from shardtrain.data.samples import BadPicture, Entry, PassedOver, Picture, PictureFile, Sample
 from shardtrain.data.sources.captions import as_captions
 from shardtrain.data.sources.columns import find_columns
 from shardtrain.data.sources.folders import data_files, images_among
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import refuse_lfs_pointer
 from shardtrain.utils.heartbeat import grace_period, note_progress
-from shardtrain.utils.lfs import IS_LFS_POINTER, is_lfs_pointer
 from shardtrain.utils.stamps import file_stamp
 
 _ROWS_AT_ONCE = 8192
@@ -96,7 +91,7 @@ def is_table(folder: Path, config: TrainConfig) -> bool:
 
 
 def _is_index(table: Path) -> bool:
-    """img2dataset lists the addresses of the images in 00000/ in 00000.parquet."""
+    """Recognise the 00000.parquet in which img2dataset lists the addresses of the images in 00000/."""
     return table.stem.isdigit() and table.with_suffix("").is_dir()
 
 
@@ -136,7 +131,7 @@ def list_table(dataset: Any, name: str, config: TrainConfig, fields: Fields) -> 
 
 
 def _pictures(table: Any, first: int, field: Field, column: TableColumn, roots: tuple[Path, ...]) -> list[Any]:
-    """A cell has the image's bytes, or its path, or both in a struct. A cell of references may be a list of those."""
+    """Return each row's picture, or its list of references. A cell holds bytes, a path, or both in a struct."""
     from pyarrow import compute
 
     values, counts = table[column.name], [1] * len(table)
@@ -201,8 +196,8 @@ def load_table(name: str, config: TrainConfig, passed_over: PassedOver) -> Any:
         else:
             loaded = datasets.load_dataset(name, config.dataset_config_name, **options)
     except Exception as error:  # Arrow, YAML and the Hub's client each have errors of their own.
-        if pointer := next(filter(is_lfs_pointer, files), None):
-            raise ShardtrainError(f"{pointer} {IS_LFS_POINTER}") from error
+        for file in files:
+            refuse_lfs_pointer(file)
         raise ShardtrainError(f"the data set {name} cannot be loaded: {error.__cause__ or error}") from error
     if isinstance(loaded, datasets.Dataset):
         return loaded

@@ -11,8 +11,8 @@ from shardtrain.cache.results import Result
 from shardtrain.data.digests import digest
 from shardtrain.data.samples import BadPicture, check_size
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.files import refuse_lfs_pointer
 from shardtrain.utils.heartbeat import note_progress
-from shardtrain.utils.lfs import IS_LFS_POINTER, is_lfs_pointer
 from shardtrain.utils.stamps import file_stamp
 
 _CHUNK_BYTES = 1 << 20
@@ -38,10 +38,8 @@ class TarMember(NamedTuple):
         try:
             with self.tar.open("rb") as file:
                 file.seek(self.offset - tarfile.BLOCKSIZE)
-                header, content = (
-                    file.read(tarfile.BLOCKSIZE),
-                    file.read(self.size if most < 0 else min(most, self.size)),
-                )
+                header = file.read(tarfile.BLOCKSIZE)
+                content = file.read(self.size if most < 0 else min(most, self.size))
         except OSError as error:
             raise BadPicture(f"cannot be read ({error.strerror})") from error
         if zlib.crc32(header) != self.header:
@@ -53,7 +51,7 @@ class TarMember(NamedTuple):
 
 
 class Rewritten(ShardtrainError):
-    """No offset in the tar can be trusted, so this is not the fault of one sample, which could be skipped."""
+    """A tar whose offsets have all become doubtful. Unlike a bad sample, it cannot be skipped."""
 
 
 def members_and_links(path: Path) -> tuple[list[TarMember], list[str]]:
@@ -67,7 +65,7 @@ def _listing(path: Path) -> Result:
 
 
 class _SmallReads(io.BufferedReader):
-    """A file for tarfile, which reads an extended header whole, whatever size it states."""
+    """A file that refuses large reads, since tarfile reads an extended header whole, whatever size it states."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if (size or 0) > _CHUNK_BYTES:
@@ -76,8 +74,7 @@ class _SmallReads(io.BufferedReader):
 
 
 def _walk(path: Path) -> tuple[list[Any], list[str]]:
-    if is_lfs_pointer(path):
-        raise ShardtrainError(f"{path} {IS_LFS_POINTER}")
+    refuse_lfs_pointer(path)
     entries, links = [], []
     try:
         with _SmallReads(io.FileIO(str(path))) as file, tarfile.open(fileobj=file, mode="r:") as tar:

@@ -1,4 +1,4 @@
-"""WebDataset tar shards are indexed and read in place, so their order and resuming are those of any source."""
+"""WebDataset tar shards, indexed and read in place, so that they shuffle and resume like any source."""
 
 import json
 import re
@@ -28,7 +28,6 @@ from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.text import MAX_LINE_CHARACTERS
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
-
 
 # A sample's files, each with what follows the key in its name, in lower case.
 _Entries = list[tuple[str, TarMember]]
@@ -125,7 +124,7 @@ def _role(suffix: str) -> str:
 
 
 def _pictures(by_role: dict[str, TarMember], field: PictureField) -> Any:
-    """Several references are numbered, as in key.reference_image_0.png."""
+    """Return a field's picture, or its references, which are numbered as in key.reference_image_0.png."""
     role = normalized(field.column.header)
     if not isinstance(field, ReferenceField):
         return by_role.get(role)

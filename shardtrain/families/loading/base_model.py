@@ -16,8 +16,7 @@ from shardtrain.families.loading.single_file import converted_folder
 from shardtrain.sharding.weights.blueprint import Blueprint, empty_model
 from shardtrain.sharding.weights.lazy import pretrained_weights
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import read_json
-from shardtrain.utils.lfs import refuse_lfs_pointer
+from shardtrain.utils.files import read_json, refuse_lfs_pointer
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.stamps import lenient_stamp
@@ -73,9 +72,8 @@ class BaseModel:
     def config_of(self, name: str) -> dict[str, Any]:
         """Return a diffusers model's config, with its class's defaults for what the file leaves out."""
         declared = inspect.signature(self.component_class(name).__init__).parameters.values()
-        return {each.name: each.default for each in declared if each.default is not each.empty} | self.components[
-            name
-        ].config()
+        defaults = {each.name: each.default for each in declared if each.default is not each.empty}
+        return defaults | self.components[name].config()
 
     def blueprint(self, name: str) -> Blueprint:
         """Return a component as a frozen model on the meta device."""
@@ -149,10 +147,7 @@ def open_base_model(
     if strange := [name for name in _listed(index) if not name.isidentifier()]:
         raise ShardtrainError(f'{name_or_path}: model_index.json lists "{strange[0]}", which is no name of a component')
     components = {name: root.component(name) for name in _listed(index)}
-    for name, replacement in (
-        ("vae", source.pretrained_vae_model_name_or_path),
-        ("tokenizer", source.tokenizer_name),
-    ):
+    for name, replacement in (("vae", source.pretrained_vae_model_name_or_path), ("tokenizer", source.tokenizer_name)):
         if replacement:
             components[name] = ModelLocation(replacement, cache_dir=source.cache_dir).pinned().component(name)
     absent = _absent_options(components, with_weights)
@@ -206,14 +201,9 @@ def new_base_model(source: ModelSource) -> BaseModel:
     scheduler = diffusers.DDPMScheduler(
         num_train_timesteps=source.ddpm_num_steps, beta_schedule=source.ddpm_beta_schedule
     )
-    index = {
-        "_class_name": "DDPMPipeline",
-        "scheduler": ["diffusers", "DDPMScheduler"],
-        "unet": ["diffusers", "UNet2DModel"],
-    }
-    return BaseModel(
-        index, {**{k: v for k, v in scheduler.config.items() if k[0] != "_"}, "_class_name": "DDPMScheduler"}
-    )
+    config = {key: value for key, value in scheduler.config.items() if not key.startswith("_")}
+    index = {"scheduler": ["diffusers", "DDPMScheduler"], "unet": ["diffusers", "UNet2DModel"]}
+    return BaseModel({"_class_name": "DDPMPipeline", **index}, config | {"_class_name": "DDPMScheduler"})
 
 
 def _listed(index: dict[str, Any]) -> list[str]:

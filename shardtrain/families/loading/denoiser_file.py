@@ -39,7 +39,7 @@ class Rows(NamedTuple):
 
 
 class DenoiserFile:
-    """Making one checks that the file holds all of `model` and nothing else. It reads only the file's header."""
+    """A file that holds all of `model` and nothing else. Checking that reads only its header."""
 
     def __init__(self, path: Path, model: Any) -> None:
         self._path, self._model = path, model

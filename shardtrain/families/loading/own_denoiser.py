@@ -74,7 +74,7 @@ def find_denoiser(name_or_path: str, component: str, original: ModelLocation, *,
 
 
 def warn_of_other_prediction(denoiser: OwnDenoiser, scheduler_config: dict[str, Any]) -> None:
-    """A model that was tuned to predict v has the same architecture as its base, and would train on a wrong target."""
+    """Warn of a denoiser that was tuned to another target, such as v, which its architecture does not show."""
     location = denoiser.location()
     pipeline = replace(location, subfolder="").folder if location.subfolder else location.folder.parent
     if (path := pipeline / "scheduler/scheduler_config.json").is_file():

@@ -1,4 +1,4 @@
-"""Converting a single-file base model to a diffusers folder, once."""
+"""The conversion of a single-file base model to a diffusers folder."""
 
 from collections.abc import Container
 from functools import partial
@@ -9,9 +9,8 @@ import diffusers
 from shardtrain.cache.folders import convert_once
 from shardtrain.config.groups.model import ModelSource
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import read_json
+from shardtrain.utils.files import read_json, refuse_lfs_pointer
 from shardtrain.utils.heartbeat import grace_period
-from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.stamps import file_stamp

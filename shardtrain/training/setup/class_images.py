@@ -1,4 +1,4 @@
-"""The base model makes those of DreamBooth's class images that the user has not brought."""
+"""DreamBooth's class images. The base model makes those that the user has not brought."""
 
 from collections.abc import Sequence
 from dataclasses import replace

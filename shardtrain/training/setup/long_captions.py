@@ -1,4 +1,4 @@
-"""Text encoders read a limited number of tokens. This stage says which captions and prompts lose their ends."""
+"""The warning of captions and prompts that are longer than a text encoder reads."""
 
 import re
 from collections import Counter
@@ -31,7 +31,7 @@ _Part = tuple[Source, Sequence[Item], int]
 
 
 class _Cut(NamedTuple):
-    """What one encoder cuts of some texts."""
+    """The texts that one encoder truncates."""
 
     texts: int
     # The tokens of the longest, and where that is.
@@ -49,9 +49,8 @@ def warn_of_long_captions(config: TrainConfig, method: Method, mixture: Mixture,
     for field in fields:
         if sources := [s for s in mixture.one_of_each_entry() if _own(s, field).fixed is None]:
             lines += _lines(family, f"{field.label}s", *_cuts_in_data(family, field, sources, pool))
-    for flag, prompts in _prompts(
-        config, method, [_own(s, f) for s in mixture.one_of_each_entry() for f in fields]
-    ).items():
+    own_fields = [_own(source, field) for source in mixture.one_of_each_entry() for field in fields]
+    for flag, prompts in _prompts(config, method, own_fields).items():
         places = [f'"{prompt[:40]}..."' for prompt in prompts]
         texts = [_with_learned_word(prompt, config, method) for prompt in prompts]
         cuts = {name: _Cut(count, size, places[at]) for name, count, size, at in _cuts(family, texts)}
@@ -75,7 +74,7 @@ def _prompts(config: TrainConfig, method: Method, fields: list[TextField]) -> di
 
 
 def _with_learned_word(prompt: str, config: TrainConfig, method: Method) -> str:
-    """The tokenizer has yet to learn the new word, so a word of one token stands in for each of its vectors."""
+    """Put a word of one token for each vector of the new word, which the tokenizer has yet to learn."""
     if not isinstance(method, TextualInversion):
         return prompt
     settings = config.of(TextualInversionSettings)
@@ -90,12 +89,9 @@ def _cuts_in_data(
     buckets = [(source, items.distinct()) for source in sources for items in source.dataset.buckets.values()]
     parts = [(source, items, first) for source, items in buckets for first in range(0, len(items), _ITEMS_AT_ONCE)]
 
-    def texts_of(part: _Part) -> list[str]:
-        note_progress()
-        return [text for item in _items(part) for text in item[field.name]]
-
     def measure(part: _Part) -> tuple[int, list[tuple[str, int, int, int]]]:
-        texts = texts_of(part)
+        note_progress()
+        texts = [text for item in _items(part) for text in item[field.name]]
         return len(texts), list(_cuts(family, texts))
 
     # Tokenizing a million captions takes minutes, which a restart need not spend again.
@@ -115,9 +111,8 @@ def _cuts_in_data(
 
 def _place(part: _Part, field: TextField, index: int) -> str:
     picture, text = [(item.image.picture, text) for item in _items(part) for text in item[field.name]][index]
-    return (
-        "--default_caption" if text == _own(part[0], field).default else f'that of "{picture.name}" in {picture.place}'
-    )
+    is_default = text == _own(part[0], field).default
+    return "--default_caption" if is_default else f'that of "{picture.name}" in {picture.place}'
 
 
 def _items(part: _Part) -> Sequence[Item]:

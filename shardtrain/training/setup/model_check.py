@@ -1,4 +1,4 @@
-"""Finding, before any model loads, where the configs, the data and the flags disagree."""
+"""The check, before any model loads, that the configs, the data and the flags agree."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -59,7 +59,7 @@ def check_passes(job: Job, buckets: list[Bucket], traces: Traces, planned: list[
 
 
 def _check_tokenizer(name: str, encoder: Any, family: TextToImage) -> None:
-    """A trace has no values, and so misses an index that is out of range."""
+    """Refuse tokens or positions that are out of range, which a trace misses since it has no values."""
     place, tokenizer = f"{family.base.root}: the tokenizer of {name}", family.plain_tokenizer(name)
     if tokenizer.vocab_size > encoder.vocab_size:
         raise ShardtrainError(f"{place} has {tokenizer.vocab_size:,} tokens, and the model only {encoder.vocab_size:,}")

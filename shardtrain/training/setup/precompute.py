@@ -1,4 +1,4 @@
-"""Frozen encoders run here once for all of the data, instead of at every step."""
+"""The stage that runs frozen encoders once for all of the data, instead of at every step."""
 
 import uuid
 from collections.abc import Iterator

@@ -54,7 +54,7 @@ class EncodingPlan(NamedTuple):
 
 
 class _Declined(Exception):
-    """The message says why something is not precomputed."""
+    """The reason why an encoder is not precomputed."""
 
 
 def plan_encodings(
@@ -167,12 +167,11 @@ class _Planner:
     def _store(self, encoder: Encoder, fields: list[Field], interpolation: str | None) -> EncodingStore:
         channel = self._world.channel
         try:
-            if hosts_without_folder := ranks_not_sharing(self.root, channel):
-                raise _Declined(
-                    f"{self.root} is not shared with {first_few(hosts_without_folder, 2)}; see --precompute_dir"
-                )
+            outsiders = ranks_not_sharing(self.root, channel)
         except ShardtrainError as error:
             raise _Declined(f"{error}; see --precompute_dir") from error
+        if outsiders:
+            raise _Declined(f"{self.root} is not shared with {first_few(outsiders, 2)}; see --precompute_dir")
         components = (*encoder.models, *encoder.other_components)
         contents = channel.on_main(lambda: [self._content_of(name, name in encoder.models) for name in components])
         arithmetic: tuple[object, ...] = (self._world.device.type, self._config.allow_tf32)
@@ -210,10 +209,8 @@ class _Planner:
 
     def _reserve(self, needed: int, share: float) -> None:
         free = self._world.channel.on_main(lambda: shutil.disk_usage(self.root).free)
-        if self._promised_bytes + needed > free * share:
-            others = (
-                f" beside the other encodings' {format_bytes(self._promised_bytes)}" if self._promised_bytes else ""
-            )
+        if (promised := self._promised_bytes) + needed > free * share:
+            others = f" beside the other encodings' {format_bytes(promised)}" if promised else ""
             kept = ", of which auto takes at most half" if share < 1 else ""
             raise _Declined(
                 f"they need {format_bytes(needed)}{others}, and {self.root} has {format_bytes(free)} free{kept}; "

@@ -24,15 +24,10 @@ def software_versions() -> dict[str, str]:
 
 def check_same_job(settings: Settings, world: World) -> None:
     """Refuse ranks that differ, which would hang or quietly train on different things. Every rank must call this."""
-    facts = {
-        **software_versions(),
-        "the device": world.device.type,
-        **{
-            f"--{name}": value
-            for name, value in settings.items()
-            if not (OPTIONS[name].facts.per_node or OPTIONS[name].facts.secret)
-        },
-    }
+    facts = software_versions() | {"the device": world.device.type}
+    for name, value in settings.items():
+        if not (OPTIONS[name].facts.per_node or OPTIONS[name].facts.secret):
+            facts[f"--{name}"] = value
     host = socket.gethostname()
     # Each rank compares itself with rank 0, so that none has to hold the settings of all.
     first_host, first = world.channel.broadcast((host, facts))

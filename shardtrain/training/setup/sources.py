@@ -59,15 +59,9 @@ def _naming_source(number: int) -> Iterator[None]:
 
 
 def load_mixture(
-    config: TrainConfig,
-    method: Method | None,
-    fields_of: FieldsOf,
-    seed: int,
-    pool: RankPool,
-    *,
-    skip_bad: bool = False,
+    config: TrainConfig, method: Method | None, fields_of: FieldsOf, seed: int, pool: RankPool, skip_bad: bool = False
 ) -> Mixture:
-    """Every rank must call this. With `skip_bad`, no source's bad samples are an error."""
+    """Load every source. Every rank must call this. With `skip_bad`, no source's bad samples are an error."""
     configs = [(number, own, fields_of(own)) for number, own in checked_sources(config, method)]
     _warn_of_idle_settings(config, [(number, own) for number, own, _ in configs] if config.datasets else [])
     needed = [field.label for field in fields_of(config)]
@@ -97,8 +91,7 @@ def _warn_of_idle_settings(config: TrainConfig, sources: list[tuple[int, TrainCo
     ]
     if sources:
         unused = set.intersection(*(set(idle_settings(own)) for _, own in sources))
-        notes += idle_notes(
-            sources[0][1], [name for name in unused if name in config.given and OPTIONS[name].facts.per_source]
-        )
+        inherited = [name for name in unused if name in config.given and OPTIONS[name].facts.per_source]
+        notes += idle_notes(sources[0][1], inherited)
     for note in dict.fromkeys(notes):
         log.warning(note)

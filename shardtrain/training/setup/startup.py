@@ -57,7 +57,7 @@ from shardtrain.utils.torch_internals import after_each_compilation, keep_compil
 
 @dataclass(frozen=True)
 class Start:
-    """What the run starts from. A checkpoint, if there is one, decides the first five."""
+    """The start of a run. A checkpoint, if there is one, decides the first five fields."""
 
     resumed: resume.ResumePoint | None
     seed: int
