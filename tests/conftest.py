@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -34,6 +35,11 @@ from tests.support.runs import train  # noqa: E402
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Unloading a model collects garbage, and walking the libraries' objects would take a third of a second each time.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

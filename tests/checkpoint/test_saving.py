@@ -136,12 +136,20 @@ def test_a_kill_while_the_result_is_replaced_never_leaves_a_mixture(tmp_path, mo
 
 
 def test_the_staging_copy_is_allocated_in_the_background_before_the_first_save(job):
-    def plant(rank):
-        before_calls(
-            saver, "host_buffers", lambda *_: print("\nallocated by", threading.current_thread().name, flush=True)
-        )
-        before_updates(lambda step: (time.sleep(0.5), print("\nupdate", step, flush=True)))
+    def report(rank):
+        before_calls(saver, "host_buffers", lambda *_: print(f"\nallocated by {threading.current_thread().name}\n"))
 
-    output = train({**job, "max_train_steps": 5, "checkpointing_steps": 2}, ranks=1, before=plant)
+    def report_and_wait(rank):
+        allocated = threading.Event()
+
+        def announce(step):
+            assert step == 1 or allocated.wait(60)
+            print(f"\nupdate {step}\n")
+
+        before_calls(saver, "host_buffers", lambda *_: allocated.set())
+        report(rank)
+        before_updates(announce)
+
+    output = train({**job, "max_train_steps": 5, "checkpointing_steps": 2}, ranks=1, before=report_and_wait)
     assert re.findall(r"allocated by \w+|update [12]", output) == ["update 1", "allocated by staging", "update 2"]
-    assert "allocated" not in train({**job, "overwrite_output_dir": True}, ranks=1, before=plant)
+    assert "allocated" not in train({**job, "overwrite_output_dir": True}, ranks=1, before=report)

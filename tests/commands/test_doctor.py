@@ -50,7 +50,9 @@ def test_healthy_ranks_pass_and_leave_only_the_report(tmp_path):
 def test_bandwidth_is_measured_within_and_across_nodes(tmp_path):
     _, _, checks = doctor(tmp_path, ranks=4, ranks_on_node=2)
     assert checks["bandwidth"]["details"].keys() == {"within a node", "across nodes"}
-    assert all(rate > 0 for place in checks["bandwidth"]["details"].values() for rate in place.values())
+    for rates in checks["bandwidth"]["details"].values():
+        assert rates.keys() == {"all-gather GB/s", "reduce-scatter GB/s"}
+        assert all(0 < rate < 1000 for rate in rates.values()), "no socket carries a terabyte a second"
 
 
 def test_a_slow_rank_few_open_files_and_locks_that_do_not_hold_are_each_named(tmp_path):

@@ -20,7 +20,7 @@ from shardtrain.cli import _parser
 from shardtrain.training.reporting.job_record import FAILED, JobRecord, JobRecorder
 from shardtrain.training.setup import build
 from shardtrain.utils.errors import ShardtrainError
-from tests.support.faults import before_calls, before_updates, open_gate, pause, waiting
+from tests.support.faults import before_calls, before_updates, open_gate, pause, poll_stop_file_always, waiting
 from tests.support.runs import start
 
 RELEASED = Path(__file__).parents[1] / "released/5803ed6"
@@ -53,8 +53,9 @@ def test_a_job_is_followed_from_its_start_through_a_stop_to_a_kill(job, status, 
     run, settings = job["output_dir"], {**job, "max_train_steps": 9, "resume_from_checkpoint": "latest"}
 
     def plant(rank):
+        poll_stop_file_always()
         before_calls(build, "build_state", lambda *_: pause(tmp_path / "loading"))
-        before_updates(lambda step: step in (2, 5) and pause(tmp_path / f"update-{step}"))
+        before_updates(lambda step: step == 2 and pause(tmp_path / "update-2"))
 
     with start(settings, 1, before=plant) as running:
         running.wait_until(lambda: waiting(tmp_path / "loading"))
@@ -65,7 +66,6 @@ def test_a_job_is_followed_from_its_start_through_a_stop_to_a_kill(job, status, 
         assert all(text in said for text in ("state running (", "update 1 of 9", "time left", "checkpoint none"))
         (run / "STOP").touch()
         open_gate(tmp_path / "update-2")
-        open_gate(tmp_path / "update-5")
         running.results()
     assert "state stopped on request" in status(run)
 

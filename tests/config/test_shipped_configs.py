@@ -1,19 +1,32 @@
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
+from shardtrain.families.registry import FAMILIES
+from shardtrain.methods.registry import METHODS
 from tests.support.pairs import EDITING, PAIRS, VIDEO, WITH_LANGUAGE_MODELS, WORD, data_settings, text_settings
-from tests.support.runs import COMMON, column, train
+from tests.support.runs import COMMON, metrics, stored_group, train
+from tests.support.tiers import tiered_cases
 
 CONFIGS = Path(__file__).parents[2] / "configs"
+# The method with which `make test` trains each family.
+QUICK = dict(PAIRS) | {"sd": "controlnet", "sdxl": "textual_inversion", "sd3": "full", "qwen_image": "controlnet"}
+CASES = tiered_cases({"-".join(pair): pair for pair in PAIRS}, quick=list(map("-".join, QUICK.items())))
 
 
 def test_there_is_one_for_every_pair():
     assert sorted(path.stem for path in CONFIGS.iterdir()) == sorted(map("_".join, PAIRS))
 
 
-@pytest.mark.parametrize(("family", "method"), PAIRS)
+def test_the_quick_tier_trains_every_registered_family_and_method():
+    families, methods = zip(*(case.values for case in CASES if not case.marks), strict=True)
+    assert set(families) == {family.name for family in FAMILIES}
+    assert set(methods) == {method.name for method in METHODS}
+
+
+@pytest.mark.parametrize(("family", "method"), CASES)
 def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_path):
     path = CONFIGS / f"{family}_{method}.yaml"
     own = yaml.safe_load(path.read_text())
@@ -41,4 +54,14 @@ def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_pa
     assert f"Training {family} {method}" in output
     # Qwen-Image's published config has this key, of which diffusers warns.
     assert [line for line in output.splitlines() if "warning" in line and "pooled_projection_dim" not in line] == []
-    assert column(tmp_path, "loss")[0] > 0
+
+    recorded = yaml.safe_load((tmp_path / "run.yaml").read_text())
+    (row,) = metrics(tmp_path)
+    assert row["lr"] == pytest.approx(float(own["learning_rate"]))
+    assert 0.01 < row["loss"] < 100, "an untrained model misses noise of unit variance by about that much"
+    # After one update, Adam's first moment is the clipped gradient times 1 - beta1.
+    state = stored_group(tmp_path / "checkpoint-1", "optimizer")
+    moment = torch.cat([tensor.flatten() for name, tensor in state.items() if name.endswith(".exp_avg")]).norm().item()
+    clipped = min(row["grad_norm"], recorded["max_grad_norm"] or row["grad_norm"])
+    assert moment == pytest.approx((1 - recorded["adam_beta1"]) * clipped, rel=1e-3)
+    assert moment > 0

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from shardtrain.distributed.faults import stop
 from shardtrain.methods.loss import Loss
 from shardtrain.methods.method import Method
 from shardtrain.training.hooks import add_update_hook
@@ -47,6 +48,11 @@ def alter_losses(change):
         return own if is_tracing() else Loss(change(own.value, batch))
 
     Method.loss = altered
+
+
+def poll_stop_file_always():
+    """Have this rank look for the stop file at every chance, so that its speed does not decide where it stops."""
+    stop._FILE_POLL_SECONDS = -1
 
 
 def pause(gate):

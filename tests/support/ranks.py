@@ -20,10 +20,17 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
+def _reserve_port():
+    """Return a socket that keeps its port from being handed out, while a server that asks for it may listen there."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    with _reserve_port() as holder:
+        return holder.getsockname()[1]
 
 
 def _gpu_environment(rank, size):
@@ -63,7 +70,9 @@ class Job:
         self._scratch = tempfile.TemporaryDirectory()
         self._folder = Path(self._scratch.name)
         per_node = ranks_on_node or size
-        shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": size}
+        self._port_holder = _reserve_port()
+        address, port = self._port_holder.getsockname()
+        shared = {**os.environ, "MASTER_ADDR": address, "MASTER_PORT": port, "WORLD_SIZE": size}
         self.processes = []
         for rank in range(size):
             own = {**shared, "RANK": rank, "LOCAL_RANK": rank % per_node, "LOCAL_WORLD_SIZE": per_node}
@@ -77,6 +86,7 @@ class Job:
 
     def __exit__(self, *exception):
         self.kill()
+        self._port_holder.close()
         self._scratch.cleanup()
 
     def kill(self):

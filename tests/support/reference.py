@@ -4,6 +4,7 @@ It shares only the order of samples and the seeds of their draws with the traine
 """
 
 import json
+from functools import cache
 
 import numpy as np
 import torch
@@ -14,6 +15,13 @@ from PIL import Image
 
 from shardtrain.data.sampling.order import SampleOrder
 from shardtrain.utils.seeds import derive_seed
+
+# All that the loop reads.
+_SETTINGS = (
+    *("pretrained_model_name_or_path", "controlnet_model_name_or_path", "train_data_dir", "seed", "max_train_steps"),
+    *("learning_rate", "adam_epsilon", "lr_scheduler", "lr_warmup_steps", "max_grad_norm", "ema_warmup"),
+    *("noise_offset", "input_perturbation", "snr_gamma"),
+)
 
 
 def draw(seeds, purpose, function, *arguments):
@@ -35,6 +43,12 @@ def batches(data, settings, global_batch):
 
 
 def train_controlnet(settings, global_batch):
+    """Return the loop's results. Tests whose settings differ only in the layout share them, so do not change them."""
+    return _train_controlnet(global_batch, **{name: settings[name] for name in _SETTINGS if name in settings})
+
+
+@cache
+def _train_controlnet(global_batch, **settings):
     data = settings["train_data_dir"]
     pipeline = DiffusionPipeline.from_pretrained(settings["pretrained_model_name_or_path"])
     scheduler = DDPMScheduler.from_config(pipeline.scheduler.config)

@@ -22,8 +22,9 @@ from tests.support.faults import before_calls, before_updates
 from tests.support.inprocess import method_for
 from tests.support.pairs import pair_settings, validation_settings
 from tests.support.runs import assert_same_training, column, distance, refused, train
+from tests.support.tiers import slow
 from tests.test_emulated_gpu import emulate
-from tests.training.test_quantized import WHOLE, slow, weights
+from tests.training.test_quantized import WHOLE, weights
 
 
 def torchaos(model):
@@ -148,9 +149,10 @@ def test_a_quantised_base_in_bf16_on_the_emulated_gpu(base, data, tmp_path):
         **validation_settings("z_image", "controlnet", data),
     }
     settings |= {"fp8_training": True, "quantize_frozen": "fp8", "mixed_precision": "bf16", "max_train_steps": 2}
-    output = train({**settings, "output_dir": tmp_path}, ranks=1, before=emulate)
+    output = train({**settings, "output_dir": tmp_path / "gpu"}, ranks=1, before=emulate)
     assert re.search(r"controlnet \(trained\).*stored in fp8.*computing in float8", output)
-    assert None not in column(tmp_path, "loss")
+    train({**settings, "output_dir": tmp_path / "cpu", "num_validation_images": 0}, ranks=1)
+    assert column(tmp_path / "gpu", "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=0.02)
 
 
 def test_a_gpu_without_float8_is_refused(job):

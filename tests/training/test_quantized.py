@@ -20,17 +20,14 @@ from shardtrain.sharding.shards import local_bytes
 from shardtrain.training.hooks import add_update_hook
 from tests.support import emulated_gpu, models
 from tests.support.inprocess import method_for
-from tests.support.pairs import pair_settings, validation_settings, with_quick
+from tests.support.pairs import pair_settings, validation_settings
 from tests.support.quantized import rounded_base
 from tests.support.reference import train_controlnet
 from tests.support.runs import COMMON, assert_same_training, column, stored_group, train
+from tests.support.tiers import slow, tiered_pairs
 from tests.support.traffic import Traffic
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def weights(run, step=3):
@@ -80,7 +77,7 @@ def test_a_lora_is_that_of_the_rounded_base_and_loads_on_the_plain_one(base, dat
     )
 
 
-@pytest.mark.parametrize("pair", with_quick())
+@pytest.mark.parametrize("pair", tiered_pairs())
 def test_every_pair_trains_alike_sharded_and_whole(base, data, tmp_path, pair):
     family, method = pair
     if family == "unconditional":

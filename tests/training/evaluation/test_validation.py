@@ -10,7 +10,7 @@ from PIL import Image
 from shardtrain.cli import main
 from shardtrain.training.models import ModelSet
 from shardtrain.utils.seeds import derive_seed
-from tests.support.faults import before_updates
+from tests.support.faults import before_updates, poll_stop_file_always
 from tests.support.pairs import pair_settings, validation_settings
 from tests.support.runs import COMMON, assert_identical, column, start, stored, train
 
@@ -70,6 +70,7 @@ def test_a_validation_that_a_stop_came_before_runs_on_the_resume_and_only_once(j
     run, settings = job["output_dir"], {**job, **validation_settings("sd", "controlnet", data), "max_train_steps": 5}
 
     def stop_in_the_second_update(rank):
+        poll_stop_file_always()
         before_updates(lambda step: step == 2 and (run / "STOP").touch())
 
     with start(settings, before=stop_in_the_second_update) as stopped:
