@@ -50,9 +50,16 @@ def test_it_catches_a_head_that_is_loaded_as_the_table_of_tokens(base, monkeypat
 
 
 def test_it_catches_a_pictures_tokens_in_a_row(base, monkeypatch):
-    right = qwen_image_edit.hidden_states
-    wrong = lambda models, device, mm_token_type_ids=None, **inputs: right(models, device, **inputs)  # noqa: E731
-    monkeypatch.setattr(qwen_image_edit, "hidden_states", wrong)
+    right = qwen_image_edit.QwenImageEdit.encode_text
+
+    def unmarked(module, arguments, named):
+        return arguments, named | {"mm_token_type_ids": None}
+
+    def wrong(family, models, *given):
+        with models["text_encoder"].register_forward_pre_hook(unmarked, with_kwargs=True):
+            return right(family, models, *given)
+
+    monkeypatch.setattr(qwen_image_edit.QwenImageEdit, "encode_text", wrong)
     assert failures(settings_of("qwen_image_edit", base)).keys() == {"text embeddings"}
 
 

@@ -225,5 +225,5 @@ def test_every_kind_of_model_merges_as_fuse_lora_does_and_has_keys_for_comfyui(f
 def test_a_plug_ins_model_gets_no_guessed_keys(base, data, tmp_path):
     _, manifest, adapters = all_linear_lora("z_image", base, data, tmp_path)
     manifest.pipeline.documents["model_index.json"]["transformer"] = ["diffusers", "SanaTransformer2DModel"]
-    with pytest.raises(ShardtrainError, match="only for the built-in families, and this LoRA is of a Sana"):
+    with pytest.raises(ShardtrainError, match="this LoRA is of a Sana"):
         comfyui_export(manifest, adapters)

@@ -32,6 +32,7 @@ from tests.support.runs import COMMON, assert_identical, assert_same_training, c
 
 STOCK_ARGUMENTS = {
     "flux": {"guidance_scale": 3.5},
+    "sana": {"use_resolution_binning": False},
     "flux_kontext": {"max_area": 16 * 16, "_auto_resize": False},
     **{name: {"negative_prompt": " "} for name in ("qwen_image", "qwen_image_edit", "qwen_image_edit_plus")},
     **{name: {"num_frames": 9} for name in VIDEO},

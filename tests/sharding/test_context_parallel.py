@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from shardtrain import ShardtrainError, shard, summon_full_params
 from shardtrain.distributed.world import join
-from shardtrain.sharding.compiling import compile_blocks
 from shardtrain.sharding.recompute import checkpoint_activations
+from shardtrain.sharding.transforms import compile_blocks
 from tests.support import models
 from tests.support.ranks import on_ranks
 

@@ -8,9 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 from shardtrain.families.base.encoders import encode_batch
 from shardtrain.sharding import recompute
-from shardtrain.sharding.compiling import compile_blocks
 from shardtrain.sharding.recompute import checkpoint_activations
 from shardtrain.sharding.shards import trains
+from shardtrain.sharding.transforms import compile_blocks
 from tests.support import models as tiny
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.pairs import WORD, pair_settings

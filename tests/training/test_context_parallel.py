@@ -22,7 +22,7 @@ from tests.test_emulated_gpu import emulate
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 QUICK = [("flux", "controlnet"), ("wan_i2v_low", "lora")]
-DIVISIBLE = [pair for pair in ALL_PAIRS if pair[0] not in ("sd", "sdxl", "unconditional")]
+DIVISIBLE = [pair for pair in ALL_PAIRS if pair[0] not in ("sd", "sdxl", "sana", "unconditional")]
 
 
 @pytest.mark.parametrize(
