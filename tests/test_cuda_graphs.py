@@ -21,9 +21,10 @@ from shardtrain.sharding.replicas import replicated
 from shardtrain.training.hooks import add_update_hook
 from tests.support import emulated_gpu
 from tests.support.faults import before_calls, before_updates, is_tracing
-from tests.support.pairs import pair_settings, validation_settings, with_quick
+from tests.support.pairs import pair_settings, validation_settings
 from tests.support.reference import train_controlnet
 from tests.support.runs import COMMON, assert_identical, assert_same_training, column, stored, stored_group, train
+from tests.support.tiers import full, tiered, tiered_pairs
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 OFF = "CUDA graphs are off for this run: "
@@ -72,7 +73,9 @@ def same_as_eager(settings, folder, ranks=1, before=emulate):
     return outputs["on"]
 
 
-@pytest.mark.parametrize("pair", with_quick("sdxl-lora", "flux-controlnet", "wan-lora", "z_image-lora"))
+@pytest.mark.parametrize(
+    "pair", tiered_pairs(quick=["wan-lora"], also=["sdxl-lora", "flux-controlnet", "z_image-lora"])
+)
 def test_every_family_and_method(base, data, tmp_path, pair):
     family, method = pair
     settings = {**pair_settings(family, method, base, data), "train_batch_size": 1, "max_train_steps": 5}
@@ -104,6 +107,7 @@ def test_two_ranks_accumulate_validate_and_resume_as_a_plain_loop_would(job, dat
     assert_identical(stored(tmp_path / "again/checkpoint-5"), stored(last))
 
 
+@pytest.mark.full
 def test_buckets_dropout_recomputation_and_a_trained_text_encoder_on_two_ranks(base, data, two_shapes, tmp_path):
     settings = {**pair_settings("sd", "lora", base, data), "lora_dropout": 0.3, "recompute": "full"}
     output = same_as_eager({**settings, **two_shapes, "train_batch_size": 1}, tmp_path, ranks=2)
@@ -111,6 +115,7 @@ def test_buckets_dropout_recomputation_and_a_trained_text_encoder_on_two_ranks(b
     assert sorted(counts(output)) == [0, 0, 1, 1, 1, 2, 2]
 
 
+@pytest.mark.full
 def test_a_skipped_update_and_a_new_loss_scale_leave_the_graph_valid(base, data, tmp_path):
     def overflow_in_the_third_update(rank):
         emulate(rank)
@@ -128,6 +133,7 @@ def test_a_skipped_update_and_a_new_loss_scale_leave_the_graph_valid(base, data,
     assert counts(output) == [0, 2, 1, 1]
 
 
+@pytest.mark.full
 def test_captions_of_varying_length_are_said_once_and_run_eagerly(base, data, tmp_path):
     """Wan's are padded only where they are stored."""
     settings = {**pair_settings("wan", "lora", base, data), "num_frames": 5, "proportion_empty_prompts": 0.5}
@@ -135,6 +141,7 @@ def test_captions_of_varying_length_are_said_once_and_run_eagerly(base, data, tm
     assert output.count(OFF) == output.count(OFF + "the captions vary in length") == 1
 
 
+@pytest.mark.full
 def test_shapes_past_the_cap_run_eagerly(job, two_shapes, tmp_path):
     def one_graph(rank):
         emulate(rank)
@@ -233,7 +240,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", tiered(FAULTS, quick=["a Python scalar"]))
 def test_what_a_graph_would_get_wrong_is_said_once_and_runs_eagerly(job, tmp_path, name):
     plant, reason = FAULTS[name]
     output = same_as_eager({**job, "max_train_steps": 3}, tmp_path, before=lambda rank: (emulate(rank), plant()))
@@ -241,6 +248,7 @@ def test_what_a_graph_would_get_wrong_is_said_once_and_runs_eagerly(job, tmp_pat
     assert counts(output)[-1] == 0
 
 
+@pytest.mark.full
 def test_one_ranks_failure_is_told_and_ends_all_ranks_graphs(job):
     def fail_on_the_second_rank(rank):
         emulate(rank)
@@ -256,7 +264,8 @@ def test_one_ranks_failure_is_told_and_ends_all_ranks_graphs(job):
 
 
 @pytest.mark.parametrize(
-    ("layout", "before", "reason"), [(WHOLE, None, "there is no GPU"), ({}, emulate, "they need --sharding_strategy")]
+    ("layout", "before", "reason"),
+    [(WHOLE, None, "there is no GPU"), full({}, emulate, "they need --sharding_strategy")],
 )
 def test_a_layout_that_rules_graphs_out_says_so(job, layout, before, reason):
     output = train({**job, **layout, "cuda_graphs": "on", "max_train_steps": 1}, ranks=1, before=before)

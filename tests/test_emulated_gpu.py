@@ -18,7 +18,7 @@ from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.reporting.stopwatch import Stopwatch
 from tests.support import emulated_gpu
 from tests.support.faults import alter_losses, before_calls, before_updates
-from tests.support.pairs import pair_settings, validation_settings, with_quick
+from tests.support.pairs import pair_settings, validation_settings
 from tests.support.ranks import Job
 from tests.support.reference import train_controlnet
 from tests.support.runs import (
@@ -32,6 +32,7 @@ from tests.support.runs import (
     stored_group,
     train,
 )
+from tests.support.tiers import full, tiered_pairs
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 
@@ -64,11 +65,12 @@ def emulate(rank):
     add_update_hook(one_wait)
 
 
-QUICK = ("sd-full", "sdxl-textual_inversion", "sd3-controlnet", "flux_kontext-lora", "qwen_image-controlnet")
-QUICK += ("z_image-controlnet", "flux2-lora", "qwen_image_edit_plus-lora", "wan_i2v-full", "unconditional-full")
+QUICK = ("sd3-controlnet", "flux2-lora")
+FULL = ("sd-full", "sdxl-textual_inversion", "flux_kontext-lora", "qwen_image-controlnet", "z_image-controlnet")
+FULL += ("qwen_image_edit_plus-lora", "wan_i2v-full", "unconditional-full")
 
 
-@pytest.mark.parametrize("pair", with_quick(*QUICK))
+@pytest.mark.parametrize("pair", tiered_pairs(quick=QUICK, also=FULL))
 def test_every_family_and_method(base, data, tmp_path, pair):
     """Sharded with live encoders, then resumed whole with precomputed encodings, a micro-batch at a time."""
     family, method = pair
@@ -96,8 +98,8 @@ def test_every_family_and_method(base, data, tmp_path, pair):
     "settings",
     [
         {"validation_mode": "sharded", "recompute": "full", "validation_samples": 0},
-        {**WHOLE, "precompute": "on", "offload_ema": True},
-        {**WHOLE, "cpu_offload": True},
+        full({**WHOLE, "precompute": "on", "offload_ema": True}),
+        full({**WHOLE, "cpu_offload": True}),
     ],
     ids=["sharded", "whole with an offloaded EMA", "offloaded replicas"],
 )
@@ -131,6 +133,7 @@ def test_two_ranks_give_the_weights_of_a_plain_loop_and_resume(job, data, tmp_pa
     assert_identical(stored(tmp_path / "again/checkpoint-3"), stored(last))
 
 
+@pytest.mark.full
 def test_fp16_with_prior_preservation_and_held_out_samples(base, data, tmp_path):
     prior = {
         "with_prior_preservation": True,
@@ -147,7 +150,7 @@ def test_fp16_with_prior_preservation_and_held_out_samples(base, data, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "layout"), [("prodigy", {}), ("adafactor", {}), ("muon", {}), ("muon", WHOLE)], ids=str
+    ("optimizer", "layout"), [("prodigy", {}), full("adafactor", {}), full("muon", {}), full("muon", WHOLE)], ids=str
 )
 def test_the_other_optimizers_add_no_wait(base, data, tmp_path, optimizer, layout):
     settings = {**pair_settings("flux", "lora", base, data), **layout, "optimizer": optimizer, "adam_epsilon": None}
@@ -159,6 +162,7 @@ def test_the_other_optimizers_add_no_wait(base, data, tmp_path, optimizer, layou
     assert_same_training(*weights, tolerance=0.1 if optimizer == "muon" else 0.01)
 
 
+@pytest.mark.full
 def test_accumulating_offloaded_gradients_waits_no_more_in_later_passes_than_in_the_first(job):
     def count_waits(rank):
         emulated_gpu.install()
@@ -171,6 +175,7 @@ def test_accumulating_offloaded_gradients_waits_no_more_in_later_passes_than_in_
     assert_same_training(stored_group(job["output_dir"] / "checkpoint-3"), reference["weights"], reference["start"])
 
 
+@pytest.mark.full
 def test_timing_an_update_makes_no_new_events(job):
     def count_events(rank):
         emulated_gpu.install()
@@ -180,6 +185,7 @@ def test_timing_an_update_makes_no_new_events(job):
     assert counts[-1] == counts[-2] != "0"
 
 
+@pytest.mark.full
 def test_doctor(tmp_path):
     def work():
         from shardtrain.commands.doctor import attention, network, ranks, rehearsal
@@ -227,7 +233,7 @@ def _save_before_the_copy_has_arrived():
     [
         (_leave_noise_on_the_host, "mixes host and device tensors"),
         (_read_each_loss, "the update waited in ['test_emulated_gpu.py:<lambda>', 'device.py:receive']"),
-        (_save_before_the_copy_has_arrived, "a copy from the device may not have reached"),
+        full(_save_before_the_copy_has_arrived, "a copy from the device may not have reached"),
     ],
 )
 def test_planted_faults_are_caught(job, fault, message):

@@ -15,6 +15,7 @@ from shardtrain.distributed.host import available_host_bytes
 from shardtrain.utils.files import atomic_replace_entries
 from tests.support.faults import before_calls, before_updates
 from tests.support.runs import assert_identical, metrics, refused, start, stored, stored_group, train
+from tests.support.tiers import full
 
 
 def steps_in(run):
@@ -59,6 +60,7 @@ def test_training_goes_on_during_a_save_which_holds_the_weights_of_its_own_step(
     assert_identical(stored(tmp_path / "checkpoint-4"), stored(finished_run["output_dir"] / "checkpoint-4"))
 
 
+@pytest.mark.full
 def test_saving_blocks_when_one_host_has_no_room(job):
     def plant(rank):
         if rank == 1:
@@ -79,7 +81,7 @@ def test_free_host_memory_heeds_a_limit_further_up_the_cgroup_tree(tmp_path):
     assert available_host_bytes(tmp_path / "membership", tmp_path) == 500
 
 
-@pytest.mark.parametrize("fault", ["full disk", "killed rank"])
+@pytest.mark.parametrize("fault", ["full disk", full("killed rank")])
 def test_a_save_that_fails_on_one_rank_ends_the_job_and_costs_no_checkpoint(finished_run, tmp_path, fault):
     def fail(rank, path):
         if rank == 1 and steps_in(tmp_path) == [1] and path.name.startswith("optimizer"):
@@ -135,6 +137,7 @@ def test_a_kill_while_the_result_is_replaced_never_leaves_a_mixture(tmp_path, mo
     assert (tmp_path / "unet/weights").read_text() == "new"
 
 
+@pytest.mark.full
 def test_the_staging_copy_is_allocated_in_the_background_before_the_first_save(job):
     def report(rank):
         before_calls(saver, "host_buffers", lambda *_: print(f"\nallocated by {threading.current_thread().name}\n"))

@@ -47,6 +47,7 @@ def test_healthy_ranks_pass_and_leave_only_the_report(tmp_path):
     assert [path.name for path in (tmp_path / "report").iterdir()] == ["doctor.json"]
 
 
+@pytest.mark.full
 def test_bandwidth_is_measured_within_and_across_nodes(tmp_path):
     _, _, checks = doctor(tmp_path, ranks=4, ranks_on_node=2)
     assert checks["bandwidth"]["details"].keys() == {"within a node", "across nodes"}
@@ -55,6 +56,7 @@ def test_bandwidth_is_measured_within_and_across_nodes(tmp_path):
         assert all(0 < rate < 1000 for rate in rates.values()), "no socket carries a terabyte a second"
 
 
+@pytest.mark.full
 def test_a_slow_rank_few_open_files_and_locks_that_do_not_hold_are_each_named(tmp_path):
     def plant(rank):
         if rank == 1:
@@ -80,6 +82,7 @@ def test_a_folder_that_is_not_shared_fails_and_what_depends_on_it_does_not_run(t
     assert "Put --output_dir on a file system that all nodes share" in output
 
 
+@pytest.mark.full
 def test_a_rank_that_computes_wrongly_fails_the_comparison(tmp_path):
     def plant(rank):
         if rank == 1:
@@ -89,6 +92,7 @@ def test_a_rank_that_computes_wrongly_fails_the_comparison(tmp_path):
     assert (codes, failed(checks)) == ({1}, {"training"})
 
 
+@pytest.mark.full
 def test_the_report_names_the_check_in_which_the_job_died(tmp_path):
     def plant(rank):
         if rank == 1:

@@ -18,6 +18,9 @@ from shardtrain.sharding.weights import lazy as lazy_weights
 from tests.support.inprocess import CPU
 from tests.support.pairs import ALL_PAIRS, VARIANTS, model_of, side_of, text_settings
 from tests.support.ranks import Job
+from tests.support.tiers import full, tiered
+
+FAMILIES = [*dict.fromkeys(family for family, _ in ALL_PAIRS), "sd_v", "flux_schnell"]
 
 
 def settings_of(family, base):
@@ -29,14 +32,16 @@ def failures(settings):
     return {name: found.problems for name, found in check_model(settings, CPU).items() if found.problems}
 
 
-@pytest.mark.parametrize("family", [*dict.fromkeys(family for family, _ in ALL_PAIRS), "sd_v", "flux_schnell"])
+@pytest.mark.parametrize(
+    "family", tiered(FAMILIES, quick=["sd", "flux", "qwen_image_edit", "wan_i2v", "unconditional"])
+)
 def test_every_family_passes(family, base):
     findings = check_model(settings_of(family, base), CPU)
     assert not any(finding.problems for finding in findings.values()), findings
     assert {"latents", "denoiser inputs", *["text embeddings"] * (family != "unconditional")} <= findings.keys()
 
 
-@pytest.mark.parametrize("family", ["sdxl", "flux2", "wan_i2v", "unconditional"])
+@pytest.mark.parametrize("family", ["sdxl", full("flux2"), full("wan_i2v"), full("unconditional")])
 def test_half_precision_passes(family, base):
     assert failures(settings_of(family, base) | {"mixed_precision": "bf16"}) == {}
 
@@ -93,7 +98,7 @@ def test_one_encoder_is_loaded_at_a_time_and_no_denoiser(base, monkeypatch):
     assert set().union(*seen) == {"text_encoder", "text_encoder_2", "text_encoder_3"}
 
 
-@pytest.mark.parametrize("is_sound", [True, False])
+@pytest.mark.parametrize("is_sound", [full(True), False])
 def test_the_command_reports_and_exits(base, tmp_path, is_sound):
     model = ["--pretrained_model_name_or_path", str(base("sd")), "--resolution", "16"]
 

@@ -17,6 +17,7 @@ from shardtrain.utils.heartbeat import note_progress
 from tests.support.faults import before_calls, before_updates, open_gate, pause, waiting
 from tests.support.ranks import Job, on_ranks
 from tests.support.runs import refused, start, stored
+from tests.support.tiers import full
 
 HOST = socket.gethostname()
 TIMEOUT = 5
@@ -33,7 +34,7 @@ def errors(output):
     return [line[line.index("error: ") :] for line in output.splitlines() if "error: " in line]
 
 
-@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize("culprit", [full(0), 1])
 def test_an_exception_on_one_rank_is_printed_once_and_the_save_in_flight_completes(job, culprit):
     output = refused({**job, "checkpointing_steps": 1}, 2, before=at_second_update(culprit, lambda: 1 / 0))
     assert errors(output) == [f"error: ZeroDivisionError: division by zero (rank {culprit} on {HOST})"]
@@ -41,7 +42,7 @@ def test_an_exception_on_one_rank_is_printed_once_and_the_save_in_flight_complet
     assert stored(job["output_dir"] / "checkpoint-1")
 
 
-@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize("culprit", [full(0), 1])
 def test_a_killed_rank_is_named_and_its_loader_workers_go_too(job, gate, culprit):
     with start({**job, "dataloader_num_workers": 1}, before=at_second_update(culprit, lambda: pause(gate))) as running:
         running.wait_until(lambda: waiting(gate))
@@ -54,6 +55,7 @@ def test_a_killed_rank_is_named_and_its_loader_workers_go_too(job, gate, culprit
     assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_frozen_rank_is_named(job, culprit):
     """As with a lost node, its sockets stay open and nothing comes. Rank 0 takes the store with it."""
@@ -75,6 +77,7 @@ def test_a_stalled_rank_dumps_its_stack(job):
     assert "in read_from_a_dead_disk" in output.partition(f"Stack of rank 1 on {HOST}")[2]
 
 
+@pytest.mark.full
 def test_a_stalled_loader_worker_is_a_stall(job):
     def plant(rank):
         before_calls(batches.Collator, "__call__", lambda count, *_: count == 2 and time.sleep(600))
@@ -84,6 +87,7 @@ def test_a_stalled_loader_worker_is_a_stall(job):
     assert "dataloader.py" in output
 
 
+@pytest.mark.full
 def test_waiting_for_a_rank_that_works_is_no_stall():
     def one_piece():
         time.sleep(0.3)
@@ -97,6 +101,7 @@ def test_waiting_for_a_rank_that_works_is_no_stall():
     assert on_ranks(2, lambda: join(timeout_seconds=3).channel.on_main(work)) == ["done", "done"]
 
 
+@pytest.mark.full
 def test_a_job_survives_being_suspended_for_longer_than_the_timeout(gate):
     def work():
         channel = join(timeout_seconds=3).channel

@@ -42,6 +42,7 @@ def test_updates_make_no_call_of_the_channel_until_one_ranks_data_fails(job, unb
         assert set((tmp_path / f"calls-{rank}").read_text().split()) == {"0", "1", "5"}
 
 
+@pytest.mark.full
 def test_a_failure_of_one_rank_between_updates_is_saved_after_the_next(job, unbroken):
     settings = {**job, "max_train_steps": 6}
     output = refused(settings, 2, before=lambda rank: rank == 0 and fail_at(Reporter, "log", 2))
@@ -72,6 +73,7 @@ def test_joining_raises_the_soft_limit_on_open_files_and_a_hopeless_hard_limit_i
     on_ranks(2, work)
 
 
+@pytest.mark.full
 def test_a_rank_raises_the_limit_of_the_launcher_that_hosts_the_store():
     rank = "from shardtrain.distributed.launch.open_files import allow_sockets_to; allow_sockets_to(512)"
     launcher = 'ulimit -Sn 1024; ulimit -Hn 8192; "$@"; ulimit -Sn'

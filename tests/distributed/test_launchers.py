@@ -64,6 +64,7 @@ def launchers(tmp_path):
     started.kill_all()
 
 
+@pytest.mark.full
 def test_two_static_agents_of_two_ranks_with_hybrid_sharding_equal_one_rank(job, launchers, tmp_path):
     settings = {**job, "checkpointing_steps": 1}
     hook = (
@@ -93,6 +94,7 @@ def test_two_static_agents_of_two_ranks_with_hybrid_sharding_equal_one_rank(job,
     )
 
 
+@pytest.mark.full
 def test_restarts_recover_from_a_rank_killed_mid_step_and_then_from_a_lost_node(job, launchers, unbroken, tmp_path):
     run, killed, lost = job["output_dir"], tmp_path / "killed", tmp_path / "lost"
     settings = {**job, "max_train_steps": 6, "checkpointing_steps": 2, "async_checkpointing": False}
@@ -182,6 +184,7 @@ def test_sigterm_to_torchrun_loses_no_finished_step(job, launchers, unbroken, ga
     assert_identical(stored(job["output_dir"] / "checkpoint-3"), stored(unbroken / "checkpoint-3"))
 
 
+@pytest.mark.full
 def test_accelerate_launch_equals_any_other_launcher(job, launchers, unbroken):
     # --multi_gpu only picks the launcher that starts several processes.
     options = f"--multi_gpu --num_processes 2 --main_process_port {free_port()}"

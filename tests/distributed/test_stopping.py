@@ -13,6 +13,7 @@ from shardtrain.training.setup import startup
 from tests.support.faults import before_calls, before_updates, open_gate, pause, waiting
 from tests.support.models import write_data
 from tests.support.runs import assert_identical, column, start, stored, train
+from tests.support.tiers import full
 
 
 def pause_before_second_update(gate):
@@ -30,7 +31,9 @@ def checkpoints(run):
     return sorted(path.name for path in run.glob("checkpoint-*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, full(signal.SIGUSR1), full(signal.SIGINT)], ids=lambda number: number.name
+)
 def test_a_signal_to_one_rank_and_its_loader_workers_saves_the_update_in_flight(job, gate, unbroken, number):
     settings = {**job, "max_train_steps": 6, "dataloader_num_workers": 1}
     with start(settings, before=pause_before_second_update(gate)) as running:
@@ -46,6 +49,7 @@ def test_a_signal_to_one_rank_and_its_loader_workers_saves_the_update_in_flight(
     assert_identical(stored(job["output_dir"] / "checkpoint-2"), stored(unbroken / "checkpoint-2"))
 
 
+@pytest.mark.full
 def test_a_stop_file_is_obeyed_and_deleted_and_the_run_continues_as_if_unbroken(job, unbroken):
     run = job["output_dir"]
     settings = {**job, "max_train_steps": 6, "resume_from_checkpoint": "latest"}
@@ -63,6 +67,7 @@ def test_a_stop_file_is_obeyed_and_deleted_and_the_run_continues_as_if_unbroken(
     assert_identical(stored(run / "checkpoint-6"), stored(unbroken / "checkpoint-6"))
 
 
+@pytest.mark.full
 def test_a_stop_in_the_last_update_leaves_the_result_to_the_next_start(job):
     settings = {**job, "max_train_steps": 1, "resume_from_checkpoint": "latest"}
     train(settings, before=lambda rank: before_updates(lambda step: signal_self()))
@@ -94,6 +99,7 @@ def test_a_stop_during_start_up_trains_nothing_and_deletes_nothing(job):
     assert checkpoints(run) == ["checkpoint-9"]
 
 
+@pytest.mark.full
 def test_a_stop_during_precompute_keeps_what_is_encoded(job, tmp_path):
     settings = {**job, "precompute": "on", "precompute_dir": tmp_path / "store", "max_train_steps": 1}
     settings["train_data_dir"], encoded = write_data(tmp_path / "data", 19), tmp_path / "encoded"
@@ -116,6 +122,7 @@ def test_a_stop_during_precompute_keeps_what_is_encoded(job, tmp_path):
     assert len(keys) == len(set(keys)) == 19
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", ["summon", "sharded"])
 def test_a_stop_during_validation_abandons_the_images_and_saves(job, data, unbroken, mode):
     validation = {"validation_prompt": "a cat", "validation_image": data / "edges/0.png", "validation_mode": mode}

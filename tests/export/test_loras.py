@@ -24,6 +24,7 @@ from shardtrain.utils.tensors import bytes_of, spec_of
 from tests.support.inprocess import method_for, whole_models
 from tests.support.pairs import pair_settings
 from tests.support.runs import assert_identical, train
+from tests.support.tiers import full
 
 FILE, COMFYUI = "pytorch_lora_weights.safetensors", "pytorch_lora_weights_comfyui.safetensors"
 RELEASE = Path(__file__).parents[1] / "released/5803ed6"
@@ -181,7 +182,9 @@ def test_mixed_ranks_scales_and_biases_keep_their_strength(base, tmp_path):
         assert_close(fused(base("flux"), source, expected), expected)
 
 
-@pytest.mark.parametrize("family", ["sdxl", "sd3", "flux", "qwen_image", "z_image", "flux2", "wan_i2v"])
+@pytest.mark.parametrize(
+    "family", ["sdxl", full("sd3"), "flux", full("qwen_image"), full("z_image"), full("flux2"), full("wan_i2v")]
+)
 def test_every_kind_of_model_merges_as_fuse_lora_does_and_has_keys_for_comfyui(family, base, data, tmp_path):
     method, manifest, adapters = all_linear_lora(family, base, data, tmp_path)
     components = method.trained_components()

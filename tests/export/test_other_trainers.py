@@ -19,6 +19,7 @@ from tests.support.runs import assert_identical, assert_same_training, column, r
 UNET = diffusers.UNet2DConditionModel
 
 
+@pytest.mark.full
 def test_save_state_and_load_state_keep_each_ranks_own_adam_state(base, tmp_path):
     folder = base("sd") / "unet"
 
@@ -103,6 +104,7 @@ def test_a_stock_checkpoint_resumes_sharded_with_weights_adam_ema_and_step(stock
     assert (tmp_path / "checkpoint-3/optimizer.bin").exists(), "rotation leaves what it did not write"
 
 
+@pytest.mark.full
 def test_layouts_that_cannot_be_resumed_are_explained(resuming, tmp_path):
     checkpoint = tmp_path / "checkpoint-3"
     assert "--lora_model_name_or_path" in refused({**resuming, "method": "lora"})

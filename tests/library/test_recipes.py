@@ -92,6 +92,7 @@ def test_accumulation_makes_two_updates_in_bf16_of_eight_batches(folder, tmp_pat
     assert_same_training(weights, unet.state_dict(), start, BF16_TOLERANCE)
 
 
+@pytest.mark.full
 def test_loss_scaling_skips_one_ranks_overflow_on_both_and_resumes(folder, tmp_path):
     def overflowing(number, rank):
         made = batch(number, rank)
@@ -165,6 +166,7 @@ def test_a_lora_trains_resumes_and_saves_only_itself(folder, tmp_path):
         torch.testing.assert_close(up, (2 * weights[name]).to(up.dtype))
 
 
+@pytest.mark.full
 def test_two_models_with_one_optimizer_both_resume(folder, tmp_path):
     def work():
         for numbers in ([0], [1, 2]):

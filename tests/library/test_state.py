@@ -105,6 +105,7 @@ def test_optimizers_with_any_plain_state_resume_exactly(tmp_path):
     on_ranks(2, work)
 
 
+@pytest.mark.full
 def test_an_ema_of_what_trains_or_of_several_models_resumes(tmp_path):
     def build(seed):
         first, second = wan(seed), wan(seed + 1)
@@ -324,6 +325,7 @@ class WithImagePrompt(nn.Module):
         return self.unet(draw(1, 4, 8, 8), 5, context).sample.square().mean()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("list_first", [False, True])
 def test_a_wrapper_that_holds_a_unets_processors_twice_trains_saves_and_gathers(tmp_path, list_first):
     def trained(model, optimizer, *seeds):

@@ -31,6 +31,7 @@ def test_the_result_is_a_whole_pipeline_whose_frozen_parts_are_the_originals(bas
     assert {"transformer", "text_encoder", "text_encoder_2"} == gathered - {"shards", "manifest.json"}
 
 
+@pytest.mark.full
 def test_sd3_trains_without_its_t5(base, data, tmp_path):
     source = tmp_path / "base"
     diffusers.DiffusionPipeline.from_pretrained(base("sd3"), text_encoder_3=None, tokenizer_3=None).save_pretrained(
@@ -49,6 +50,7 @@ def test_sd3_trains_without_its_t5(base, data, tmp_path):
     assert (tmp_path / "out/validation/step-3/contact-sheet.png").exists()
 
 
+@pytest.mark.full
 def test_an_unconditional_model_is_made_from_a_config_alike_at_any_rank_count(base, data, tmp_path):
     settings = {
         "method": "full",
@@ -69,6 +71,7 @@ def test_an_unconditional_model_is_made_from_a_config_alike_at_any_rank_count(ba
     assert (scheduler.num_train_timesteps, scheduler.prediction_type) == (20, "v_prediction")
 
 
+@pytest.mark.full
 def test_parameters_that_never_get_a_gradient_train_save_and_resume(base, data, tmp_path):
     settings = {
         **pair_settings("flux", "controlnet", base, data),

@@ -8,6 +8,7 @@ from shardtrain import ShardtrainError
 from tests.support.inprocess import method_for, whole_models
 from tests.support.pairs import pair_settings
 from tests.support.runs import assert_identical, refused, stored, stored_group, train
+from tests.support.tiers import full
 
 LAYERS = ["to_q,to_v", "to_out.0", "conv1", "conv_shortcut", "proj_in", "ff.net.2"]
 FILE = "pytorch_lora_weights.safetensors"
@@ -33,7 +34,7 @@ def trained_models(settings, checkpoint):
     return models["unet"], models["text_encoder"]
 
 
-@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("dora", [False, full(True)])
 def test_every_module_loads_at_its_trained_strength_with_or_without_the_header(base, data, tmp_path, dora):
     settings = {
         **pair_settings("sd", "lora", base, data),
@@ -71,7 +72,7 @@ def test_a_new_adapter_changes_nothing(base, data, dora):
     assert downs.std().item() == pytest.approx(1 / 4, rel=0.1)
 
 
-@pytest.mark.parametrize("family", ["sdxl", "flux"])
+@pytest.mark.parametrize("family", [full("sdxl"), "flux"])
 def test_training_starts_from_an_existing_lora(base, data, tmp_path, family):
     settings = pair_settings(family, "lora", base, data)
     kohya = family == "sdxl"
@@ -91,6 +92,7 @@ def test_training_starts_from_an_existing_lora(base, data, tmp_path, family):
     assert "pass --train_text_encoder" in refused(frozen_text)
 
 
+@pytest.mark.full
 def test_dropout_resumes_bit_identically_and_the_text_encoder_has_its_own_rate(base, data, tmp_path):
     settings = {
         **pair_settings("sd", "lora", base, data),

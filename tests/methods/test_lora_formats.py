@@ -21,6 +21,7 @@ from tests.export.test_loras import COMFYUI, FILE, all_linear_lora, fused
 from tests.support.inprocess import method_for, whole_models
 from tests.support.pairs import pair_settings
 from tests.support.runs import assert_identical, stored, train
+from tests.support.tiers import full
 
 RANK, ALPHA = 3, 1.5
 # Some of each model's layers under their first names, each with diffusers' layers that its rows go to.
@@ -206,7 +207,10 @@ def test_other_names_for_flux(key, first_name, base, tmp_path):
     assert_identical(*(changes(started("flux", base, tensors, tmp_path)) for tensors in (own, usual)))
 
 
-@pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux", "qwen_image", "z_image", "flux2", "wan_i2v"])
+@pytest.mark.parametrize(
+    "family",
+    ["sd", full("sdxl"), full("sd3"), "flux", full("qwen_image"), full("z_image"), full("flux2"), full("wan_i2v")],
+)
 def test_all_that_we_write_is_read_back_by_us_and_by_diffusers(family, base, data, tmp_path):
     method, manifest, adapters = all_linear_lora(family, base, data, tmp_path)
     write_export(comfyui_export(manifest, adapters), adapters, tmp_path)
@@ -367,6 +371,7 @@ def test_a_three_dimensional_convolution_and_a_header_without_an_alpha(base, tmp
     torch.testing.assert_close(layer(clip) - layer.base_layer(clip), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.full
 def test_a_resume_gives_new_text_adapters_no_dropout_of_the_denoisers(base, data, tmp_path):
     unet = diffusers.UNet2DConditionModel.from_pretrained(base("sd") / "unet")
     get_peft_model(unet, LoraConfig(r=2, target_modules=["to_q"], lora_dropout=0.3)).save_pretrained(tmp_path / "start")

@@ -26,9 +26,9 @@ from tests.support.pairs import (
     side_of,
     text_settings,
     validation_settings,
-    with_quick,
 )
 from tests.support.runs import COMMON, assert_identical, assert_same_training, column, stored, stored_group, train
+from tests.support.tiers import tiered_pairs
 
 STOCK_ARGUMENTS = {
     "flux": {"guidance_scale": 3.5},
@@ -38,13 +38,13 @@ STOCK_ARGUMENTS = {
     **{name: {"num_frames": 9} for name in VIDEO},
 }
 ON_TWO_RANKS = ("sd", "sdxl", "sd3", "flux", "unconditional")
-QUICK = ("sd-controlnet", "sd-full", "sd-textual_inversion", "sdxl-controlnet", "sdxl-lora", "sdxl-textual_inversion")
-QUICK += ("sd3-controlnet", "sd3-lora", "flux-controlnet", "flux_kontext-full", "qwen_image-controlnet")
-QUICK += ("z_image-controlnet", "flux2_edit-lora", "wan-full", "wan_i2v_low-lora")
-QUICK += ("unconditional-full",)
+QUICK = ("sd-textual_inversion", "sdxl-lora", "flux-controlnet", "wan-full")
+FULL = ("sd-controlnet", "sd-full", "sdxl-controlnet", "sdxl-textual_inversion", "sd3-controlnet", "sd3-lora")
+FULL += ("flux_kontext-full", "qwen_image-controlnet", "z_image-controlnet", "flux2_edit-lora", "wan_i2v_low-lora")
+FULL += ("unconditional-full",)
 
 
-@pytest.fixture(scope="module", params=with_quick(*QUICK))
+@pytest.fixture(scope="module", params=tiered_pairs(quick=QUICK, also=FULL))
 def pair(request, base, data, tmp_path_factory):
     """An unbroken run on two ranks, or three, with an EMA, checkpointed activations and validation."""
     family, method = request.param

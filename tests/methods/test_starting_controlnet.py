@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.pairs import pair_settings
 from tests.support.runs import refused, train
+from tests.support.tiers import tiered
 
 WIDER = ({"num_attention_heads": 4}, "it is 32 wide, and the transformer is 16")
 MISFITS = {
@@ -20,7 +21,7 @@ MISFITS = {
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
-@pytest.mark.parametrize("family", MISFITS)
+@pytest.mark.parametrize("family", tiered(MISFITS, quick=["flux"]))
 def test_an_export_is_a_start_and_another_kind_is_refused(family, base, data, tmp_path):
     settings = {**pair_settings(family, "controlnet", base, data), "max_train_steps": 1}
     first, second, misfit = (tmp_path / name for name in ("first", "second", "misfit"))

@@ -18,6 +18,7 @@ from shardtrain.utils.errors import ShardtrainError
 from tests.planning.test_plan import GIB, estimator_for
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.runs import column, flags, train
+from tests.support.tiers import full
 
 OPEN = {"sharding_strategy": None, "shard_frozen": None, "max_train_steps": None, "train_batch_size": None}
 
@@ -64,7 +65,7 @@ def test_it_finds_the_fewest_devices_and_does_without_data_that_is_elsewhere(bas
     assert "the plan is made without the data" in output.err
 
 
-@pytest.mark.parametrize("recompute", ["off", "full"])
+@pytest.mark.parametrize("recompute", [full("off"), "full"])
 def test_flops_are_those_that_torch_counts_in_a_real_pass(base, recompute):
     settings = {"pretrained_model_name_or_path": str(base("flux")), "method": "full", "train_batch_size": 2}
     settings |= {"resolution": 16, "precompute": "off"}

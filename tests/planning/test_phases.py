@@ -19,6 +19,7 @@ from tests.planning.test_plan import GIB, estimator_for
 from tests.support import models
 from tests.support.pairs import text_settings
 from tests.support.runs import COMMON, refused, train
+from tests.support.tiers import full
 from tests.support.tiny import TINY
 
 VALIDATING = {"validation_prompt": ("a",), "num_validation_images": 1, "validation_inference_steps": 2}
@@ -80,11 +81,11 @@ def measure_phases(rank):
     ("family", "ranks", "settings"),
     [
         ("sd", 1, {"method": "controlnet", "resolution": 64}),
-        ("sd", 2, {"method": "full", "resolution": 64, "validation_mode": "summon"}),
-        ("sd", 2, {"method": "full", "resolution": 64, "validation_mode": "sharded"}),
-        ("z_image", 1, {"method": "lora", "resolution": 64}),
+        full("sd", 2, {"method": "full", "resolution": 64, "validation_mode": "summon"}),
+        full("sd", 2, {"method": "full", "resolution": 64, "validation_mode": "sharded"}),
+        full("z_image", 1, {"method": "lora", "resolution": 64}),
         # At smaller heights the CPU unfolds a 3-D convolution into 27 copies, which it does at no real size.
-        ("wan", 1, {"method": "lora", "bucket_list": "512,16", "validation_size": (16, 512), "num_frames": (5,)}),
+        full("wan", 1, {"method": "lora", "bucket_list": "512,16", "validation_size": (16, 512), "num_frames": (5,)}),
     ],
 )
 def test_each_phase_is_predicted_within_a_tenth(family, ranks, settings, data, tmp_path):
@@ -121,6 +122,7 @@ def large_samples(tmp_path_factory):
     return settings | {"validation_size": (160,), "max_train_steps": 2, "validation_steps": 1}
 
 
+@pytest.mark.full
 def test_a_sample_is_decoded_in_tiles_when_it_must_be(large_samples, data, tmp_path):
     def predicted(memory):
         return next(predictions(*estimator_for({**large_samples, "report_to": ()}, Cluster(1, 1, memory, True))))
@@ -142,7 +144,9 @@ def test_a_sample_is_decoded_in_tiles_when_it_must_be(large_samples, data, tmp_p
     assert measured < 0.6 * whole.validation_peak
 
 
-@pytest.mark.parametrize("by_sources", [False, True], ids=["its own size", "sources that are smaller than the run"])
+@pytest.mark.parametrize(
+    "by_sources", [False, full(True)], ids=["its own size", "sources that are smaller than the run"]
+)
 def test_start_up_refuses_a_validation_that_cannot_fit(large_samples, data, tmp_path, by_sources):
     def plant(rank):
         device.memory_bytes = lambda *_: 3 * 2**20
@@ -166,6 +170,7 @@ def test_plan_counts_a_text_encoder_that_is_larger_than_all_of_an_update(tmp_pat
     assert prediction.needed(cluster) > (model / "text_encoder/model.safetensors").stat().st_size
 
 
+@pytest.mark.full
 def test_a_quantised_encoders_expanded_weight_counts_once_for_a_batch(tmp_path):
     model = models.write("wan", tmp_path, text_encoder={"d_ff": 2**14, "d_model": 256}, transformer={"text_dim": 256})
     settings = {"pretrained_model_name_or_path": str(model), "method": "lora", "resolution": 16, "num_frames": (5,)}
@@ -174,6 +179,7 @@ def test_a_quantised_encoders_expanded_weight_counts_once_for_a_batch(tmp_path):
     assert one.encoding_peak < eight.encoding_peak < 1.15 * one.encoding_peak
 
 
+@pytest.mark.full
 def test_a_run_that_makes_no_sample_is_not_refused_for_their_size(large_samples, data, tmp_path):
     def plant(rank):
         device.memory_bytes = lambda *_: 3 * 2**20

@@ -30,6 +30,7 @@ from tests.support import models
 from tests.support.faults import before_calls
 from tests.support.pairs import validation_settings
 from tests.support.runs import COMMON, column, flags, train
+from tests.support.tiers import full
 from tests.support.traffic import Traffic
 
 GIB = 2**30
@@ -77,17 +78,21 @@ def measure_updates(rank):
     "settings",
     [
         {"gradient_checkpointing": True, "use_ema": True},
-        {"sharding_strategy": "none", "shard_frozen": "off", "precompute": "on"},
-        {
-            "method": "full",
-            "sharding_strategy": "grad_op",
-            "gradient_accumulation_steps": 3,
-            "defer_gradient_sync": "on",
-        },
-        {"method": "lora", "gradient_accumulation_steps": 3},
-        {"method": "full", "recompute": "selective"},
-        {"method": "full", "recompute": "all_but_attention", "recompute_blocks": 6},
-        {"method": "full", "sharding_strategy": "none", "shard_frozen": "off", "recompute": "full", "use_ema": True},
+        full({"sharding_strategy": "none", "shard_frozen": "off", "precompute": "on"}),
+        full(
+            {
+                "method": "full",
+                "sharding_strategy": "grad_op",
+                "gradient_accumulation_steps": 3,
+                "defer_gradient_sync": "on",
+            }
+        ),
+        full({"method": "lora", "gradient_accumulation_steps": 3}),
+        full({"method": "full", "recompute": "selective"}),
+        full({"method": "full", "recompute": "all_but_attention", "recompute_blocks": 6}),
+        full(
+            {"method": "full", "sharding_strategy": "none", "shard_frozen": "off", "recompute": "full", "use_ema": True}
+        ),
     ],
     ids=["sharded", "whole", "deferred", "lora", "selective", "some blocks", "whole, recomputing"],
 )
@@ -102,7 +107,7 @@ def test_predictions_are_within_a_tenth_of_a_real_run(mid_size, data, tmp_path, 
     assert predicted.sent_bytes == pytest.approx(measured["sent"], rel=0.02)
 
 
-@pytest.mark.parametrize("ranks", [2, 4, 8])
+@pytest.mark.parametrize("ranks", [2, full(4), full(8)])
 def test_each_rank_holds_its_share_of_weights_gradients_optimizer_and_ema(mid_size, data, tmp_path, ranks):
     def share(name, tensors):
         print(f"\nshare {name} {sum(map(local_bytes, tensors)) / sum(t.nbytes for t in tensors)}")
@@ -205,6 +210,7 @@ def test_auto_recomputes_few_more_blocks_than_it_must_and_a_resume_keeps_them(ba
     assert choose_layout(estimator, config, stored) == (layout, "as in the checkpoint")
 
 
+@pytest.mark.full
 def test_graphs_and_kept_float8_weights_count_and_the_latter_only_if_they_fit(base):
     settings = {"pretrained_model_name_or_path": str(base("flux")), "method": "lora", "resolution": 64}
     settings |= {"max_sequence_length": 8, "train_batch_size": 2, "recompute": "off"}
@@ -221,6 +227,7 @@ def test_graphs_and_kept_float8_weights_count_and_the_latter_only_if_they_fit(ba
         assert choose_layout(estimator, config)[0] == replace(whole, keeps_float8=keeps)
 
 
+@pytest.mark.full
 def test_the_ranks_share_the_traces_out_and_none_is_made_twice_or_on_a_resume(mid_size, data, tmp_path):
     def report_traces(rank):
         device.memory_bytes = lambda *_: 2**30
@@ -242,6 +249,7 @@ def test_the_ranks_share_the_traces_out_and_none_is_made_twice_or_on_a_resume(mi
     assert all(column(tmp_path / "out", "model_flops_utilization"))
 
 
+@pytest.mark.full
 def test_a_global_batch_gets_the_largest_micro_batch_that_fits(chosen):
     settings = {"global_batch_size": 96, "train_batch_size": None}
     splits = [
@@ -257,6 +265,7 @@ def test_the_stand_in_for_sd_15_has_its_published_size(sd15):
     assert estimator.held(Layout("none", False)).gradients == 4 * 859_520_964
 
 
+@pytest.mark.full
 def test_a_run_short_of_memory_takes_the_layout_that_plan_recommends_and_builds_each_model_once(
     mid_size, data, tmp_path, capsys
 ):

@@ -18,6 +18,7 @@ from tests.support import models as tiny
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.pairs import pair_settings
 from tests.support.runs import assert_identical, refused, stored, train
+from tests.support.tiers import full
 
 
 class MaskedCalls(TorchDispatchMode):
@@ -29,7 +30,9 @@ class MaskedCalls(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("recompute", RECOMPUTE_MODES)
-@pytest.mark.parametrize("pair", [("qwen_image", "lora"), ("qwen_image", "controlnet"), ("z_image", "full")], ids=str)
+@pytest.mark.parametrize(
+    "pair", [("qwen_image", "lora"), full(("qwen_image", "controlnet")), full(("z_image", "full"))], ids=str
+)
 def test_captions_of_different_lengths_need_no_mask_and_give_the_stock_gradients(base, data, pair, recompute):
     method = method_for(pair_settings(*pair, base, data) | {"max_sequence_length": 96})
     batch, found = random_batch(["a", "a cat " * 12, "a dog"]), []
@@ -124,11 +127,13 @@ def test_a_kernel_is_used_only_if_it_passes_and_its_check_changes_nothing(flux, 
         assert_identical(stored(tmp_path / f"{factor}/checkpoint-2"), stored(tmp_path / "flash/checkpoint-2"))
 
 
+@pytest.mark.full
 def test_context_parallelism_reaches_the_chosen_kernel(flux, tmp_path):
     settings = {**flux, "context_parallel_size": 2, "attention_backend": "cudnn", "output_dir": tmp_path}
     assert "Every other shape is checked too" in train(settings, before=lambda rank: emulated_gpu.install())
 
 
+@pytest.mark.full
 def test_flash3_is_refused_where_it_is_not_installed_and_checked_where_it_is(flux, tmp_path):
     def pretend_installed(rank):
         emulated_gpu.install()

@@ -152,6 +152,7 @@ def test_every_transformer_and_controlnet_with_uneven_shares():
     assert_small(on_ranks(4, lambda: {kind.__name__: errors(kind, 4) for kind in KINDS}))
 
 
+@pytest.mark.full
 def test_beside_data_parallelism_hybrid_sharding_and_each_way_to_recompute():
     def work():
         return {

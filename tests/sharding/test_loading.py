@@ -147,6 +147,7 @@ def test_recorded_initialisation_has_the_stock_distributions_and_zeros():
     assert not torch.equal(*twins)
 
 
+@pytest.mark.full
 def test_a_controlnet_made_from_the_unet_starts_alike_on_one_and_three_ranks(job, base, tmp_path):
     # The first update of a warm-up has a learning rate of zero, so the checkpoint holds the initial weights.
     still = {"controlnet_model_name_or_path": None, "lr_scheduler": "constant_with_warmup", "max_train_steps": 1}

@@ -17,6 +17,7 @@ from tests.sharding.test_summon import picture
 from tests.support import models
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical
+from tests.support.tiers import full
 
 CONTROLNET = diffusers.ControlNetModel
 RESNET = diffusers.models.resnet.ResnetBlock2D
@@ -69,6 +70,7 @@ def test_any_wrapper_gives_the_stock_model_and_stock_files(base, start_controlne
     on_ranks(2, work)
 
 
+@pytest.mark.full
 def test_an_fsdp1_controlnet_fails_in_the_stock_pipeline_after_unwrap_model(base, start_controlnet):
     folder = base("sd")
 
@@ -86,7 +88,7 @@ def test_an_fsdp1_controlnet_fails_in_the_stock_pipeline_after_unwrap_model(base
     assert np.array_equal(on_ranks(2, work)[0], picture(folder, CONTROLNET.from_pretrained(start_controlnet)))
 
 
-@pytest.mark.parametrize("wrapped_by_peft", [False, True])
+@pytest.mark.parametrize("wrapped_by_peft", [False, full(True)])
 def test_adapters_stay_in_the_summoned_model_and_are_saved_beside_it(base, tmp_path, wrapped_by_peft):
     folder = base("sd")
     torch.manual_seed(0)

@@ -13,6 +13,7 @@ import shardtrain
 from tests.support import models
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical
+from tests.support.tiers import full
 
 CONTROLNET = diffusers.ControlNetModel
 
@@ -28,7 +29,7 @@ def forward(controlnet):
     return controlnet(torch.randn(1, 4, 8, 8), 1, torch.randn(1, 3, models.WIDTH), torch.rand(1, 3, 16, 16))
 
 
-@pytest.mark.parametrize("strategy", ["full", "grad_op", "none"])
+@pytest.mark.parametrize("strategy", ["full", full("grad_op"), full("none")])
 def test_the_stock_pipeline_takes_the_summoned_model_and_training_is_untouched(base, start_controlnet, strategy):
     folder = base("sd")
 

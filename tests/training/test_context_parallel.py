@@ -17,17 +17,15 @@ from tests.support import models
 from tests.support.heap import Heap
 from tests.support.pairs import ALL_PAIRS, pair_settings, validation_settings
 from tests.support.runs import COMMON, assert_same_training, column, refused, stored_group, train
+from tests.support.tiers import tiered_pairs
 from tests.support.traffic import Traffic
 from tests.test_emulated_gpu import emulate
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
-QUICK = [("flux", "controlnet"), ("wan_i2v_low", "lora")]
 DIVISIBLE = [pair for pair in ALL_PAIRS if pair[0] not in ("sd", "sdxl", "sana", "unconditional")]
 
 
-@pytest.mark.parametrize(
-    "pair", [pytest.param(p, id="-".join(p), marks=[pytest.mark.slow] * (p not in QUICK)) for p in DIVISIBLE]
-)
+@pytest.mark.parametrize("pair", tiered_pairs(quick=["flux-controlnet"], also=["wan_i2v_low-lora"], among=DIVISIBLE))
 def test_it_equals_one_process_and_resumes_at_another_size(pair, base, data, tmp_path):
     settings = {**pair_settings(*pair, base, data), "checkpointing_steps": 1, "global_batch_size": 2}
     settings |= {"train_batch_size": None, "validation_samples": 1}
@@ -47,6 +45,7 @@ def test_it_equals_one_process_and_resumes_at_another_size(pair, base, data, tmp
         assert_same_training(stored_group(run / "checkpoint-3"), expected, start)
 
 
+@pytest.mark.full
 def test_on_the_emulated_gpu_an_update_still_waits_once(base, data, tmp_path):
     settings = {**pair_settings("qwen_image", "lora", base, data), "mixed_precision": "bf16", "precompute": "on"}
     assert "on 2 x cuda" in train({**settings, "context_parallel_size": 2, "output_dir": tmp_path}, before=emulate)

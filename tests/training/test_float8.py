@@ -143,6 +143,7 @@ def test_blocks_compile_whole_and_train_alike(base, data, tmp_path, flags):
     )
 
 
+@pytest.mark.full
 def test_a_quantised_base_in_bf16_on_the_emulated_gpu(base, data, tmp_path):
     settings = {
         **pair_settings("z_image", "controlnet", base, data),
@@ -155,6 +156,7 @@ def test_a_quantised_base_in_bf16_on_the_emulated_gpu(base, data, tmp_path):
     assert column(tmp_path / "gpu", "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=0.02)
 
 
+@pytest.mark.full
 def test_a_gpu_without_float8_is_refused(job):
     def ampere(rank):
         emulated_gpu.install()
@@ -174,6 +176,7 @@ def test_a_model_with_no_layer_to_convert_is_refused():
         train_in_float8([Stack(nn.Linear(24, 32))])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("layout", [WHOLE, {}], ids=["whole", "sharded"])
 def test_a_frozen_weight_is_cast_once_unless_it_is_sharded(base, data, tmp_path, layout):
     def report_casts(rank):

@@ -21,6 +21,7 @@ from tests.support.faults import alter_losses
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.pairs import pair_settings, validation_settings
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
+from tests.support.tiers import full
 
 # torchao compiles its update for each shape, which would take minutes here and is not what is being tested.
 UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1"}
@@ -30,6 +31,7 @@ def weights(run, step=3):
     return stored_group(run / f"checkpoint-{step}")
 
 
+@pytest.mark.full
 def test_cpu_offload_trains_validates_and_resumes_bit_identically(job, data, tmp_path):
     settings = {**job, "use_ema": True, "checkpointing_steps": 1, **validation_settings("sd", "controlnet", data)}
     train({**settings, "output_dir": tmp_path / "plain"})
@@ -76,7 +78,7 @@ def test_8bit_adam_follows_adam_and_resumes(base, data, tmp_path):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "recompute",
-    [{"gradient_checkpointing": True}, {"recompute": "all_but_attention", "recompute_blocks": 3}],
+    [{"gradient_checkpointing": True}, full({"recompute": "all_but_attention", "recompute_blocks": 3})],
     ids=["full", "all but attention in three blocks"],
 )
 def test_compiled_blocks_train_alike_and_export_stock_keys(base, data, tmp_path, backend, recompute):
@@ -136,6 +138,7 @@ def test_blocks_compile_once_for_all_buckets_and_not_again_after_a_requeue(base,
     assert any((tmp_path / "cache/compiled").rglob("*.py"))
 
 
+@pytest.mark.full
 def test_frozen_blocks_that_no_gradient_reaches_run_and_gather_once(job):
     @contextmanager
     def count_calls(state):
@@ -190,7 +193,7 @@ def test_running_out_of_memory_names_the_next_flag(job):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("sd", "controlnet"), ("sdxl", "lora"), ("sd3", "full"), ("flux", "full")]
+    ("family", "method"), [full("sd", "controlnet"), full("sdxl", "lora"), full("sd3", "full"), ("flux", "full")]
 )
 def test_recomputing_gives_the_same_bits_and_selective_repeats_no_matrix_product(base, data, family, method):
     method = method_for(pair_settings(family, method, base, data))

@@ -29,6 +29,7 @@ from tests.config.test_parsing import settings_of
 from tests.support import emulated_gpu
 from tests.support.ranks import Job, on_ranks
 from tests.support.runs import assert_same_training, column, stored, stored_group, train
+from tests.support.tiers import full
 
 # Some rank has no rows of several of these.
 SHAPES = {"wide": (7, 12), "tall": (13, 5), "few": (2, 9), "square": (8, 8), "embed": (6, 4), "bias": (5,)}
@@ -142,7 +143,7 @@ def test_each_matrix_is_orthogonalised_on_one_rank(results):
     assert all(calls for _, calls in results)
 
 
-@pytest.mark.parametrize("optimizer", ["prodigy", "adafactor", "muon"])
+@pytest.mark.parametrize("optimizer", [full("prodigy"), full("adafactor"), "muon"])
 def test_three_ranks_equal_one_and_a_run_resumes_on_any(optimizer, base, data, tmp_path):
     settings = {"pretrained_model_name_or_path": base("flux"), "train_data_dir": data, "method": "lora"}
     settings |= {"optimizer": optimizer, "max_train_steps": 5, "checkpointing_steps": 3, "max_sequence_length": 8}
@@ -278,6 +279,7 @@ def test_a_list_that_one_rank_puts_together_stays_small_however_large_the_model(
     assert list(map(len, in_lists(matrices[:8], by_shape=True, whole_on=4))) == [2] * 4
 
 
+@pytest.mark.full
 def test_prodigy_logs_the_step_size_that_its_checkpoint_holds(job):
     settings = {"optimizer": "prodigy", "learning_rate": 30, "adam_epsilon": 1e-8}
     train({**job, **settings, "max_train_steps": 13, "checkpointing_steps": 12})

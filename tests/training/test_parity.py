@@ -14,6 +14,7 @@ from tests.support.runs import (
     stored_group,
     train,
 )
+from tests.support.tiers import full, tiered_cases
 
 GLOBAL_BATCH = 12
 RECIPE = {"max_train_steps": 4, "lr_scheduler": "cosine", "lr_warmup_steps": 1, "max_grad_norm": 0.005, "use_ema": True}
@@ -46,6 +47,8 @@ LAYOUTS = {
     ),
     "auto": (2, 1, {"sharding_strategy": None, "shard_frozen": None, "precompute": None}),
 }
+QUICK = ("full, three ranks, accumulating, size", "grad_op, accumulating, frozen whole", "hybrid, offloaded")
+QUICK += ("none, accumulating, workers",)
 
 
 def compare(job, ranks, accumulation, settings):
@@ -63,12 +66,12 @@ def compare(job, ranks, accumulation, settings):
     return output
 
 
-@pytest.mark.parametrize(("ranks", "accumulation", "settings"), LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(("ranks", "accumulation", "settings"), tiered_cases(LAYOUTS, quick=QUICK))
 def test_layout(job, ranks, accumulation, settings):
     compare(job, ranks, accumulation, settings)
 
 
-@pytest.mark.parametrize("family", ["sd", "sd_v"])
+@pytest.mark.parametrize("family", [full("sd"), "sd_v"])
 def test_objective_and_ema_options(job, base, family):
     options = {
         "snr_gamma": 1.5,
@@ -80,6 +83,7 @@ def test_objective_and_ema_options(job, base, family):
     compare(job, 2, 1, {"pretrained_model_name_or_path": base(family), **options})
 
 
+@pytest.mark.full
 def test_a_global_batch_size_is_split_by_the_planner_and_kept_on_other_ranks(job):
     settings = {
         **COMMON,
@@ -98,6 +102,7 @@ def test_a_global_batch_size_is_split_by_the_planner_and_kept_on_other_ranks(job
     assert_same_training(stored_group(run / "checkpoint-4"), reference["weights"], reference["start"])
 
 
+@pytest.mark.full
 def test_three_replicas_resume_to_the_same_bits(job, tmp_path):
     """With three terms, the order of an all-reduce's additions matters."""
     settings = {

@@ -19,6 +19,7 @@ from tests.support.faults import alter_losses, before_updates
 from tests.support.pairs import pair_settings, validation_settings
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_training, column, refused, stored, stored_group, train
+from tests.support.tiers import full
 
 
 def progress_of(checkpoint):
@@ -48,7 +49,7 @@ def probes(output):
 
 
 @pytest.mark.parametrize(
-    ("precision", "dtype", "vae"), [("bf16", "bfloat16", "bfloat16"), ("fp16", "float16", "float32")]
+    ("precision", "dtype", "vae"), [("bf16", "bfloat16", "bfloat16"), full("fp16", "float16", "float32")]
 )
 def test_mixed_precision_on_one_and_two_ranks(job, data, tmp_path, precision, dtype, vae):
     train({**job, "output_dir": tmp_path / "fp32", "train_batch_size": 4}, ranks=1)
@@ -66,7 +67,8 @@ def test_mixed_precision_on_one_and_two_ranks(job, data, tmp_path, precision, dt
 
 
 @pytest.mark.parametrize(
-    ("family", "method", "frozen"), [("sdxl", "lora", "on"), ("flux", "lora", "off"), ("sd", "textual_inversion", "on")]
+    ("family", "method", "frozen"),
+    [full("sdxl", "lora", "on"), full("flux", "lora", "off"), ("sd", "textual_inversion", "on")],
 )
 def test_fp16_step_validate_step_resume_step(base, data, tmp_path, family, method, frozen):
     settings = {
@@ -108,6 +110,7 @@ def test_loss_scaling_follows_torchs_grad_scaler():
     assert progress.failures_in_a_row == 0
 
 
+@pytest.mark.full
 def test_a_vae_that_overflows_in_fp16_gives_finite_losses_and_no_black_images(job, base, data, tmp_path):
     folder = shutil.copytree(base("sd") / "vae", tmp_path / "vae")
     weights = {
@@ -129,6 +132,7 @@ def test_a_vae_that_overflows_in_fp16_gives_finite_losses_and_no_black_images(jo
         assert np.asarray(Image.open(job["output_dir"] / f"validation/step-{number}/prompt-0-image-0.png")).std() > 5
 
 
+@pytest.mark.full
 def test_bf16_flux_keeps_rotary_tables_and_timesteps_in_fp32_with_and_without_checkpointing(base, data, tmp_path):
     def probe(rank):
         def watch(cls, pick):
@@ -170,11 +174,13 @@ def test_all_ranks_skip_an_update_that_is_not_finite_on_one_and_stop_if_it_repea
     assert_identical(stored(run / "set-aside/checkpoint-12"), stored(run / "set-aside/checkpoint-3"))
 
 
+@pytest.mark.full
 def test_weights_that_are_not_finite_are_never_saved(job):
     assert "is not finite" in refused({**job, "learning_rate": 1e30, "adam_weight_decay": 1e30, "max_train_steps": 1})
     assert not list(job["output_dir"].glob("checkpoint-*"))
 
 
+@pytest.mark.full
 def test_an_ema_at_decay_0_9999_moves_under_bf16(job):
     def age_the_average(rank):
         stock = EMAModel.get_decay

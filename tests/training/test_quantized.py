@@ -24,7 +24,7 @@ from tests.support.pairs import pair_settings, validation_settings
 from tests.support.quantized import rounded_base
 from tests.support.reference import train_controlnet
 from tests.support.runs import COMMON, assert_same_training, column, stored_group, train
-from tests.support.tiers import slow, tiered_pairs
+from tests.support.tiers import full, slow, tiered_pairs
 from tests.support.traffic import Traffic
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
@@ -57,7 +57,9 @@ def test_a_controlnet_trains_as_in_a_plain_loop_on_rounded_weights(job, tmp_path
     assert_same_training(weights(job["output_dir"]), reference["weights"], reference["start"], tolerance)
 
 
-@pytest.mark.parametrize("extra", [{"use_dora": True}, slow({"lora_layers": "all-linear", "context_parallel_size": 2})])
+@pytest.mark.parametrize(
+    "extra", [full({"use_dora": True}), slow({"lora_layers": "all-linear", "context_parallel_size": 2})]
+)
 def test_a_lora_is_that_of_the_rounded_base_and_loads_on_the_plain_one(base, data, tmp_path, extra):
     settings = {**pair_settings("flux", "lora", base, data), **validation_settings("flux", "lora", data), **extra}
     settings |= {"checkpointing_steps": 1, "train_batch_size": 2 * extra.get("context_parallel_size", 1)}
@@ -109,6 +111,7 @@ def test_a_run_with_nothing_frozen_is_refused(base):
         method_for({**settings, "quantize_frozen": "int8"}).make_blueprints()
 
 
+@pytest.mark.full
 def test_one_device_copies_each_offloaded_block_while_the_one_before_it_computes(base, data, tmp_path):
     """On the emulated GPU. The copies are told apart by the stream that they are on."""
 

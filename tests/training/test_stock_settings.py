@@ -14,9 +14,10 @@ from tests.support.faults import alter_losses
 from tests.support.pairs import validation_settings
 from tests.support.reference import train_controlnet
 from tests.support.runs import COMMON, assert_same_training, column, stored_group, train
+from tests.support.tiers import full
 
 
-@pytest.mark.parametrize("scheduler", ["polynomial", "cosine_with_restarts"])
+@pytest.mark.parametrize("scheduler", ["polynomial", full("cosine_with_restarts")])
 def test_scaled_learning_rate_curves(job, scheduler):
     curve = {"lr_scheduler": scheduler, "lr_warmup_steps": 1, "lr_power": 2, "lr_num_cycles": 2, "max_train_steps": 5}
     train({**job, **curve, "scale_lr": True, "learning_rate": 1e-3, "gradient_accumulation_steps": 2})
@@ -40,6 +41,7 @@ def test_result_dtype_validation_by_epochs_and_idle_flags(job, data):
     assert "--ema_power has no effect without --use_ema" in output
 
 
+@pytest.mark.full
 def test_the_printed_snippet_predicts_what_was_trained(job, data):
     settings = {**job, **validation_settings("sd", "controlnet", data), "prediction_type": "v_prediction"}
     output, namespace = train({**settings, "max_train_steps": 1}, ranks=1), {}
@@ -51,7 +53,7 @@ def show_captions(rank):
     alter_losses(lambda loss, batch: print(*(f"\ncaption: {caption}\n" for caption in batch.raw["caption"])) or loss)
 
 
-@pytest.mark.parametrize(("caption_column", "expected"), [("text", {"a cat", "sks"}), (None, {"sks"})])
+@pytest.mark.parametrize(("caption_column", "expected"), [("text", {"a cat", "sks"}), full(None, {"sks"})])
 def test_a_named_caption_column_wins_over_the_instance_prompt(base, data, tmp_path, caption_column, expected):
     folder = shutil.copytree(data, tmp_path / "data")
     rows = [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
@@ -66,6 +68,7 @@ def test_a_named_caption_column_wins_over_the_instance_prompt(base, data, tmp_pa
         assert set(re.findall(r"caption: (.*)", output)) == expected
 
 
+@pytest.mark.full
 def test_tf32_is_allowed_and_follows_fp32(job):
     def show_precision(rank):
         alter_losses(lambda loss, batch: print(f"<{torch.get_float32_matmul_precision()}>") or loss)

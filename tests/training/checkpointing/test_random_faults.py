@@ -27,6 +27,7 @@ from tests.support.faults import before_calls
 from tests.support.hub import TOKEN
 from tests.support.pairs import validation_settings
 from tests.support.runs import assert_identical, column, metrics, start, stored, train
+from tests.support.tiers import full
 
 STEPS, SAVED_EVERY = 9, 3
 RESULT = "diffusion_pytorch_model.safetensors"
@@ -78,7 +79,7 @@ def plant(place, kind, rank, call, fired, disk_stays_full):
     return before
 
 
-@pytest.mark.parametrize("faults", [5, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(7200)])])
+@pytest.mark.parametrize("faults", [full(5), pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(7200)])])
 def test_no_update_that_could_have_been_saved_is_lost(job, data, hub, tmp_path, faults):
     use_stand_in, uploaded = hub
     common = {**job, **validation_settings("sd", "controlnet", data), "max_train_steps": STEPS, "use_ema": True}

@@ -20,6 +20,7 @@ from tests.support.faults import alter_losses, before_calls, before_updates, fai
 from tests.support.hub import TOKEN
 from tests.support.pairs import validation_settings
 from tests.support.runs import assert_identical, column, refused, start, stored, train
+from tests.support.tiers import full
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 
@@ -38,7 +39,7 @@ def test_validation_that_fails_on_one_replica_saves_the_weights_and_not_their_av
     assert_identical(stored(job["output_dir"] / "checkpoint-3"), stored(tmp_path / "short/checkpoint-3"))
 
 
-@pytest.mark.parametrize("lost", ["base", "data"])
+@pytest.mark.parametrize("lost", [full("base"), "data"])
 def test_files_that_vanish_mid_run_cost_no_update(job, base, data, tmp_path, lost):
     copies = {"base": shutil.copytree(base("sd"), tmp_path / "base"), "data": shutil.copytree(data, tmp_path / "data")}
     settings = {**job, **validation_settings("sd", "controlnet", data), "max_train_steps": 9, "validation_steps": 5}
@@ -62,6 +63,7 @@ def test_a_failure_within_an_update_saves_only_while_the_weights_are_untouched(j
     assert steps_in(tmp_path / "half") == []
 
 
+@pytest.mark.full
 def test_a_rank_that_the_others_cannot_join_still_ends_the_job_with_its_cause(job, data):
     def plant(rank):
         rescue._PATIENCE_SECONDS = 1
@@ -72,6 +74,7 @@ def test_a_rank_that_the_others_cannot_join_still_ends_the_job_with_its_cause(jo
     assert "error: RuntimeError: a fault in _generate" in refused(settings, 2, before=plant)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("owner", "name"), [(saver, "host_buffers"), (storage, "write_file")])
 def test_a_background_save_that_fails_on_one_rank_is_made_again(job, owner, name):
     settings = {**job, "max_train_steps": 4, "checkpointing_steps": 2}
@@ -79,6 +82,7 @@ def test_a_background_save_that_fails_on_one_rank_is_made_again(job, owner, name
     assert steps_in(job["output_dir"]) == column(job["output_dir"], "step")[-1:]
 
 
+@pytest.mark.full
 def test_a_closed_log_and_a_full_disk_under_the_records_end_nothing(job):
     run = job["output_dir"]
 
@@ -113,6 +117,7 @@ def test_a_closed_log_and_a_full_disk_under_the_records_end_nothing(job):
     assert "Finished" in output
 
 
+@pytest.mark.full
 def test_a_slow_upload_and_another_ranks_slow_save_are_no_stalls(job, hub):
     def slowly(count, *arguments):
         for _ in range(28 if count == 1 else 0):
@@ -130,6 +135,7 @@ def test_a_slow_upload_and_another_ranks_slow_save_are_no_stalls(job, hub):
     assert steps_in(job["output_dir"]) == [1, 2]
 
 
+@pytest.mark.full
 def test_a_run_that_ends_on_skipped_updates_reports_each_and_fails(base, data, run, tmp_path):
     settings = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "output_dir": run}
     settings["overwrite_output_dir"] = True
@@ -171,6 +177,7 @@ def test_a_diverged_run_keeps_its_last_sound_checkpoint_and_goes_on_from_there(j
     assert steps_in(run) == [4]
 
 
+@pytest.mark.full
 def test_an_fp16_run_that_only_overflowed_has_not_trained(job):
     with start(
         {**job, "mixed_precision": "fp16", "max_train_steps": 2},

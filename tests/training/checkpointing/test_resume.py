@@ -57,6 +57,7 @@ def test_resuming_an_older_checkpoint_is_bit_identical_and_keeps_the_newer_ones(
     assert sorted(path.name for path in (run / "set-aside").iterdir()) == ["checkpoint-3", "checkpoint-4"]
 
 
+@pytest.mark.full
 def test_a_finished_run_is_exported_again_or_extended_from_its_own_config(resuming, run, tmp_path):
     weights = run / "diffusion_pytorch_model.safetensors"
     result = weights.read_bytes()
@@ -84,6 +85,7 @@ def test_latest_falls_back_past_every_kind_of_damage(resuming, run, finished_run
     assert_identical(stored(run / "checkpoint-4"), stored(finished_run["output_dir"] / "checkpoint-4"))
 
 
+@pytest.mark.full
 def test_damage_with_nothing_to_fall_back_to_is_an_error(resuming, run):
     keep_until(run, 1)
     damage, file = DAMAGE["flipped data byte"]
@@ -101,6 +103,7 @@ def test_what_cannot_continue_the_checkpoint_is_refused_with_the_way_out(resumin
     assert "is of another model: controlnet.add_embedding" in refused({**resuming, **other})
 
 
+@pytest.mark.full
 def test_a_fresh_run_replaces_an_earlier_one_only_when_told_to(resuming, run):
     fresh = {**resuming, "resume_from_checkpoint": None, "max_train_steps": 1}
     assert "--overwrite_output_dir" in refused(fresh)

@@ -13,11 +13,12 @@ from shardtrain.utils.seeds import derive_seed
 from tests.support.faults import before_updates, poll_stop_file_always
 from tests.support.pairs import pair_settings, validation_settings
 from tests.support.runs import COMMON, assert_identical, column, start, stored, train
+from tests.support.tiers import full
 
 
 @pytest.mark.parametrize(
     ("mode", "strategy", "ranks", "prompts"),
-    [("summon", "full", 2, 3), ("sharded", "grad_op", 3, 1), ("sharded", "full", 2, 3)],
+    [full("summon", "full", 2, 3), full("sharded", "grad_op", 3, 1), ("sharded", "full", 2, 3)],
 )
 def test_images_equal_the_unsharded_pipelines_and_training_is_undisturbed(
     job, data, tmp_path, mode, strategy, ranks, prompts
@@ -66,6 +67,7 @@ def test_images_equal_the_unsharded_pipelines_and_training_is_undisturbed(
             assert np.array_equal(np.asarray(Image.open(folder / name)), np.asarray(expected))
 
 
+@pytest.mark.full
 def test_a_validation_that_a_stop_came_before_runs_on_the_resume_and_only_once(job, data):
     run, settings = job["output_dir"], {**job, **validation_settings("sd", "controlnet", data), "max_train_steps": 5}
 
@@ -86,7 +88,7 @@ def test_a_validation_that_a_stop_came_before_runs_on_the_resume_and_only_once(j
     assert sheet.stat().st_mtime_ns == written
 
 
-@pytest.mark.parametrize("family", ["sdxl", "flux2_edit", "qwen_image_edit_plus", "wan_i2v"])
+@pytest.mark.parametrize("family", ["sdxl", full("flux2_edit"), full("qwen_image_edit_plus"), full("wan_i2v")])
 def test_a_frozen_text_encoder_is_loaded_once_and_never_beside_the_denoiser(family, base, data, tmp_path):
     def watch(rank):
         def reporting(models, names, load=ModelSet.load):

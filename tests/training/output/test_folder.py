@@ -36,6 +36,7 @@ def test_a_finished_run_refuses_changes_that_nothing_would_be_trained_with(again
     assert "Finished" in train({**again, "train_data_dir": moved, "save_weight_dtype": "bf16"}, 1)
 
 
+@pytest.mark.full
 def test_changes_on_resuming_are_recorded_and_a_replaced_base_model_is_one(again, run, base, tmp_path):
     replaced = shutil.copytree(base("sd"), tmp_path / "base")
     torch.manual_seed(5)
@@ -50,6 +51,7 @@ def test_changes_on_resuming_are_recorded_and_a_replaced_base_model_is_one(again
     assert "changed_after_update:\n  4:" in (run / "README.md").read_text()
 
 
+@pytest.mark.full
 def test_a_moved_run_continues_where_its_config_is(finished_run, run):
     arguments = ["train", "--config", str(run / "run.yaml"), "--resume_from_checkpoint=latest", "--max_train_steps=5"]
     on_ranks(1, lambda: main(arguments))
@@ -58,6 +60,7 @@ def test_a_moved_run_continues_where_its_config_is(finished_run, run):
     assert moved_output_dir(run / "run.yaml", "a folder that the user has written into it") == {}
 
 
+@pytest.mark.full
 def test_a_checkpoint_that_links_to_an_archive_resumes_and_is_never_deleted(again, run, tmp_path):
     archived = (run / "checkpoint-4").rename(tmp_path / "archived")
     (run / "checkpoint-4").symlink_to("../archived")
@@ -68,6 +71,7 @@ def test_a_checkpoint_that_links_to_an_archive_resumes_and_is_never_deleted(agai
     assert set_aside(run / "checkpoint-4").resolve() == archived
 
 
+@pytest.mark.full
 def test_an_overwrite_that_is_killed_before_its_first_save_goes_on_with_latest(again, run, data):
     mine = ["samples.png", "validation/step-by-step/a.png", "validation/step-1/notes.txt", "checkpoint-9/notes.txt"]
     for name in (*mine, "validation/step-1/contact-sheet.png", "run.yaml", "metrics.jsonl"):

@@ -41,6 +41,7 @@ def test_the_real_clients_get_the_metrics_and_the_images_offline(job, data, tmp_
     assert len(list(record.parent.rglob("validation*.png"))) == 2
 
 
+@pytest.mark.full
 def test_the_held_out_loss_is_at_fixed_noise_and_the_same_at_any_rank_count(job, tmp_path):
     # Warm-up's first update has a learning rate of zero.
     settings = {**job, "validation_samples": 3, "validation_steps": 1, "lr_scheduler": "linear", "lr_warmup_steps": 1}

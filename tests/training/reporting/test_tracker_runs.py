@@ -48,6 +48,7 @@ def mlflow_runs(tmp_path):
     return [path.parents[1] for path in (tmp_path / "mlruns").rglob("metrics/loss")]
 
 
+@pytest.mark.full
 def test_a_resume_continues_both_runs_and_loses_no_repeated_update(job, offline, tmp_path):
     run = job["output_dir"]
     settings = {**job, "report_to": ["wandb", "mlflow"], "checkpointing_steps": 2, "run_name": "my first try"}

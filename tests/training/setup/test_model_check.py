@@ -21,6 +21,7 @@ from tests.support import models
 from tests.support.inprocess import config_and_method
 from tests.support.pairs import pair_settings, validation_settings
 from tests.support.runs import refused, train
+from tests.support.tiers import full
 
 
 def edit(name, **changes):
@@ -94,7 +95,7 @@ def test_a_run_is_refused_without_a_traceback_and_before_any_model_loads(base, d
     assert "(frozen)" not in output
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("method", [full("full"), "lora"])
 def test_a_download_without_its_optional_parts_gives_a_result_that_loads(base, data, tmp_path, method):
     folder = shutil.copytree(base("sd"), tmp_path / "base")
     listed = {"feature_extractor": ["transformers", "CLIPImageProcessor"], "requires_safety_checker": True}
@@ -108,6 +109,7 @@ def test_a_download_without_its_optional_parts_gives_a_result_that_loads(base, d
     assert isinstance(namespace["pipeline"], diffusers.StableDiffusionPipeline)
 
 
+@pytest.mark.full
 def test_an_unconditional_model_validates_in_bf16_and_shows_its_steps(base, data, tmp_path):
     def show_at_once(rank):
         from shardtrain.training.evaluation import sampling

@@ -45,6 +45,7 @@ from tests.support.inprocess import config_and_method
 from tests.support.models import noise_image, write_data
 from tests.support.pairs import pair_settings
 from tests.support.runs import assert_identical, assert_same_training, column, start, stored, stored_group, train
+from tests.support.tiers import full
 
 
 def entries(store):
@@ -236,7 +237,7 @@ def test_what_is_replaced_before_its_encoding_does_not_reach_the_store(run, base
     assert entries(tmp_path / "store")[0] == 0
 
 
-@pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux"])
+@pytest.mark.parametrize("family", [full("sd"), full("sdxl"), full("sd3"), "flux"])
 def test_two_files_within_the_estimate_and_no_encoder_left(run, base, data, tmp_path, monkeypatch, family):
     modules, real = [], ModelSet.unload
 
@@ -352,6 +353,7 @@ def before_each_image(action):
     return plant
 
 
+@pytest.mark.full
 def test_uneven_ranks_a_kill_and_a_stop_end_with_the_result_of_a_plain_run(job, tmp_path):
     store, plain = tmp_path / "store", tmp_path / "plain"
     job = {**job, "random_flip": True, "proportion_empty_prompts": 0.3, "checkpointing_steps": 1}

@@ -39,6 +39,7 @@ def test_configs_that_differ(job, nodes):
     assert f"rank 0 on {HOST} and rank 1 on {HOST} differ: --lr_warmup_steps is 1 and 2" in output
 
 
+@pytest.mark.full
 def test_versions_that_differ(job, nodes):
     def plant(rank):
         preflight.version = lambda library: f"0.{rank}" if library == "diffusers" else "1"
@@ -46,12 +47,14 @@ def test_versions_that_differ(job, nodes):
     assert "differ: diffusers is 0.0 and 0.1" in refused_early(job, nodes, plant)
 
 
+@pytest.mark.full
 def test_an_output_dir_that_is_not_shared(job, nodes):
     output = refused_early({**job, "output_dir": "out"}, nodes)
     assert f"--output_dir out is not the same folder for rank 0 and for rank 1 on {HOST}" in output
     assert list((nodes[0] / "out").iterdir()) == []
 
 
+@pytest.mark.full
 def test_data_that_one_node_lacks(job, data, nodes):
     shutil.copytree(data, nodes[0] / "pictures")
     output = refused_early({**job, "train_data_dir": "pictures"}, nodes)

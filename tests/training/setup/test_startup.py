@@ -11,6 +11,7 @@ from shardtrain.training.setup.disk import disk_use
 from shardtrain.utils.files import scratch_path
 from tests.support.faults import before_calls
 from tests.support.runs import refused, train
+from tests.support.tiers import tiered_cases
 
 MISTAKES = {
     "no model": ({"pretrained_model_name_or_path": None}, "pass --pretrained_model_name_or_path"),
@@ -29,6 +30,7 @@ MISTAKES = {
     "another family's flag": ({"flow_shift": 2}, "--flow_shift is for the family sd3 or flux"),
     "contradiction": ({"sharding_strategy": "none"}, "--shard_frozen cannot be on"),
 }
+QUICK = ("missing model", "missing data", "shard group", "another method's flag")
 
 
 def assert_early(output, message):
@@ -37,7 +39,7 @@ def assert_early(output, message):
     assert "a rank" not in output, "a model was loaded"
 
 
-@pytest.mark.parametrize(("settings", "message"), MISTAKES.values(), ids=MISTAKES)
+@pytest.mark.parametrize(("settings", "message"), tiered_cases(MISTAKES, quick=QUICK))
 def test_mistake(job, settings, message):
     assert_early(refused({**job, **settings}, ranks=2), message)
 
@@ -69,6 +71,7 @@ def test_a_disk_too_small_for_one_checkpoint_is_found_before_training(job):
     assert_early(refused(job, before=shrink_disk), "a checkpoint takes")
 
 
+@pytest.mark.full
 def test_what_a_killed_save_left_does_not_count_against_the_disk(job):
     leftover = scratch_path(job["output_dir"])
     leftover.mkdir(parents=True)
@@ -86,6 +89,7 @@ def test_a_full_run_does_not_replace_a_gathered_model_unasked(job):
     assert_early(refused({**job, "method": "full", "controlnet_model_name_or_path": None}), "an earlier run (unet)")
 
 
+@pytest.mark.full
 def test_an_ema_is_dropped_only_on_purpose(job):
     train({**job, "use_ema": True, "max_train_steps": 1}, ranks=1)
     resumed = {**job, "resume_from_checkpoint": "latest", "max_train_steps": 2}
@@ -93,6 +97,7 @@ def test_an_ema_is_dropped_only_on_purpose(job):
     assert "use_ema: True -> False" in train({**resumed, "use_ema": False}, ranks=1)
 
 
+@pytest.mark.full
 def test_another_methods_result_is_left_whole(job):
     train({**job, "max_train_steps": 1}, ranks=1)
     lora = {"method": "lora", "controlnet_model_name_or_path": None, "overwrite_output_dir": True}
@@ -101,6 +106,7 @@ def test_another_methods_result_is_left_whole(job):
     assert {"config.json", "diffusion_pytorch_model.safetensors", "pytorch_lora_weights.safetensors"} <= names
 
 
+@pytest.mark.full
 def test_the_disk_check_counts_the_frozen_components_that_a_whole_pipeline_has_copies_of(job):
     def report(rank):
         before_calls(run_plan, "check_disk_space", lambda _, *given: print(f"\nresult {disk_use(*given).result_bytes}"))
