@@ -38,7 +38,7 @@ STOCK_ARGUMENTS = {
     **{name: {"num_frames": 9} for name in VIDEO},
 }
 ON_TWO_RANKS = ("sd", "sdxl", "sd3", "flux", "unconditional")
-QUICK = ("sd-textual_inversion", "sdxl-lora", "flux-controlnet", "wan-full")
+QUICK = ("sd-textual_inversion", "sdxl-lora", "flux-controlnet", "wan-full", "sana-lora")
 FULL = ("sd-controlnet", "sd-full", "sdxl-controlnet", "sdxl-textual_inversion", "sd3-controlnet", "sd3-lora")
 FULL += ("flux_kontext-full", "qwen_image-controlnet", "z_image-controlnet", "flux2_edit-lora", "wan_i2v_low-lora")
 FULL += ("unconditional-full",)
