@@ -22,7 +22,7 @@ from shardtrain.distributed.faults.watchdog import Watchdog
 from shardtrain.distributed.launch.launchers import adopt_slurm_environment
 from shardtrain.distributed.launch.open_files import allow_sockets_to
 from shardtrain.distributed.launch.rendezvous import meet
-from shardtrain.utils.hub_answers import own_answers, relayed_answers
+from shardtrain.utils.model_location import own_answers, relayed_answers
 
 T = TypeVar("T")
 

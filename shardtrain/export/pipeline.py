@@ -9,9 +9,8 @@ from shardtrain.checkpoint.manifest import PipelineRecipe
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.export.writer import ExportOptions, write_export
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.files import write_json
+from shardtrain.utils.files import refuse_lfs_pointer, write_json
 from shardtrain.utils.heartbeat import note_progress
-from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.model_location import ModelLocation
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".msgpack", ".onnx", ".onnx_data", ".pb", ".ckpt", ".h5"}

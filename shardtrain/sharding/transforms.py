@@ -9,12 +9,16 @@ from torch import nn
 from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.sharding.attention import route_attention
 from shardtrain.sharding.attention_kernels import Attend
-from shardtrain.sharding.compiling import compile_blocks
 from shardtrain.sharding.context.parallel import divide_tokens
+from shardtrain.sharding.fsdp.policies import innermost_blocks
 from shardtrain.sharding.fsdp.wrap import shard
 from shardtrain.sharding.recompute import checkpoint_activations
 from shardtrain.sharding.shards import trains
 from shardtrain.sharding.weights.loading import set_storage_dtypes
+from shardtrain.utils.torch_internals import allow_recompiles, keep_sizes_apart
+
+# A UNet's blocks come in many widths, and each is compiled on its own. Past the limit a block runs uncompiled.
+_RECOMPILES = 256
 
 
 @dataclass(frozen=True)
@@ -50,3 +54,15 @@ def apply_transforms(model: nn.Module, placement: Placement) -> None:
     # Last, since FSDP fixes the parameters, and its hooks must stay outside what is compiled or recomputed.
     if placement.shard_options:
         shard(model, **placement.shard_options)
+
+
+def compile_blocks(model: nn.Module, *, dynamic: bool = False) -> None:
+    """Compile block by block and in place, so that alike blocks share code and FSDP's hooks stay outside it.
+
+    With `dynamic`, one compilation serves inputs of any size. Otherwise that takes one more for each size that changes.
+    Classes and state-dict keys stay as they are.
+    """
+    allow_recompiles(_RECOMPILES)
+    keep_sizes_apart()
+    for block in innermost_blocks(model):
+        block.compile(dynamic=dynamic or None)

@@ -14,7 +14,7 @@ from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import is_host
 from shardtrain.distributed.world import World, join
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import explain_os_errors
 from shardtrain.utils.files import atomic_write, scratch_path, write_json
 from shardtrain.utils.log import show_messages
 from shardtrain.utils.terminal import printable
@@ -97,10 +97,7 @@ class _Report:
 
     def _write(self, *, passed: bool) -> None:
         def write() -> None:
-            try:
-                with atomic_write(self._path) as scratch:
-                    write_json(scratch, {"passed": passed, "ranks": self._world.size, "checks": self.checks})
-            except OSError as error:
-                raise ShardtrainError(f"cannot write {self._path}: {error.strerror}. See --output_dir.") from error
+            with explain_os_errors(f"cannot write {self._path}", "See --output_dir."), atomic_write(self._path) as file:
+                write_json(file, {"passed": passed, "ranks": self._world.size, "checks": self.checks})
 
         self._world.channel.on_main(write)

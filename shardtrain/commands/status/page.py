@@ -13,7 +13,7 @@ from shardtrain.commands.status.samples import data_url, sheets_in, spread
 from shardtrain.commands.status.summary import facts
 from shardtrain.config.options import OPTIONS
 from shardtrain.training.output.records import METRICS
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.files import atomic_write
 from shardtrain.utils.terminal import printable
 
@@ -54,11 +54,8 @@ def write_page(runs: list[Run], path: Path) -> None:
     page = "\n".join([_HEAD, written, _overview(runs), *_curves(runs), *_settings(runs), *_validation(runs)])
     if path.suffix.lower() not in (".html", ".htm") and path.exists():
         raise ShardtrainError(f"--html: {path} exists, and is not named like a page: choose a name that ends in .html")
-    try:
-        with atomic_write(path) as scratch:
-            scratch.write_text(page + "\n", encoding="utf-8")
-    except OSError as error:
-        raise ShardtrainError(f"--html: cannot write {path}: {error.strerror}") from error
+    with explain_os_errors(f"--html: cannot write {path}"), atomic_write(path) as scratch:
+        scratch.write_text(page + "\n", encoding="utf-8")
 
 
 def _escaped(value: object) -> str:
@@ -90,10 +87,8 @@ def _overview(runs: list[Run]) -> str:
 def _curves(runs: list[Run]) -> Iterator[str]:
     by_metric: dict[str, dict[int, Curve]] = {name: {} for name in _FIRST_CURVES}
     for number, run in enumerate(runs):
-        try:
+        with explain_os_errors(printable(str(run.folder / METRICS))):
             found = curves(run.folder / METRICS, run.step) if run.recent else {}
-        except OSError as error:
-            raise ShardtrainError(f"{printable(str(run.folder / METRICS))}: {error.strerror}") from error
         for name, curve in found.items():
             by_metric.setdefault(name, {})[number] = curve
     if not any(by_metric.values()):

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 
 from shardtrain.distributed.channel import Channel
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import explain_os_errors
 
 # A network file system may take a moment to show a new file to other nodes.
 _PATIENCE_SECONDS = 5.0
@@ -17,11 +17,9 @@ def ranks_not_sharing(folder: Path, channel: Channel) -> list[str]:
 
     def leave_mark() -> str:
         mark = folder / f".probe-{uuid.uuid4().hex}"
-        try:
+        with explain_os_errors(f"cannot write to {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
             mark.touch()
-        except OSError as error:
-            raise ShardtrainError(f"cannot write to {folder}: {error.strerror}") from error
         return mark.name
 
     mark = folder / channel.on_main(leave_mark)

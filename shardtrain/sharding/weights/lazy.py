@@ -16,9 +16,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from shardtrain.utils.errors import ShardtrainError, first_few
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors, first_few
+from shardtrain.utils.files import refuse_lfs_pointer
 from shardtrain.utils.heartbeat import note_progress
-from shardtrain.utils.lfs import refuse_lfs_pointer
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.tensorfile import read_header
@@ -168,14 +168,11 @@ def _read_rows(path: Path, version: tuple[int, int], position: int, whole: torch
     note_progress()
     wanted = whole[rows] if whole.ndim else whole
     tensor = torch.empty(wanted.shape, dtype=wanted.dtype)
-    try:
-        with path.open("rb") as file:
-            file.seek(position + int(wanted.storage_offset()) * wanted.itemsize)
-            is_short = tensor.numel() and file.readinto(bytes_of(tensor)) != tensor.nbytes
-            if is_short or _version(os.fstat(file.fileno())) != version:
-                raise ShardtrainError(f"{path}: was {'cut short' if is_short else 'changed'} after it was opened")
-    except OSError as error:
-        raise ShardtrainError(f"{path}: {error.strerror}") from error
+    with explain_os_errors(path), path.open("rb") as file:
+        file.seek(position + int(wanted.storage_offset()) * wanted.itemsize)
+        is_short = tensor.numel() and file.readinto(bytes_of(tensor)) != tensor.nbytes
+        if is_short or _version(os.fstat(file.fileno())) != version:
+            raise ShardtrainError(f"{path}: was {'cut short' if is_short else 'changed'} after it was opened")
     return tensor
 
 

@@ -1,5 +1,0 @@
-"""Git LFS pointers."""
-
-from shardtrain.utils.files import refuse_lfs_pointer
-
-__all__ = ["refuse_lfs_pointer"]
