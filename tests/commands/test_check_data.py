@@ -70,3 +70,10 @@ def test_two_ranks_report_repeats_leftovers_and_long_captions_once(base, tmp_pat
         '2 of 2 captions, at 48 tokens, by text_encoder. The longest has 72: that of "1_dog/b.png"',
     ):
         assert output.count(part) == 1
+
+
+def test_masked_loss_without_any_mask_is_refused(tmp_path):
+    write(tmp_path, pictures("{}.png", None))
+    settings = {"train_data_dir": tmp_path, "method": "lora", "default_caption": "a", "masked_loss": True}
+    output = refused({**settings, "sheet": tmp_path / "sheet.png"}, command="check-data")
+    assert "no image has a mask or an alpha channel" in output

@@ -121,6 +121,7 @@ def test_masked_out_latents_get_no_gradient_and_the_others_get_theirs(family, ba
     assert plain.all()
 
 
+@pytest.mark.full
 def test_masked_loss_without_any_mask_is_refused_and_with_masks_survives_precompute(job, tmp_path):
     job = {**job, "train_data_dir": write_data(tmp_path / "data"), "masked_loss": True}
     assert "no image has a mask or an alpha channel" in refused(job)
@@ -168,6 +169,7 @@ def test_the_cards_code_makes_the_same_input(transform):
     assert len(results) == len(transform.strengths)
 
 
+@pytest.mark.full
 def test_a_controlnet_trains_from_photographs_alone(base, data, tmp_path):
     settings = {**pair_settings("flux", "controlnet", base, data), "conditioning_transform": "downscale"}
     settings |= {"train_data_dir": data / "images", "default_caption": "a", "random_flip": True}

@@ -145,6 +145,7 @@ def test_an_image_that_vanishes_during_the_run_is_named(load, pool, tmp_path):
         next(alone(stream, range(1), 1))
 
 
+@pytest.mark.full
 def test_buckets_smaller_than_the_batch_train_alike_on_one_rank_and_on_three(job, mixed, tmp_path):
     job = {**job, **BUCKETS, "train_data_dir": mixed, "center_crop": False, "random_flip": True, "max_train_steps": 4}
     assert "2 at 8x32, 10 at 16x16, 2 at 32x8" in train({**job, "train_batch_size": 1}, ranks=3)

@@ -134,6 +134,7 @@ def test_a_lazy_scan_finds_the_upright_size_without_decoding(load, tmp_path, mon
     assert trained_on(lazy) == [(0, "a")]
 
 
+@pytest.mark.full
 def test_a_sample_found_bad_in_training_is_replaced_alike_on_any_layout_and_counted(job, tmp_path):
     data = write_data(tmp_path / "data")
     for name in ("images/2.png", "edges/5.png"):
@@ -148,19 +149,20 @@ def test_a_sample_found_bad_in_training_is_replaced_alike_on_any_layout_and_coun
     assert column(tmp_path / "alone", "loss") == pytest.approx(column(job["output_dir"], "loss"), rel=1e-4)
 
 
+@pytest.mark.full
 def test_a_resumed_run_keeps_the_version_of_its_order(job, tmp_path):
     def with_short_sorts(rank):
         from shardtrain.data.sampling import order
 
         order._MOST_SORTED = 0
 
-    def as_the_first_release(rank):
+    def with_order_version_1(rank):
         from shardtrain.training.setup import startup
 
         startup.ORDER_VERSION = 1
 
     job = {**job, "checkpointing_steps": 1}
-    train(job, ranks=1, before=as_the_first_release)
+    train(job, ranks=1, before=with_order_version_1)
     again = {**job, "output_dir": tmp_path / "again", "resume_from_checkpoint": job["output_dir"] / "checkpoint-1"}
     assert "warning" not in train(again, ranks=1, before=with_short_sorts)
     assert_identical(stored(tmp_path / "again/checkpoint-3"), stored(job["output_dir"] / "checkpoint-3"))
@@ -168,6 +170,7 @@ def test_a_resumed_run_keeps_the_version_of_its_order(job, tmp_path):
     assert column(tmp_path / "new", "loss") != column(job["output_dir"], "loss")
 
 
+@pytest.mark.full
 def test_nodes_with_caches_of_their_own_keep_the_index_with_the_run(job, tmp_path):
     def hide_the_cache(rank):
         from shardtrain.distributed.launch import shared_folders

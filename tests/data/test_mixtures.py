@@ -107,6 +107,7 @@ def test_mistakes_are_named(mixture, settings, message):
         mixture(**settings)
 
 
+@pytest.mark.full
 def test_a_mixture_trains_alike_on_any_ranks_and_resumes_from_its_record(config, base, tmp_path):
     path = config(cats={"resolution": [16, 24]}, owls={"repeats": 3, "random_flip": True}, center_crop=True)
     report = train({"config": path, "sheet": tmp_path / "sheet.png"}, ranks=1, command="check-data")

@@ -74,7 +74,7 @@ def test_passes_and_seeds_are_shuffled_differently():
     assert len({tuple(visits) for visits in (*passes, sorted(passes[0]))}) == 5
 
 
-@pytest.mark.parametrize("count", [2**16 + 1, 100_003])
+@pytest.mark.parametrize("count", [2**16 + 1, pytest.param(100_003, marks=pytest.mark.full)])
 def test_a_long_pass_is_a_well_mixed_permutation_that_takes_no_memory(count):
     first, second = (np.array(list(map(permutation(count, seed), range(count)))) for seed in (0, 1))
     assert np.array_equal(np.sort(first), np.arange(count))

@@ -115,6 +115,7 @@ def test_nodes_with_different_copies_are_refused(tmp_path):
         assert "does not have the same samples on all nodes" in message
 
 
+@pytest.mark.full
 def test_a_bad_sample_stops_the_run_unless_skipping_is_asked_for(job, folder):
     job = {**job, "train_data_dir": write(folder, {"images/1.png": b"junk"}), "max_train_steps": 1}
     output = refused(job, ranks=2)

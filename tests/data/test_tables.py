@@ -107,6 +107,7 @@ def test_what_cannot_be_loaded(refusal, tmp_path):
     assert "no such file or folder" in refusal(dataset_name=tmp_path / "absent")
 
 
+@pytest.mark.full
 def test_two_ranks_with_loader_workers_train_from_parquet(job, tmp_path):
     embedded().to_parquet(tmp_path / "all.parquet")
     source = {"train_data_dir": None, "dataset_name": tmp_path / "all.parquet", "cache_dir": tmp_path / "cache"}

@@ -63,6 +63,7 @@ def test_only_a_changed_shard_is_walked_again(load, tmp_path, monkeypatch):
     assert walked == [str(tmp_path / "1.tar")]
 
 
+@pytest.mark.full
 def test_shards_train_like_a_folder_and_resume_inside_the_second_epoch(job, tmp_path):
     files = pictures(conditioning="conditioning/{}.png") | {f"images/{n}.txt": c for n, c in enumerate(CAPTIONS)}
     train({**job, "train_data_dir": write(tmp_path / "folder", files)})

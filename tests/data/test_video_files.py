@@ -61,6 +61,7 @@ def joined(sources, shift=0):
     return file.getvalue()
 
 
+@pytest.mark.full
 def test_pyav_is_optional(monkeypatch):
     code = "import sys; sys.modules['av'] = None; import shardtrain.data.media.video, shardtrain.data.dataset"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -78,6 +78,7 @@ def cache_as_main(pipeline, cache, commit):
     return shutil.copytree(pipeline, repository / "snapshots" / commit)
 
 
+@pytest.mark.full
 def test_offline_ranks_train_from_the_cache_and_resume_at_the_same_commit(job, base, tmp_path):
     cache, run = tmp_path / "cache", job["output_dir"]
     settings = {**job, "pretrained_model_name_or_path": "someone/tiny", "cache_dir": cache}
