@@ -4,6 +4,8 @@ import inspect
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
+from shardtrain.algorithms.algorithm import Algorithm, Phase
+from shardtrain.algorithms.registry import ALGORITHMS
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.config.groups.families import DiffusionSettings, FlowMatchingSettings, TextLengthSettings
 from shardtrain.config.groups.optimizers import AdamSettings, WeightDecaySettings
@@ -32,11 +34,13 @@ from shardtrain.families.base.support import (
 from shardtrain.families.base.text_to_image import TextLimit, TextToImage
 from shardtrain.families.base.text_to_video import TextToVideo
 from shardtrain.families.registry import FAMILIES
+from shardtrain.methods.context import Context, Loss
 from shardtrain.methods.controlnet import ControlNet
 from shardtrain.methods.full import Full
 from shardtrain.methods.lora import Lora
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
+from shardtrain.methods.roles import AveragedRole, FrozenRole, Role, TrainedRole
 from shardtrain.optim.adamw import AdamW
 from shardtrain.optim.lists import ParameterList, in_lists
 from shardtrain.optim.optimizer import Optimizer, StateEntry
@@ -55,8 +59,11 @@ __all__ = [
     "DREAMBOOTH_DEFAULTS",
     "AdamSettings",
     "AdamW",
+    "Algorithm",
+    "AveragedRole",
     "Blueprint",
     "Column",
+    "Context",
     "ContextPlan",
     "ControlNet",
     "ControlNetSupport",
@@ -71,6 +78,7 @@ __all__ = [
     "FineTuningSupport",
     "FlowMatching",
     "FlowMatchingSettings",
+    "FrozenRole",
     "Full",
     "InitRecorder",
     "Inputs",
@@ -79,12 +87,15 @@ __all__ = [
     "LazyTensor",
     "Lora",
     "LoraSupport",
+    "Loss",
     "Method",
     "ModelLocation",
     "Models",
     "Optimizer",
     "ParameterList",
+    "Phase",
     "PictureField",
+    "Role",
     "ShardtrainError",
     "StateEntry",
     "TextField",
@@ -93,6 +104,7 @@ __all__ = [
     "TextToImage",
     "TextToVideo",
     "TextualInversionSupport",
+    "TrainedRole",
     "Transform",
     "VaeCodec",
     "WeightDecaySettings",
@@ -115,17 +127,18 @@ _Class = TypeVar("_Class", bound=type[Component])
 _REGISTRIES: dict[type, Registry[Any]] = {
     Family: FAMILIES,
     Method: METHODS,
+    Algorithm: ALGORITHMS,
     Optimizer: OPTIMIZERS,
     Transform: TRANSFORMS,
 }
 
 
 def register(component: _Class) -> _Class:
-    """Make a family, a method, an optimizer or a conditioning transform known by its `name`. Use it as a decorator."""
+    """Make a family, method, algorithm, optimizer or transform known by its `name`. Use it as a decorator."""
     registry = next((each for base, each in _REGISTRIES.items() if issubclass(component, base)), None)
     title, name = component.__name__, vars(component).get("name")
     if registry is None:
-        raise ShardtrainError(f"{title} is no family, method, optimizer or transform")
+        raise ShardtrainError(f"{title} is no family, method, algorithm, optimizer or transform")
     if not isinstance(name, str) or name != name.strip().lower():
         raise ShardtrainError(f"{title} needs a `name` of its own, in lower case")
     _check_members(component)

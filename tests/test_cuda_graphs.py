@@ -11,10 +11,10 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.architectures import write_pipeline
+from shardtrain.algorithms import graphs
 from shardtrain.distributed.cuda_graphs import mark_in_graph
 from shardtrain.distributed.device import send
 from shardtrain.families.base.draws import Draws
-from shardtrain.methods import graphs
 from shardtrain.methods.controlnet import ControlNet
 from shardtrain.methods.method import Method
 from shardtrain.sharding.replicas import replicated

@@ -110,7 +110,7 @@ def test_two_ranks_give_the_weights_of_a_plain_loop_and_resume(job, data, tmp_pa
         @contextmanager
         def check_pinned(state):
             yield
-            assert all(shard.is_pinned() for shard in state.parallel.shards.values() if shard.numel())
+            assert all(shard.is_pinned() for shard in state.roles["model"].parallel.shards.values() if shard.numel())
 
         add_update_hook(check_pinned)
 

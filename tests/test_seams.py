@@ -25,13 +25,13 @@ from tests.support.runs import assert_identical, assert_same_training, column, r
 PACKAGE = Path(__file__).parents[1] / "shardtrain"
 # The modules that are part of one built-in component, as a plug-in could bring its own.
 OWN_MODULES = {
-    "methods.lora": ("methods.starting_lora", "export.lora.adapters", "sharding.weights.new_adapters"),
+    "methods.lora": (
+        "methods.starting_lora",
+        "methods.lora_layers",
+        "export.lora.adapters",
+        "sharding.weights.new_adapters",
+    ),
     "optim.adamw": ("optim.eight_bit",),
-}
-# What built-in components need, and a plug-in cannot have.
-STILL_PRIVATE = {
-    *("CAPTION_SETTINGS", "DREAMBOOTH_SETTINGS", "FINE_TUNING_DEFAULTS", "dtype_code", "OPTIONS", "did_you_mean"),
-    *("TRANSFORMS", "adam_options", "by_group", "new_8bit_moment"),
 }
 
 
@@ -175,7 +175,7 @@ def test_built_in_components_need_only_public_names():
             is_own = users.count(name) == 1 and (value in groups or home in own or f"{home}.{name}" in own)
             if not (is_public or is_own or value in bases):
                 private.add(name)
-    assert private == STILL_PRIVATE
+    assert private == set()
 
 
 def test_sana_runs_on_public_names_alone_annotations_included():

@@ -37,7 +37,7 @@ from shardtrain.families.loading.base_model import find_base_model
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.training.setup.long_captions import warn_of_long_captions
-from shardtrain.training.setup.settings import family_of, make_method, methods_for, resolve_config
+from shardtrain.training.setup.settings import family_of, make_algorithm, methods_for, resolve_config
 from shardtrain.training.setup.sources import load_mixture
 from shardtrain.training.setup.startup import complete_settings
 from shardtrain.utils.errors import ShardtrainError, explain_os_errors
@@ -84,7 +84,7 @@ def _resolve(given: Settings) -> tuple[TrainConfig, Method | None]:
         return resolve_config(({"method": "lora"} if is_tuned else {}) | given, None), None
     base = find_base_model(source, with_weights=False)
     config = complete_settings({"method": methods_for(family_of(base))[0]} | given, base)
-    return config, make_method(config, base, seed=0)
+    return config, make_algorithm(config, base, seed=0).method
 
 
 def _fields_without_model(config: TrainConfig) -> Fields:

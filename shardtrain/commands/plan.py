@@ -26,7 +26,7 @@ from shardtrain.training.evaluation.cases import largest_sample, sample_size, va
 from shardtrain.training.progress import Duration
 from shardtrain.training.runtime import Runtime
 from shardtrain.training.setup.precompute_plan import encoders_for_data, encoders_for_settings
-from shardtrain.training.setup.settings import allowed_contexts, make_method
+from shardtrain.training.setup.settings import allowed_contexts, make_algorithm
 from shardtrain.training.setup.sources import checked_sources, load_mixture
 from shardtrain.training.setup.startup import complete_settings
 from shardtrain.utils.errors import ShardtrainError
@@ -44,11 +44,12 @@ def planned_job(given: Settings, cluster: Cluster) -> tuple[Job, TrainConfig]:
     config = complete_settings(given, base)
     if cluster.ranks % (config.shard_group_size or cluster.ranks_on_node):
         raise ShardtrainError(f"{cluster.ranks} devices are not a whole number of nodes, or of shard groups")
-    method = make_method(config, base, seed=0)
+    algorithm = make_algorithm(config, base, seed=0)
+    method = algorithm.method
     splits = batch_splits(config, cluster.ranks, allowed_contexts(config, base, cluster.ranks))
     sources = [own for _, own in checked_sources(config, method)] if config.datasets else [config]
     bucket = max((usual_bucket(method.fields_for(own), own) for own in sources), key=lambda each: each.pixels)
-    job = Job(method, method.make_blueprints(), OPTIMIZERS[config.optimizer], splits, bucket)
+    job = Job(algorithm, algorithm.make_blueprints(), OPTIMIZERS[config.optimizer], splits, bucket)
     precomputed = encoders_for_settings(job, config, sources)
     return replace(job, precomputed_encoders=precomputed, sampled=_largest_sample(method, config)), config
 

@@ -31,7 +31,7 @@ _SOURCE_OPTIONS = {
 
 
 class _StoreOnce(argparse.Action):
-    """A later flag overrides an earlier one, as in any script, but not in silence."""
+    """A flag that overrides an earlier one, as in any script, but not in silence."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
         if (earlier := getattr(namespace, self.dest, None)) not in (None, value):

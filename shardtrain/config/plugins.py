@@ -1,4 +1,4 @@
-"""Plug-ins are imported before the settings are read, since they may bring flags of their own."""
+"""Importing plug-ins. That comes before the settings are read, since they may bring flags of their own."""
 
 import argparse
 import sys

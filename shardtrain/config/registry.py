@@ -1,4 +1,4 @@
-"""Families, methods, optimizers and conditioning transforms are components, each kind of which has a registry."""
+"""Components: families, methods, algorithms, optimizers and conditioning transforms. Each kind has a registry."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
@@ -16,7 +16,7 @@ class Component:
     settings_groups: ClassVar[tuple[type, ...]] = ()
     # The fields of TrainConfig that it honours, and that some other components of its kind do not.
     honours: ClassVar[tuple[str, ...]] = ()
-    # The defaults that it changes. Of a method, a family, its support and an optimizer, the later wins.
+    # The defaults that it changes. Of a method, a family, its support, an algorithm and an optimizer, the later wins.
     defaults: ClassVar[Mapping[str, Any]] = {}
     _config: TrainConfig
 

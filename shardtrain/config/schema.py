@@ -12,7 +12,7 @@ from shardtrain.config.groups.training import EmaSettings, LayoutSettings, Optim
 from shardtrain.utils.errors import ShardtrainError
 
 Group = TypeVar("Group")
-# Which files count as samples. Checkpoints record it, and a resumed run keeps its own. docs/data.md lists the changes.
+# Which files count as samples. Checkpoints record it, and a resumed run keeps its own. See docs/limits.md.
 READING_VERSION = 2
 
 
@@ -55,7 +55,7 @@ class TrainConfig(
 
     @property
     def bucket_sizes(self) -> tuple[tuple[int, int], ...]:
-        """Return the widths and heights of --bucket_list."""
+        """The widths and heights of --bucket_list."""
         pairs = [pair.split(",") for pair in (self.bucket_list or "").split(";") if pair.strip()]
         return tuple((int(width), int(height)) for height, width in pairs) if self.aspect_ratio_buckets else ()
 

@@ -37,6 +37,8 @@ STOCK_FLAGS = {
     "remote_text_encoder": StockFlag("the text encoder is sharded and precomputed here instead"),
     "validation_scheduler": StockFlag("validation uses the base model's scheduler"),
     "skip_final_inference": StockFlag("there is none without --validation_prompt"),
+    "complex_human_instruction": StockFlag("captions follow the stock pipeline's own instruction, as prompts do", ()),
+    "enable_vae_tiling": StockFlag("samples are decoded in tiles when memory is short"),
     "vae_encode_mode": StockFlag("latents are sampled, except where the stock pipeline takes their mode"),
     "final_validation_prompt": StockFlag("give --validation_prompt, and a large --validation_steps", ()),
     "tokenizer_max_length": StockFlag(

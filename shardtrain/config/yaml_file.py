@@ -32,7 +32,7 @@ def compose_yaml(path: Path) -> yaml.Node | None:
 
 
 def _composed(text: str) -> yaml.Node | None:
-    """A web page leaves a no-break space after a key, which YAML does not accept. Valid YAML is taken as it is."""
+    """Compose YAML. If it is not valid, try without the no-break spaces that a web page leaves after keys."""
     with suppress(yaml.MarkedYAMLError):
         if not isinstance(root := yaml.compose(text, Loader=yaml.SafeLoader), yaml.ScalarNode):
             return root

@@ -1,1 +1,1 @@
-"""A method is a way of training: what trains, on which loss, and how it is exported."""
+"""Ways of training: which weights change, and how they are exported."""

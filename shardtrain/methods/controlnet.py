@@ -10,13 +10,12 @@ from shardtrain.checkpoint.manifest import Export, PipelineRecipe
 from shardtrain.config.groups.methods import ControlNetSettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Column, Fields, PictureField
-from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.export.model_files import model_export
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Family, Inputs
 from shardtrain.families.base.support import ControlNetSupport
-from shardtrain.methods.method import CAPTION_SETTINGS, Blueprints, Method, PipelineMaker
+from shardtrain.methods.method import Blueprints, Method, PipelineMaker
 from shardtrain.sharding.weights.blueprint import Blueprint, InitRecorder
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.model_location import ModelLocation
@@ -29,7 +28,7 @@ class ControlNet(Method):
     title = "A ControlNet"
     requires = ControlNetSupport
     settings_groups = (ControlNetSettings,)
-    honours = CAPTION_SETTINGS
+    honours = Method.caption_settings
     defaults = {"validation_inference_steps": 20}
     support: ControlNetSupport
 
@@ -41,8 +40,6 @@ class ControlNet(Method):
     @classmethod
     def data_fields(cls, fields: Fields, config: TrainConfig, support: Any) -> Fields:
         settings, support = config.of(ControlNetSettings), support or ControlNetSupport
-        if settings.conditioning_transform:
-            TRANSFORMS[settings.conditioning_transform].check_installed()
         conditioning = PictureField(
             name=CONDITIONING,
             label="conditioning image",

@@ -7,25 +7,17 @@ from diffusers.models.embeddings import GaussianFourierProjection
 
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.export.model_files import model_export
-from shardtrain.families.base.snippets import dtype_code
 from shardtrain.families.base.support import FineTuningSupport
-from shardtrain.methods.method import (
-    CAPTION_SETTINGS,
-    DREAMBOOTH_SETTINGS,
-    FINE_TUNING_DEFAULTS,
-    Blueprints,
-    Method,
-    PipelineMaker,
-)
+from shardtrain.methods.method import Blueprints, Method, PipelineMaker
 
 
 class Full(Method):
     name = "full"
     title = "Fine-tuned weights"
     requires = FineTuningSupport
-    honours = (*CAPTION_SETTINGS, *DREAMBOOTH_SETTINGS)
+    honours = (*Method.caption_settings, *Method.dreambooth_settings)
     defaults = {
-        **FINE_TUNING_DEFAULTS,
+        **Method.fine_tuning_defaults,
         "output_dir": "sd-model-finetuned",
         "validation_epochs": 1,
     }
@@ -58,5 +50,5 @@ class Full(Method):
         return [
             "from diffusers import DiffusionPipeline",
             "import torch",
-            f"pipeline = DiffusionPipeline.from_pretrained({result!r}, {dtype_code(self.family.loading_dtypes())})",
+            f"pipeline = DiffusionPipeline.from_pretrained({result!r}, {self.family.dtype_code()})",
         ]

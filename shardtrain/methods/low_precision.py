@@ -8,8 +8,10 @@ from torch import nn
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.families.base.family import Family
+from shardtrain.methods.roles import original
 from shardtrain.sharding.quantization.convert import quantize, quantized_layers
 from shardtrain.sharding.quantization.float8 import float8_layers, use_float8
+from shardtrain.sharding.shards import trains
 from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
 
@@ -33,7 +35,8 @@ def quantize_frozen(
         )
     for name, model in models.items():
         if _is_quantized(name, family, config):
-            kept = {id(tensor) for key, tensor in model.state_dict(keep_vars=True).items() if f"{name}.{key}" in stored}
+            state = model.state_dict(keep_vars=True) if trains(model) else {}
+            kept = {id(tensor) for key, tensor in state.items() if original(f"{name}.{key}") in stored}
             quantize(model, config.quantize_frozen, kept=kept, token_tables=token_tables)
     if not any(map(quantized_layers, models.values())):
         raise ShardtrainError(
@@ -47,7 +50,7 @@ def can_shard_frozen(config: TrainConfig) -> bool:
 
 
 def _is_quantized(name: str, family: Family, config: TrainConfig) -> bool:
-    """A VAE is small, and its errors would be in every latent."""
+    """Leave out the VAE, which is small, and whose errors would be in every latent."""
     return config.quantize_frozen != "no" and name not in family.unsharded_models
 
 

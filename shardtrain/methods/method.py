@@ -1,7 +1,8 @@
 """All that the rest of shardtrain knows of a way of training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,23 +14,21 @@ from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
 from shardtrain.data.fields import Fields, with_mask
+from shardtrain.distributed.device import send
 from shardtrain.families.base.draws import Draws
-from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.encoders import Models, encode_batch
 from shardtrain.families.base.family import Family, Inputs
 from shardtrain.families.base.support import Support
-from shardtrain.methods.loss import Loss, denoising_loss, to_device
+from shardtrain.methods.context import Context, DeviceBatch, Loss
 from shardtrain.methods.low_precision import quantize_frozen, train_in_float8
+from shardtrain.methods.roles import MODEL, FrozenRole, Role, name_in, original
+from shardtrain.sharding.shards import trains
 from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
 
 Blueprints = dict[str, Blueprint]
 # It makes a stock pipeline of the given models, and of the base model's for the components not given.
 PipelineMaker = Callable[[dict[str, Any]], Any]
-
-CAPTION_SETTINGS: tuple[str, ...] = ("caption_column", "default_caption", "proportion_empty_prompts")
-CAPTION_SETTINGS += ("shuffle_caption", "caption_tag_dropout_rate", "keep_tokens")
-DREAMBOOTH_SETTINGS = ("instance_data_dir", "instance_prompt", "with_prior_preservation", "train_text_encoder")
-FINE_TUNING_DEFAULTS = {"train_batch_size": 16, "learning_rate": 1e-4, "num_train_epochs": 100, "center_crop": False}
 
 
 class LearningSettings(NamedTuple):
@@ -39,6 +38,23 @@ class LearningSettings(NamedTuple):
 
 
 class Method(Component, ABC):
+    # Groups of settings that a method may list in `honours`, and the `defaults` of diffusers' fine-tuning scripts.
+    caption_settings = (
+        "caption_column",
+        "default_caption",
+        "proportion_empty_prompts",
+        "shuffle_caption",
+        "caption_tag_dropout_rate",
+        "keep_tokens",
+    )
+    dreambooth_settings = ("instance_data_dir", "instance_prompt", "with_prior_preservation", "train_text_encoder")
+    fine_tuning_defaults = {
+        "train_batch_size": 16,
+        "learning_rate": 1e-4,
+        "num_train_epochs": 100,
+        "center_crop": False,
+    }
+
     title: ClassVar[str]
     # A family can be trained this way if it lists a subclass of this.
     requires: ClassVar[type[Support]]
@@ -83,7 +99,7 @@ class Method(Component, ABC):
     def usage(self, result: str) -> list[str]:
         """Return Python that does the same for a user: it imports what it needs, and sets `pipeline`."""
 
-    def make_blueprints(self) -> Blueprints:
+    def make_blueprints(self, roles: Sequence[Role] = ()) -> Blueprints:
         """Build every model of the run on the meta device. This checks the weight files, but reads no weights."""
         family, base = self.family, self.family.base
         blueprints = {name: family.blueprint(name) for name in family.model_names}
@@ -92,17 +108,59 @@ class Method(Component, ABC):
                 f'{base.root}: its {family.denoiser} has no weights of the variant "{base.root.variant}"'
             )
         self.prepare(blueprints)
+        if roles and (encoders := [name for name in family.encoder_models if trains(blueprints[name].model)]):
+            raise ShardtrainError(
+                f"--algorithm {self._config.algorithm} cannot train the {encoders[0]}, which all of its roles share"
+            )
+        for role in roles:
+            self.add_role(role, blueprints)
         models = {name: blueprint.model for name, blueprint in blueprints.items()}
         if self._config.quantize_frozen != "no":
             stored = {name for export in self.exports(blueprints) for name in export.keys.values()}
             quantize_frozen(models, family, self._config, stored, token_tables=not self.adds_tokens)
         if self._config.fp8_training:
-            train_in_float8([models[name] for name in self.denoisers])
+            train_in_float8([model for name, model in models.items() if original(name) in self.denoisers])
         return blueprints
+
+    def add_role(self, role: Role, blueprints: Blueprints) -> None:
+        """Give a role its own copy of what trains. Weights that require gradients are kept in fp32, and saved."""
+        for name in self.denoisers:
+            if trains(blueprints[name].model):
+                blueprints[name_in(role.name, name)] = copy = blueprints[name].copy()
+                if isinstance(role, FrozenRole):
+                    copy.model.requires_grad_(False)
+
+    @contextmanager
+    def acting_as(self, role: str, models: Models) -> Iterator[Models]:
+        """Yield the models under their usual names, computing with a role's weights for a block."""
+        yield {**models, **{name: models.get(name_in(role, name), models[name]) for name in self.denoisers}}
+
+    def overridden(self, *names: str) -> str | None:
+        """Return the first of these functions that this method has its own version of."""
+        return next((name for name in names if getattr(type(self), name) is not getattr(Method, name)), None)
+
+    def to_device(self, models: Models, batch: Batch, device: torch.device) -> DeviceBatch:
+        """Send a batch, and run the encoders that were not precomputed."""
+        encodings = encode_batch(self.family.encoders, self.fields, models, batch, device)
+        return DeviceBatch(encodings, send(batch.geometry, device), send(batch.loss_weights, device))
 
     def loss(self, models: Models, batch: Batch, device: torch.device) -> Loss:
         """Compute the denoising loss on one batch. Nothing in it may make the host wait for the device."""
-        return denoising_loss(self, models, to_device(self, models, batch, device), Draws(batch.seeds, device))
+        sent, draws = self.to_device(models, batch, device), Draws(batch.seeds, device)
+        return self.denoising_loss(Context(self.family, sent, draws, lambda _, x: self.predict(models, x, draws)))
+
+    def denoising_loss(self, context: Context) -> Loss:
+        noised = context.noise(context.encode())
+        prediction = context.denoise(MODEL, noised)
+        errors, terms = context.errors(prediction, noised.target), {}
+        for name, term in self.loss_terms(prediction, noised.target, context.inputs(noised)).items():
+            if term.shape != errors.shape or name == "loss":
+                raise ShardtrainError(
+                    f'--method {self.name}: the loss term "{name}" needs a name of its own and one value for each of '
+                    f"the {len(errors)} samples, and has the shape {list(term.shape)}"
+                )
+            terms[name] = context.mean(term)
+        return Loss(sum(terms.values(), context.mean(errors * noised.loss_weights)), terms)
 
     def loss_terms(self, prediction: torch.Tensor, target: torch.Tensor, inputs: Inputs) -> Mapping[str, torch.Tensor]:
         """Return what is added to each sample's loss. Each term is logged under its name."""

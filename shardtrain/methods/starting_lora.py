@@ -16,6 +16,8 @@ from safetensors import safe_open
 
 from shardtrain.checkpoint.manifest import MODEL
 from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.config.options import OPTIONS
+from shardtrain.config.schema import TrainConfig
 from shardtrain.export.lora.adapters import LORA_FILENAME
 from shardtrain.export.lora.keys import ENCODER_PREFIXES, NAMINGS
 from shardtrain.export.lora.layers import layers_in, lora_of
@@ -37,13 +39,16 @@ Adapters = dict[str, dict[str, Adapter]]
 
 
 def load_starting_lora(
-    source: str, cache_dir: str | None, family: Family, blueprints: Mapping[str, Blueprint], resumed: Checkpoint | None
+    source: str, config: TrainConfig, family: Family, blueprints: Mapping[str, Blueprint], resumed: Checkpoint | None
 ) -> dict[str, Weights]:
     """Add the adapters to the skeletons, and return their weights by component.
 
     A resumed run keeps the adapters that it has, however the file is read today.
     """
-    path = _weights_file(source, cache_dir)
+    for name in OPTIONS["lora_model_name_or_path"].facts.displaces:
+        if name in config.given and not OPTIONS[name].is_default(config.given[name]):
+            raise ShardtrainError(f"--{name} cannot be set: the LoRA in --lora_model_name_or_path decides it")
+    path = _weights_file(source, config.cache_dir)
     stored = file_weights(path)
     try:
         settings = _settings(path)
@@ -147,7 +152,7 @@ def _stored_adapters(checkpoint: Checkpoint) -> Adapters:
 
 
 def _inject(blueprint: Blueprint, adapters: dict[str, Adapter], dropout: float) -> Weights:
-    """If any layer has a bias or magnitudes, all get them, since a file's header can only say so for all."""
+    """Add the adapters. If any has a bias or magnitudes, all get them, since a header can only say so for all."""
     model, weights = blueprint.model, Weights()
     use_dora = any(adapter.magnitudes is not None for adapter in adapters.values())
     lora_bias = any(adapter.bias is not None for adapter in adapters.values())
@@ -175,7 +180,7 @@ def _inject(blueprint: Blueprint, adapters: dict[str, Adapter], dropout: float) 
 
 
 def _magnitudes(adapter: Adapter, base: LazyTensor, shape: torch.Size) -> torch.Tensor:
-    """A plain LoRA is a DoRA whose magnitudes are the norms that its rows have anyway."""
+    """Return DoRA's magnitudes. A plain LoRA's are the norms that its rows have anyway."""
     if adapter.magnitudes is not None:
         return adapter.magnitudes.view(shape)
     weight = base.whole().float().flatten(1) + adapter.scale * adapter.up.flatten(1) @ adapter.down.flatten(1)

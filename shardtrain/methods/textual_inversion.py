@@ -15,7 +15,7 @@ from shardtrain.data.fields import Fields, TextField
 from shardtrain.families.base.family import Family
 from shardtrain.families.base.support import TextualInversionSupport
 from shardtrain.families.base.text_to_image import TextToImage
-from shardtrain.methods.method import FINE_TUNING_DEFAULTS, Blueprints, Method, PipelineMaker
+from shardtrain.methods.method import Blueprints, Method, PipelineMaker
 from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.sharding.weights.lazy import LazyTensor
 from shardtrain.utils.errors import ShardtrainError
@@ -50,7 +50,7 @@ class TextualInversion(Method):
     requires = TextualInversionSupport
     settings_groups = (TextualInversionSettings,)
     defaults = {
-        **FINE_TUNING_DEFAULTS,
+        **Method.fine_tuning_defaults,
         "output_dir": "text-inversion-model",
         "max_train_steps": 5000,
         "repeats": 100,

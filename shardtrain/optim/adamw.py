@@ -9,21 +9,11 @@ from torch.optim.adamw import adamw
 from shardtrain.config.groups.optimizers import AdamSettings, EightBitSettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
 from shardtrain.optim import eight_bit
-from shardtrain.optim.lists import by_group
+from shardtrain.optim.lists import ParameterList
 from shardtrain.optim.optimizer import Optimizer, StateBytes
 from shardtrain.sharding.shards import LocalRows
 from shardtrain.sharding.weights.lazy import Weights
 from shardtrain.utils.errors import ShardtrainError
-from shardtrain.utils.torch_internals import new_8bit_moment
-
-
-def adam_options(config: TrainConfig) -> dict[str, Any]:
-    settings = config.of(AdamSettings)
-    return {
-        "betas": (settings.adam_beta1, settings.adam_beta2),
-        "eps": settings.adam_epsilon,
-        "weight_decay": config.of(WeightDecaySettings).adam_weight_decay,
-    }
 
 
 class AdamW(Optimizer):
@@ -32,6 +22,16 @@ class AdamW(Optimizer):
     like_weights = ("exp_avg", "exp_avg_sq")
     scalars = ("step",)
     is_elementwise = True
+
+    @staticmethod
+    def options(config: TrainConfig) -> dict[str, Any]:
+        """Return the run's betas, epsilon and weight decay, as arguments of torch's AdamW."""
+        settings, decay = config.of(AdamSettings), config.of(WeightDecaySettings).adam_weight_decay
+        return {
+            "betas": (settings.adam_beta1, settings.adam_beta2),
+            "eps": settings.adam_epsilon,
+            "weight_decay": decay,
+        }
 
     @classmethod
     def check_settings(cls, config: TrainConfig) -> None:
@@ -51,8 +51,8 @@ class AdamW(Optimizer):
         if self._in_8_bits:
             from torchao.optim import AdamW8bit
 
-            return AdamW8bit(groups, **adam_options(config))
-        return torch.optim.AdamW(groups, **adam_options(config), fused=True)
+            return AdamW8bit(groups, **self.options(config))
+        return torch.optim.AdamW(groups, **self.options(config), fused=True)
 
     def update(self) -> None:
         if self._in_8_bits:
@@ -64,7 +64,7 @@ class AdamW(Optimizer):
         # torch's `step` would collect these lists anew each time, while the device waits.
         self._lists = self._lists or [
             (each[0].group, each.shards, [each.state(key) for key in (*self.like_weights, "step")])
-            for each in by_group(self.parameters())
+            for each in ParameterList.by_group(self.parameters())
         ]
         for group, shards, (averages, squares, steps) in self._lists:
             (beta1, beta2), gradients = group["betas"], [shard.grad for shard in shards]
@@ -75,12 +75,9 @@ class AdamW(Optimizer):
         return eight_bit.stored_parts(name, part) if eight_bit.is_quantized(part.rows) else {name: part}
 
     def restored(self, name: str, key: str, shard: torch.Tensor, rows: slice, stored: Weights) -> torch.Tensor:
-        if self._in_8_bits and key in self.like_weights:
-            moment = new_8bit_moment(self.inner, shard, signed=key == "exp_avg")
-            if eight_bit.is_quantized(moment):
-                eight_bit.restore(f"{name}.{key}", moment, rows, stored)
-                return moment
-        return super().restored(name, key, shard, rows, stored)
+        is_moment = self._in_8_bits and key in self.like_weights
+        moment = eight_bit.restored(f"{name}.{key}", self.inner, shard, rows, stored) if is_moment else None
+        return super().restored(name, key, shard, rows, stored) if moment is None else moment
 
     def counts_on_host(self) -> bool:
         return self._in_8_bits

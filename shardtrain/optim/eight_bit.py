@@ -11,6 +11,7 @@ import torch
 
 from shardtrain.sharding.shards import LocalRows
 from shardtrain.sharding.weights.lazy import Weights
+from shardtrain.utils.torch_internals import new_8bit_moment
 
 _BLOCK, _LEAST_VALUES = 256, 4096
 
@@ -34,17 +35,21 @@ def stored_parts(name: str, part: LocalRows) -> dict[str, LocalRows]:
     }
 
 
-def restore(name: str, moment: Any, rows: slice, stored: Weights) -> None:
+def restored(name: str, optimizer: Any, shard: torch.Tensor, rows: slice, stored: Weights) -> torch.Tensor | None:
+    """Read a moment back in 8 bits, unless the shard is too small for that."""
     from torchao.optim.quant_utils import quantize_8bit_with_qmap
 
+    if not is_quantized(moment := new_8bit_moment(optimizer, shard, signed=name.endswith(".exp_avg"))):
+        return None
     values = stored[name].read(rows).to(moment.device)
     if (scales := stored.get(_scales_name(name, rows))) is None:
         moment.copy_(values)
-        return
+        return moment
     moment.scale.copy_(scales.whole())
     # A block that has only ever been zero has no scale to divide by.
     normalized = values.view(len(moment.scale), -1) / moment.scale.clamp(min=1e-30)[:, None]
     moment.codes.copy_(quantize_8bit_with_qmap(normalized.view(values.shape), moment.qmap))
+    return moment
 
 
 def _scales_name(name: str, rows: slice) -> str:

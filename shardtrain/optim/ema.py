@@ -21,7 +21,7 @@ from shardtrain.utils.threads import in_background
 
 
 class Ema:
-    """Each rank averages its own rows of its share of the tensors, so an update needs no communication."""
+    """This rank's rows of its share of the averages, which it updates with no communication."""
 
     def __init__(self, weights: DataParallel, share: ReplicaShare, config: TrainConfig, device: torch.device) -> None:
         self._parameters, self._share, self._device = weights.parameters, share, device

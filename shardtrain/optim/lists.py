@@ -25,12 +25,12 @@ class ParameterList(list[Parameter]):
     def state(self, key: str) -> list[torch.Tensor]:
         return [each.state[key] for each in self]
 
-
-def by_group(parameters: Iterable[Parameter]) -> list[ParameterList]:
-    groups: dict[int, ParameterList] = {}
-    for each in parameters:
-        groups.setdefault(id(each.group), ParameterList()).append(each)
-    return list(groups.values())
+    @staticmethod
+    def by_group(parameters: Iterable[Parameter]) -> "list[ParameterList]":
+        groups: dict[int, ParameterList] = {}
+        for each in parameters:
+            groups.setdefault(id(each.group), ParameterList()).append(each)
+        return list(groups.values())
 
 
 def in_lists(

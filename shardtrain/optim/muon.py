@@ -9,7 +9,7 @@ import torch
 
 from shardtrain.config.groups.optimizers import AdamSettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.optim.adamw import AdamW, adam_options
+from shardtrain.optim.adamw import AdamW
 from shardtrain.optim.lists import ParameterList, in_lists
 from shardtrain.optim.optimizer import Optimizer, StateEntry
 from shardtrain.utils import foreach
@@ -40,7 +40,7 @@ class Muon(Optimizer):
     def build(self, groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
         # The iteration would magnify bf16's rounding until the layouts of an fp32 run differed visibly.
         self._dtype = torch.float32 if config.mixed_precision == "no" else torch.bfloat16
-        return torch.optim.AdamW(groups, **adam_options(config), fused=True)
+        return torch.optim.AdamW(groups, **AdamW.options(config), fused=True)
 
     def update(self) -> None:
         matrices = ParameterList(each for each in self.parameters() if "momentum" in each.state)

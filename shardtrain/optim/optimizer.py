@@ -1,4 +1,4 @@
-"""An optimizer says how it is built, what it reduces across ranks, and the shape and size of its state.
+"""The base class of optimizers: how one is built, what it reduces across ranks, and the shape of its state.
 
 It works on plain tensors: each rank's own rows of the trained weights. docs/plugins.md shows how to add one.
 """
@@ -67,7 +67,7 @@ class Optimizer(Component, ABC):
         learning: Mapping[str, LearningSettings],
         total_steps: int,
     ) -> None:
-        """`learning` has an entry for each component that trains, the denoiser or its ControlNet first."""
+        """Build a parameter group for each component in `learning`. The denoiser or its ControlNet comes first."""
         self._config, self._weights, self._share, self._shard_group = config, weights, share, shard_group
         self._shares_step = self.shares_step(config)
         self._shards = {name: weights.shards[name] for name in (share.names if self._shares_step else weights.shards)}

@@ -10,7 +10,7 @@ import torch
 
 from shardtrain.config.groups.optimizers import AdamSettings, ProdigySettings, WeightDecaySettings
 from shardtrain.config.schema import TrainConfig
-from shardtrain.optim.adamw import adam_options
+from shardtrain.optim.adamw import AdamW
 from shardtrain.optim.lists import ParameterList, in_lists
 from shardtrain.optim.optimizer import Optimizer, Parameter
 from shardtrain.utils import foreach
@@ -37,7 +37,7 @@ class Prodigy(Optimizer):
 
     def build(self, groups: list[dict[str, Any]], config: TrainConfig) -> torch.optim.Optimizer:
         self._settings = config.of(ProdigySettings)
-        return torch.optim.Optimizer(groups, adam_options(config))
+        return torch.optim.Optimizer(groups, AdamW.options(config))
 
     def update(self) -> None:
         first_group = self.inner.param_groups[0]

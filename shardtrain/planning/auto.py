@@ -71,7 +71,7 @@ def is_negligible(estimator: Estimator, layout: Layout) -> bool:
 
 
 def _could_keep_float8(estimator: Estimator, layout: Layout) -> bool:
-    """A whole copy of a sharded weight would undo its sharding."""
+    """Say whether frozen weights could stay in float8. A whole copy of a sharded one would undo its sharding."""
     return not layout.shard_frozen and estimator.has_frozen_float8
 
 

@@ -1,6 +1,7 @@
-"""`auto` and `shardtrain plan` both get a layout's memory and traffic from here, so they cannot disagree."""
+"""A layout's predicted memory and traffic, for both `auto` and `shardtrain plan`."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
@@ -46,9 +47,17 @@ class Work(NamedTuple):
     operations: float
 
 
+class _Phase(NamedTuple):
+    """One of the algorithm's distinct phases."""
+
+    number: int
+    role: str
+    repeats: int
+
+
 @dataclass(frozen=True)
 class Prediction:
-    """All sizes here are bytes for each rank."""
+    """A layout's cost, in bytes for each rank."""
 
     layout: Layout
     held: Footprint
@@ -87,7 +96,15 @@ class Estimator:
         self._job, self._config, self._family = job, config, job.method.family
         self.traces = traces or Traces(job, config)
         self._sampling = sampling_request(job.sampled) if job.sampled else None
-        self._validates = job.sampled is not None
+        names = [phase.name for phase in job.algorithm.phases(0)]
+        self._phases = [
+            _Phase(index, phase.role, names.count(phase.name))
+            for index, phase in enumerate(job.algorithm.distinct_phases())
+        ]
+
+    @property
+    def _validates(self) -> bool:
+        return self._sampling is not None
 
     @property
     def _units(self) -> Units:
@@ -109,20 +126,21 @@ class Estimator:
 
     def first_traces(self) -> list[Request]:
         """List what predicting the fastest layout traces."""
-        return list(islice(self._likely_traces(), 1 + self._validates))
+        return list(islice(self._likely_traces(), len(self._phases) + self._validates))
 
     def _likely_traces(self) -> Iterator[Request]:
         """Yield what predicting each of the layouts in turn would trace."""
         for layout in candidates(self._config, self.splits, self.cluster):
-            yield training_request(layout, self._traced_size(layout))
+            yield from (training_request(layout, self._traced_size(layout), phase.number) for phase in self._phases)
             yield from [self._sampling] if self._sampling else []
 
-    def _trace(self, layout: Layout, size: int) -> Trace:
-        trace = self.traces.get(training_request(layout, size), self._likely_traces())
-        return trace.with_encoders(self._job.precomputed_encoders)
+    def _trace(self, layout: Layout, size: int, phase: _Phase) -> Trace:
+        """Return a pass of a phase. Encoders run once an update, and count with the first."""
+        trace = self.traces.get(training_request(layout, size, phase.number), self._likely_traces())
+        return trace if phase.number else trace.with_encoders(self._job.precomputed_encoders)
 
     def _traced_size(self, layout: Layout) -> int:
-        """All grows linearly with the micro-batch, so only the largest and the smallest are ever traced."""
+        """Return the largest or the smallest micro-batch. All grows linearly, so no other is traced."""
         sizes = self._micro_batches(layout)
         return layout.micro_batch if layout.micro_batch == max(sizes) else min(sizes)
 
@@ -139,12 +157,16 @@ class Estimator:
         return Work(
             self._in_update(layout, lambda trace: trace.model_flops),
             self._in_update(layout, lambda trace: trace.repeated_flops),
-            self._trace(layout, self._traced_size(layout)).operations * layout.accumulation,
+            self._in_pass(layout, lambda trace: trace.operations) * layout.accumulation,
         )
 
     def _in_update(self, layout: Layout, count: Callable[[Trace], int]) -> float:
+        return self._in_pass(layout, count) / self._traced_size(layout) * layout.micro_batch * layout.accumulation
+
+    def _in_pass(self, layout: Layout, count: Callable[[Trace], int]) -> int:
+        """Add a count up over all phases, for one micro-batch of the traced size."""
         size = self._traced_size(layout)
-        return count(self._trace(layout, size)) / size * layout.micro_batch * layout.accumulation
+        return sum(phase.repeats * count(self._trace(layout, size, phase)) for phase in self._phases)
 
     def _micro_batches(self, layout: Layout) -> list[int]:
         return [split.micro_batch for split in self.splits if split.context == layout.context]
@@ -155,20 +177,29 @@ class Estimator:
         sizes = self._units.sizes(layout, cluster.dims(layout).shard)
         if (state := held.resident + held.gradients) > cluster.device_bytes:
             return Prediction(with_validation_mode(layout, "sharded"), held, state, 0, 0, None)
-        stretches = self._stretches(layout)
-        graphs = self._graph_bytes(layout, held, stretches)
+        passes = {phase: self._stretches(layout, phase) for phase in self._phases}
+        largest = max(map(_largest_pass, passes.values()))
+        graphs = sum(held.role_gradients.values()) + largest if self._uses_graphs(layout) else 0
         layout, validation = self._validation(layout, held, sizes, held.resident + held.unloaded + graphs)
-        if uses_fsdp(self._config, layout):
-            peak = max(self._sharded_bytes(layout, held, sizes, stretches))
-            sent = self._sharded_traffic(layout, sizes, stretches)
-        else:
-            peak = max(self._replicated_bytes(layout, held, stretches))
-            if graphs:
-                # A graph is checked against eager passes, whose gradients are copied. Its own memory stays meanwhile.
-                peak = graphs + _largest_pass(stretches) + held.gradients
-            sent = 0.0, 2 * held.gradients * _ring_share(cluster.ranks)
-        traffic = Traffic(*sent, self._in_update(layout, lambda trace: trace.context_bytes))
+        # A graph is checked against eager passes, whose gradients are copied. Its own memory stays meanwhile.
+        peak, to_shards, to_replicas = graphs and graphs + largest + held.gradients, 0.0, 0.0
+        for phase, stretches in passes.items():
+            own, sent = self._phase_cost(layout, phase.role, held.role_gradients[phase.role], stretches)
+            peak = max(peak, own)
+            to_shards, to_replicas = to_shards + phase.repeats * sent[0], to_replicas + phase.repeats * sent[1]
+        traffic = Traffic(to_shards, to_replicas, self._in_update(layout, lambda trace: trace.context_bytes))
         return Prediction(layout, held, held.resident + peak, validation, self._encoding(layout, held, sizes), traffic)
+
+    def _phase_cost(
+        self, layout: Layout, role: str, gradients: int, stretches: list[Stretch]
+    ) -> tuple[int, tuple[float, float]]:
+        """Return a phase's peak beyond the resident state, and what it sends among shards and among replicas."""
+        if not uses_fsdp(self._config, layout):
+            sent = 0.0, 2 * gradients * _ring_share(self.cluster.ranks)
+            return max(_replicated_bytes(layout, gradients, stretches)), sent
+        sizes = self._units.sizes(layout, self.cluster.dims(layout).shard, self._job.optimized[role].values())
+        peak = max(self._sharded_bytes(layout, gradients, sizes, stretches))
+        return peak, self._sharded_traffic(layout, sizes, stretches)
 
     def _validation(self, layout: Layout, held: Footprint, sizes: Sizes, beside: int) -> tuple[Layout, int]:
         """Return the fastest way to validate that fits, or else the smallest, and its peak."""
@@ -211,32 +242,24 @@ class Estimator:
             peaks.append(weights + round(live + _BYTES_A_PIXEL * _pixels_read(name, job) * batch))
         return max(peaks)
 
-    def _stretches(self, layout: Layout) -> list[Stretch]:
+    def _stretches(self, layout: Layout, phase: _Phase) -> list[Stretch]:
         size, largest = self._traced_size(layout), max(self._micro_batches(layout))
-        low = self._trace(layout, size).stretches
+        low = self._trace(layout, size, phase).stretches
         if layout.micro_batch == size:
             return low
         share = (layout.micro_batch - size) / (largest - size)
         return [
             a._replace(activation_bytes=round(a.activation_bytes + share * (b.activation_bytes - a.activation_bytes)))
-            for a, b in zip(low, self._trace(layout, largest).stretches, strict=True)
+            for a, b in zip(low, self._trace(layout, largest, phase).stretches, strict=True)
         ]
 
-    def _graph_bytes(self, layout: Layout, held: Footprint, stretches: list[Stretch]) -> int:
-        """Add up what CUDA graphs hold for the whole run: the gradients, and one pool for the largest pass."""
+    def _uses_graphs(self, layout: Layout) -> bool:
+        """Say whether CUDA graphs hold the gradients, and one pool for the largest pass, for the whole run."""
         config, on_host = self._config, self.cluster.shares_host_memory
-        if not config.wants_cuda_graphs or graph_obstacle(self._job.method, config, layout, on_host=on_host):
-            return 0
-        return held.gradients + _largest_pass(stretches)
+        return config.wants_cuda_graphs and not graph_obstacle(self._job.method, config, layout, on_host=on_host)
 
-    def _replicated_bytes(self, layout: Layout, held: Footprint, stretches: list[Stretch]) -> Iterator[int]:
-        """Yield what each stretch holds beyond the resident state."""
-        for stretch in stretches:
-            gradients = held.gradients if layout.accumulation > 1 else 4 * stretch.gradient_values
-            yield stretch.activation_bytes + gradients + min(BUCKET_BYTES, stretch.gradient_values)
-
-    def _sharded_bytes(self, layout: Layout, held: Footprint, sizes: Sizes, stretches: list[Stretch]) -> Iterator[int]:
-        """Yield what each stretch holds beyond the resident state."""
+    def _sharded_bytes(self, layout: Layout, held: int, sizes: Sizes, stretches: list[Stretch]) -> Iterator[int]:
+        """Yield what each stretch holds beyond the resident state. `held` is this rank's shard of the gradients."""
         compute, shards = self._family.dtype.itemsize, self.cluster.dims(layout).shard
         trained = {name for name, size in sizes.items() if size.in_trained_model}
         keeps = layout.strategy in ("grad_op", "none")
@@ -258,9 +281,9 @@ class Estimator:
             if layout.defer_gradient_sync:
                 gradients += 4 * sum(size.trained_values for size in sizes.values())
             elif layout.accumulation > 1:
-                gradients += held.gradients
+                gradients += held
             else:
-                gradients += min(held.gradients, 4 * stretch.gradient_values // shards)
+                gradients += min(held, 4 * stretch.gradient_values // shards)
             reduced_values, last_reduction = stretch.gradient_values, 4 * new_values or last_reduction
             yield stretch.activation_bytes + weights + gradients
 
@@ -269,13 +292,14 @@ class Estimator:
         shards, passes = self.cluster.dims(layout).shard, layout.accumulation
         visits = {(unit, s.is_backward) for s in stretches if s.unit for unit in self._units.enclosing[s.unit]}
         reductions = 1 if layout.defer_gradient_sync else passes
-        gathered = 0
+        calls, gathered = Counter(stretch.unit for stretch in stretches if stretch.is_call), 0
         for unit, is_backward in visits:
             size = sizes[unit]
+            again = 0 if is_backward else max(0, calls[unit] - 1)
             if not size.in_trained_model:
-                gathered += passes * size.gathered_bytes
+                gathered += passes * (1 + again) * size.gathered_bytes
             elif not is_backward:
-                gathered += reductions * size.gathered_bytes
+                gathered += (reductions + passes * again * (layout.strategy != "grad_op")) * size.gathered_bytes
             elif layout.strategy != "grad_op":
                 gathered += passes * size.gathered_bytes
         gradients = 4 * sum(size.trained_values for size in sizes.values())
@@ -288,6 +312,13 @@ class Estimator:
 def with_validation_mode(layout: Layout, mode: str) -> Layout:
     """Settle a validation mode that the user has left to us."""
     return replace(layout, validation_mode=mode) if layout.validation_mode == "auto" else layout
+
+
+def _replicated_bytes(layout: Layout, held: int, stretches: list[Stretch]) -> Iterator[int]:
+    """Yield what each stretch holds beyond the resident state. `held` is the size of all gradients."""
+    for stretch in stretches:
+        gradients = held if layout.accumulation > 1 else 4 * stretch.gradient_values
+        yield stretch.activation_bytes + gradients + min(BUCKET_BYTES, stretch.gradient_values)
 
 
 def _largest_pass(stretches: list[Stretch]) -> int:

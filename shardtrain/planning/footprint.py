@@ -9,6 +9,7 @@ import torch
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.dims import ParallelDims
+from shardtrain.methods.roles import MODEL, original, role_of
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, uses_fsdp
@@ -19,10 +20,11 @@ from shardtrain.sharding.replicas.share import assign_owners
 
 @dataclass(frozen=True)
 class Footprint:
-    """All sizes here are bytes for each rank. What --cpu_offload moves is counted under `host`."""
+    """Bytes for each rank. What --cpu_offload moves is counted under `host`."""
 
     weights: int
-    gradients: int
+    # By role. Each phase frees its own before the next, unless CUDA graphs keep them.
+    role_gradients: Mapping[str, int]
     optimizer: int
     ema: int
     host: int
@@ -36,8 +38,12 @@ class Footprint:
     models: Mapping[str, int]
 
     @property
+    def gradients(self) -> int:
+        return max(self.role_gradients.values())
+
+    @property
     def resident(self) -> int:
-        """Return what stays on the device between updates."""
+        """What stays on the device between updates."""
         return self.weights + self.optimizer + self.ema
 
 
@@ -60,9 +66,9 @@ def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims)
         own_whole = sum(buffer.nbytes for buffer in model.buffers())
         if layout.keeps_float8:
             own_whole += sum(2 * layer.weight.numel() for layer in frozen_float8_layers(model))
-        own_sharded, is_sampled = 0, name not in job.prompt_encoders
+        own_sharded, is_sampled = 0, name not in job.prompt_encoders and role_of(name) == MODEL
         for parameter in model.parameters():
-            size = 4 if parameter.requires_grad else value_bytes(parameter, family.storage_dtype(name))
+            size = 4 if parameter.requires_grad else value_bytes(parameter, family.storage_dtype(original(name)))
             if wrapped and (parameter.requires_grad or layout.shard_frozen):
                 own_sharded += size * shard_shape(parameter, shards).numel()
             else:
@@ -74,26 +80,28 @@ def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims)
         elif is_sampled:
             unloaded += on_device[name]
 
-    parameters = trained_parameters(job.models)
-    shapes = {name: shard_shape(parameter, shards) for name, parameter in parameters.items()}
-    owners = assign_owners({name: parameter.numel() for name, parameter in parameters.items()}, dims.replicas)
-    sizes = {name: 4 * shape.numel() for name, shape in shapes.items()}
-    states = {name: job.optimizer.state_bytes(config, name, shape) for name, shape in shapes.items()}
-    held_states = {name: state.held for name, state in states.items()}
-    trained = sum(sizes.values())
+    sizes = {name: 4 * shard_shape(each, shards).numel() for name, each in trained_parameters(job.models).items()}
     if compute < 4 and not uses_fsdp(config, layout):
-        whole += trained * compute // 4  # The copies in the compute dtype.
-    optimizer = _largest_share(held_states, owners) if job.optimizer.shares_step(config) else sum(held_states.values())
-    ema = _largest_share(sizes, owners) if config.use_ema else 0
-    stored = trained + sum(state.stored for state in states.values())
+        whole += sum(sizes.values()) * compute // 4  # The copies in the compute dtype.
+    gradients, optimizer, ema, stored = {}, 0, 0, sum(sizes.values())
+    for role, parameters in job.optimized.items():
+        owners = assign_owners({name: parameter.numel() for name, parameter in parameters.items()}, dims.replicas)
+        states = {
+            name: job.optimizer.state_bytes(config, name, shard_shape(p, shards)) for name, p in parameters.items()
+        }
+        held = {name: state.held for name, state in states.items()}
+        gradients[role] = sum(sizes[name] for name in parameters)
+        optimizer += _largest_share(held, owners) if job.optimizer.shares_step(config) else sum(held.values())
+        ema += _largest_share(sizes, owners) if config.use_ema and role == MODEL else 0
+        stored += sum(state.stored for state in states.values())
     staging = stored // dims.replicas + ema if config.async_checkpointing else 0
     if config.cpu_offload:
         # With accumulation, a pass's gradients arrive beside the sum of the earlier ones.
-        gradients = trained * min(layout.accumulation, 2)
-        return Footprint(whole, 0, 0, 0, sharded + gradients + optimizer + ema, staging, unloaded, summoned, on_device)
+        host = sharded + max(gradients.values()) * min(layout.accumulation, 2) + optimizer + ema
+        return Footprint(whole, dict.fromkeys(gradients, 0), 0, 0, host, staging, unloaded, summoned, on_device)
     # An offloaded EMA has as much again in pinned buffers.
     device_ema, host = (0, 2 * ema) if config.offload_ema else (ema, 0)
-    return Footprint(whole + sharded, trained, optimizer, device_ema, host, staging, unloaded, summoned, on_device)
+    return Footprint(whole + sharded, gradients, optimizer, device_ema, host, staging, unloaded, summoned, on_device)
 
 
 def _largest_share(sizes: dict[str, int], owners: dict[str, int]) -> int:

@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from shardtrain.algorithms.algorithm import Algorithm
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.dims import ParallelDims
 from shardtrain.families.base.family import CAPTIONS
 from shardtrain.methods.method import Blueprints, Method
+from shardtrain.methods.roles import by_role
 from shardtrain.optim.optimizer import Optimizer
 from shardtrain.planning.layout import Layout
+from shardtrain.sharding.data_parallel import trained_parameters
 from shardtrain.sharding.shards import trains
 
 # The rest is for the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
@@ -35,7 +38,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Job:
-    method: Method
+    algorithm: Algorithm
     # On the meta device, and not yet sharded.
     blueprints: Blueprints
     optimizer: type[Optimizer]
@@ -49,6 +52,16 @@ class Job:
     filled_encoders: frozenset[str] = frozenset()
     # The shape of the largest sample that the stock pipeline is to make, if it makes any.
     sampled: Bucket | None = None
+
+    @property
+    def method(self) -> Method:
+        return self.algorithm.method
+
+    @cached_property
+    def optimized(self) -> dict[str, dict[str, Any]]:
+        """The parameters of each role that has an optimizer."""
+        parameters = by_role(trained_parameters(self.models))
+        return {phase.role: parameters[phase.role] for phase in self.algorithm.phases(0)}
 
     @property
     def models(self) -> dict[str, Any]:

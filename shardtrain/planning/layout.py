@@ -1,4 +1,4 @@
-"""A layout says how a run is spread over its devices. The result does not depend on it, beyond rounding."""
+"""How a run is spread over its devices. The result does not depend on it, beyond rounding."""
 
 from dataclasses import dataclass
 from typing import Any

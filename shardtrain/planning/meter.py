@@ -11,7 +11,7 @@ from shardtrain.utils.torch_internals import TorchDispatchMode, in_backward_pass
 
 
 class Meter(TorchDispatchMode):
-    """Memory counts only what is allocated while it watches."""
+    """A count of operations, and of the memory that is allocated while it watches."""
 
     def __init__(self, existing: Iterable[torch.Tensor] = ()) -> None:
         super().__init__()

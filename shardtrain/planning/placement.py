@@ -1,4 +1,4 @@
-"""A layout and the run's settings are turned into each model's placement, alike for a run and for its plan."""
+"""Each model's placement under a layout, alike for a run and for its plan."""
 
 from torch import nn
 
@@ -6,6 +6,7 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.families.base.family import Family
 from shardtrain.methods.method import Method
+from shardtrain.methods.roles import original
 from shardtrain.planning.layout import Layout
 from shardtrain.sharding.fsdp.policies import Policy, block_policy, size_policy
 from shardtrain.sharding.shards import trains
@@ -13,7 +14,7 @@ from shardtrain.sharding.transforms import Placement
 
 
 def uses_fsdp(config: TrainConfig, layout: Layout) -> bool:
-    """What is neither sharded nor offloaded does not pay for FSDP."""
+    """Say whether anything is sharded or offloaded. Other runs do not pay for FSDP."""
     return layout.strategy != "none" or config.cpu_offload
 
 
@@ -21,7 +22,7 @@ def graph_obstacle(method: Method, config: TrainConfig, layout: Layout, *, on_ho
     """Return what rules out CUDA graphs before any is tried, if anything does."""
     obstacles = [
         (on_host, "there is no GPU"),
-        (type(method).loss is not Method.loss, f"--method {method.name} has a `loss` of its own"),
+        (method.overridden("loss"), f"--method {method.name} has a `loss` of its own"),
         (uses_fsdp(config, layout), "they need --sharding_strategy none, and no --cpu_offload"),
         (layout.context > 1, "they do not work with context parallelism"),
     ]
@@ -57,7 +58,7 @@ def placement_of(
         "cpu_offload": config.cpu_offload,
     }
     return Placement(
-        frozen_dtype=family.storage_dtype(name),
+        frozen_dtype=family.storage_dtype(original(name)),
         # Gradients flow through the denoiser even when it is frozen.
         recompute=layout.recompute if is_trained or name == family.denoiser else "off",
         recompute_blocks=layout.recompute_blocks,

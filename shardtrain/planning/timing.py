@@ -13,7 +13,7 @@ MATMUL_SHARE = 0.78
 
 @dataclass(frozen=True)
 class Speeds:
-    """The defaults are those of H100s in bf16, with NVLink within a node, and 400 Gb/s for each node."""
+    """Device and network speeds: by default H100s in bf16, NVLink within a node, and 400 Gb/s for each node."""
 
     # Of a large matrix product, as `doctor` measures it.
     tflops: float = 989 * MATMUL_SHARE

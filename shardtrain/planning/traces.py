@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardtrain.algorithms.algorithm import Algorithm
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Field
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.parallel_map import RankPool
-from shardtrain.methods.method import Method
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.tracing import Trace, Tracer
@@ -24,8 +24,9 @@ from shardtrain.utils.torch_internals import UNTRACEABLE
 Request = tuple[Any, ...]
 
 
-def training_request(layout: Layout, size: int) -> Request:
-    return ("training_pass", layout.recompute, layout.recompute_blocks, size, layout.context)
+def training_request(layout: Layout, size: int, phase: int = 0) -> Request:
+    """Ask for a pass of one of the algorithm's distinct phases."""
+    return ("training_pass", phase, layout.recompute, layout.recompute_blocks, size, layout.context)
 
 
 def sampling_request(bucket: Bucket) -> Request:
@@ -49,7 +50,7 @@ class Untraceable(ShardtrainError):
 
 
 class Traces:
-    """With a `pool`, all ranks must ask for the same traces in the same order."""
+    """A cache of traces. With a `pool`, all ranks must ask for the same ones in the same order."""
 
     def __init__(self, job: Job, config: TrainConfig, pool: RankPool | None = None) -> None:
         self._job, self._config, self._pool = job, config, pool
@@ -61,7 +62,7 @@ class Traces:
 
     @cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self._job.method, self._job.blueprints, self._config, self._job.bucket, self.units.names)
+        return Tracer(self._job.algorithm, self._job.blueprints, self._config, self._job.bucket, self.units.names)
 
     def fetch(self, needed: Iterable[Request], likely: Iterable[Request] = ()) -> None:
         """Make the `needed` traces that are missing. Ranks that would only wait for them make `likely` ones."""
@@ -107,7 +108,7 @@ class Traces:
         except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
             cause = " ".join(str(error).split())[:400]
             message = f"{_place(error, self._job.models)}: {cause}"
-            if line := _line_of_plugin(error, self._job.method):
+            if line := _line_of_plugin(error, self._job.algorithm):
                 message = f"The plug-in fails at {line}, with {type(error).__name__}: {cause}"
             return Failure(message, isinstance(error, UNTRACEABLE))
 
@@ -123,9 +124,10 @@ def _place(error: Exception, models: Mapping[str, Any]) -> str:
     return f"Its {component} fails{f' in {layer}' if layer else ''}"
 
 
-def _line_of_plugin(error: Exception, method: Method) -> str | None:
+def _line_of_plugin(error: Exception, algorithm: Algorithm) -> str | None:
     """Return the last line of a plug-in's that the error came through."""
-    classes = [each for part in (method, method.family, method.support) for each in type(part).__mro__]
+    parts = algorithm, algorithm.method, algorithm.family, algorithm.method.support
+    classes = [each for part in parts for each in type(part).__mro__]
     modules = {each.__module__ for each in classes if not each.__module__.startswith("shardtrain.")}
     frames = [
         (frame, line)

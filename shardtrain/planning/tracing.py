@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from shardtrain.algorithms.algorithm import Algorithm
+from shardtrain.algorithms.passes import run_passes
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
 from shardtrain.data.encodings.batching import Encoding
@@ -18,13 +20,13 @@ from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.context_group import ContextGroup
 from shardtrain.families.base.encoders import encode_batch
 from shardtrain.families.base.family import CAPTIONS
-from shardtrain.methods.method import Blueprints, Method
-from shardtrain.methods.update import run_passes
+from shardtrain.methods.method import Blueprints
+from shardtrain.methods.roles import by_role
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.meter import Meter
 from shardtrain.planning.placement import placement_of
 from shardtrain.planning.units import UnitName
-from shardtrain.sharding.data_parallel import DataParallel, ForwardPass
+from shardtrain.sharding.data_parallel import DataParallel, ForwardPass, trained_parameters
 from shardtrain.sharding.quantization.convert import quantized_layers
 from shardtrain.sharding.quantization.float8 import float8_layers
 from shardtrain.sharding.shards import trains
@@ -47,6 +49,8 @@ class Stretch(NamedTuple):
     activation_bytes: int
     # The trained values whose gradients have been computed by its end.
     gradient_values: int
+    # Whether it begins a call of the unit.
+    is_call: bool
 
 
 @dataclass(frozen=True)
@@ -98,39 +102,41 @@ class _Encoded(NamedTuple):
 
 
 class Tracer:
-    """Traces copies of the blueprints, and leaves those as they are. `bucket` is the one that takes the most memory."""
+    """A tracer of copies of the blueprints. `bucket` is the one that takes the most memory."""
 
     def __init__(
-        self, method: Method, blueprints: Blueprints, config: TrainConfig, bucket: Bucket, units: list[UnitName]
+        self, algorithm: Algorithm, blueprints: Blueprints, config: TrainConfig, bucket: Bucket, units: list[UnitName]
     ) -> None:
-        self._method, self._family, self._blueprints, self._config = method, method.family, blueprints, config
-        self._bucket, self._units = bucket, units
+        self._algorithm, self._method, self._family = algorithm, algorithm.method, algorithm.family
+        self._blueprints, self._config, self._bucket, self._units = blueprints, config, bucket, units
         encoders = self._family.encoders
         self._frozen = [
             name for name in encoders if not any(trains(blueprints[m].model) for m in encoders[name].models)
         ]
         self._encoded: dict[tuple[int, Bucket], _Encoded] = {}
 
-    def training_pass(self, recompute: str, blocks: int | None, size: int, context: int) -> Trace:
+    def training_pass(self, index: int, recompute: str, blocks: int | None, size: int, context: int) -> Trace:
         """Trace the first rank of a context group, which has the most tokens."""
         size *= 2 if self._config.with_prior_preservation else 1
         group, encoded = ContextGroup(context), self._encode(size, self._bucket)
         layout = Layout("none", False, recompute=recompute, recompute_blocks=blocks)
+        phase = self._algorithm.distinct_phases()[index]
         with self._faked(self._blueprints, layout, group if context > 1 else None) as models:
             batch = self._batch(size, self._bucket)
-            with _meter(models) as meter:
+            with _meter(models) as meter, self._method.acting_as(phase.role, models):
                 _discount_recomputation(models, meter)
-                recorder = _Recorder(models, self._units, meter)
-                run_passes(lambda batch: self._method.loss(models, batch, _CPU), [batch], recorder, _CPU)
+                recorder = _Recorder(models, by_role(trained_parameters(models))[phase.role], self._units, meter)
+                run_passes(lambda batch: self._algorithm.loss(phase, models, batch, _CPU), [batch], recorder, _CPU)
                 trace = recorder.trace()
         sizes = {name: _bytes(encoding) // size for name, encoding in encoded.encodings.items()}
         return replace(trace, context_bytes=group.sent_bytes, encoders=encoded.traces, encoding_bytes=sizes, size=size)
 
     def forward_pass(self, bucket: Bucket) -> dict[str, int]:
-        """Compute the loss on one sample, to see whether it raises. Return the size of each frozen encoding."""
+        """Compute each loss on one sample, to see whether it raises. Return the size of each frozen encoding."""
         encoded = self._encode(1, bucket)
         with self._faked(self._blueprints) as models, torch.no_grad():
-            self._method.loss(models, self._batch(1, bucket), _CPU)
+            for phase in self._algorithm.distinct_phases():
+                self._algorithm.loss(phase, models, self._batch(1, bucket), _CPU)
         return {name: _bytes(encoding) for name, encoding in encoded.encodings.items()}
 
     def sampling(self, bucket: Bucket) -> SamplingTrace:
@@ -189,7 +195,7 @@ class Tracer:
         with self._faked(encoders[name].models) as models, torch.no_grad():
             batch = self._family.example_batch(fields, size, bucket)
             with _meter(models) as meter:
-                recorder = _Recorder(models, self._units, meter)
+                recorder = _Recorder(models, {}, self._units, meter)
                 own = encode_batch(encoders, tuple(f for f in fields if f.encoder == name), models, batch, _CPU)
                 return own, recorder.trace()
 
@@ -227,7 +233,7 @@ def _meter(models: dict[str, Any], inputs: Any = ()) -> Meter:
 
 
 def _discount_recomputation(models: dict[str, Any], meter: Meter) -> None:
-    """The meter knows recomputation by gradients being enabled, which they are not inside these layers."""
+    """Keep recomputed layers out of the model's FLOPs, where they disable gradients and so mislead the meter."""
     counts: list[int] = []
 
     def restore(*_: Any) -> None:
@@ -244,12 +250,12 @@ def _discount_recomputation(models: dict[str, Any], meter: Meter) -> None:
 class _Recorder(DataParallel):
     """A stand-in for FSDP, which cuts a pass into stretches at the points where FSDP would gather a unit."""
 
-    def __init__(self, models: dict[str, Any], units: list[UnitName], meter: Meter) -> None:
-        super().__init__(models)
+    def __init__(self, models: dict[str, Any], trained: dict[str, Any], units: list[UnitName], meter: Meter) -> None:
+        super().__init__(models, trained)
         self._stretches: list[Stretch] = []
         self._meter = meter
         self._unit: UnitName | None = None
-        self._is_backward = False
+        self._is_backward = self._is_call = False
         self._gradient_values = 0
         self._callers: list[UnitName | None] = []
         self._reached: set[UnitName] = set()
@@ -266,21 +272,22 @@ class _Recorder(DataParallel):
         return Trace(self._stretches, self._meter.model_flops, self._meter.repeated_flops, self._meter.operations)
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
-        """Each gradient was dropped as it came."""
+        """Return nothing, since each gradient was dropped as it came."""
         return {}
 
     def _run_pass(self, forward: ForwardPass, *, is_last: bool) -> None:
         forward().backward()
 
-    def _move_to(self, unit: UnitName | None) -> None:
+    def _move_to(self, unit: UnitName | None, *, is_call: bool = False) -> None:
         note_progress()
-        self._stretches.append(Stretch(self._unit, self._is_backward, self._meter.take_peak(), self._gradient_values))
-        self._unit, self._is_backward = unit, in_backward_pass()
+        peak = self._meter.take_peak()
+        self._stretches.append(Stretch(self._unit, self._is_backward, peak, self._gradient_values, self._is_call))
+        self._unit, self._is_backward, self._is_call = unit, in_backward_pass(), is_call
 
     def _enter(self, unit: UnitName, module: nn.Module, arguments: Any) -> None:
         if not in_backward_pass():
             self._callers.append(self._unit)
-            self._move_to(unit)
+            self._move_to(unit, is_call=True)
 
     def _leave(self, unit: UnitName, module: nn.Module, arguments: Any, output: Any) -> None:
         if not in_backward_pass():

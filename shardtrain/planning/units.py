@@ -1,5 +1,6 @@
 """The sizes of the FSDP units of a run's models."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ class UnitName(NamedTuple):
     path: str
 
     def encloses(self, other: "UnitName") -> bool:
-        """A unit encloses itself too."""
+        """Say whether the other unit is this one, or inside it."""
         return self.component == other.component and (not self.path or f"{other.path}.".startswith(f"{self.path}."))
 
 
@@ -45,18 +46,18 @@ class Units:
         # For each unit, those that are gathered while it computes: itself, and the ones around it.
         self.enclosing = {name: [other for other in self.names if other.encloses(name)] for name in self.names}
 
-    def sizes(self, layout: Layout, shards: int) -> dict[UnitName, UnitSize]:
-        """A unit that the layout leaves whole has a size of zero."""
+    def sizes(self, layout: Layout, shards: int, trained: Iterable[nn.Parameter] = ()) -> dict[UnitName, UnitSize]:
+        """Size the units in a phase that trains these parameters. One that the layout leaves whole has no size."""
         family, config = self._family, self._config
         wrapped = {
             name: placement_of(name, model, family, config, layout).shard_options
             for name, model in self._models.items()
         }
         trained_models = {name for name, model in self._models.items() if trains(model)}
-        sizes = {}
+        sizes, in_phase = {}, set(trained)
         for name, own in self._parameters.items():
             held = [p for p in own if wrapped[name.component] and (p.requires_grad or layout.shard_frozen)]
             gathered = shards * sum(shard_shape(p, shards).numel() * value_bytes(p, family.dtype) for p in held)
-            trained = shards * sum(shard_shape(p, shards).numel() for p in held if p.requires_grad)
-            sizes[name] = UnitSize(gathered, trained, name.component in trained_models)
+            values = shards * sum(shard_shape(p, shards).numel() for p in held if p in in_phase)
+            sizes[name] = UnitSize(gathered, values, name.component in trained_models)
         return sizes

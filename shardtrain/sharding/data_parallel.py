@@ -13,9 +13,10 @@ from shardtrain.sharding.shards import local, trains
 from shardtrain.utils.heartbeat import note_progress
 
 ForwardPass = Callable[[], torch.Tensor]
+Parameters = dict[str, nn.Parameter]
 
 
-def trained_parameters(models: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
+def trained_parameters(models: Mapping[str, nn.Module]) -> Parameters:
     """Return what trains, under names of the form "<component>.<name in the model>"."""
     return {
         f"{component}.{name}": parameter
@@ -26,10 +27,13 @@ def trained_parameters(models: Mapping[str, nn.Module]) -> dict[str, nn.Paramete
 
 
 class DataParallel(ABC):
-    """The averaging of the trained parameters' gradients over the ranks. Every rank must call each method."""
+    """The averaging of gradients over the ranks: those of `parameters`, or else of all that train.
 
-    def __init__(self, models: Mapping[str, nn.Module]) -> None:
-        self.parameters = trained_parameters(models)
+    Every rank must call each method.
+    """
+
+    def __init__(self, models: Mapping[str, nn.Module], parameters: Parameters | None = None) -> None:
+        self.parameters = parameters or trained_parameters(models)
         # This rank's rows of each, as plain tensors. Working on these spares DTensor's dispatch.
         self.shards = {name: local(parameter) for name, parameter in self.parameters.items()}
 
@@ -70,8 +74,15 @@ class Sharded(DataParallel):
     `offloaded` says that the gradients go from a device to the host.
     """
 
-    def __init__(self, models: Mapping[str, nn.Module], *, defer_sync: bool, offloaded: bool = False) -> None:
-        super().__init__(models)
+    def __init__(
+        self,
+        models: Mapping[str, nn.Module],
+        parameters: Parameters | None = None,
+        *,
+        defer_sync: bool,
+        offloaded: bool = False,
+    ) -> None:
+        super().__init__(models, parameters)
         self._models = list(models.values())
         self._defer_sync, self._is_offloaded = defer_sync, offloaded
         # The gradients that have been taken off the parameters in this update.

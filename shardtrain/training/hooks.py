@@ -1,4 +1,4 @@
-"""Tests and benchmarks watch a run from inside its process through these hooks."""
+"""Hooks through which tests and benchmarks watch a run from inside its process."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager

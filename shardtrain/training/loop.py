@@ -1,6 +1,5 @@
-"""The training loop, which names no family and no method."""
+"""The training loop, which names no family, method or algorithm."""
 
-import math
 import time
 from contextlib import closing
 
@@ -25,7 +24,7 @@ class Trainer:
         self._world, self._state, self._reporter = runtime.world, loaded.state, reporter
         self._progress, self._total_steps = plan.progress, plan.total_steps
         self._signals, self._stopwatch = Signals(runtime, self.checkpoints), Stopwatch(runtime.world)
-        self._step = TrainStep(runtime, loaded.state, plan.job.method, self._stopwatch)
+        self._step = TrainStep(runtime, loaded.state, plan.job.algorithm, self._stopwatch)
         positions = range(plan.progress.position, plan.total_steps * plan.start.global_batch)
         size, workers = plan.decision.layout.micro_batch, runtime.config.dataloader_num_workers
         self._updates = updates(plan.stream, loaded.collate, positions, size, plan.dims, runtime.world, workers)
@@ -94,7 +93,7 @@ class Trainer:
     def _save(self, result: StepResult) -> None:
         checkpoints, signals = self.checkpoints, self._signals
         signals.sync_is_due = result.any_has_signal
-        if not self._is_ready_to_save and math.isfinite(result.metrics["grad_norm"]):
+        if not self._is_ready_to_save and self._progress.skipped_steps < self._progress.step:
             checkpoints.prepare(self._state)
             self._is_ready_to_save = signals.sync_is_due = True
         with signals.holding_failure():

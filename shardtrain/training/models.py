@@ -6,17 +6,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from shardtrain.distributed.device import is_host, release_cached_memory, require_float8
 from shardtrain.distributed.host import tune_allocator
 from shardtrain.families.base.family import Family
 from shardtrain.methods.low_precision import describe_precision, frozen_blueprint
 from shardtrain.methods.method import Blueprints
+from shardtrain.methods.roles import by_role
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, uses_fsdp
 from shardtrain.sharding.attention_kernels import CheckedKernel
-from shardtrain.sharding.data_parallel import DataParallel, Sharded
+from shardtrain.sharding.data_parallel import DataParallel, Sharded, trained_parameters
 from shardtrain.sharding.fsdp.wrap import describe
 from shardtrain.sharding.quantization.float8 import cast_frozen_weights
 from shardtrain.sharding.replicas.replicated import Replicated
@@ -102,19 +101,13 @@ class ModelSet:
         for model in self.loaded.values() if self.layout.keeps_float8 else ():
             cast_frozen_weights(model)
 
-    def data_parallel(self) -> DataParallel:
-        """Call this once, after the models that train are loaded."""
-        if uses_fsdp(self._config, self.layout):
-            offloaded = self._config.cpu_offload and not is_host(self._world.device)
-            return Sharded(dict(self.loaded), defer_sync=self.layout.defer_gradient_sync, offloaded=offloaded)
-        return Replicated(self.loaded, self._family.dtype, self._world)
-
-
-def state_of(models: dict[str, Any], names: set[str]) -> dict[str, torch.Tensor]:
-    """Return the parameters and buffers of the given names, each "<component>.<name>"."""
-    return {
-        f"{component}.{name}": tensor
-        for component, model in models.items()
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if f"{component}.{name}" in names
-    }
+    def data_parallel(self) -> dict[str, DataParallel]:
+        """Wrap the weights of each role that has its own. Call this once, after the models that train are loaded."""
+        config, models, defer_sync = self._config, dict(self.loaded), self.layout.defer_gradient_sync
+        offloaded = config.cpu_offload and not is_host(self._world.device)
+        return {
+            role: Sharded(models, parameters, defer_sync=defer_sync, offloaded=offloaded)
+            if uses_fsdp(config, self.layout)
+            else Replicated(models, self._family.dtype, self._world, parameters)
+            for role, parameters in by_role(trained_parameters(models)).items()
+        }

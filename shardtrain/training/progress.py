@@ -16,7 +16,7 @@ DIVERGENCE_ADVICE = "Try a lower --learning_rate, or bf16 instead of fp16."
 
 
 class Diverged(ShardtrainError):
-    """The latest weights give no finite loss or gradients."""
+    """The error of weights that give no finite loss or gradients."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,12 @@ class Progress:
     replaced_samples: int = 0
     # For each resume that changed the training: its "step", and what the "settings" had been until then.
     history: list[dict[str, Any]] = field(default_factory=list)
+    # The metrics of each finished phase of the update after `step`. A failure may come between two phases.
+    finished_phases: list[dict[str, float]] = field(default_factory=list)
 
     @property
     def proven_step(self) -> int:
-        """Return the last step whose weights have been seen to give a finite loss."""
+        """The last step whose weights have been seen to give a finite loss."""
         return self.step - self.failures_in_a_row - 1
 
     def to_manifest(self) -> dict[str, Any]:
@@ -75,6 +77,7 @@ class Progress:
             "base_fingerprints": self.base_fingerprints,
             "history": self.history,
             "reading_version": self.reading_version,
+            **({"finished_phases": [*self.finished_phases]} if self.finished_phases else {}),
         }
 
     @staticmethod
@@ -93,6 +96,7 @@ class Progress:
             stored.get("skipped_steps", 0),
             stored.get("replaced_samples", 0),
             stored.get("history", []),
+            stored.get("finished_phases", []),
         )
 
     def check_health(self, total_steps: int) -> None:
@@ -113,6 +117,7 @@ class Progress:
         self.loss_scale = (self.loss_scale or _INITIAL_SCALE) if used else None
 
     def advance(self, *, loss_is_finite: bool, gradients_are_finite: bool) -> None:
+        self.finished_phases = []
         self.step += 1
         self.position += self.global_batch
         self.skipped_steps += not (loss_is_finite and gradients_are_finite)

@@ -1,19 +1,22 @@
-"""One optimizer update: forward and backward passes, gradient clipping and the step."""
+"""One update: for each of its phases, the forward and backward passes, gradient clipping and an optimizer step."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from shardtrain.algorithms.algorithm import Algorithm, Phase
+from shardtrain.algorithms.graphs import warn_of_eager
+from shardtrain.algorithms.passes import reseeded, run_passes
 from shardtrain.data.batches import Batch
 from shardtrain.distributed.device import receive, send
 from shardtrain.distributed.world import World
-from shardtrain.methods.graphs import warn_of_eager
-from shardtrain.methods.loss import Loss
-from shardtrain.methods.method import Method
-from shardtrain.methods.update import run_passes
+from shardtrain.methods.context import Loss
+from shardtrain.methods.roles import MODEL, role_of
 from shardtrain.sharding.fsdp.wrap import reshard
 from shardtrain.training.progress import DIVERGENCE_ADVICE, Diverged
 from shardtrain.training.reporting.stopwatch import Stopwatch
@@ -22,6 +25,8 @@ from shardtrain.training.state import TrainState
 from shardtrain.utils import foreach
 from shardtrain.utils.heartbeat import HEAD_START_SECONDS, grace_period
 from shardtrain.utils.log import log
+
+Tensors = dict[str, torch.Tensor]
 
 
 class StepResult(NamedTuple):
@@ -38,51 +43,130 @@ class StepResult(NamedTuple):
 
 
 class TrainStep:
-    def __init__(self, runtime: Runtime, state: TrainState, method: Method, stopwatch: Stopwatch) -> None:
+    def __init__(self, runtime: Runtime, state: TrainState, algorithm: Algorithm, stopwatch: Stopwatch) -> None:
         self._world, self._max_grad_norm = runtime.world, runtime.config.max_grad_norm
-        self._state, self._method, self._stopwatch = state, method, stopwatch
+        self._state, self._algorithm, self._stopwatch = state, algorithm, stopwatch
+        models = state.models
+        # A role's copy that ran without a backward pass may have kept its gathered weights.
+        has_copies = any(role_of(name) != MODEL for name in models.trained)
+        self._resharded = models.trained if has_copies else []
+        self._encoders_train = bool({*models.trained} & {*algorithm.family.encoder_models})
 
     def __call__(self, batches: list[Batch], meanwhile: Callable[[], bool]) -> StepResult:
         """Train on this rank's batches. `meanwhile` runs while the device works, and says if this rank has a signal."""
-        state, world = self._state, self._world
-        scale, graphs = state.progress.loss_scale or 1.0, state.graphs
-        with grace_period(HEAD_START_SECONDS):
-            if graphs:
-                graphs.prepare(batches, scale)
-            own = run_passes(graphs.loss if graphs else self._loss, batches, state.parallel, world.device, scale)
-            with self._stopwatch.waiting():
-                gradients = state.parallel.take_gradients()
-        # It may wait for data. A rank that is stuck here gets no grace, so that it speaks first.
-        has_signal = meanwhile()
-        replaced = [each for batch in batches for each in batch.replaced.items()]
-        with grace_period(HEAD_START_SECONDS):
-            measured = state.parallel.to_measure(gradients, state.share.names)
-            own |= {name: send(torch.as_tensor(each), world.device) for name, each in state.optimizer.metrics().items()}
-            flags = has_signal, bool(replaced), bool(graphs and graphs.failure)
-            result = _all_reduce(own, measured, flags, self._stopwatch, world)
-            if result.any_has_replaced:
-                _count_replaced(state, replaced, world)
-            if graphs and result.any_graph_failed:
-                warn_of_eager(next(filter(None, world.channel.gather(graphs.failure))))
-                graphs.release()
-                state.graphs = None
-            norm = math.sqrt(result.squared_norm)
-            result.metrics.update(grad_norm=norm / scale, lr=state.optimizer.learning_rate(state.progress.step))
-            _apply(state, gradients, result.metrics["loss"], norm, self._max_grad_norm)
+        state, progress = self._state, self._state.progress
+        phases = self._algorithm.checked_phases(progress.step)
+        if phases[1:] and not self._encoders_train:
+            batches = [self._encoded(batch) for batch in batches]
+        # A resume with other settings may have fewer phases.
+        del progress.finished_phases[len(phases) - 1 :]
+        for place in range(len(progress.finished_phases), len(phases)):
+            phase, is_last = phases[place], place == len(phases) - 1
+            own, gradients = self._run_passes(phase, [reseeded(batch, place) for batch in batches])
+            # It may wait for data. A rank that is stuck here gets no grace, so that it speaks first.
+            has_signal = is_last and meanwhile()
+            replaced = [each for batch in batches for each in batch.replaced.items() if is_last]
+            with grace_period(HEAD_START_SECONDS):
+                result = self._reduce(phase, own, gradients, has_signal, replaced, is_last=is_last)
+                with state.changing():
+                    progress.finished_phases.append(self._apply(phase, gradients, result))
+                    if is_last:
+                        result = result._replace(metrics=_finish_update(state, phases))
+            del gradients
         return result
 
     def check_last_weights(self, batches: list[Batch]) -> None:
         """Raise unless the weights give a finite loss. No update follows the last one to find that out."""
         state = self._state
-        with state.parallel.computing(), torch.no_grad():
-            loss = self._loss(batches[0]).value
+        with state.computing(), torch.no_grad():
+            loss = sum(self._loss(phase, batches[0]).value.item() for phase in self._algorithm.distinct_phases())
         for model in state.models.loaded.values():
             reshard(model)
-        if self._world.channel.any(not math.isfinite(loss.item())):
+        if self._world.channel.any(not math.isfinite(loss)):
             raise Diverged(f"the loss is not finite after the last update, {state.progress.step}. {DIVERGENCE_ADVICE}")
 
-    def _loss(self, batch: Batch) -> Loss:
-        return self._method.loss(self._state.models.loaded, batch, self._world.device)
+    def _encoded(self, batch: Batch) -> Batch:
+        """Run the encoders once for all phases."""
+        with grace_period(HEAD_START_SECONDS):
+            sent = self._algorithm.method.to_device(self._state.models.loaded, batch, self._world.device)
+        return batch._replace(encoded=sent.encodings)
+
+    def _loss(self, phase: Phase, batch: Batch) -> Loss:
+        return self._algorithm.loss(phase, self._state.models.loaded, batch, self._world.device)
+
+    def _run_passes(self, phase: Phase, batches: list[Batch]) -> tuple[Tensors, Tensors]:
+        """Return this rank's metrics, and its rows of the averaged gradients."""
+        state, models = self._state, self._state.models.loaded
+        scale, graphs, parallel = state.progress.loss_scale or 1.0, state.graphs, state.roles[phase.role].parallel
+        with grace_period(HEAD_START_SECONDS):
+            with state.computing(but=phase.role), self._algorithm.method.acting_as(phase.role, models):
+                if graphs:
+                    graphs.prepare(phase, batches, scale)
+                loss_of = partial(graphs.loss if graphs else self._loss, phase)
+                metrics = run_passes(loss_of, batches, parallel, self._world.device, scale)
+            for name in self._resharded:
+                reshard(models[name])
+            with self._stopwatch.waiting():
+                return metrics, parallel.take_gradients()
+
+    def _reduce(
+        self,
+        phase: Phase,
+        own: Tensors,
+        gradients: Tensors,
+        has_signal: bool,
+        replaced: list[tuple[int, str]],
+        *,
+        is_last: bool,
+    ) -> StepResult:
+        state, world, graphs, role = self._state, self._world, self._state.graphs, self._state.roles[phase.role]
+        measured, optimizer = role.parallel.to_measure(gradients, role.share.names), state.optimizers[phase.role]
+        own |= {name: send(torch.as_tensor(each), world.device) for name, each in optimizer.metrics().items()}
+        flags = has_signal, bool(replaced), bool(graphs and graphs.failure)
+        result = _all_reduce(own, measured, flags, self._stopwatch, world)
+        if is_last:
+            self._stopwatch.stop()
+        if result.any_has_replaced:
+            _count_replaced(state, replaced, world)
+        if graphs and result.any_graph_failed:
+            warn_of_eager(next(filter(None, world.channel.gather(graphs.failure))))
+            graphs.release()
+            state.graphs = None
+        return result
+
+    def _apply(self, phase: Phase, gradients: Tensors, result: StepResult) -> dict[str, float]:
+        """Step the role's optimizer, and return the phase's metrics. All ranks skip a phase that is not finite."""
+        state, optimizer = self._state, self._state.optimizers[phase.role]
+        scale, step, ema = state.progress.loss_scale or 1.0, state.progress.step, phase.role == MODEL and state.ema
+        norm = math.sqrt(result.squared_norm) / scale
+        if math.isfinite(result.metrics["loss"]) and math.isfinite(norm):
+            clip = min(1.0, self._max_grad_norm / (norm + 1e-6)) if self._max_grad_norm else 1.0
+            if ema:
+                ema.wait()
+            optimizer.step(gradients, clip / scale, step)
+            if ema:
+                ema.update()
+        return result.metrics | {"grad_norm": norm, "lr": optimizer.learning_rate(step)}
+
+
+def _finish_update(state: TrainState, phases: Sequence[Phase]) -> dict[str, float]:
+    """Count the update, and return its metrics: each role's mean over its phases, such as "critic_loss"."""
+    progress, finished, values = state.progress, state.progress.finished_phases, defaultdict(list)
+    scale = progress.loss_scale or 1.0
+    loss_is_finite = all(math.isfinite(metrics["loss"]) for metrics in finished)
+    gradients_are_finite = all(math.isfinite(metrics["grad_norm"]) for metrics in finished)
+    progress.advance(loss_is_finite=loss_is_finite, gradients_are_finite=gradients_are_finite)
+    state.update_averaged_roles()
+    skipped = f"{'a phase of ' * (len(phases) > 1)}update {progress.step} was skipped"
+    if not loss_is_finite:
+        log.warning(f"{skipped}: its loss is not finite")
+    elif not gradients_are_finite:
+        routine = f". That is routine in fp16, and the loss scale is now {scale / 2:g}" if scale > 1 else ""
+        log.warning(f"{skipped}: its gradients are not finite{routine}")
+    for phase, metrics in zip(phases, finished, strict=True):
+        for name, value in metrics.items():
+            values[name if phase.role == MODEL else f"{phase.role}_{name}"].append(value)
+    return {name: sum(each) / len(each) for name, each in values.items()}
 
 
 def _count_replaced(state: TrainState, own: list[tuple[int, str]], world: World) -> None:
@@ -90,29 +174,6 @@ def _count_replaced(state: TrainState, own: list[tuple[int, str]], world: World)
     for _, fault in sorted({each for replaced in world.channel.gather(own) for each in replaced}):
         log.warning(f"{fault}. Another sample takes its place.")
         state.progress.replaced_samples += 1
-
-
-def _apply(
-    state: TrainState, gradients: dict[str, torch.Tensor], loss: float, norm: float, max_grad_norm: float
-) -> None:
-    """Step the optimizer. All ranks skip an update that is not finite."""
-    progress, optimizer = state.progress, state.optimizer
-    scale = progress.loss_scale or 1.0
-    loss_is_finite, gradients_are_finite = math.isfinite(loss), math.isfinite(norm)
-    with state.changing():
-        if loss_is_finite and gradients_are_finite:
-            clip = min(1.0, max_grad_norm / (norm / scale + 1e-6)) if max_grad_norm else 1.0
-            if state.ema:
-                state.ema.wait()
-            optimizer.step(gradients, clip / scale, progress.step)
-            if state.ema:
-                state.ema.update()
-        progress.advance(loss_is_finite=loss_is_finite, gradients_are_finite=gradients_are_finite)
-    if not loss_is_finite:
-        log.warning(f"update {progress.step} was skipped: its loss is not finite")
-    elif not gradients_are_finite:
-        routine = f". That is routine in fp16, and the loss scale is now {scale / 2:g}" if scale > 1 else ""
-        log.warning(f"update {progress.step} was skipped: its gradients are not finite{routine}")
 
 
 def _all_reduce(
@@ -124,7 +185,7 @@ def _all_reduce(
 ) -> StepResult:
     """Average the metrics, measure the gradients, and pool the flags and the ranks' times in one small collective.
 
-    It is the only wait for the device.
+    It is a phase's only wait for the device.
     """
     norm = torch.stack(foreach.norm(gradients)).norm() if gradients else torch.zeros(())
     # Each rank fills only its own pair of times, so that the sum holds them all.
@@ -134,7 +195,6 @@ def _all_reduce(
     sums = torch.cat([torch.stack(measures), send(torch.tensor([*flags, *times], dtype=torch.float64), world.device)])
     with stopwatch.waiting():
         dist.all_reduce(sums)
-    stopwatch.stop()
     squared_norm, *rest = receive(sums)
     means = {name: total / world.size for name, total in zip(metrics, rest, strict=False)}
     signals, replaced, failed, *seconds = rest[len(metrics) :]

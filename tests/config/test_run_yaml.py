@@ -60,7 +60,7 @@ def values_of(name):
 def runs(draw):
     family = draw(st.sampled_from(list(FAMILIES)))
     method = draw(st.sampled_from(methods_for(family)))
-    allowed = sorted(OPTIONS.keys() - foreign_settings(family, method, "adamw").keys() - LEFT_OUT)
+    allowed = sorted(OPTIONS.keys() - foreign_settings(family, method, "supervised", "adamw").keys() - LEFT_OUT)
 
     def some_of(names):
         chosen = draw(st.sets(st.sampled_from(names), max_size=4))
@@ -98,7 +98,7 @@ def test_run_yaml_resolves_to_the_same_run(tmp_path_factory, run):
         config, first = resolved(chosen)
     except ShardtrainError:
         reject()
-    foreign = foreign_settings(family, config.method, config.optimizer)
+    foreign = foreign_settings(family, config.method, config.algorithm, config.optimizer)
     again, second = resolved(record := recorded_settings(config, foreign))
     assert second == first
     assert recorded_settings(again, foreign) == record

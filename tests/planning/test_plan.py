@@ -7,8 +7,6 @@ from functools import cache
 
 import diffusers
 import pytest
-import torch
-from torch import profiler
 
 from benchmarks.architectures import write_pipeline
 from shardtrain import ShardtrainError
@@ -28,10 +26,10 @@ from shardtrain.training.hooks import add_update_hook
 from shardtrain.training.setup.settings import resolve_config
 from tests.support import models
 from tests.support.faults import before_calls
+from tests.support.measuring import measure_updates
 from tests.support.pairs import validation_settings
 from tests.support.runs import COMMON, column, flags, train
 from tests.support.tiers import full
-from tests.support.traffic import Traffic
 
 GIB = 2**30
 
@@ -45,33 +43,6 @@ def estimator_for(settings, cluster):
 def mid_size(tmp_path_factory):
     """Large enough that weights, activations and gathered units all matter."""
     return models.write("sd", tmp_path_factory.mktemp("mid"), unet={"block_out_channels": [64, 128]})
-
-
-def measure_updates(rank):
-    """Prints the bytes held between updates, and the allocator's peak beyond them, as torch's profiler saw it."""
-
-    @contextmanager
-    def measured(state):
-        if state.progress.step == 0 or rank:
-            yield
-            return
-        if state.progress.step == 2:
-            with Traffic() as traffic:
-                yield
-            print(f"\nmeasured sent {traffic.sent_bytes:.0f}")
-            return
-        with profiler.profile(profile_memory=True) as recording:
-            yield
-        events = sorted(
-            (e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"),
-            key=lambda e: e.start_ns(),
-        )
-        weights = sum(local_bytes(t) for m in state.models.loaded.values() for t in (*m.parameters(), *m.buffers()))
-        rest = sum(part.rows.nbytes for name, part in state.parts().items() if not name.startswith("model/"))
-        print(f"\nmeasured resident {weights + rest}")
-        print(f"measured extra {torch.tensor([e.nbytes() for e in events]).cumsum(0).max()}")
-
-    add_update_hook(measured)
 
 
 @pytest.mark.parametrize(
@@ -114,9 +85,12 @@ def test_each_rank_holds_its_share_of_weights_gradients_optimizer_and_ema(mid_si
 
     @contextmanager
     def report_shares(state):
-        take, whole = state.parallel.take_gradients, sum(p.numel() for p in state.parallel.parameters.values())
+        take, whole = (
+            state.roles["model"].parallel.take_gradients,
+            sum(p.numel() for p in state.roles["model"].parallel.parameters.values()),
+        )
         gradients = {}
-        state.parallel.take_gradients = lambda: gradients.update(take()) or gradients
+        state.roles["model"].parallel.take_gradients = lambda: gradients.update(take()) or gradients
         yield
         print(f"\nshare gradients {sum(gradient.numel() for gradient in gradients.values()) / whole}")
         for name in ("unet", "controlnet"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from shardtrain.distributed.faults import stop
-from shardtrain.methods.loss import Loss
+from shardtrain.methods.context import Loss
 from shardtrain.methods.method import Method
 from shardtrain.training.hooks import add_update_hook
 

@@ -9,7 +9,7 @@ from shardtrain.families.loading.base_model import find_base_model
 from shardtrain.sharding.shards import trains
 from shardtrain.sharding.transforms import Placement, apply_transforms
 from shardtrain.sharding.weights.loading import materialize
-from shardtrain.training.setup.settings import family_of, make_method, resolve_config
+from shardtrain.training.setup.settings import family_of, make_algorithm, resolve_config
 
 CPU = torch.device("cpu")
 
@@ -18,7 +18,7 @@ def config_and_method(settings):
     settings = {name: str(value) if hasattr(value, "parts") else value for name, value in settings.items()}
     base = find_base_model(group_from(ModelSource, settings))
     config = resolve_config({"resolution": 16, **settings}, family_of(base), base)
-    return config, make_method(config, base, config.seed or 0)
+    return config, make_algorithm(config, base, config.seed or 0).method
 
 
 def method_for(settings):

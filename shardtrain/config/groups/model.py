@@ -54,11 +54,12 @@ class ModelSource:
 @settings_group("Model")
 @dataclass(frozen=True)
 class ModelSettings(ModelSource):
-    """The method and the plug-ins."""
+    """The method, the algorithm and the plug-ins."""
 
     method: str = setting("controlnet", "What to train: controlnet, full, lora or textual_inversion.")
+    algorithm: str = setting("supervised", "How it learns: supervised, or a plug-in's algorithm.")
     plugin: tuple[str, ...] = setting(
-        (), "A Python file or module that adds families, methods, optimizers or transforms. It is run.", path=True
+        (), "A Python file or module that adds components, such as families or methods. It is run.", path=True
     )
     upcast_vae: bool = setting(
         False, "Run the VAE in fp32, as diffusers' SDXL scripts do. Under fp16, one marked force_upcast always does."

@@ -20,19 +20,22 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in stock_modules(model) if getattr(module, "lora_A", None)}
 
 
-def lora_export(models: Mapping[str, nn.Module], kohya_prefixes: Mapping[str, str] | None = None) -> Export:
+def lora_export(
+    models: Mapping[str, nn.Module], kohya_prefixes: Mapping[str, str] | None = None, adapter_name: str | None = None
+) -> Export:
     """Describe the file for `load_lora_weights`, or one with kohya's names. Tensors are "<component>.<name>".
 
-    The scale is folded into the weights, so the strength holds for a loader that ignores alpha.
+    The scale is folded into the weights, so the strength holds for a loader that ignores alpha. Without an
+    `adapter_name`, each layer must have one adapter.
     """
     export = Export("", KOHYA_FILENAME if kohya_prefixes else LORA_FILENAME, {})
     for component, model in models.items():
         # A pipeline's second transformer takes keys that are named for its first.
         prefix = component_name(model) if is_diffusers_model(model) else component
         for name, layer in lora_layers(model).items():
-            if len(layer.lora_A) > 1 or layer.merged:
+            if (len(layer.lora_A) > 1 and not adapter_name) or layer.merged:
                 raise ShardtrainError(f"{name} has several adapters, or a merged one: leave one, unmerged, to save it")
-            (adapter,), stored = layer.lora_A, f"{component}.{name}"
+            adapter, stored = adapter_name or next(iter(layer.lora_A)), f"{component}.{name}"
             key, down, up = f"{prefix}.{published_name(model, name)}", "lora_A", "lora_B"
             if kohya_prefixes:
                 if layer.use_dora[adapter]:

@@ -32,3 +32,18 @@ class Draws:
     def normal(self, purpose: str, shape: Sequence[int]) -> torch.Tensor:
         size = tuple(shape)
         return self.on_host(lambda draws: draws.each(purpose, lambda generator: torch.randn(size, generator=generator)))
+
+    def named(self, name: str) -> "Draws":
+        """Return draws for the same samples that are independent of these."""
+        return _NamedDraws(self, name)
+
+
+class _NamedDraws(Draws):
+    def __init__(self, parent: Draws, name: str) -> None:
+        self._parent, self._name, self.device = parent, name, parent.device
+
+    def each(self, purpose: str, draw: Callable[[torch.Generator], torch.Tensor]) -> torch.Tensor:
+        return self._parent.each(f"{self._name} {purpose}", draw)
+
+    def on_host(self, make: Callable[[Draws], T]) -> T:
+        return self._parent.on_host(lambda draws: make(draws.named(self._name)))

@@ -19,6 +19,9 @@ class Noised(NamedTuple):
     timesteps: torch.Tensor
     target: torch.Tensor
     loss_weights: torch.Tensor
+    # The factors of the clean latents and of the noise, shaped to broadcast over them.
+    signal: torch.Tensor
+    sigma: torch.Tensor
 
 
 class Objective(Protocol):
@@ -26,6 +29,8 @@ class Objective(Protocol):
     scheduler_config: dict[str, Any]
 
     def noised(self, clean: torch.Tensor, draws: Draws) -> Noised: ...
+
+    def clean_estimate(self, prediction: torch.Tensor, noised: Noised) -> torch.Tensor: ...
 
 
 class Diffusion:
@@ -58,7 +63,12 @@ class Diffusion:
         if settings.input_perturbation:
             added = noise + settings.input_perturbation * draws.normal("perturbation", shape)
         target = signal * noise - sigma * clean if self._predicts_velocity else noise
-        return Noised(signal * clean + sigma * added, timesteps, target, weights)
+        return Noised(signal * clean + sigma * added, timesteps, target, weights, signal, sigma)
+
+    def clean_estimate(self, prediction: torch.Tensor, noised: Noised) -> torch.Tensor:
+        if self._predicts_velocity:
+            return noised.signal * noised.noisy - noised.sigma * prediction
+        return (noised.noisy - noised.sigma * prediction) / noised.signal
 
     def _draw_levels(self, draws: Draws) -> tuple[torch.Tensor, ...]:
         """Return each sample's timestep, the factors of its signal and its noise, and its weight in the loss."""
@@ -142,7 +152,11 @@ class FlowMatching:
         shift = self._shift_for(clean) if self._settings.dynamic_shift else self._shift
         sigma, weights = draws.on_host(partial(self._draw_levels, shift))
         velocity = draws.normal("noise", clean.shape[1:]) - clean
-        return Noised(clean + _per_sample(sigma, clean) * velocity, sigma * self._steps, velocity, weights)
+        level = _per_sample(sigma, clean)
+        return Noised(clean + level * velocity, sigma * self._steps, velocity, weights, 1 - level, level)
+
+    def clean_estimate(self, prediction: torch.Tensor, noised: Noised) -> torch.Tensor:
+        return noised.noisy - noised.sigma * prediction
 
     def _draw_levels(self, shift: float, draws: Draws) -> tuple[torch.Tensor, torch.Tensor]:
         """Return each sample's noise level, and its weight in the loss."""

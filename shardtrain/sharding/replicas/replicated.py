@@ -18,7 +18,7 @@ from torch import nn
 from shardtrain.distributed.cuda_graphs import mark_in_graph
 from shardtrain.distributed.device import beside_queue
 from shardtrain.distributed.world import World
-from shardtrain.sharding.data_parallel import DataParallel, ForwardPass
+from shardtrain.sharding.data_parallel import DataParallel, ForwardPass, Parameters
 from shardtrain.utils import foreach
 from shardtrain.utils.torch_internals import parameter_table
 
@@ -43,8 +43,14 @@ class Replicated(DataParallel):
     Gradients are gathered into flat fp32 buckets, each of which is all-reduced while the backward pass goes on.
     """
 
-    def __init__(self, models: Mapping[str, nn.Module], compute_dtype: torch.dtype, world: World) -> None:
-        super().__init__(models)
+    def __init__(
+        self,
+        models: Mapping[str, nn.Module],
+        compute_dtype: torch.dtype,
+        world: World,
+        parameters: Parameters | None = None,
+    ) -> None:
+        super().__init__(models, parameters)
         self._world = world
         working = self.parameters
         self._casts: list[torch.Tensor] = []

@@ -1,4 +1,4 @@
-"""A run that is stopped, or that fails, saves its last finished update before it ends."""
+"""Saving the last finished update of a run that is stopped, or that fails."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -63,6 +63,7 @@ def _all_can_save(error: Exception, state: TrainState, world: World) -> bool:
         # A host runs ahead of its GPU, which may be waiting in a collective that another rank never began.
         synchronize(world.device)
         channel.meet(_PATIENCE_SECONDS)
-        return set(channel.gather((state.progress.step, state.is_changing))) == {(state.progress.step, False)}
+        place = state.progress.step, len(state.progress.finished_phases)
+        return set(channel.gather((place, state.is_changing))) == {(place, False)}
     except RuntimeError:
         return False

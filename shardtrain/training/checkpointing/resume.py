@@ -13,11 +13,11 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.world import World
 from shardtrain.families.loading.base_model import BaseModel, open_base_model
 from shardtrain.methods.method import Blueprints
+from shardtrain.methods.roles import by_role
 from shardtrain.training.checkpointing.changes import continued_progress
 from shardtrain.training.checkpointing.stock_checkpoints import is_stock_checkpoint, read_stock_checkpoint, stock_step
-from shardtrain.training.models import state_of
 from shardtrain.training.progress import Progress
-from shardtrain.training.state import stored_names
+from shardtrain.training.state import stored_weights
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.log import log
 
@@ -92,7 +92,7 @@ def continued_splits(config: TrainConfig, checkpoint: Checkpoint, ranks: int, co
 
 
 def check_can_continue(config: TrainConfig, checkpoint: Checkpoint) -> None:
-    for name, default in (("method", None), ("optimizer", "adamw")):
+    for name, default in (("method", None), ("algorithm", TrainConfig.algorithm), ("optimizer", "adamw")):
         if (before := checkpoint.manifest.run_config.get(name, default)) != getattr(config, name):
             raise ShardtrainError(f"{checkpoint.path} was trained with --{name} {before}, not {getattr(config, name)}")
     # A forgotten flag would end the average, and rotation would then remove it for good.
@@ -131,7 +131,13 @@ def continue_from(
     """Return the tensors and the progress to go on with. Refuse a checkpoint of another model."""
     if point is None:
         return None, fresh
+    state = stored_weights({name: blueprint.model for name, blueprint in blueprints.items()}, exports)
     if point.checkpoint is None:
+        if len(by_role(state)) > 1:
+            raise ShardtrainError(
+                f"{point.path} is of diffusers' own script, and lacks the other roles of --algorithm "
+                f"{settings['algorithm']}: start from its weights instead"
+            )
         if settings["optimizer"] != "adamw":
             raise ShardtrainError(
                 f"{point.path} is of diffusers' own script, and resumes only with AdamW: start from its weights instead"
@@ -141,7 +147,6 @@ def continue_from(
             f"Resuming from {point.path}, of diffusers' own script, at step {point.step}. The order of samples is new."
         )
         return stored, replace(fresh, step=point.step, position=point.step * fresh.global_batch, loss_scale=loss_scale)
-    state = state_of({name: blueprint.model for name, blueprint in blueprints.items()}, stored_names(exports))
     _check_fit(point.checkpoint, {name: tuple(tensor.shape) for name, tensor in state.items()})
     progress = continued_progress(point.checkpoint, fresh, settings, total_steps)
     return CheckpointTensors.of(point.checkpoint), progress

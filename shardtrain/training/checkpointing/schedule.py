@@ -18,7 +18,7 @@ from shardtrain.utils.log import log
 
 
 class Checkpoints:
-    """Every rank must call each method."""
+    """A run's saving and rotation of checkpoints. Every rank must call each method."""
 
     def __init__(self, runtime: Runtime, plan: RunPlan) -> None:
         config, world, resumed = runtime.config, runtime.world, plan.start.resumed
@@ -141,7 +141,7 @@ class Checkpoints:
         return self._config.milestone_steps is not None and step % self._config.milestone_steps == 0
 
     def _saved(self, step: int) -> None:
-        """Only rank 0 calls this."""
+        """Note a finished save, on rank 0."""
         self._saved_step = step
         log.info(f"Saved {checkpoint_path(self._run, step)}")
         self._rotate(step)

@@ -69,7 +69,7 @@ def _component(model: Any, component: str, folder: Path) -> Weights:
 
 
 def _adam_state(path: Path, names: list[str], weights: Weights) -> Weights:
-    """torch numbers the parameters in the order that the script passed them, which is the model's own."""
+    """Read Adam's state, in which torch numbers the parameters in the model's own order."""
     saved = load_pickled(path)
     count = sum(len(group["params"]) for group in saved.get("param_groups", ()))
     if count != len(names):

@@ -1,4 +1,4 @@
-"""A validation case is a prompt, with any pictures that go with it."""
+"""Validation cases: prompts, with any pictures that go with them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -55,7 +55,7 @@ def largest_sample(cases: list[Case], fields: Fields, config: TrainConfig) -> Bu
 
 
 def paths_in(entry: str, field: PictureField) -> list[str]:
-    """Commas join several references, unless a file has that very name."""
+    """Split references at commas, unless a file has that very name."""
     if not isinstance(field, ReferenceField) or Path(entry).exists():
         return [entry]
     paths = [str(Path(path.strip()).expanduser()) for path in entry.split(",")]

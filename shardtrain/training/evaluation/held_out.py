@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shardtrain.algorithms.algorithm import Algorithm
 from shardtrain.data.batches import Collator, UndecodablePicture, load_value
 from shardtrain.data.fields import text_fields
 from shardtrain.data.media.images import centred
@@ -16,7 +17,7 @@ from shardtrain.data.sampling.mixture import Mixture
 from shardtrain.data.sampling.order import ORDER_VERSION, permutation
 from shardtrain.data.sampling.stream import Visit
 from shardtrain.distributed.world import World
-from shardtrain.methods.method import Method
+from shardtrain.methods.roles import MODEL
 from shardtrain.training.evaluation.sampling import evaluating
 from shardtrain.training.state import TrainState
 from shardtrain.utils.errors import ShardtrainError
@@ -62,9 +63,12 @@ def _can_be_decoded(values: dict[str, Any]) -> bool:
     return True
 
 
-def held_out_loss(state: TrainState, method: Method, visits: list[Visit], collate: Collator, world: World) -> float:
+def held_out_loss(
+    state: TrainState, algorithm: Algorithm, visits: list[Visit], collate: Collator, world: World
+) -> float:
     """Return the mean loss of the weights that users would get. Every rank must call this."""
     models, total = state.models, 0.0
+    phase = next(phase for phase in algorithm.phases(0) if phase.role == MODEL)
     with state.averaged(), ExitStack() as stack, torch.no_grad():
         for model in models.loaded.values():
             stack.enter_context(evaluating(model))
@@ -74,7 +78,7 @@ def held_out_loss(state: TrainState, method: Method, visits: list[Visit], collat
         for index in rounds:
             with world.channel.together():
                 batch = collate([visits[min(index, len(visits) - 1)]], 1)
-            loss = method.loss(models.loaded, batch, world.device).value.item()
+            loss = algorithm.loss(phase, models.loaded, batch, world.device).value.item()
             total += loss if index < len(visits) else 0.0
             bar.update()
     return sum(world.channel.gather(total)) / len(visits)

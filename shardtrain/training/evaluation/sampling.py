@@ -1,4 +1,4 @@
-"""The ranks share out the making of samples with the stock pipeline."""
+"""Making samples with the stock pipeline, shared out among the ranks."""
 
 import inspect
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from shardtrain.distributed.faults.stop import Stopped
 from shardtrain.families.base.family import CAPTIONS
 from shardtrain.families.base.sampling import AbsentEncoder, decoding_in_tiles
 from shardtrain.methods.method import Method
+from shardtrain.methods.roles import MODEL, role_of
 from shardtrain.sharding.context.parallel import undivided
 from shardtrain.sharding.fsdp.summon import summon_full_params
 from shardtrain.sharding.fsdp.wrap import is_sharded, reshard
@@ -45,7 +46,7 @@ class Sampler:
         lockstep = models.samples_in_lockstep
         models.is_sampling = True
         components: dict[str, Any] = self.absent_encoders(requests)
-        names = [name for name in models.names if name not in components]
+        names = [name for name in models.names if name not in components and role_of(name) == MODEL]
         with models.borrowing(names), ExitStack() as stack:
             for name in names:
                 model = models.loaded[name]

@@ -27,13 +27,13 @@ SHEET = "contact-sheet.png"
 
 
 class Validator:
-    """Every rank must call each method."""
+    """A run's samples and held-out loss. Every rank must call each method."""
 
     def __init__(self, runtime: Runtime, plan: RunPlan, loaded: Loaded, reporter: Reporter) -> None:
         config, duration = runtime.config, plan.data.duration
         self._config, self._world, self._reporter = config, runtime.world, reporter
         self._method, self._seed, self._held_out = plan.job.method, plan.start.seed, plan.data.held_out
-        self._cases, self._collate = loaded.cases, loaded.collate
+        self._algorithm, self._cases, self._collate = plan.job.algorithm, loaded.cases, loaded.collate
         self._sampler = Sampler(runtime, self._method)
         self._last_step = duration.total_steps
         epochs = config.validation_epochs
@@ -56,7 +56,7 @@ class Validator:
         step = state.progress.step
         if not self._held_out or not (self.due(step) or step == self._last_step):
             return {}
-        return {"validation_loss": held_out_loss(state, self._method, self._held_out, self._collate, self._world)}
+        return {"validation_loss": held_out_loss(state, self._algorithm, self._held_out, self._collate, self._world)}
 
     def run(self, state: TrainState) -> None:
         if self._cases:
@@ -71,7 +71,7 @@ class Validator:
         run, step = Path(self._config.output_dir), state.progress.step
         if state.models.samples_in_lockstep:
             self._read_result_into(state, run)
-            with state.parallel.computing():
+            with state.computing():
                 self._sampler.from_models(state.models, self._requests(step))
         else:
             state.release()
@@ -86,7 +86,7 @@ class Validator:
         return self._folder(step) / SHEET
 
     def _base_pipeline(self, given: dict[str, Any]) -> Any:
-        """The base is quantised as it was in training, since the device may have no room for it otherwise."""
+        """Load the base around the given models, quantised as in training, since it may not fit otherwise."""
         family, models = self._method.family, dict(given)
         for name in family.model_names:
             if name not in models:
@@ -98,7 +98,7 @@ class Validator:
         return self._method.make_pipeline(models, {name: family.base.tokenizer(name) for name in family.tokenizers})
 
     def _read_result_into(self, state: TrainState, run: Path) -> None:
-        """No stock loader can load a model that one device cannot hold, so each rank reads its own rows."""
+        """Have each rank read its own rows, since no stock loader can load what one device cannot hold."""
         weights = state.weights()
         for export in state.exports:
             folder = run / export.folder if self._method.leaves_pipeline else run

@@ -54,7 +54,7 @@ def claimed(run: Path, world: World) -> Iterator[None]:
 
 
 def _continues_here(run: Path, resumed: ResumePoint | None) -> bool:
-    """A checkpoint that is a link to another disk is still this run's."""
+    """Say whether the checkpoint is this run's own, which it is even as a link to another disk."""
     if resumed is None:
         return False
     is_linked_here = any(path.resolve() == resumed.path.resolve() for path in checkpoints_in(run).values())

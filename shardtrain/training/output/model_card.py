@@ -1,4 +1,4 @@
-"""The model card is the README.md that describes a run's result, on disk and on the Hub."""
+"""The README.md that describes a run's result, on disk and on the Hub."""
 
 import re
 import shutil

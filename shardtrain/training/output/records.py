@@ -1,4 +1,4 @@
-"""A run keeps two records of itself beside its checkpoints: run.yaml and metrics.jsonl."""
+"""A run's records of itself: run.yaml and metrics.jsonl."""
 
 import json
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ def _are_our_metrics(path: Path) -> bool:
 
 
 def forget_metrics_after(path: Path, step: int) -> None:
-    """The updates after the checkpoint are about to be made, and logged, again."""
+    """Drop the rows after the checkpoint, whose updates are about to be made again."""
     if not path.exists():
         return
     with atomic_write(path) as scratch, path.open("rb") as old, scratch.open("wb") as new:

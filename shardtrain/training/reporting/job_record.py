@@ -1,4 +1,4 @@
-"""Rank 0 notes in the run's folder what `shardtrain status` and the next job need to know. This imports no torch."""
+"""What `shardtrain status` and the next job need to know of a job. The module imports no torch."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Rank 0 writes the progress bar, metrics.jsonl and the trackers. Trouble with any of them never ends a run."""
+"""The progress bar, metrics.jsonl and the trackers. Trouble with any of them never ends a run."""
 
 import json
 import math
@@ -26,7 +26,7 @@ from shardtrain.utils.log import log, progress_bar
 
 
 class Reporter:
-    """Every rank makes one, but only that of rank 0 does anything."""
+    """A run's reports. Every rank makes one, but only that of rank 0 does anything."""
 
     def __init__(self, runtime: Runtime, plan: RunPlan, recorder: JobRecorder) -> None:
         world, self._progress = runtime.world, plan.progress

@@ -15,7 +15,7 @@ _MOST_NAMED = 8
 
 class SlowRanks:
     def __init__(self, hosts: Sequence[str], *, on_cpu: bool, context: int = 1) -> None:
-        """`hosts` has each rank's host, and `context` is how many neighbouring ranks share a sample."""
+        """Take each rank's host, and how many neighbouring ranks share a sample."""
         self._hosts, self._context = hosts, context
         self._factor = _SLOW_CPU if on_cpu else _SLOW_GPU
         self._points = np.zeros(len(hosts), np.int16)

@@ -25,7 +25,7 @@ class Times(NamedTuple):
 
 
 class Stopwatch:
-    """Whatever is marked neither as `loading` nor as `waiting` counts as compute."""
+    """An update's timer. Whatever is marked neither as `loading` nor as `waiting` counts as compute."""
 
     def __init__(self, world: World) -> None:
         self._device, self._is_alone = world.device, world.size == 1

@@ -33,7 +33,7 @@ def check_installed(config: TrainConfig) -> None:
 
 
 class Trackers:
-    """`runs` has the ids of the runs to continue, by "<tracker>/<project>". It gains those of the runs that begin."""
+    """A run's trackers. `runs` has the ids to continue, by "<tracker>/<project>", and gains those that begin."""
 
     def __init__(self, config: TrainConfig, settings: Settings, start: int, runs: dict[str, str]) -> None:
         # The trackers' logger insists on this state. Making it changes the thread count, and so the rounding.
@@ -85,7 +85,7 @@ class Trackers:
 
     @contextmanager
     def _dropping_on_failure(self, name: str) -> Iterator[None]:
-        """A tracker is not tried again, since a client may wait minutes for its server at every call."""
+        """Drop a tracker that fails, since a client may wait minutes for its server at every call."""
         try:
             with grace_period():
                 yield
@@ -162,6 +162,6 @@ def _default_name(config: TrainConfig) -> str:
 
 
 def _quiet_tensorboard_thread(report: Callable[[Any], object], failure: Any) -> None:
-    """TensorBoard's writer raises its error again at the next call, where it is reported without a traceback."""
+    """Hide the traceback of TensorBoard's writer, which raises its error again at the next call."""
     if not type(failure.thread).__module__.startswith("tensorboard."):
         report(failure)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, cast
 
+from shardtrain.algorithms.graphs import GraphedPasses, warn_of_eager
 from shardtrain.data.batches import Collator
 from shardtrain.distributed.device import is_host
-from shardtrain.methods.graphs import GraphedPasses, warn_of_eager
+from shardtrain.methods.roles import MODEL, TrainedRole, original
 from shardtrain.optim.ema import Ema
+from shardtrain.optim.optimizer import Optimizer
 from shardtrain.planning.job import Job
 from shardtrain.planning.placement import graph_obstacle
 from shardtrain.sharding.data_parallel import DataParallel
@@ -20,7 +23,7 @@ from shardtrain.training.runtime import Runtime
 from shardtrain.training.setup.layout import out_of_memory_advice
 from shardtrain.training.setup.precompute import encode_ahead
 from shardtrain.training.setup.run_plan import RunPlan
-from shardtrain.training.state import TrainState
+from shardtrain.training.state import RoleState, TrainState
 
 
 class Loaded(NamedTuple):
@@ -49,26 +52,38 @@ def loading(runtime: Runtime, plan: RunPlan) -> Iterator[Loaded]:
 
 
 def build_state(runtime: Runtime, plan: RunPlan, models: ModelSet) -> TrainState:
-    config, world, job, dims = runtime.config, runtime.world, plan.job, plan.dims
+    config, world, job = runtime.config, runtime.world, plan.job
     models.load(name for name in models.names if name not in job.unloaded_models)
-    parallel = models.data_parallel()
-    share = ReplicaShare(parallel.parameters, dims, world)
-    scale = plan.progress.global_batch if config.scale_lr else 1
-    learning = {name: job.method.learning_settings(name) for name in models.trained}
-    learning = {name: settings._replace(rate=scale * settings.rate) for name, settings in learning.items()}
-    optimizer = job.optimizer(config, parallel, share, ShardGroup(dims, world), learning, plan.total_steps)
-    ema = Ema(parallel, share, config, world.device) if config.use_ema else None
-    graphs = _graphs(runtime, job, models, parallel)
-    return TrainState(models, plan.exports, parallel, share, optimizer, plan.progress, ema, graphs)
+    parallel, roles = models.data_parallel(), {}
+    for role in (TrainedRole(MODEL), *job.algorithm.roles()):
+        if weights := parallel.get(role.name):
+            share = ReplicaShare(weights.parameters, plan.dims, world)
+            optimizer = _optimizer(runtime, plan, role, weights, share) if isinstance(role, TrainedRole) else None
+            roles[role.name] = RoleState(role, weights, share, optimizer)
+    ema = Ema(parallel[MODEL], roles[MODEL].share, config, world.device) if config.use_ema else None
+    return TrainState(models, plan.exports, roles, plan.progress, ema, _graphs(runtime, job, models, roles))
 
 
-def _graphs(runtime: Runtime, job: Job, models: ModelSet, parallel: DataParallel) -> GraphedPasses | None:
+def _optimizer(
+    runtime: Runtime, plan: RunPlan, role: TrainedRole, weights: DataParallel, share: ReplicaShare
+) -> Optimizer:
+    config = replace(runtime.config, lr_scheduler=role.lr_scheduler or runtime.config.lr_scheduler)
+    scale, learning = plan.progress.global_batch if config.scale_lr else 1, {}
+    for component in dict.fromkeys(name.partition(".")[0] for name in weights.parameters):
+        settings = plan.job.method.learning_settings(original(component))
+        rate = settings.rate if role.learning_rate is None else role.learning_rate
+        learning[component] = settings._replace(rate=scale * rate)
+    return plan.job.optimizer(config, weights, share, ShardGroup(plan.dims, runtime.world), learning, plan.total_steps)
+
+
+def _graphs(runtime: Runtime, job: Job, models: ModelSet, roles: dict[str, RoleState]) -> GraphedPasses | None:
     config, world = runtime.config, runtime.world
     if not config.wants_cuda_graphs:
         return None
     if obstacle := graph_obstacle(job.method, config, models.layout, on_host=is_host(world.device)):
         warn_of_eager(obstacle)
         return None
-    assert isinstance(parallel, Replicated)
-    parallel.keep_buckets(accumulates=models.layout.accumulation > 1)
-    return GraphedPasses(job.method, models.loaded, parallel, world.device, exact=config.deterministic)
+    trained = {name: cast(Replicated, role.parallel) for name, role in roles.items() if role.optimizer}
+    for parallel in trained.values():
+        parallel.keep_buckets(accumulates=models.layout.accumulation > 1)
+    return GraphedPasses(job.algorithm, models.loaded, trained, world.device, exact=config.deterministic)

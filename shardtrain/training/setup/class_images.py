@@ -10,6 +10,7 @@ from shardtrain.data.index.items import Item
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.launch.shared_folders import ranks_not_sharing
 from shardtrain.families.base.family import CAPTIONS
+from shardtrain.methods.roles import MODEL
 from shardtrain.planning.auto import choose_layout
 from shardtrain.planning.estimator import Estimator
 from shardtrain.planning.job import Job
@@ -57,6 +58,6 @@ def _sample(runtime: Runtime, job: Job, case: Case, seeds: dict[Path, int], trac
         (case,) = with_embeddings([case], job, models, world.device)
         requests = [Request(case, seed, path, distilled.steps if distilled else None) for path, seed in seeds.items()]
         models.load(name for name in models.names if name not in job.prompt_encoders)
-        with models.data_parallel().computing():
+        with models.data_parallel()[MODEL].computing():
             Sampler(runtime, job.method).from_models(models, requests)
     models.unload(models.names)

@@ -9,6 +9,7 @@ import torch
 from shardtrain.config.schema import TrainConfig
 from shardtrain.distributed.device import DTYPES
 from shardtrain.export.pipeline import files_to_copy
+from shardtrain.methods.roles import MODEL
 from shardtrain.planning.job import Job
 from shardtrain.sharding.data_parallel import trained_parameters
 from shardtrain.utils.errors import ShardtrainError
@@ -27,10 +28,12 @@ class DiskUse(NamedTuple):
 
 
 def disk_use(job: Job, config: TrainConfig, steps: int) -> DiskUse:
-    shapes = {name: parameter.shape for name, parameter in trained_parameters(job.models).items()}
-    weights = 4 * sum(shape.numel() for shape in shapes.values())
+    every = 4 * sum(parameter.numel() for parameter in trained_parameters(job.models).values())
+    weights = 4 * sum(parameter.numel() for parameter in job.optimized[MODEL].values())
+    shapes = {name: parameter.shape for role in job.optimized.values() for name, parameter in role.items()}
     state = sum(job.optimizer.state_bytes(config, name, shape).stored for name, shape in shapes.items())
-    one = state + weights * (1 + config.use_ema) * (2 if config.checkpoint_format == "diffusers" else 1)
+    gathered = weights * (1 + config.use_ema) if config.checkpoint_format == "diffusers" else 0
+    one = every + state + weights * config.use_ema + gathered
     count = -(-steps // config.checkpointing_steps)
     if config.checkpoints_total_limit:
         # The oldest goes only once the newest is whole, and milestones never do.

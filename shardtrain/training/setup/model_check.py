@@ -76,6 +76,7 @@ def shapes_digest(job: Job, *others: object) -> str:
     method = job.method
     shapes = (
         (__version__, diffusers.__version__, transformers.__version__, method.family.name, method.name, *others),
+        [phase.name for phase in job.algorithm.phases(0)],
         [encoder.options for encoder in method.family.encoders.values()],
         [getattr(tokenizer, "model_max_length", None) for tokenizer in method.family.tokenizers.values()],
         [(_config_of(model), [tensor.shape for tensor in model.parameters()]) for model in job.models.values()],

@@ -45,8 +45,8 @@ class RunPlan:
 def plan_run(runtime: Runtime, start: Start, data: Data) -> RunPlan:
     """Check the run on the models' skeletons, and settle how it goes. Only class images make this load a model."""
     config, world, total_steps = runtime.config, runtime.world, data.duration.total_steps
-    blueprints, exports = make_skeletons(runtime, start.method)
-    job = Job(start.method, blueprints, OPTIMIZERS[config.optimizer], start.splits, data.mixture.largest_bucket())
+    blueprints, exports = make_skeletons(runtime, start.algorithm)
+    job = Job(start.algorithm, blueprints, OPTIMIZERS[config.optimizer], start.splits, data.mixture.largest_bucket())
     job = replace(job, sampled=largest_sample(start.cases, start.method.fields, config))
     base_hashes = begin_fingerprints(start.method.family, runtime.pool)
     planner = Planner(runtime, job, start.resumed, start.settings)

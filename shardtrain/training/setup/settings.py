@@ -1,17 +1,19 @@
-"""In the first stage of a run, what the user gave becomes one complete config, which nothing changes afterwards."""
+"""The first stage of a run, in which what the user gave becomes one complete config."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
+from shardtrain.algorithms.algorithm import Algorithm
+from shardtrain.algorithms.registry import ALGORITHMS
 from shardtrain.config.checks import check_consistency
 from shardtrain.config.options import OPTIONS, Invalid
 from shardtrain.config.parsing import Settings, overridden
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig, group_from
+from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.families.base.family import Family
 from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.families.registry import FAMILIES
-from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.context.plans import check_context_size, context_sizes
@@ -36,21 +38,27 @@ def family_of(base: BaseModel) -> type[Family]:
 def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel | None = None) -> TrainConfig:
     """Fill in the defaults of diffusers' script for this family and method, and refuse what does not apply."""
     method = METHODS[given.get("method", TrainConfig.method)]
+    algorithm = ALGORITHMS[given.get("algorithm", TrainConfig.algorithm)]
     optimizer = OPTIMIZERS[given.get("optimizer", "adafactor" if given.get("use_adafactor") else "adamw")]
     support = family.support(method.requires) if family else None
     if family and not support:
         raise _unsupported(f"--method {method.name} is not available for {family.pipeline}")
-    parts = [part for part in (method, family, support, optimizer) if part]
+    parts = [part for part in (method, family, support, algorithm, optimizer) if part]
     defaults = {name: value for part in parts for name, value in part.defaults.items()}
     if family and base and (distilled := family.distillation(base)):
         defaults |= {"validation_inference_steps": distilled.steps, "validation_guidance_scale": distilled.guidance}
-    values = overridden(defaults, _in_plain_terms(given)) | {"method": method.name, "optimizer": optimizer.name}
+    chosen = {"method": method.name, "algorithm": algorithm.name, "optimizer": optimizer.name}
+    values = overridden(defaults, _in_plain_terms(given)) | chosen
     run = f"{f'{family.name} ' if family else ''}{method.name} with {optimizer.name}"
-    _check_given(given, foreign_settings(family, method.name, optimizer.name), run)
-    groups = [group for part in (family, support, method, optimizer) if part for group in part.settings_groups]
+    _check_given(given, foreign_settings(family, **chosen), f"{run} ({algorithm.name})")
+    groups = [
+        group for part in (family, support, method, algorithm, optimizer) if part for group in part.settings_groups
+    ]
     filled: tuple[object, ...] = tuple(group_from(group, values) for group in groups)
     config = group_from(TrainConfig, values | {"groups": filled, "given": given})
     check_consistency(config)
+    if transform := config.flat().get("conditioning_transform"):
+        TRANSFORMS[transform].check_installed()
     # Each of several sources settles this for itself.
     may_have_captions = not (config.instance_data_dir or config.datasets)
     if "caption_column" in given and config.instance_prompt is not None and may_have_captions:
@@ -98,15 +106,16 @@ def setting_owners() -> list[tuple[str, dict[str, set[str]]]]:
     return [
         (FAMILIES.label, {family.name: names((family, *family.supports)) for family in FAMILIES}),
         (METHODS.label, {m.name: names((m, *(family.support(m.requires) for family in FAMILIES))) for m in METHODS}),
+        (ALGORITHMS.label, {algorithm.name: algorithm.setting_names() for algorithm in ALGORITHMS}),
         (OPTIMIZERS.label, {optimizer.name: optimizer.setting_names() for optimizer in OPTIMIZERS}),
     ]
 
 
-def foreign_settings(family: type[Family] | None, method: str, optimizer: str) -> dict[str, str]:
+def foreign_settings(family: type[Family] | None, method: str, algorithm: str, optimizer: str) -> dict[str, str]:
     """Return the settings that belong to other components than these, each with what it is for."""
     foreign = {}
     for own, (label, taken_by) in zip(
-        (family.name if family else None, method, optimizer), setting_owners(), strict=True
+        (family.name if family else None, method, algorithm, optimizer), setting_owners(), strict=True
     ):
         for name in set().union(*taken_by.values()) - taken_by[own] if own else ():
             foreign[name] = f"{label} {' or '.join(other for other, names in taken_by.items() if name in names)}"
@@ -135,13 +144,14 @@ def check_sizes(config: TrainConfig, family: Family) -> None:
             raise ShardtrainError(f"--{name} {side} must be a multiple of {family.size_multiple} for this model")
 
 
-def make_method(config: TrainConfig, base: BaseModel, seed: int) -> Method:
+def make_algorithm(config: TrainConfig, base: BaseModel, seed: int) -> Algorithm:
+    """Build the run's family, its method around that, and its algorithm around both."""
     family = family_of(base)(config, base, seed)
     check_sizes(config, family)
     if config.cpu_offload and config.validation_mode == "sharded" and not family.encoders:
         # With every weight on the host, the stock pipeline would take that for its device.
         raise ShardtrainError("an unconditional model with --cpu_offload needs --validation_mode summon")
-    return METHODS[config.method](family, config, seed)
+    return ALGORITHMS[config.algorithm](METHODS[config.method](family, config, seed), config)
 
 
 def _unsupported(problem: str) -> ShardtrainError:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from shardtrain.algorithms.algorithm import Algorithm
+from shardtrain.algorithms.registry import ALGORITHMS
 from shardtrain.cache.folders import claim, pin
 from shardtrain.cache.kinds import COMPILED
 from shardtrain.checkpoint.manifest import Export
@@ -45,7 +47,7 @@ from shardtrain.training.setup.settings import (
     allowed_contexts,
     family_of,
     foreign_settings,
-    make_method,
+    make_algorithm,
     resolve_config,
 )
 from shardtrain.training.setup.sources import load_mixture
@@ -65,10 +67,14 @@ class Start:
     # The ways to make that batch which the settings allow.
     splits: list[BatchSplit]
     order_version: int
-    method: Method
+    algorithm: Algorithm
     # What run.yaml and the checkpoints say of the run.
     settings: Settings
     cases: list[Case]
+
+    @property
+    def method(self) -> Method:
+        return self.algorithm.method
 
     @property
     def step(self) -> int:
@@ -155,13 +161,13 @@ def find_start(runtime: Runtime, base: BaseModel) -> tuple[Runtime, Start]:
     order_version = _kept_version(checkpoint, "order_version", ORDER_VERSION)
     config = replace(config, reading_version=_kept_version(checkpoint, "reading_version", READING_VERSION))
     settings = _settings_to_record(config, base, seed, splits[0])
-    method = world.node_by_node(partial(make_method, config, base, seed))
-    method.resumed = checkpoint
+    algorithm = world.node_by_node(partial(make_algorithm, config, base, seed))
+    algorithm.method.resumed = checkpoint
     for model in {location.name_or_path for location in base.components.values()}:
         pin(Path(model), Path(config.output_dir))
     with world.channel.together():
-        cases = validation_cases(config, method.fields)
-    start = Start(resumed, seed, splits[0].global_batch(world.size), splits, order_version, method, settings, cases)
+        cases = validation_cases(config, algorithm.method.fields)
+    start = Start(resumed, seed, splits[0].global_batch(world.size), splits, order_version, algorithm, settings, cases)
     return replace(runtime, config=config), start
 
 
@@ -174,9 +180,16 @@ def _kept_version(checkpoint: Checkpoint | None, name: str, newest: int) -> int:
 
 
 def _settings_to_record(config: TrainConfig, base: BaseModel, seed: int, split: BatchSplit) -> Settings:
-    settings = recorded_settings(config, foreign_settings(family_of(base), config.method, config.optimizer))
+    settings = recorded_settings(
+        config, foreign_settings(family_of(base), config.method, config.algorithm, config.optimizer)
+    )
     settings["seed"] = seed
-    parts: list[type] = [family_of(base), METHODS[config.method], OPTIMIZERS[config.optimizer]]
+    parts: list[type] = [
+        family_of(base),
+        METHODS[config.method],
+        ALGORITHMS[config.algorithm],
+        OPTIMIZERS[config.optimizer],
+    ]
     parts += [TRANSFORMS[name]] if (name := settings.get("conditioning_transform")) else []
     settings["plugin"] = list(dict.fromkeys([*config.plugin, *installed_plugins_of(parts)]))
     if not config.global_batch_size:
@@ -221,9 +234,9 @@ def load_data(runtime: Runtime, start: Start) -> Data:
     return Data(mixture, held_out, loaded, fingerprint, duration)
 
 
-def make_skeletons(runtime: Runtime, method: Method) -> tuple[Blueprints, list[Export]]:
-    config, world = runtime.config, runtime.world
-    blueprints = world.node_by_node(method.make_blueprints)
+def make_skeletons(runtime: Runtime, algorithm: Algorithm) -> tuple[Blueprints, list[Export]]:
+    config, world, method = runtime.config, runtime.world, algorithm.method
+    blueprints = world.node_by_node(algorithm.make_blueprints)
     exports = method.exports(blueprints)
     if config.wrap_classes:
         shardable = [each.model for name, each in blueprints.items() if name not in method.family.unsharded_models]

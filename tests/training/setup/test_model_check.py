@@ -9,6 +9,7 @@ import diffusers
 import pytest
 
 from shardtrain import ShardtrainError
+from shardtrain.algorithms.supervised import Supervised
 from shardtrain.data.sampling.buckets import usual_bucket
 from shardtrain.export.pipeline import files_to_copy
 from shardtrain.optim.adamw import AdamW
@@ -50,7 +51,7 @@ def start_up(settings):
     blueprints = method.make_blueprints()
     files_to_copy(method.pipeline_recipe(method.exports(blueprints)))
     cases = validation_cases(config, method.fields)
-    job = Job(method, blueprints, AdamW, [], usual_bucket(method.fields, config))
+    job = Job(Supervised(method, config), blueprints, AdamW, [], usual_bucket(method.fields, config))
     check_passes(job, unchecked_buckets(job, config, [job.bucket], cases, [])[0], Traces(job, config), [])
 
 

@@ -19,6 +19,7 @@ import torch
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
+from shardtrain.algorithms.supervised import Supervised
 from shardtrain.cli import main
 from shardtrain.data.batches import Collator
 from shardtrain.data.dataset import load_class_images, load_dataset
@@ -66,7 +67,7 @@ def run(base, data, pool, tmp_path, caplog, monkeypatch):
         usual = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "precompute": "on"}
         config, method = config_and_method({**usual, "precompute_dir": store, **settings})
         world, fields, seed = join(), method.fields, config.seed or 0
-        job = Job(method, method.make_blueprints(), AdamW, [], usual_bucket(method.fields, config))
+        job = Job(Supervised(method, config), method.make_blueprints(), AdamW, [], usual_bucket(method.fields, config))
         stop = StopRequest(world.channel, tmp_path / "STOP")
         class_items = load_class_images(config, fields, pool) if config.with_prior_preservation else []
         mixture = mixture_of(load_dataset(config, fields, seed, pool, skip_bad=False), fields, config)

@@ -1,4 +1,4 @@
-"""The forward and backward passes of one update, which training runs and the planner traces."""
+"""The forward and backward passes of one phase, which training runs and the planner traces."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 
 from shardtrain.data.batches import Batch
 from shardtrain.distributed.device import seed_global_generators
-from shardtrain.methods.loss import Loss
+from shardtrain.methods.context import Loss
 from shardtrain.sharding.data_parallel import DataParallel
 from shardtrain.utils.seeds import derive_seed
 
@@ -19,7 +19,7 @@ def run_passes(
     device: torch.device,
     scale: float = 1.0,
 ) -> dict[str, torch.Tensor]:
-    """Leave the gradients, times `scale`, with `parallel`. Return this rank's "loss" and the method's metrics."""
+    """Leave the gradients, times `scale`, with `parallel`. Return this rank's "loss" and the loss's metrics."""
     totals: dict[str, torch.Tensor] = {}
 
     def forward(batch: Batch) -> torch.Tensor:
@@ -36,3 +36,8 @@ def run_passes(
 def seed_dropout(batch: Batch, device: torch.device) -> None:
     """Seed the global generators, which dropout draws from. They then need no place in a checkpoint."""
     seed_global_generators(derive_seed(batch.seeds[0], "dropout"), device)
+
+
+def reseeded(batch: Batch, place: int) -> Batch:
+    """Return a batch with the draws of the phase at this place in the update, counted from 0."""
+    return batch._replace(seeds=[derive_seed(seed, "phase", place) for seed in batch.seeds]) if place else batch

@@ -1,4 +1,4 @@
-"""Replaying the denoisers' forward and backward pass as CUDA graphs, one for each shape of batch.
+"""Replaying the denoisers' forward and backward pass as CUDA graphs, one for each phase and shape of batch.
 
 A shape runs eagerly in the update that captures it. A later update compares its graph with eager passes on another
 batch, and only then uses it. Encoders stay outside the graph, as do gradient exchange and the optimizer. Capturing and
@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from shardtrain.algorithms.algorithm import Algorithm, Phase
+from shardtrain.algorithms.passes import seed_dropout
 from shardtrain.data.batches import Batch
 from shardtrain.data.fields import CAPTION
 from shardtrain.distributed.cuda_graphs import GraphPool
 from shardtrain.distributed.device import Uncapturable, beside_queue, receive, release_cached_memory, synchronize
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
-from shardtrain.methods.loss import DeviceBatch, Loss, denoising_loss, to_device
-from shardtrain.methods.method import Method
-from shardtrain.methods.update import seed_dropout
+from shardtrain.methods.context import DeviceBatch, Loss
 from shardtrain.sharding.replicas.replicated import Replicated
 from shardtrain.utils import foreach
 from shardtrain.utils.heartbeat import note_progress
@@ -38,9 +38,9 @@ class GraphedPasses:
     """The graphs of one rank. If any rank has to give them up, `failure` says why."""
 
     def __init__(
-        self, method: Method, models: Models, parallel: Replicated, device: torch.device, *, exact: bool
+        self, algorithm: Algorithm, models: Models, roles: dict[str, Replicated], device: torch.device, *, exact: bool
     ) -> None:
-        self._method, self._models, self._parallel, self._device = method, models, parallel, device
+        self._algorithm, self._models, self._roles, self._device = algorithm, models, roles, device
         self._tolerance = 0 if exact else _TOLERANCE
         self._pool = GraphPool()
         self._graphs: dict[Hashable, _Graph] = {}
@@ -49,32 +49,32 @@ class GraphedPasses:
         self._has_replayed = self._is_full = False
         self.failure: str | None = None
 
-    def prepare(self, batches: list[Batch], scale: float) -> None:
-        """Capture and check what an update needs. Call it before the update, since it overwrites the gradients."""
+    def prepare(self, phase: Phase, batches: list[Batch], scale: float) -> None:
+        """Capture and check what a phase needs. Call it before the phase, since it overwrites the gradients."""
         self._scale.fill_(scale)
         with self._giving_up_on_errors():
-            for key, batch in {_shapes(batch): batch for batch in batches}.items():
+            for key, batch in {_key(phase, batch): batch for batch in batches}.items():
                 if key in self._graphs:
                     if not self._graphs[key].is_checked:
-                        self._check(self._graphs[key], batch, len(batches), scale)
+                        self._check(self._graphs[key], phase, batch, len(batches), scale)
                 elif len(self._graphs) < MOST_GRAPHS:
-                    self._graphs[key] = self._capture(batch, len(batches))
+                    self._graphs[key] = self._capture(phase, batch, len(batches))
                 elif not self._is_full:
                     self._is_full = True
                     log.warning(f"CUDA graphs are kept for {MOST_GRAPHS} shapes of batch. Further shapes run eagerly.")
 
-    def loss(self, batch: Batch) -> Loss:
-        """Stand in for `Method.loss`. After a replay, the backward pass has only the encoders left to go through."""
-        sent = to_device(self._method, self._models, batch, self._device)
-        graph = self._graphs.get(_shapes(batch))
+    def loss(self, phase: Phase, batch: Batch) -> Loss:
+        """Stand in for `Algorithm.loss`. After a replay, the backward pass has only the encoders left to go through."""
+        sent = self._send(batch)
+        graph = self._graphs.get(_key(phase, batch))
         if graph and graph.is_checked:
             with self._giving_up_on_errors():
                 graph.load(sent, batch.seeds)
             if not self.failure:
                 loss = graph.replay()
-                self._parallel.note_replay(graph.buckets)
+                self._roles[phase.role].note_replay(graph.buckets)
                 return loss._replace(value=_with_gradients(loss.value, _trained(sent), graph.input_gradients))
-        return denoising_loss(self._method, self._models, sent, Draws(batch.seeds, self._device))
+        return self._algorithm.device_loss(phase, self._models, sent, Draws(batch.seeds, self._device))
 
     def release(self) -> None:
         """Free the graphs' memory."""
@@ -82,34 +82,39 @@ class GraphedPasses:
         self._graphs.clear()
         release_cached_memory(self._device)
 
-    def _capture(self, batch: Batch, passes: int) -> "_Graph":
-        with self._trial():
-            sent = to_device(self._method, self._models, batch, self._device)
+    def _send(self, batch: Batch) -> DeviceBatch:
+        return self._algorithm.method.to_device(self._models, batch, self._device)
+
+    def _capture(self, phase: Phase, batch: Batch, passes: int) -> "_Graph":
+        parallel = self._roles[phase.role]
+        with self._trial(parallel):
+            sent = self._send(batch)
 
             def backward(inputs: DeviceBatch, draws: Draws) -> Loss:
-                loss = denoising_loss(self._method, self._models, inputs, draws)
+                loss = self._algorithm.device_loss(phase, self._models, inputs, draws)
                 (loss.value / passes * self._scale).backward()
                 return loss
 
-            return _Graph(backward, sent, _StaticDraws(batch.seeds, self._device), self._parallel, self._pool)
+            return _Graph(backward, sent, _StaticDraws(batch.seeds, self._device), parallel, self._pool)
 
-    def _check(self, graph: "_Graph", batch: Batch, passes: int, scale: float) -> None:
-        parallel, buckets = self._parallel, self._parallel.gradient_buckets()
+    def _check(self, graph: "_Graph", phase: Phase, batch: Batch, passes: int, scale: float) -> None:
+        parallel = self._roles[phase.role]
+        buckets = parallel.gradient_buckets()
 
         def begin() -> DeviceBatch:
             note_progress()
             seed_dropout(batch, self._device)
             parallel.zero_gradients()
-            return _detached(to_device(self._method, self._models, batch, self._device))
+            return _detached(self._send(batch))
 
         def eager() -> list[torch.Tensor]:
             sent = begin()
             with parallel.pass_alone():
-                loss = denoising_loss(self._method, self._models, sent, Draws(batch.seeds, self._device)).value
+                loss = self._algorithm.device_loss(phase, self._models, sent, Draws(batch.seeds, self._device)).value
                 (loss / passes * scale).backward()
             return [*buckets, loss.detach(), *_gradients(_trained(sent))]
 
-        with self._trial():
+        with self._trial(parallel):
             expected = [tensor.clone() for tensor in eager()]
             noise = _largest(list(map(_distance, eager(), expected)))
             if not math.isfinite(noise):
@@ -130,12 +135,12 @@ class GraphedPasses:
             log.info(f"Replaying CUDA graphs. The first is within {error:.2g} of eager, and eager within {noise:.2g}.")
 
     @contextmanager
-    def _trial(self) -> Iterator[None]:
+    def _trial(self, parallel: Replicated) -> Iterator[None]:
         """Run passes that are not part of training, and so must leave running statistics as they are."""
         buffers = [each for model in self._models.values() if model.training for each in model.buffers()]
         before = [buffer.clone() for buffer in buffers]
         try:
-            with self._parallel.computing():
+            with parallel.computing():
                 yield
         finally:
             if buffers:
@@ -219,10 +224,10 @@ class _StaticDraws(Draws):
             foreach.copy_(_tensors(buffers), _tensors(draws.on_host(make)))
 
 
-def _shapes(batch: Batch) -> Hashable:
+def _key(phase: Phase, batch: Batch) -> Hashable:
     """Return what decides a batch's graph. Captions are left out, or every length would take a graph."""
     encoded = {name: encoding for name, encoding in batch.encoded.items() if name != CAPTION}
-    return tuple(tensor.shape for tensor in _tensors((batch.raw, encoded, batch.geometry)))
+    return phase.name, *(tensor.shape for tensor in _tensors((batch.raw, encoded, batch.geometry)))
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -1,0 +1,1 @@
+"""Ways of learning: which passes an update runs, and what each minimises."""

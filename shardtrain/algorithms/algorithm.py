@@ -1,0 +1,95 @@
+"""All that the rest of shardtrain knows of a way of learning. docs/plugins.md shows how to add one."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from shardtrain.config.registry import Component
+from shardtrain.config.schema import TrainConfig
+from shardtrain.data.batches import Batch
+from shardtrain.families.base.draws import Draws
+from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.family import Inputs
+from shardtrain.methods.context import Context, DeviceBatch, Loss
+from shardtrain.methods.method import Blueprints, Method
+from shardtrain.methods.roles import MODEL, Role, TrainedRole
+from shardtrain.utils.errors import ShardtrainError, did_you_mean
+
+
+class Phase(NamedTuple):
+    """One optimizer step of one role, over the update's whole batch. Phases of one name must compute alike."""
+
+    name: str
+    loss: Callable[[Context], Loss]
+    role: str = MODEL
+
+
+class Algorithm(Component, ABC):
+    # Whether its loss is the method's own, with whatever a plug-in's method adds to that.
+    takes_method_loss: ClassVar[bool] = False
+
+    def __init__(self, method: Method, config: TrainConfig) -> None:
+        self.method, self.family, self._config = method, method.family, config
+
+    def roles(self) -> Sequence[Role]:
+        """List the roles besides "model"."""
+        return ()
+
+    @abstractmethod
+    def phases(self, update: int) -> Sequence[Phase]:
+        """List the phases of an update, which counts from 0.
+
+        Every update trains "model". The first trains every trained role, and is the one that the planner traces.
+        """
+
+    def make_blueprints(self) -> Blueprints:
+        """Check the roles and the first update's phases, and build every model of the run on the meta device."""
+        names, method = [MODEL, *(role.name for role in self.roles())], self.method
+        for name in names:
+            if names.count(name) > 1 or not re.fullmatch("[a-z][a-z0-9_]*", name):
+                raise self._error(f'the role "{name}" needs a name of its own, of lower-case letters, digits and _')
+        if idle := self._trained_roles() - {phase.role for phase in self.checked_phases(0)}:
+            raise self._error(f'no phase of the first update trains the role "{min(idle)}"')
+        if not self.takes_method_loss and (own := method.overridden("loss", "loss_terms")):
+            raise self._error(f"it would pass over the `{own}` of --method {method.name}")
+        return method.make_blueprints(self.roles())
+
+    def checked_phases(self, update: int) -> Sequence[Phase]:
+        phases, trained = self.phases(update), self._trained_roles()
+        for phase in phases:
+            if phase.role not in trained:
+                raise self._error(f'the phase "{phase.name}" trains "{phase.role}", which is no TrainedRole of its own')
+        if all(phase.role != MODEL for phase in phases):
+            raise self._error(f'no phase of update {update} trains "{MODEL}"')
+        return phases
+
+    def distinct_phases(self) -> list[Phase]:
+        """List the first update's phases, each once."""
+        return list({phase.name: phase for phase in self.phases(0)}.values())
+
+    def loss(self, phase: Phase, models: Models, batch: Batch, device: torch.device) -> Loss:
+        """Compute a phase's loss on one batch, inside `method.acting_as(phase.role)`."""
+        return self.device_loss(phase, models, self.method.to_device(models, batch, device), Draws(batch.seeds, device))
+
+    def device_loss(self, phase: Phase, models: Models, batch: DeviceBatch, draws: Draws) -> Loss:
+        """Compute the part of `loss` that is a function of tensors alone."""
+        method, known = self.method, [MODEL, *(role.name for role in self.roles())]
+
+        def predict(role: str, inputs: Inputs) -> torch.Tensor:
+            if role not in known:
+                raise self._error(f'it has no role "{role}"{did_you_mean(role, known)}')
+            # Recomputation would run another role's blocks with the adapter of the one that trains.
+            has_gradient = role == phase.role and torch.is_grad_enabled()
+            with method.acting_as(role, models) as own, torch.set_grad_enabled(has_gradient):
+                return method.predict(own, inputs, draws)
+
+        return phase.loss(Context(self.family, batch, draws, predict))
+
+    def _trained_roles(self) -> set[str]:
+        return {MODEL, *(role.name for role in self.roles() if isinstance(role, TrainedRole))}
+
+    def _error(self, problem: str) -> ShardtrainError:
+        return ShardtrainError(f"--algorithm {self.name}: {problem}")
