@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from shardtrain import plugin
+from shardtrain.algorithms.registry import ALGORITHMS
 from shardtrain.data.fields import CAPTION, IMAGE
 from shardtrain.families.registry import FAMILIES
 from shardtrain.families.sd import StableDiffusion
@@ -159,7 +160,7 @@ def needed_by(module):
 
 def test_built_in_components_need_only_public_names():
     """Besides those, each may have settings and helpers that no other uses, and extend another's classes."""
-    modules = {inspect.getmodule(each) for registry in (FAMILIES, METHODS, OPTIMIZERS) for each in registry}
+    modules = {inspect.getmodule(each) for registry in (FAMILIES, METHODS, ALGORITHMS, OPTIMIZERS) for each in registry}
     needs = {module: needed_by(module) for module in modules if module.__name__.startswith("shardtrain.")}
     users = [name for imports in needs.values() for name, _, _ in imports]
     private = set()
