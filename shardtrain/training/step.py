@@ -50,13 +50,14 @@ class TrainStep:
         # A role's copy that ran without a backward pass may have kept its gathered weights.
         has_copies = any(role_of(name) != MODEL for name in models.trained)
         self._resharded = models.trained if has_copies else []
-        self._encoders_train = bool({*models.trained} & {*algorithm.family.encoder_models})
+        encoders_train = {*models.trained} & {*algorithm.family.encoder_models}
+        self._encodes_first = len(algorithm.phases(0)) > 1 and not encoders_train
 
     def __call__(self, batches: list[Batch], meanwhile: Callable[[], bool]) -> StepResult:
         """Train on this rank's batches. `meanwhile` runs while the device works, and says if this rank has a signal."""
         state, progress = self._state, self._state.progress
         phases = self._algorithm.checked_phases(progress.step)
-        if phases[1:] and not self._encoders_train:
+        if self._encodes_first:
             batches = [self._encoded(batch) for batch in batches]
         # A resume with other settings may have fewer phases.
         del progress.finished_phases[len(phases) - 1 :]
