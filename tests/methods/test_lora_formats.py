@@ -348,6 +348,7 @@ def test_a_headers_rank_is_checked_against_the_tensors(base, tmp_path):
         started("wan", base, _PLAIN, tmp_path, header)
 
 
+@pytest.mark.full
 def test_a_resume_keeps_the_adapters_and_scales_of_its_checkpoint(base, data, tmp_path):
     stem, source = "lora_unet_mid_block_attentions_0_proj_in", tmp_path / "start.safetensors"
     tensors = {f"{stem}.lora_{p}.weight": 0.1 * t for p, t in zip(("down", "up"), factors((16, 16, 1, 1)), strict=True)}

@@ -113,6 +113,7 @@ def test_pairs_hold_with_buckets_flips_and_dropped_captions(run, base, tmp_path)
     assert_pairs_hold(result, base("sd"), folder)
 
 
+@pytest.mark.full
 def test_images_go_in_full_batches_and_their_bits_do_not_depend_on_their_company(run, tmp_path, monkeypatch):
     def stored_in(folder):
         return {name: tensor for path in folder.glob("*/*.safetensors") for name, tensor in load_file(path).items()}
@@ -128,6 +129,7 @@ def test_images_go_in_full_batches_and_their_bits_do_not_depend_on_their_company
     assert_identical(stored_in(tmp_path / "store"), stored_in(tmp_path / "at once"))
 
 
+@pytest.mark.full
 def test_class_images_are_encoded_in_every_bucket(run, data, tmp_path):
     folder = write_data(tmp_path / "data", 2, sizes=((16, 16), (32, 8)))
     prior = {"with_prior_preservation": True, "class_data_dir": data / "edges", "class_prompt": "a thing"}
@@ -209,6 +211,7 @@ def test_damaged_data_is_rebuilt_at_the_start_and_sound_files_are_not_read_again
     assert read == list(folder.glob("*.safetensors"))
 
 
+@pytest.mark.full
 def test_damage_that_leaves_no_trace_stops_the_run_and_the_next_start_rebuilds_it(run, monkeypatch):
     monkeypatch.setattr(encoding_store, "version", lambda status: "")
     result = run()
@@ -221,12 +224,14 @@ def test_damage_that_leaves_no_trace_stops_the_run_and_the_next_start_rebuilds_i
     assert "captions yes (8 of 8" in run().said
 
 
+@pytest.mark.full
 def test_a_store_without_checksums_is_encoded_again(run):
     (path,) = run().stores["images"].folder.glob("*.safetensors")
     save_file({name: tensor * 0 for name, tensor in load_file(path).items()}, path)
     assert run().added == (7, 0)
 
 
+@pytest.mark.full
 def test_what_is_replaced_before_its_encoding_does_not_reach_the_store(run, base, tmp_path):
     model, folder = shutil.copytree(base("sd"), tmp_path / "model"), write_data(tmp_path / "data")
     settings = {"pretrained_model_name_or_path": model, "train_data_dir": folder}
@@ -296,6 +301,7 @@ def test_what_auto_chooses_and_says(run, tmp_path, settings, added, said):
     assert said in result.said
 
 
+@pytest.mark.full
 def test_much_in_a_home_folder_gets_a_warning(run, tmp_path, monkeypatch):
     monkeypatch.setattr(precompute_plan, "_MUCH_AT_HOME_BYTES", 1000)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
