@@ -14,7 +14,7 @@ from shardtrain.distributed.launch.rendezvous import meet
 from shardtrain.distributed.world import join
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
-from tests.support.faults import before_calls, before_updates, open_gate, pause, waiting
+from tests.support.faults import before_calls, before_updates, excuse_start_up, open_gate, pause, waiting
 from tests.support.ranks import Job, on_ranks
 from tests.support.runs import refused, start, stored
 from tests.support.tiers import full
@@ -25,6 +25,7 @@ TIMEOUT = 5
 
 def at_second_update(culprit, fault):
     def plant(rank):
+        excuse_start_up()
         before_updates(lambda step: (rank, step) == (culprit, 2) and fault())
 
     return plant
@@ -80,6 +81,7 @@ def test_a_stalled_rank_dumps_its_stack(job):
 @pytest.mark.full
 def test_a_stalled_loader_worker_is_a_stall(job):
     def plant(rank):
+        excuse_start_up()
         before_calls(batches.Collator, "__call__", lambda count, *_: count == 2 and time.sleep(600))
 
     output = refused({**job, "timeout_seconds": TIMEOUT, "dataloader_num_workers": 1}, before=plant)

@@ -1,6 +1,7 @@
 """Ways to hold up a rank, so that a test can act at a known point."""
 
 import os
+import threading
 import time
 from contextlib import nullcontext
 from functools import wraps
@@ -12,6 +13,7 @@ from shardtrain.distributed.faults import stop
 from shardtrain.methods.context import Loss
 from shardtrain.methods.method import Method
 from shardtrain.training.hooks import add_update_hook
+from shardtrain.utils.heartbeat import note_progress
 
 
 def is_tracing():
@@ -53,6 +55,18 @@ def alter_losses(change):
 def poll_stop_file_always():
     """Have this rank look for the stop file at every chance, so that its speed does not decide where it stops."""
     stop._FILE_POLL_SECONDS = -1
+
+
+def excuse_start_up():
+    """Report progress until the first update, so that a busy machine's start-up does not use up a short timeout."""
+    started = threading.Event()
+
+    def report():
+        while not started.wait(0.1):
+            note_progress()
+
+    threading.Thread(target=report, daemon=True).start()
+    before_updates(lambda step: started.set())
 
 
 def pause(gate):

@@ -16,7 +16,7 @@ from shardtrain.families.base.family import Family
 from shardtrain.optim.adamw import AdamW
 from shardtrain.training.checkpointing import rescue
 from shardtrain.training.evaluation import sampling
-from tests.support.faults import alter_losses, before_calls, before_updates, fail_at
+from tests.support.faults import alter_losses, before_calls, before_updates, excuse_start_up, fail_at
 from tests.support.hub import TOKEN
 from tests.support.pairs import validation_settings
 from tests.support.runs import assert_identical, column, refused, start, stored, train
@@ -126,6 +126,7 @@ def test_a_slow_upload_and_another_ranks_slow_save_are_no_stalls(job, hub):
 
     def slow_down(rank):
         hub[0](rank)
+        excuse_start_up()
         before_calls(HfApi, "create_commit", lambda *call: time.sleep(7))
         if rank == 1:
             before_calls(storage, "write_file", slowly)

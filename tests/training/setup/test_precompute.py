@@ -354,7 +354,7 @@ def before_each_image(action):
             return real(*arguments)
 
         VaeCodec.encode = encode_pixels
-        encoding_store._FILE_SECONDS, precompute._PIXELS_AT_ONCE = 0, 1
+        encoding_store._FILE_SECONDS = 0
         sys.stderr.isatty = lambda: True  # A log file gets a line of progress only every half minute.
 
     return plant
