@@ -76,10 +76,8 @@ class Flux(TextToImage):
 
     @classmethod
     def distillation(cls, base: BaseModel) -> Distillation | None:
-        is_schnell = not (
-            base.config_of(cls.denoiser)["guidance_embeds"] or base.scheduler_config.get("use_dynamic_shifting")
-        )
-        return Distillation("black-forest-labs/FLUX.1-dev", 4, 0.0) if is_schnell else None
+        is_dev = base.config_of(cls.denoiser)["guidance_embeds"] or base.scheduler_config.get("use_dynamic_shifting")
+        return None if is_dev else Distillation("black-forest-labs/FLUX.1-dev", 4, 0.0)
 
     def make_objective(self) -> FlowMatching:
         return FlowMatching(self.base.scheduler_config, self.settings(FlowMatchingSettings))

@@ -12,12 +12,7 @@ from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Distillation, Inputs
 from shardtrain.families.base.objectives import Diffusion
-from shardtrain.families.base.support import (
-    ControlNetSupport,
-    FineTuningSupport,
-    LoraSupport,
-    TextualInversionSupport,
-)
+from shardtrain.families.base.support import ControlNetSupport, FineTuningSupport, LoraSupport, TextualInversionSupport
 from shardtrain.families.base.text_to_image import TextToImage
 from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.sharding.weights.blueprint import Blueprint

@@ -89,18 +89,15 @@ class Wan(TextToVideo):
         self._check(config)
 
     def _choose_expert(self, expert: str | None, base: BaseModel) -> None:
-        if self._boundary is None:
-            if expert:
-                raise ShardtrainError(
-                    f"--expert is for Wan 2.2's models with two transformers, and {base.root} has one"
-                )
-        elif not expert:
+        if expert and self._boundary is None:
+            raise ShardtrainError(f"--expert is for Wan 2.2's models with two transformers, and {base.root} has one")
+        if expert:
+            self.denoiser = _EXPERTS[expert]
+            self.sampling_models = tuple(name for name in _EXPERTS.values() if name != self.denoiser)
+        elif self._boundary is not None:
             raise ShardtrainError(
                 f"{base.root} has two experts, and a run trains one: pass --expert high or --expert low"
             )
-        else:
-            self.denoiser = _EXPERTS[expert]
-            self.sampling_models = tuple(name for name in _EXPERTS.values() if name != self.denoiser)
 
     def _check(self, config: TrainConfig) -> None:
         if config.of(FlowMatchingSettings).dynamic_shift:

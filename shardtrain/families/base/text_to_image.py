@@ -35,16 +35,11 @@ class TextToImage(Family):
     honours: ClassVar[tuple[str, ...]] = (
         *("pretrained_vae_model_name_or_path", "upcast_vae", "tokenizer_name", "single_file_config"),
         *("caption_column", "default_caption", "proportion_empty_prompts", "instance_prompt"),
-        *(
-            "shuffle_caption",
-            "caption_tag_dropout_rate",
-            "keep_tokens",
-            "with_prior_preservation",
-            "train_text_encoder",
-        ),
+        *("shuffle_caption", "caption_tag_dropout_rate", "keep_tokens"),
+        *("with_prior_preservation", "train_text_encoder"),
         *("validation_prompt", "validation_negative_prompt", "validation_guidance_scale", "validation_size"),
     )
-    # The settings among those that a subclass cannot honour.
+    # The settings that a subclass cannot honour, of those and of its groups.
     refuses: ClassVar[tuple[str, ...]] = ()
     # Each has a tokenizer, named like it.
     text_encoders: ClassVar[tuple[str, ...]]
@@ -107,10 +102,8 @@ class TextToImage(Family):
     def make_encoders(self) -> dict[str, Encoder]:
         present = tuple(name for name in self.text_encoders if name in self.base.components)
         self.tokenizers = {name: self.base.tokenizer(name) for name in map(self.tokenizer_of, present)}
-        options = (self.dtype, *self.text_options())
-        text = Encoder(
-            present, self._encode, tuple(self.tokenizers), options, collate=listed if self.padding_mask else stacked
-        )
+        options, collate = (self.dtype, *self.text_options()), listed if self.padding_mask else stacked
+        text = Encoder(present, self._encode, tuple(self.tokenizers), options, collate=collate)
         return {**super().make_encoders(), CAPTIONS: text}
 
     def fields(self, config: TrainConfig) -> Fields:
