@@ -36,9 +36,10 @@ from tests.support.runs import (
     stored_group,
     train,
 )
+from tests.support.tiers import full
 from tests.test_docs import blocks
 
-EDGES, PIXART = blocks("plugins.md", "python")
+EDGES, _, PIXART = blocks("plugins.md", "python")
 RELEASED = Path(__file__).parent / "released/e68f733/plugin.py"
 ADAPTERS = r"""
 from shardtrain.plugin import LoraSupport
@@ -77,7 +78,7 @@ def pixart(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("example", ["edges", "pixart"])
+@pytest.mark.parametrize("example", [full("edges"), "pixart"])
 def test_an_example_trains_alike_on_one_and_two_ranks_resumes_and_gathers(
     example, base, pixart, data, tmp_path, capsys
 ):
@@ -213,6 +214,7 @@ def test_an_unknown_model_points_to_the_page(pixart, data, tmp_path):
     assert "docs/plugins.md" in output
 
 
+@pytest.mark.full
 def test_an_installed_plugin_needs_no_flag_and_python_starts_runs(job, tmp_path):
     (site := tmp_path / "site/shades-1.dist-info").mkdir(parents=True)
     (site / "METADATA").write_text("Name: shades\nVersion: 1\n")
@@ -300,7 +302,7 @@ def test_mistakes_in_a_plugin_are_named(tmp_path):
             register(type("Mine", bases, members))
 
 
-@pytest.mark.parametrize("fault", ["", "caption.lower().strip()"])
+@pytest.mark.parametrize("fault", [full(""), "caption.lower().strip()"])
 def test_doctor_compares_a_plugins_family_with_its_stock_pipeline(pixart, tmp_path, fault):
     (tmp_path / "pixart.py").write_text(PIXART.replace(fault, "caption[1:]") if fault else PIXART)
     model = ["--plugin", str(tmp_path / "pixart.py"), "--pretrained_model_name_or_path", str(pixart)]
@@ -309,7 +311,7 @@ def test_doctor_compares_a_plugins_family_with_its_stock_pipeline(pixart, tmp_pa
         assert re.search(rf"{'FAILED' if fault else 'ok'} +text embeddings", job.output)
 
 
-@pytest.mark.parametrize("edited", ["shade.py", "helper.py"])
+@pytest.mark.parametrize("edited", [full("shade.py"), "helper.py"])
 def test_encodings_are_made_again_after_a_plugin_was_edited(job, tmp_path, edited):
     (tmp_path / "helper.py").write_text("LEVEL = 10\n")
     (tmp_path / "shade.py").write_text(SHADE)

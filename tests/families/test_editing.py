@@ -15,6 +15,7 @@ from tests.support.calls import assert_same_call, record_calls, recording
 from tests.support.inprocess import CPU, config_and_method, method_for, random_batch, whole_models
 from tests.support.models import noise_image
 from tests.support.pairs import EDITING, model_of, pair_settings, text_settings
+from tests.support.tiers import full
 
 HEIGHT, WIDTH = 64, 96
 # Each is of a size that its pipeline leaves as it is, and not of the sample's shape.
@@ -42,7 +43,7 @@ def batch_with(references, captions):
     return batch._replace(raw={**batch.raw, "reference": list(map(pixels_of, references))})
 
 
-@pytest.mark.parametrize("name", EDITING)
+@pytest.mark.parametrize("name", [full(name) if name == "qwen_image_edit_plus" else name for name in EDITING])
 def test_the_transformer_gets_what_the_stock_pipeline_gives_it(name, base, data):
     method = method_for({**pair_settings(name, "full", base, data), "train_text_encoder": False})
     family, models = method.family, whole_models(method)
@@ -87,6 +88,7 @@ def test_the_transformer_gets_what_the_stock_pipeline_gives_it(name, base, data)
     torch.testing.assert_close(one_step.step(noised.target, one_step.timesteps[0], noised.noisy).prev_sample, clean)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["qwen_image_edit", "qwen_image_edit_plus"])
 def test_a_samples_result_does_not_depend_on_the_others_in_its_batch(name, base, data):
     method = method_for(pair_settings(name, "full", base, data))

@@ -20,6 +20,7 @@ from tests.support import models as tiny
 from tests.support.calls import assert_same_argument, record_calls, recording, without_spread
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
 from tests.support.pairs import PAIRS, WITH_LANGUAGE_MODELS, pair_settings, text_settings
+from tests.support.tiers import full
 
 HEIGHT, WIDTH = 16, 24
 NEW_PAIRS = [(family, method) for family, method in PAIRS if family in WITH_LANGUAGE_MODELS]
@@ -33,7 +34,9 @@ def as_image(family, latents):
     return latents if family == "z_image" else latents.transpose(1, 2).unflatten(2, (HEIGHT // 4, WIDTH // 4))
 
 
-@pytest.mark.parametrize("caption", ["a cat", "a caption that is long enough to be cut short"], ids=["whole", "cut"])
+@pytest.mark.parametrize(
+    "caption", [full("a cat", id="whole"), pytest.param("a caption that is long enough to be cut short", id="cut")]
+)
 @pytest.mark.parametrize(("name", "method_name"), NEW_PAIRS)
 def test_the_models_get_what_the_stock_pipeline_gives_them(name, method_name, caption, base, data):
     method = method_for(pair_settings(name, method_name, base, data))

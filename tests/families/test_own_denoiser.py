@@ -245,6 +245,7 @@ def test_plan_takes_a_folders_config_and_converts_no_file(base, data, tmp_path, 
     assert not (tmp_path / "cache/converted").exists()
 
 
+@pytest.mark.full
 def test_a_run_from_a_file_equals_one_from_a_pipeline_and_gathers_with_it(base, data, tmp_path, capsys):
     state, whole = tuned(base("flux") / "transformer"), shutil.copytree(base("flux"), tmp_path / "whole")
     save_file(state, whole / "transformer" / WEIGHTS)

@@ -23,6 +23,7 @@ from shardtrain.utils.model_location import ModelLocation
 from tests.support.inprocess import CPU, config_and_method, method_for
 from tests.support.pairs import pair_settings, text_settings
 from tests.support.runs import train
+from tests.support.tiers import full, tiered
 from tests.support.tiny import TINY
 from tests.test_docs import ROOT
 
@@ -76,7 +77,7 @@ def said(caplog, monkeypatch):
     return caplog
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", tiered(TINY, quick=("sd", "flux2", "qwen_image", "sana", "wan_i2v", "z_image")))
 def test_every_component_loads_as_from_pretrained_does(name, base, tmp_path):
     for model_class, folder in models_in(base(name)):
         for dtype in DTYPES:
@@ -144,8 +145,8 @@ def test_the_table_has_every_model_that_the_docs_and_configs_name():
     ("name", "teacher", "steps", "guidance"),
     [
         ("flux_schnell", "FLUX.1-dev", 4, 0),
-        ("flux2_klein_distilled", "klein-base", 4, 1),
-        ("z_image_turbo", "Z-Image", 8, 0),
+        full("flux2_klein_distilled", "klein-base", 4, 1),
+        full("z_image_turbo", "Z-Image", 8, 0),
     ],
 )
 def test_a_distilled_model_gets_a_warning_and_its_own_sampling(name, teacher, steps, guidance, base, data, tmp_path):
@@ -193,6 +194,7 @@ def test_flux2_pads_where_the_stock_pipeline_does_and_stores_the_two_apart(base,
     assert side in family.text_options()
 
 
+@pytest.mark.full
 def test_wan_validates_at_the_shift_that_it_trains_at_and_the_card_says_so(base, data, tmp_path):
     settings = {**pair_settings("wan", "lora", base, data), "flow_shift": 7.0}
     _, method = config_and_method(settings)
@@ -204,7 +206,7 @@ def test_wan_validates_at_the_shift_that_it_trains_at_and_the_card_says_so(base,
     assert "flow_shift=7.0" in (tmp_path / "README.md").read_text()
 
 
-@pytest.mark.parametrize("family", ["sdxl", "flux2", "wan"])
+@pytest.mark.parametrize("family", tiered(["sdxl", "flux2", "wan"], quick=["sdxl"]))
 def test_a_cards_snippet_loads_in_the_runs_dtype_and_runs_as_pasted(family, base, data, tmp_path):
     settings = {**pair_settings(family, "lora", base, data), "mixed_precision": "bf16", "max_train_steps": 1}
     train({**settings, "output_dir": tmp_path, "validation_inference_steps": 1}, 1)

@@ -1,7 +1,5 @@
 """Every family with every method that it has, and the settings that exercise each."""
 
-import pytest
-
 from tests.support.models import editing_data, larger_data, video_data
 
 _TUNED = ("flux_kontext", "flux2", "flux2_klein", "qwen_image_edit", "qwen_image_edit_plus", "wan", "wan_i2v")
@@ -96,10 +94,3 @@ def validation_settings(family, method, data):
     if method == "controlnet" or family in EDITING or from_first_frame(family):
         settings["validation_image"] = (larger_data(data, 32) if family == "sana" else data) / "edges/0.png"
     return settings
-
-
-def with_quick(*quick):
-    """All pairs as parameters, of which all but those named like "sd-lora" are left to `make test-pairs`."""
-    names = {"-".join(pair): pair for pair in ALL_PAIRS}
-    assert set(quick) <= names.keys()
-    return [pytest.param(pair, id=name, marks=[pytest.mark.slow] * (name not in quick)) for name, pair in names.items()]
