@@ -5,7 +5,9 @@ from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 from shardtrain.algorithms.algorithm import Algorithm, Phase
+from shardtrain.algorithms.on_policy import OnPolicy
 from shardtrain.algorithms.registry import ALGORITHMS
+from shardtrain.algorithms.rewards import REWARDS, Reward
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.config.groups.families import DiffusionSettings, FlowMatchingSettings, TextLengthSettings
 from shardtrain.config.groups.optimizers import AdamSettings, WeightDecaySettings
@@ -91,10 +93,12 @@ __all__ = [
     "Method",
     "ModelLocation",
     "Models",
+    "OnPolicy",
     "Optimizer",
     "ParameterList",
     "Phase",
     "PictureField",
+    "Reward",
     "Role",
     "ShardtrainError",
     "StateEntry",
@@ -128,17 +132,18 @@ _REGISTRIES: dict[type, Registry[Any]] = {
     Family: FAMILIES,
     Method: METHODS,
     Algorithm: ALGORITHMS,
+    Reward: REWARDS,
     Optimizer: OPTIMIZERS,
     Transform: TRANSFORMS,
 }
 
 
 def register(component: _Class) -> _Class:
-    """Make a family, method, algorithm, optimizer or transform known by its `name`. Use it as a decorator."""
+    """Make a component, such as a family or a reward, known by its `name`. Use it as a decorator."""
     registry = next((each for base, each in _REGISTRIES.items() if issubclass(component, base)), None)
     title, name = component.__name__, vars(component).get("name")
     if registry is None:
-        raise ShardtrainError(f"{title} is no family, method, algorithm, optimizer or transform")
+        raise ShardtrainError(f"{title} is no family, method, algorithm, reward, optimizer or transform")
     if not isinstance(name, str) or name != name.strip().lower():
         raise ShardtrainError(f"{title} needs a `name` of its own, in lower case")
     _check_members(component)

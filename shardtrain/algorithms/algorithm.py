@@ -2,21 +2,24 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
+from shardtrain.data.fields import IMAGE, Field, Fields, PictureField
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
-from shardtrain.families.base.family import Inputs
+from shardtrain.families.base.family import Family, Inputs
 from shardtrain.methods.context import Context, DeviceBatch, Loss
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.methods.roles import MODEL, Role, TrainedRole
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
+from shardtrain.utils.seeds import derive_seed
 
 
 class Phase(NamedTuple):
@@ -28,11 +31,41 @@ class Phase(NamedTuple):
 
 
 class Algorithm(Component, ABC):
+    honours: ClassVar[tuple[str, ...]] = ("validation_samples", "masked_loss", "with_prior_preservation")
+    # The kinds of method that it works with, each with the defaults that it changes for that one.
+    methods: ClassVar[Mapping[type[Method], Mapping[str, Any]]] = {Method: {}}
+    # Whether it learns from the model's own samples, and so needs only the prompts and conditions of the data.
+    generates: ClassVar[bool] = False
     # Whether its loss is the method's own, with whatever a plug-in's method adds to that.
     takes_method_loss: ClassVar[bool] = False
+    # How many passes a phase makes for each micro-batch of the data.
+    passes_per_batch = 1
 
-    def __init__(self, method: Method, config: TrainConfig) -> None:
-        self.method, self.family, self._config = method, method.family, config
+    def __init__(self, method: Method, config: TrainConfig, seed: int) -> None:
+        self.method, self.family, self._config, self._seed = method, method.family, config, seed
+        if self.generates and self.family.sampling_models:
+            raise self._error(f"it samples with the model that trains, and {self.family.base.root} has two experts")
+        method.extend_fields(lambda fields, own: self.data_fields(fields, own, self.family))
+
+    @classmethod
+    def setting_names(cls) -> set[str]:
+        names = super().setting_names()
+        return names - {*Algorithm.honours} | {"prompt_file"} if cls.generates else names
+
+    @classmethod
+    def data_fields(cls, fields: Fields, config: TrainConfig, family: Family | None) -> Fields:
+        """Add to the method's fields, or change them. `family` is None if data is checked without a model."""
+
+        def is_unread(field: Field) -> bool:
+            return field.name == IMAGE and not cast(PictureField, field).pipeline_argument
+
+        return tuple(
+            replace(cast(PictureField, f), is_blank=True) if cls.generates and is_unread(f) else f for f in fields
+        )
+
+    def draw(self, count: int, *names: object) -> int:
+        """Return a number below `count` that depends on the seed and on `names` alone, and so is alike on all ranks."""
+        return derive_seed(self._seed, self.name, *names) % count
 
     def roles(self) -> Sequence[Role]:
         """List the roles besides "model"."""
@@ -76,17 +109,21 @@ class Algorithm(Component, ABC):
 
     def device_loss(self, phase: Phase, models: Models, batch: DeviceBatch, draws: Draws) -> Loss:
         """Compute the part of `loss` that is a function of tensors alone."""
+        return phase.loss(self.context(phase.role, models, batch, draws))
+
+    def context(self, trained: str | None, models: Models, batch: DeviceBatch, draws: Draws) -> Context:
+        """Return a batch's context, in which at most one role has gradients."""
         method, known = self.method, [MODEL, *(role.name for role in self.roles())]
 
-        def predict(role: str, inputs: Inputs) -> torch.Tensor:
+        def predict(role: str, inputs: Inputs, draws: Draws) -> torch.Tensor:
             if role not in known:
                 raise self._error(f'it has no role "{role}"{did_you_mean(role, known)}')
             # Recomputation would run another role's blocks with the adapter of the one that trains.
-            has_gradient = role == phase.role and torch.is_grad_enabled()
+            has_gradient = role == trained and torch.is_grad_enabled()
             with method.acting_as(role, models) as own, torch.set_grad_enabled(has_gradient):
                 return method.predict(own, inputs, draws)
 
-        return phase.loss(Context(self.family, batch, draws, predict))
+        return Context(self.family, batch, draws, predict)
 
     def _trained_roles(self) -> set[str]:
         return {MODEL, *(role.name for role in self.roles() if isinstance(role, TrainedRole))}

@@ -5,6 +5,7 @@ from typing import Any
 
 from PIL import Image
 
+from shardtrain.algorithms.registry import ALGORITHMS
 from shardtrain.config.groups.model import ModelSource
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig, group_from
@@ -76,14 +77,14 @@ def check_data(given: Settings, sheet: Path) -> None:
 
 
 def _resolve(given: Settings) -> tuple[TrainConfig, Method | None]:
-    source = group_from(ModelSource, given)
+    source, algorithm = group_from(ModelSource, given), given.get("algorithm", TrainConfig.algorithm)
     if not (source.pretrained_model_name_or_path or source.model_config_name_or_path):
         sources = [given, *given.get("datasets", ())]
         # No ControlNet takes clips or references.
         is_tuned = any(name in each for each in sources for name in ("num_frames", *REFERENCE_SETTINGS))
-        return resolve_config(({"method": "lora"} if is_tuned else {}) | given, None), None
+        return resolve_config({"method": "lora" if is_tuned else methods_for(None, algorithm)[0]} | given, None), None
     base = find_base_model(source, with_weights=False)
-    config = complete_settings({"method": methods_for(family_of(base))[0]} | given, base)
+    config = complete_settings({"method": methods_for(family_of(base), algorithm)[0]} | given, base)
     return config, make_algorithm(config, base, seed=0).method
 
 
@@ -93,7 +94,8 @@ def _fields_without_model(config: TrainConfig) -> Fields:
         require_pyav()
     if asks_for_references(config):
         fields += (reference_field(config, MOST_REFERENCES),)
-    return METHODS[config.method].data_fields(with_mask((*fields, caption_field(config)), config), config, None)
+    fields = METHODS[config.method].data_fields(with_mask((*fields, caption_field(config)), config), config, None)
+    return ALGORITHMS[config.algorithm].data_fields(fields, config, None)
 
 
 def _report(mixture: Mixture, config: TrainConfig, sheet: Path) -> None:

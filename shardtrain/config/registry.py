@@ -1,4 +1,4 @@
-"""Components: families, methods, algorithms, optimizers and conditioning transforms. Each kind has a registry."""
+"""Components: families, methods, algorithms, rewards, optimizers and transforms. Each kind has a registry."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
@@ -25,8 +25,13 @@ class Component:
         return self._config.of(group)
 
     @classmethod
+    def all_settings_groups(cls) -> tuple[type, ...]:
+        """Return its own settings dataclasses, and those of any components that it runs."""
+        return cls.settings_groups
+
+    @classmethod
     def setting_names(cls) -> set[str]:
-        return {*cls.honours, *(each.name for group in cls.settings_groups for each in fields(group))}
+        return {*cls.honours, *(each.name for group in cls.all_settings_groups() for each in fields(group))}
 
 
 Entry = TypeVar("Entry", bound=type[Component])

@@ -39,6 +39,9 @@ STOCK_FLAGS = {
     "skip_final_inference": StockFlag("there is none without --validation_prompt"),
     "complex_human_instruction": StockFlag("captions follow the stock pipeline's own instruction, as prompts do", ()),
     "enable_vae_tiling": StockFlag("samples are decoded in tiles when memory is short"),
+    "vae_encode_batch_size": StockFlag("--precompute encodes in batches that fit"),
+    "run_validation": StockFlag("validation runs if there is a --validation_prompt"),
+    "loss_type": StockFlag("DPO has its sigmoid loss only", ("sigmoid",)),
     "vae_encode_mode": StockFlag("latents are sampled, except where the stock pipeline takes their mode"),
     "final_validation_prompt": StockFlag("give --validation_prompt, and a large --validation_steps", ()),
     "tokenizer_max_length": StockFlag(

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from shardtrain.data.digests import digest
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.encodings.store import EncodingStore, encoding_key
-from shardtrain.data.fields import Fields
+from shardtrain.data.fields import CAPTION, Fields
 from shardtrain.data.index.items import CheckedPicture
 from shardtrain.data.index.scan import invalidate_scan
 from shardtrain.data.media.images import decode_source, framed, from_image, to_image
@@ -48,6 +48,8 @@ class Batch(NamedTuple):
     loss_weights: torch.Tensor
     # What was wrong with each sample that another has replaced, by its position.
     replaced: Mapping[int, str] = {}
+    # As text, also where they are precomputed.
+    captions: Sequence[str] = ()
 
 
 class UndecodablePicture(ShardtrainError):
@@ -64,6 +66,8 @@ def load_value(value: Crop | list[Crop] | str, interpolation: str) -> Any:
         return value
     if isinstance(value, list):
         return [load_value(crop, interpolation) for crop in value]
+    if value.is_blank:
+        return torch.full((3, *([value.window.frames] if value.window else []), *value.frame.size[::-1]), 0.5)
     if value.reading == "alpha" and not value.picture.facts.has_alpha:
         return torch.ones(1, *value.frame.size[::-1])
     with short_of_memory(value.picture.picture):
@@ -128,14 +132,13 @@ class Collator:
             for name in each.encoder_inputs:
                 if name not in raw:
                     raw[name] = batched([load_value(visit.values[name], self.interpolation) for visit in visits])
-        images = [visit.image for visit in visits]
-        geometry = [[*image.facts.size[::-1], *frame.corner[::-1], *frame.size[::-1]] for image, frame, *_ in images]
         return Batch(
             raw,
             encoded,
-            torch.tensor(geometry, dtype=torch.float32),
+            torch.tensor([visit.image.geometry for visit in visits], dtype=torch.float32),
             [visit.seed for visit in visits],
             torch.tensor([visit.loss_weight / samples for visit in visits]),
+            captions=[visit.values.get(CAPTION, "") for visit in visits],
         )
 
 

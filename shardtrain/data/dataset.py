@@ -109,6 +109,6 @@ def load_class_images(config: TrainConfig, fields: Fields, pool: RankPool) -> Se
     fields = tuple(replace(field, fixed=prompt) if isinstance(field, TextField) else field for field in fields)
     fields = tuple(replace(field, is_optional=True) if isinstance(field, MaskField) else field for field in fields)
     # Each goes into the bucket of the sample that it is paired with.
-    plain = replace(config, aspect_ratio_buckets=False, folder_repeats=False, lazy_scan=False)
+    plain = replace(config, aspect_ratio_buckets=False, folder_repeats=False, lazy_scan=False, max_train_samples=None)
     index = index_entries(samples(), source, plain, fields_to_read(fields), pool)
     return next(iter(_opened(index, pool, skip_bad=config.skip_bad_samples).buckets.values()), ())

@@ -16,6 +16,8 @@ CAPTION = "caption"
 REFERENCE = "reference"
 # The picture that weights the loss at each position.
 MASK = "mask"
+# The picture of a pair that is not preferred.
+REJECTED = "rejected"
 # As many as Flux.2's authors allow.
 MOST_REFERENCES = 10
 
@@ -30,6 +32,8 @@ class Column(NamedTuple):
     usual: tuple[str, ...] = ()
     # The headers of further columns, for a field that is a list.
     others: tuple[str, ...] = ()
+    # A header that makes this column required.
+    needed_with: str | None = None
 
     @staticmethod
     def of(settings: object, flag: str, *usual: str) -> "Column":
@@ -81,6 +85,10 @@ class PictureField(Field):
     is_optional: bool = False
     # The name of what makes it from the image, in which case no source is asked for it.
     transform: str | None = None
+    # Whether it may have another shape than the image. It is then cut from its own centre.
+    takes_any_shape: bool = False
+    # Whether only its size matters, as for the image of a run that makes its own. It is then grey.
+    is_blank: bool = False
 
     def as_read(self) -> Self:
         return replace(super().as_read(), pipeline_argument=None, validation_paths=(), validation_flag=None)

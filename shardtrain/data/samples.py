@@ -158,6 +158,24 @@ class PictureFile(NamedTuple):
         return did_you_mean(wanted, alike).replace('"', f'"{folder}{slash}', 1)
 
 
+class Blank(NamedTuple):
+    """What stands for the image of a sample that is a prompt alone."""
+
+    size: tuple[int, int]
+    place: str
+    row: int
+
+    @property
+    def name(self) -> str:
+        return f"line {self.row}"
+
+    def stamp(self) -> str:
+        return f"blank {self.size}"
+
+    def read(self, most: int = -1) -> bytes:
+        return b""
+
+
 class CaptionFiles(NamedTuple):
     """The files beside an image that hold its caption, and have yet to be read."""
 

@@ -11,6 +11,7 @@ from shardtrain.config.groups.families import (
     FluxSettings,
     TextLengthSettings,
 )
+from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
@@ -74,6 +75,11 @@ class Flux(TextToImage):
     patch_size = 2
     guides_in_one_batch = False
 
+    def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
+        super().__init__(config, base, seed)
+        self.takes_guidance = base.config_of(self.denoiser)["guidance_embeds"]
+        self.guidance_scale = self.settings(FluxSettings).guidance_scale
+
     @classmethod
     def distillation(cls, base: BaseModel) -> Distillation | None:
         is_dev = base.config_of(cls.denoiser)["guidance_embeds"] or base.scheduler_config.get("use_dynamic_shifting")
@@ -99,7 +105,7 @@ class Flux(TextToImage):
             spans = [(number, number + 1), *((0, side // self.patch_size) for side in image.shape[2:])]
             return torch.cartesian_prod(*(torch.arange(*span, dtype=torch.float32, device=device) for span in spans))
 
-        guidance = torch.full((len(inputs.noisy),), self.settings(FluxSettings).guidance_scale, device=device)
+        guidance = torch.full((len(inputs.noisy),), self.guidance_scale, device=device)
         return {
             "hidden_states": self.pack_latents(*images),
             "timestep": inputs.timesteps / 1000,

@@ -32,14 +32,18 @@ class _BatchNormCodec(VaeCodec):
         return super().scale * _PATCH
 
     def encode(self, models: Models, device: torch.device, pixels: torch.Tensor) -> Encoding:
-        norm, raw = models["vae"].bn, super().encode(models, device, pixels)
+        raw, (offset, spread) = super().encode(models, device, pixels), self._statistics(models)
         mean, std = (pixel_unshuffle(raw[part].float(), _PATCH) for part in ("mean", "std"))
-        offset = norm.running_mean.float()[:, None, None]
-        spread = (norm.running_var.float() + norm.eps).sqrt()[:, None, None]
         return {"mean": ((mean - offset) / spread).to(self.dtype), "std": (std / spread).to(self.dtype)}
 
     def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
-        return models["vae"].decode(pixel_shuffle(encoding["mean"][:1], _PATCH)).sample
+        offset, spread = self._statistics(models)
+        return models["vae"].decode(pixel_shuffle(encoding["mean"][:1] * spread + offset, _PATCH).to(self.dtype)).sample
+
+    @staticmethod
+    def _statistics(models: Models) -> tuple[torch.Tensor, torch.Tensor]:
+        norm = models["vae"].bn
+        return norm.running_mean.float()[:, None, None], (norm.running_var.float() + norm.eps).sqrt()[:, None, None]
 
 
 class _FineTuning(FineTuningSupport):

@@ -75,9 +75,8 @@ class Unconditional(Family):
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         return models["unet"](inputs.noisy, inputs.timesteps, return_dict=False, **extra)[0]
 
-    def make_scheduler(self) -> Any:
-        # DDPMPipeline can drive only its own.
-        return DDPMScheduler.from_config(self.objective.scheduler_config)
+    def scheduler_class(self) -> Any:
+        return DDPMScheduler  # DDPMPipeline cannot drive every other.
 
     @contextmanager
     def sampling(self, pipeline: Any, denoisers: Iterable[str]) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The families of Wan 2.1 and 2.2, which make video from text, or from text and a first frame."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -171,10 +171,8 @@ class Wan(TextToVideo):
         if self._times_tokens:
             timesteps = timesteps[:, None] * ~(is_first & self.from_image)
             timesteps = timesteps.repeat_interleave(height * width // math.prod(self._transformer["patch_size"]), 1)
-        if self.from_image and self._times_tokens:
-            # The VAE is causal, so the first latent frame is that of the first frame alone.
-            latents = torch.cat([self.latent_mode(clip["mean"][:, :, :1]), latents[:, :, 1:]], dim=2)
-        elif self.from_image:
+        latents = self.with_given_latents(latents, inputs.encodings)
+        if self.from_image and not self._times_tokens:
             known = is_first.view(-1, 1, 1).expand(count, self.frame_step, frames, height, width)
             latents = torch.cat([latents, known.to(self.dtype), self.latent_mode(clip["start"])], dim=1)
         return models[self.denoiser](
@@ -185,6 +183,12 @@ class Wan(TextToVideo):
             return_dict=False,
             **extra,
         )[0]
+
+    def with_given_latents(self, latents: torch.Tensor, encodings: Mapping[str, Encoding]) -> torch.Tensor:
+        if not (self.from_image and self._times_tokens):
+            return latents
+        # The VAE is causal, so the first latent frame is that of the first frame alone.
+        return torch.cat([self.latent_mode(encodings["image"]["mean"][:, :, :1]), latents[:, :, 1:]], dim=2)
 
     def squared_errors(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         given_frames = int(self.from_image and self._times_tokens)

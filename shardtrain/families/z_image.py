@@ -71,6 +71,10 @@ class ZImage(LanguageModelFamily):
         # The two published models' configs differ only in this, which is 6 for the other.
         return Distillation("Tongyi-MAI/Z-Image", 8, 0.0) if base.scheduler_config.get("shift") == 3 else None
 
+    def usual_guidance(self) -> float:
+        """Add 1, since the pipeline counts its guidance from 0."""
+        return (super().usual_guidance() or 0) + 1
+
     def in_template(self, caption: str) -> str:
         return self.in_chat([{"role": "user", "content": caption}], add_generation_prompt=True, enable_thinking=True)
 

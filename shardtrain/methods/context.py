@@ -1,18 +1,22 @@
 """The device's part of a pass, and what a loss is written with."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import adaptive_avg_pool2d
 
 from shardtrain.data.encodings.batching import Encoding
-from shardtrain.data.fields import IMAGE, MASK
+from shardtrain.data.fields import CAPTION, IMAGE, MASK, REFERENCE
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.family import Family, Inputs
 from shardtrain.families.base.objectives import Noised
 from shardtrain.utils.errors import ShardtrainError
+
+# Where a batch keeps the samples that an on-policy update has made.
+ROLLOUT = "rollout"
 
 
 class Loss(NamedTuple):
@@ -39,23 +43,73 @@ class Context:
     family: Family
     batch: DeviceBatch
     draws: Draws
-    _predict: Callable[[str, Inputs], torch.Tensor]
+    _predict: Callable[[str, Inputs, Draws], torch.Tensor]
 
     def encode(self, field: str = IMAGE) -> torch.Tensor:
         """Return the normalised latents of a picture field, in fp32."""
-        purpose = "latent" if field == IMAGE else f"{field} latent"
-        return self.family.codec.latents(self.batch.encodings[field], self.draws, purpose)
+        return self.family.codec.latents(self.batch.encodings[field], self.draws)
 
-    def noise(self, latents: torch.Tensor, name: str = "") -> Noised:
-        """Noise latents as the family's training does. Calls with the same `name` draw the same noise and timesteps."""
-        return self.family.objective.noised(latents, self.draws.named(name) if name else self.draws)
+    @cached_property
+    def _shape(self) -> torch.Size:
+        """The shape of the latents, which is that of their encoding's first part."""
+        encoding = self.batch.encodings[IMAGE]
+        return encoding.get("mean", next(iter(encoding.values()))).shape
 
-    def inputs(self, noised: Noised) -> Inputs:
-        return Inputs(noised.noisy.to(self.family.dtype), noised.timesteps, self.batch.encodings, self.batch.geometry)
+    def timesteps(self) -> Sequence[float]:
+        """Return all timesteps, noisiest first, as sampling spaces them."""
+        return self.family.objective.timesteps(self._shape[2:].numel())
 
-    def denoise(self, role: str, noised: Noised) -> torch.Tensor:
-        """Return a role's prediction, in fp32. Only that of the role which the phase trains has a gradient."""
-        family, prediction = self.family, self._predict(role, self.inputs(noised)).float()
+    def noise(
+        self,
+        latents: torch.Tensor,
+        name: str = "",
+        timesteps: Sequence[float] | None = None,
+        noise: torch.Tensor | None = None,
+    ) -> Noised:
+        """Noise latents as the family's training does, or else to one of `timesteps`, with any given `noise`.
+
+        Calls with the same `name` have the same draws.
+        """
+        objective, draws = self.family.objective, self.draws.named(name) if name else self.draws
+        return objective.noised_at(latents, draws, timesteps, noise) if timesteps else objective.noised(latents, draws)
+
+    def pure_noise(self, timestep: float, name: str = "") -> Noised:
+        """Return the noise that a pipeline starts from."""
+        noised = self.noise(torch.zeros(self._shape, device=self.draws.device), name, [timestep])
+        return noised._replace(noisy=noised.noisy / noised.sigma)
+
+    def rollout(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the latents that this update has sampled, and their advantages. A trace has zeros for both."""
+        if made := self.batch.encodings.get(ROLLOUT):
+            return made["latents"], made["advantages"]
+        return torch.zeros(self._shape, device=self.draws.device), torch.zeros_like(self.batch.loss_weights)
+
+    def repeated(self, times: int) -> "Context":
+        """Return the context of this batch so many times over, with the same draws, for one pass over them all."""
+
+        def tiled(value: Any) -> Any:
+            return value * times if isinstance(value, list) else torch.cat([value] * times)
+
+        # A list has an entry for each sample, unless it has a batch for each reference.
+        encodings = {
+            name: {
+                part: [*map(tiled, value)] if name == REFERENCE else tiled(value) for part, value in encoding.items()
+            }
+            for name, encoding in self.batch.encodings.items()
+        }
+        batch = DeviceBatch(encodings, tiled(self.batch.geometry), tiled(self.batch.loss_weights) / times)
+        return replace(self, batch=batch, draws=self.draws.repeated(times))
+
+    def inputs(self, noised: Noised, caption: str | None = None) -> Inputs:
+        encodings = self.batch.encodings | ({CAPTION: self.batch.encodings[caption]} if caption else {})
+        return Inputs(noised.noisy.to(self.family.dtype), noised.timesteps, encodings, self.batch.geometry)
+
+    def denoise(self, role: str, noised: Noised, caption: str | None = None) -> torch.Tensor:
+        """Return a role's prediction, in fp32. Only that of the role which the phase trains has a gradient.
+
+        `caption` names a text field to take the caption's place.
+        """
+        family, prediction = self.family, self._predict(role, self.inputs(noised, caption), self.draws).float()
         if prediction.shape != noised.target.shape:
             raise ShardtrainError(
                 f"{family.base.root}: its {family.denoiser} predicts a shape of {list(prediction.shape[1:])} for "
@@ -75,6 +129,10 @@ class Context:
             mask = adaptive_avg_pool2d(encodings[MASK]["raw"], (errors.shape[-2], errors.shape[-1]))
             errors = errors * mask.view(len(mask), *[1] * (errors.ndim - 3), *mask.shape[2:])
         return errors.flatten(1).mean(dim=1)
+
+    def absolute_errors(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """Return each sample's mean absolute error, with no gradient."""
+        return self.family.squared_errors(prediction.detach(), target.detach()).sqrt().flatten(1).mean(dim=1)
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         """Average one value for each sample, with the weights that the data gives them."""

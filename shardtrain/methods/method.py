@@ -19,7 +19,7 @@ from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models, encode_batch
 from shardtrain.families.base.family import Family, Inputs
 from shardtrain.families.base.support import Support
-from shardtrain.methods.context import Context, DeviceBatch, Loss
+from shardtrain.methods.context import ROLLOUT, Context, DeviceBatch, Loss
 from shardtrain.methods.low_precision import quantize_frozen, train_in_float8
 from shardtrain.methods.roles import MODEL, FrozenRole, Role, name_in, original
 from shardtrain.sharding.shards import trains
@@ -70,13 +70,20 @@ class Method(Component, ABC):
         support = family.support(self.requires)
         assert support is not None, "the settings were checked"
         self.support: Any = support(family, config)
+        self._extend_fields: Callable[[Fields, TrainConfig], Fields] = lambda fields, config: fields
         self.fields = self.fields_for(config)
         # The components that run at every denoising step.
         self.denoisers = [family.denoiser]
 
     def fields_for(self, config: TrainConfig) -> Fields:
         """List what the run needs of each sample of a source with these settings."""
-        return self.data_fields(with_mask(self.family.fields(config), config), config, type(self.support))
+        fields = self.data_fields(with_mask(self.family.fields(config), config), config, type(self.support))
+        return self._extend_fields(fields, config)
+
+    def extend_fields(self, extend: Callable[[Fields, TrainConfig], Fields]) -> None:
+        """Let the algorithm change the fields of every source."""
+        self._extend_fields = extend
+        self.fields = self.fields_for(self._config)
 
     @classmethod
     def data_fields(cls, fields: Fields, config: TrainConfig, support: Any) -> Fields:
@@ -142,12 +149,17 @@ class Method(Component, ABC):
     def to_device(self, models: Models, batch: Batch, device: torch.device) -> DeviceBatch:
         """Send a batch, and run the encoders that were not precomputed."""
         encodings = encode_batch(self.family.encoders, self.fields, models, batch, device)
+        encodings |= {ROLLOUT: batch.encoded[ROLLOUT]} if ROLLOUT in batch.encoded else {}
         return DeviceBatch(encodings, send(batch.geometry, device), send(batch.loss_weights, device))
 
     def loss(self, models: Models, batch: Batch, device: torch.device) -> Loss:
         """Compute the denoising loss on one batch. Nothing in it may make the host wait for the device."""
-        sent, draws = self.to_device(models, batch, device), Draws(batch.seeds, device)
-        return self.denoising_loss(Context(self.family, sent, draws, lambda _, x: self.predict(models, x, draws)))
+
+        def predict(role: str, inputs: Inputs, draws: Draws) -> torch.Tensor:
+            return self.predict(models, inputs, draws)
+
+        sent = self.to_device(models, batch, device)
+        return self.denoising_loss(Context(self.family, sent, Draws(batch.seeds, device), predict))
 
     def denoising_loss(self, context: Context) -> Loss:
         noised = context.noise(context.encode())
@@ -184,7 +196,10 @@ class Method(Component, ABC):
         return self.family.make_pipeline(models, tokenizers)
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
-        return self.family.call_arguments(prompt, width, height)
+        arguments, distilled = self.family.call_arguments(prompt, width, height), self.family.few_step_arguments
+        if self.family.guidance_argument in distilled:
+            arguments.pop("negative_prompt", None)
+        return arguments | distilled
 
     def pipeline_recipe(self, exports: list[Export]) -> PipelineRecipe:
         return self.family.pipeline_recipe(export.folder for export in exports)

@@ -48,9 +48,9 @@ class Work(NamedTuple):
 
 
 class _Phase(NamedTuple):
-    """One of the algorithm's distinct phases."""
+    """One of the algorithm's distinct phases, or with no number and no role a step of its sampling."""
 
-    number: int
+    number: int | None
     role: str
     repeats: int
 
@@ -101,6 +101,7 @@ class Estimator:
             _Phase(index, phase.role, names.count(phase.name))
             for index, phase in enumerate(job.algorithm.distinct_phases())
         ]
+        self._phases += [_Phase(None, "", job.on_policy.sampling_steps)] if job.on_policy else []
 
     @property
     def _validates(self) -> bool:
@@ -137,7 +138,7 @@ class Estimator:
     def _trace(self, layout: Layout, size: int, phase: _Phase) -> Trace:
         """Return a pass of a phase. Encoders run once an update, and count with the first."""
         trace = self.traces.get(training_request(layout, size, phase.number), self._likely_traces())
-        return trace if phase.number else trace.with_encoders(self._job.precomputed_encoders)
+        return trace.with_encoders(self._job.precomputed_encoders) if phase.number == 0 else trace
 
     def _traced_size(self, layout: Layout) -> int:
         """Return the largest or the smallest micro-batch. All grows linearly, so no other is traced."""
@@ -157,11 +158,14 @@ class Estimator:
         return Work(
             self._in_update(layout, lambda trace: trace.model_flops),
             self._in_update(layout, lambda trace: trace.repeated_flops),
-            self._in_pass(layout, lambda trace: trace.operations) * layout.accumulation,
+            self._in_pass(layout, lambda trace: trace.operations) * self._passes(layout),
         )
 
     def _in_update(self, layout: Layout, count: Callable[[Trace], int]) -> float:
-        return self._in_pass(layout, count) / self._traced_size(layout) * layout.micro_batch * layout.accumulation
+        return self._in_pass(layout, count) / self._traced_size(layout) * layout.micro_batch * self._passes(layout)
+
+    def _passes(self, layout: Layout) -> int:
+        return layout.accumulation * self._job.algorithm.passes_per_batch
 
     def _in_pass(self, layout: Layout, count: Callable[[Trace], int]) -> int:
         """Add a count up over all phases, for one micro-batch of the traced size."""
@@ -183,8 +187,11 @@ class Estimator:
         layout, validation = self._validation(layout, held, sizes, held.resident + held.unloaded + graphs)
         # A graph is checked against eager passes, whose gradients are copied. Its own memory stays meanwhile.
         peak, to_shards, to_replicas = graphs and graphs + largest + held.gradients, 0.0, 0.0
+        if self._job.on_policy:
+            peak = max(peak, graphs + self.traces.get(sampling_request(self.bucket)).decoding)
+        as_run = replace(layout, accumulation=self._passes(layout))
         for phase, stretches in passes.items():
-            own, sent = self._phase_cost(layout, phase.role, held.role_gradients[phase.role], stretches)
+            own, sent = self._phase_cost(as_run, phase.role, held.role_gradients.get(phase.role, 0), stretches)
             peak = max(peak, own)
             to_shards, to_replicas = to_shards + phase.repeats * sent[0], to_replicas + phase.repeats * sent[1]
         traffic = Traffic(to_shards, to_replicas, self._in_update(layout, lambda trace: trace.context_bytes))
@@ -197,7 +204,7 @@ class Estimator:
         if not uses_fsdp(self._config, layout):
             sent = 0.0, 2 * gradients * _ring_share(self.cluster.ranks)
             return max(_replicated_bytes(layout, gradients, stretches)), sent
-        sizes = self._units.sizes(layout, self.cluster.dims(layout).shard, self._job.optimized[role].values())
+        sizes = self._units.sizes(layout, self.cluster.dims(layout).shard, self._job.optimized.get(role, {}).values())
         peak = max(self._sharded_bytes(layout, gradients, sizes, stretches))
         return peak, self._sharded_traffic(layout, sizes, stretches)
 

@@ -59,7 +59,8 @@ def value_bytes(parameter: torch.Tensor, dtype: torch.dtype) -> int:
 
 def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims) -> Footprint:
     family, shards, compute = job.method.family, dims.shard, job.method.family.dtype.itemsize
-    whole = sharded = unloaded = summoned = 0
+    whole = sum(reward.memory_bytes() for reward in job.on_policy.rewards) if job.on_policy else 0
+    sharded = unloaded = summoned = 0
     on_device = {}
     for name, model in job.models.items():
         wrapped = bool(placement_of(name, model, family, config, layout).shard_options)
@@ -97,7 +98,12 @@ def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims)
     staging = stored // dims.replicas + ema if config.async_checkpointing else 0
     if config.cpu_offload:
         # With accumulation, a pass's gradients arrive beside the sum of the earlier ones.
-        host = sharded + max(gradients.values()) * min(layout.accumulation, 2) + optimizer + ema
+        host = (
+            sharded
+            + max(gradients.values()) * min(layout.accumulation * job.algorithm.passes_per_batch, 2)
+            + optimizer
+            + ema
+        )
         return Footprint(whole, dict.fromkeys(gradients, 0), 0, 0, host, staging, unloaded, summoned, on_device)
     # An offloaded EMA has as much again in pinned buffers.
     device_ema, host = (0, 2 * ema) if config.offload_ema else (ema, 0)

@@ -5,9 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from shardtrain.algorithms.algorithm import Algorithm
+from shardtrain.algorithms.on_policy import OnPolicy
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.dims import ParallelDims
+from shardtrain.families.base.codecs import VAE
 from shardtrain.families.base.family import CAPTIONS
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.methods.roles import by_role
@@ -57,6 +59,11 @@ class Job:
     def method(self) -> Method:
         return self.algorithm.method
 
+    @property
+    def on_policy(self) -> OnPolicy | None:
+        """The algorithm, if its updates make samples, decode them and score them."""
+        return self.algorithm if isinstance(self.algorithm, OnPolicy) else None
+
     @cached_property
     def optimized(self) -> dict[str, dict[str, Any]]:
         """The parameters of each role that has an optimizer."""
@@ -72,7 +79,8 @@ class Job:
         """The models that are not on the device during an update."""
         family = self.method.family
         running = [encoder for name, encoder in family.encoders.items() if name not in self.precomputed_encoders]
-        return {*family.encoder_models, *family.sampling_models} - {name for each in running for name in each.models}
+        needed = {name for each in running for name in each.models} | ({VAE} if self.on_policy else set())
+        return {*family.encoder_models, *family.sampling_models} - needed
 
     @cached_property
     def prompt_encoders(self) -> tuple[str, ...]:

@@ -24,8 +24,10 @@ from shardtrain.utils.torch_internals import UNTRACEABLE
 Request = tuple[Any, ...]
 
 
-def training_request(layout: Layout, size: int, phase: int = 0) -> Request:
-    """Ask for a pass of one of the algorithm's distinct phases."""
+def training_request(layout: Layout, size: int, phase: int | None = 0) -> Request:
+    """Ask for a pass of one of the algorithm's distinct phases, or with None for a step of its sampling."""
+    if phase is None:
+        return ("rollout_step", size, layout.context)
     return ("training_pass", phase, layout.recompute, layout.recompute_blocks, size, layout.context)
 
 

@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 
 from shardtrain.algorithms.algorithm import Algorithm
+from shardtrain.algorithms.on_policy import OnPolicy
 from shardtrain.algorithms.passes import run_passes
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
@@ -18,6 +19,7 @@ from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import IMAGE, picture_fields
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.context_group import ContextGroup
+from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import encode_batch
 from shardtrain.families.base.family import CAPTIONS
 from shardtrain.methods.method import Blueprints
@@ -130,6 +132,17 @@ class Tracer:
                 trace = recorder.trace()
         sizes = {name: _bytes(encoding) // size for name, encoding in encoded.encodings.items()}
         return replace(trace, context_bytes=group.sent_bytes, encoders=encoded.traces, encoding_bytes=sizes, size=size)
+
+    def rollout_step(self, size: int, context: int) -> Trace:
+        """Trace one denoising step of an on-policy algorithm's sampling."""
+        algorithm, group = cast(OnPolicy, self._algorithm), ContextGroup(context)
+        self._encode(size, self._bucket)
+        with self._faked(self._blueprints, context=group if context > 1 else None) as models, torch.no_grad():
+            batch = self._batch(size, self._bucket)
+            with _meter(models) as meter:
+                recorder, sent = _Recorder(models, {}, self._units, meter), self._method.to_device(models, batch, _CPU)
+                algorithm.sample(algorithm.context(None, models, sent, Draws(batch.seeds, _CPU)), steps=1)
+                return replace(recorder.trace(), context_bytes=group.sent_bytes)
 
     def forward_pass(self, bucket: Bucket) -> dict[str, int]:
         """Compute each loss on one sample, to see whether it raises. Return the size of each frozen encoding."""

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from shardtrain.algorithms.algorithm import Algorithm, Phase
 from shardtrain.algorithms.graphs import warn_of_eager
+from shardtrain.algorithms.on_policy import OnPolicy
 from shardtrain.algorithms.passes import reseeded, run_passes
 from shardtrain.data.batches import Batch
 from shardtrain.distributed.device import receive, send
@@ -20,6 +21,7 @@ from shardtrain.methods.roles import MODEL, role_of
 from shardtrain.sharding.fsdp.wrap import reshard
 from shardtrain.training.progress import DIVERGENCE_ADVICE, Diverged
 from shardtrain.training.reporting.stopwatch import Stopwatch
+from shardtrain.training.rollouts import Rollouts
 from shardtrain.training.runtime import Runtime
 from shardtrain.training.state import TrainState
 from shardtrain.utils import foreach
@@ -51,7 +53,8 @@ class TrainStep:
         has_copies = any(role_of(name) != MODEL for name in models.trained)
         self._resharded = models.trained if has_copies else []
         encoders_train = {*models.trained} & {*algorithm.family.encoder_models}
-        self._encodes_first = len(algorithm.phases(0)) > 1 and not encoders_train
+        self._rollouts = Rollouts(runtime, state, algorithm) if isinstance(algorithm, OnPolicy) else None
+        self._encodes_first = (len(algorithm.phases(0)) > 1 or self._rollouts) and not encoders_train
 
     def __call__(self, batches: list[Batch], meanwhile: Callable[[], bool]) -> StepResult:
         """Train on this rank's batches. `meanwhile` runs while the device works, and says if this rank has a signal."""
@@ -59,6 +62,8 @@ class TrainStep:
         phases = self._algorithm.checked_phases(progress.step)
         if self._encodes_first:
             batches = [self._encoded(batch) for batch in batches]
+        replaced = [each for batch in batches for each in batch.replaced.items()]
+        batches, rewards = self._rollouts(batches) if self._rollouts else (batches, {})
         # A resume with other settings may have fewer phases.
         del progress.finished_phases[len(phases) - 1 :]
         for place in range(len(progress.finished_phases), len(phases)):
@@ -66,13 +71,12 @@ class TrainStep:
             own, gradients = self._run_passes(phase, [reseeded(batch, place) for batch in batches])
             # It may wait for data. A rank that is stuck here gets no grace, so that it speaks first.
             has_signal = is_last and meanwhile()
-            replaced = [each for batch in batches for each in batch.replaced.items() if is_last]
             with grace_period(HEAD_START_SECONDS):
-                result = self._reduce(phase, own, gradients, has_signal, replaced, is_last=is_last)
+                result = self._reduce(phase, own, gradients, has_signal, replaced * is_last, is_last=is_last)
                 with state.changing():
                     progress.finished_phases.append(self._apply(phase, gradients, result))
                     if is_last:
-                        result = result._replace(metrics=_finish_update(state, phases))
+                        result = result._replace(metrics=_finish_update(state, phases) | rewards)
             del gradients
         return result
 

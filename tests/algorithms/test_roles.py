@@ -303,7 +303,7 @@ def algorithm_with(base, roles=(), phases=None, **settings):
     Sketch.phases = lambda self, update: phases or [Phase("only", self.method.denoising_loss)]
     Sketch.__abstractmethods__ = frozenset()
     config, method = config_and_method({"pretrained_model_name_or_path": base("sd"), "method": "lora", **settings})
-    return Sketch(method, config)
+    return Sketch(method, config, 0)
 
 
 def test_a_frozen_role_beside_a_new_lora_has_no_weights(base):

@@ -8,6 +8,6 @@ from shardtrain.config.groups import model  # isort: skip
 from shardtrain.config.groups import data  # isort: skip
 from shardtrain.config.groups import training  # isort: skip
 from shardtrain.config.groups import output  # isort: skip
-from shardtrain.config.groups import families, methods, optimizers
+from shardtrain.config.groups import algorithms, families, methods, optimizers
 
-__all__ = ["data", "families", "methods", "model", "optimizers", "output", "training"]
+__all__ = ["algorithms", "data", "families", "methods", "model", "optimizers", "output", "training"]

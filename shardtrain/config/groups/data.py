@@ -31,6 +31,9 @@ class DataSource:
     instance_data_dir: str | None = setting(
         None, "For DreamBooth: a folder of images of the subject.", path=True, per_source=True, locates="data"
     )
+    prompt_file: str | None = setting(
+        None, "A text file of prompts, one a line.", path=True, per_source=True, locates="data"
+    )
     datasets: tuple[dict, ...] = setting((), "Sources to mix, each with its own data settings and `weight`.")
 
 
@@ -41,6 +44,9 @@ class DataSettings(DataSource):
 
     dataset_config_name: str | None = setting(
         None, "The configuration of --dataset_name.", needs=("dataset_name",), per_source=True
+    )
+    dataset_split_name: str | None = setting(
+        None, 'The split of --dataset_name; by default "train".', needs=("dataset_name",), per_source=True
     )
     image_column: str = setting(
         "image",

@@ -57,7 +57,7 @@ class ModelSettings(ModelSource):
     """The method, the algorithm and the plug-ins."""
 
     method: str = setting("controlnet", "What to train: controlnet, full, lora or textual_inversion.")
-    algorithm: str = setting("supervised", "How it learns: supervised, or a plug-in's algorithm.")
+    algorithm: str = setting("supervised", "How it learns: supervised, dmd2, dpo or nft.")
     plugin: tuple[str, ...] = setting(
         (), "A Python file or module that adds components, such as families or methods. It is run.", path=True
     )

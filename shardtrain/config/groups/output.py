@@ -97,7 +97,9 @@ class ReportingSettings:
         aliases=("logger",),
     )
     logging_dir: str = setting("logs", "The trackers' folder, relative to output_dir.", path=True)
-    tracker_project_name: str = setting("shardtrain", "The project's name in the trackers.", names_folder=True)
+    tracker_project_name: str = setting(
+        "shardtrain", "The project's name in the trackers.", names_folder=True, aliases=("tracker_name",)
+    )
     run_name: str | None = setting(None, "The run's name in the trackers; by default that of output_dir.")
     profile: bool = setting(False, "Write a torch.profiler trace of two updates to output_dir/profile.json.")
     peak_tflops: float | None = setting(

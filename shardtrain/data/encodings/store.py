@@ -42,7 +42,7 @@ def encoding_key(inputs: Sequence[Crop | list[Crop] | str]) -> str:
     def facts(value: Crop | list[Crop] | str) -> object:
         if isinstance(value, Crop):
             rare = [value.reading] * (value.reading != "shown") + [*(value.window or ()), *(value.transform or ())]
-            return (value.picture.facts.content, *value.frame, *rare)
+            return ("blank" if value.is_blank else value.picture.facts.content, *value.frame, *rare)
         return value if isinstance(value, str) else list(map(facts, value))
 
     return digest(ascii(list(map(facts, inputs))))

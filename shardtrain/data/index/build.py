@@ -21,6 +21,7 @@ from shardtrain.data.index.serializer import SampleSerializer
 from shardtrain.data.index.table import ABOUT, join_parts
 from shardtrain.data.samples import Entry, PassedOver
 from shardtrain.data.sources import Found, find_source, outline, source_name
+from shardtrain.data.sources.prompts import list_prompts
 from shardtrain.data.sources.tables import load_table, picture_columns
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError, explain_os_errors
@@ -32,6 +33,7 @@ _INDEX_VERSION = 3
 _LISTING_SETTINGS = (
     "train_data_dir",
     "dataset_config_name",
+    "dataset_split_name",
     "metadata_encoding",
     "folder_repeats",
     "max_train_samples",
@@ -47,6 +49,8 @@ class Index(NamedTuple):
 def index_source(config: TrainConfig, fields: Fields, seed: int, pool: RankPool) -> Index:
     """Build or reuse a source's index. Every rank must call this, and all get the same result."""
     name, passed_over = source_name(config), PassedOver()
+    if config.prompt_file:
+        return index_entries(list_prompts(Path(name), config, fields), name, config, fields, pool, seed)
     folder = _folder_for(name, config, fields, pool)
     listing = digest(repr((name, _values(config, _LISTING_SETTINGS), fields, config.max_train_samples and seed)))
     settings = digest(repr((listing, _values(config, _CHECKING_SETTINGS))))
@@ -90,14 +94,18 @@ def index_source(config: TrainConfig, fields: Fields, seed: int, pool: RankPool)
         return Index(pool.on_main(finish), serializer)
 
 
-def index_entries(entries: Iterable[Entry], name: str, config: TrainConfig, fields: Fields, pool: RankPool) -> Index:
+def index_entries(
+    entries: Iterable[Entry], name: str, config: TrainConfig, fields: Fields, pool: RankPool, seed: int = 0
+) -> Index:
     """Index what rank 0 has listed by itself. Every rank must call this."""
     folder = _folder_for(name, config, fields, pool)
     serializer = SampleSerializer(fields, {}, {}, folder)
     lister = Lister(serializer, config, pool)
     settings = digest(repr((fields, _values(config, _CHECKING_SETTINGS))))
     with _writing(folder):
-        parts, serializer.roots = pool.on_main(lambda: (lister.write(entries).parts, serializer.roots))
+        parts, serializer.roots = pool.on_main(
+            lambda: (lister.subset(lister.write(entries).parts, seed), serializer.roots)
+        )
         checked = Checker(lister, settings).check(parts)
         return Index(pool.on_main(lambda: join_parts(folder, checked)), serializer)
 

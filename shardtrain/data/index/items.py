@@ -47,6 +47,11 @@ def each_of(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def clip_seconds(item: Item, fields: Fields) -> float:
+    """Return the length of a sample's video, or of the shorter of a pair."""
+    return min(item[field.name].facts.seconds for field in fields if isinstance(field, VideoField))
+
+
 class BadSamples(ShardtrainError):
     def __init__(self, problems: Sequence[str], limit: int = _PROBLEMS_SHOWN) -> None:
         self.problems = problems
@@ -102,13 +107,15 @@ def _default(field: TextField, sample: Sample, faults: list[str]) -> tuple[str, 
 def _misfit(field: PictureField, value: Any, image: CheckedPicture) -> str | None:
     """Say why pictures that are sound in themselves cannot be trained on, if they cannot."""
     if isinstance(field, VideoField):
-        return _too_short(field, image)
+        if bool(value.facts.seconds) != bool(image.facts.seconds):
+            return f'of "{image.picture.name}" and its {field.label} "{value.picture.name}", only one is a video'
+        return _too_short(field, value)
     if moving := next((each for each in each_of(value) if each.facts.seconds), None):
         return f'{field.label} "{moving.picture.name}" is a video, and must be a still image'
     if isinstance(field, ReferenceField):
         excess = f'image "{image.picture.name}" has {len(value)} {field.label}s, and the model takes {field.most}'
         return excess if len(value) > field.most else None
-    if not field.shares_crop or have_one_shape(image.facts.size, value.facts.size):
+    if not field.shares_crop or field.takes_any_shape or have_one_shape(image.facts.size, value.facts.size):
         return None
     (width, height), (other_width, other_height) = image.facts.size, value.facts.size
     return (

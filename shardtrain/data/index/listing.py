@@ -24,6 +24,7 @@ from shardtrain.data.sources import Found, metadata_roots
 from shardtrain.data.sources.captions import with_captions_read
 from shardtrain.data.sources.folders import list_folder, with_pictures_from
 from shardtrain.data.sources.metadata import list_metadata
+from shardtrain.data.sources.preferences import ordered_by_label, with_label
 from shardtrain.data.sources.tables import list_table
 from shardtrain.data.sources.tars import list_tar
 from shardtrain.distributed.parallel_map import RankPool
@@ -50,7 +51,7 @@ class Lister:
 
     def list_source(self, found: Found, table: Any, seed: int, passed_over: PassedOver) -> list[str]:
         """Return the parts. Every rank must call this: they share out shards, and rank 0 reads any other source."""
-        config, fields, columns = self.config, self.serializer.fields, by_column(self.serializer.fields)
+        config, fields, columns = self.config, self.serializer.fields, with_label(by_column(self.serializer.fields))
         shards = self.pool.map(self._list_shard, found.tars, "indexing shards", threaded=False)
         parallel = [field for field in extra_pictures(fields) if field.folder and not found.folder]
 
@@ -72,14 +73,14 @@ class Lister:
                     passed_over.add(kind, f"{path.name}/{name}", count)
             listed = _joined(shards)
             if parallel or not shards:
-                stream = entries()
+                stream: Iterable[Entry] = ordered_by_label(entries(), passed_over)
                 for field in parallel:
                     stream = with_pictures_from(Path(field.folder or ""), field, stream)
                 listed = self.write(stream)
             passed_over.report(found.name)
             if folders := _joined(shards).folders if shards else listed.folders:
                 check_counts(folders, found.name, is_asked=config.folder_repeats)
-            return self._subset(listed.parts, seed) if config.max_train_samples else listed.parts
+            return self.subset(listed.parts, seed)
 
         return self.pool.on_main(on_main)
 
@@ -124,7 +125,11 @@ class Lister:
         listed, others = Result(self._folder / f"{key}.note").load_or_compute(list_it)
         return Listed(*listed), PassedOver(others)
 
-    def _subset(self, parts: list[str], seed: int) -> list[str]:
+    def subset(self, parts: list[str], seed: int) -> list[str]:
+        """Keep as many samples as --max_train_samples allows."""
+        if not self.config.max_train_samples:
+            return parts
+
         def entries() -> Iterator[Entry]:
             return (e if isinstance(e, str) else with_captions_read(e, self.config) for e in self.entries(parts))
 

@@ -14,7 +14,7 @@ from shardtrain.data.fields import VideoField
 from shardtrain.data.index.records import KEY, as_digest, as_keys, by_key, find, mapped, write_records
 from shardtrain.data.media import video
 from shardtrain.data.media.images import Size, decode_source, read_header
-from shardtrain.data.samples import BadPicture, Picture, short_of_memory
+from shardtrain.data.samples import BadPicture, Blank, Picture, short_of_memory
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import note_progress
@@ -36,6 +36,8 @@ class Scanned(NamedTuple):
 
 def examine(picture: Picture, clips: VideoField | None, *, lazy: bool = False) -> Scanned:
     """Decode a picture and return its facts. Without `clips`, an animation is its first frame."""
+    if isinstance(picture, Blank):
+        return Scanned(picture.size, digest(picture.stamp()))
     if lazy and not clips:
         try:
             size, has_alpha = read_header(picture.read(_HEADER_BYTES))

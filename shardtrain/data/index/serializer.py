@@ -7,7 +7,7 @@ from typing import Any
 from shardtrain.data.fields import IMAGE, Field, Fields, ReferenceField, TextField
 from shardtrain.data.index.items import CheckedPicture, Item
 from shardtrain.data.index.scan import Scanned
-from shardtrain.data.samples import CaptionFiles, Entry, Picture, PictureFile, Sample
+from shardtrain.data.samples import Blank, CaptionFiles, Entry, Picture, PictureFile, Sample
 from shardtrain.data.sources.tables import TableCell, TableColumn
 from shardtrain.data.sources.tar_index import TarMember
 
@@ -49,6 +49,8 @@ class SampleSerializer:
                 return value.name if self.roots.setdefault(name, value.roots) == value.roots else {"beside": value.name}
             case CheckedPicture():
                 return {"of": self._write(name, value.picture), "is": value.facts}
+            case Blank():
+                return {"blank": value}
             case TarMember():
                 return {"tar": [str(value.tar), *value[1:]]}
             case TableCell():
@@ -78,4 +80,7 @@ class SampleSerializer:
             return PictureFile(self.roots[IMAGE], written["beside"])
         if "tar" in written:
             return TarMember(Path(written["tar"][0]), *written["tar"][1:])
-        return TableCell(self.columns[f"{name}|{written['in']}" if "in" in written else name], *written["cell"])
+        if "blank" in written:
+            return Blank(tuple(written["blank"][0]), *written["blank"][1:])
+        header = written.get("in", self.columns[name].name)
+        return TableCell(next(column for column in self.columns.values() if column.name == header), *written["cell"])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import Fields, references_among, video_among
-from shardtrain.data.index.items import CheckedPicture, Item, each_of
+from shardtrain.data.index.items import CheckedPicture, Item, clip_seconds, each_of
 from shardtrain.data.media.images import Size, have_one_shape
 from shardtrain.data.media.video import frames_in
 
@@ -45,8 +45,9 @@ def identity_of(item: Item, bucket: Bucket) -> bytes:
 def bucket_of(item: Item, fields: Fields, config: TrainConfig) -> Bucket:
     facts, frames, references = item.image.facts, 1, []
     size = training_size(facts.size, config)
-    if facts.seconds and (video := video_among(fields)):
-        frames = max(length for length in video.lengths if length <= frames_in(facts.seconds, video.fps))
+    if (video := video_among(fields)) and (facts.seconds or video.is_blank):
+        most = math.inf if video.is_blank else frames_in(clip_seconds(item, fields), video.fps)
+        frames = max(length for length in video.lengths if length <= most)
     if field := references_among(fields):
         shapes = [reference.facts.size for reference in item[field.name]]
         references = [size if have_one_shape(facts.size, shape) else own_size(shape, config) for shape in shapes]

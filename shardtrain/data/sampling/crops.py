@@ -3,8 +3,17 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from shardtrain.data.fields import IMAGE, MASK, Fields, MaskField, ReferenceField, picture_fields, video_among
-from shardtrain.data.index.items import CheckedPicture, Item, each_of
+from shardtrain.data.fields import (
+    IMAGE,
+    MASK,
+    Fields,
+    MaskField,
+    ReferenceField,
+    VideoField,
+    picture_fields,
+    video_among,
+)
+from shardtrain.data.index.items import CheckedPicture, Item, clip_seconds, each_of
 from shardtrain.data.media.images import Frame, Reading, centred, have_one_shape
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.media.video import frames_in
@@ -29,6 +38,13 @@ class Crop(NamedTuple):
     is_mask: bool = False
     # The name of a conditioning transform, and its strength.
     transform: tuple[str, Any] | None = None
+    is_blank: bool = False
+
+    @property
+    def geometry(self) -> list[int]:
+        """The original height and width, the crop's top and left, and its height and width."""
+        original = self.frame.size if self.is_blank else self.picture.facts.size
+        return [*original[::-1], *self.frame.corner[::-1], *self.frame.size[::-1]]
 
     @property
     def shape(self) -> Bucket:
@@ -43,7 +59,7 @@ def windows(item: Item, fields: Fields, bucket: Bucket) -> list[Window] | list[N
     """Spread as many clips over a video as it has room for. They are few, so that all can be precomputed."""
     if not (video := video_among(fields)):
         return [None]
-    spare = max(0, frames_in(item.image.facts.seconds, video.fps) - bucket.frames)
+    spare = max(0, frames_in(clip_seconds(item, fields), video.fps) - bucket.frames) * (not video.is_blank)
     steps = round(spare / bucket.frames)
     return [Window(spare * step // max(1, steps), bucket.frames, video.fps) for step in range(steps + 1)]
 
@@ -58,7 +74,9 @@ def crops(
     values: dict[str, Any] = {}
     for field in picture_fields(fields):
         value = item.get(field.name, item.image)
-        if field.transform:
+        if field.is_blank:
+            values[field.name] = Crop(value, centred(frame.size, frame.size), window, is_blank=True)
+        elif field.transform:
             strengths = TRANSFORMS[field.transform].strengths
             transform = (field.transform, strengths[int(strength * len(strengths))])
             values[field.name] = Crop(value, frame, reading=of_image, transform=transform)
@@ -74,5 +92,7 @@ def crops(
                 for each, size in zip(value, bucket.references, strict=True)
             ]
         else:
-            values[field.name] = Crop(value, frame if field.shares_crop else centred(value.facts.size, frame.size))
+            is_aligned = field.shares_crop and have_one_shape(item.image.facts.size, value.facts.size)
+            own = frame if is_aligned else centred(value.facts.size, frame.size, frame.flip and field.shares_crop)
+            values[field.name] = Crop(value, own, window if isinstance(field, VideoField) else None)
     return values

@@ -106,7 +106,7 @@ def require_listable(fields: Fields, name: str, config: TrainConfig, *, is_hashe
     `is_cropped` says that the image is of another shape than its bucket.
     """
     read = _read_for(fields, name)
-    pictures = picture_fields(read)
+    pictures = [field for field in picture_fields(read) if not field.is_blank]
     if any(field.tags for field in text_fields(read)):
         raise Unlistable("their tags are shuffled or dropped at each use")
     if pictures and not is_hashed:

@@ -29,10 +29,11 @@ class Found(NamedTuple):
 
 
 def source_name(config: DataSource) -> str:
-    others = [name for name in (config.dataset_name, config.jsonl_for_train, config.instance_data_dir) if name]
-    if len(others) > 1 or (config.instance_data_dir and config.train_data_dir):
+    alone = config.instance_data_dir, config.prompt_file
+    others = [name for name in (config.dataset_name, config.jsonl_for_train, *alone) if name]
+    if len(others) > 1 or (any(alone) and config.train_data_dir):
         raise ShardtrainError(
-            "give only one of --train_data_dir, --dataset_name, --jsonl_for_train and --instance_data_dir"
+            "give only one of --train_data_dir, --dataset_name, --jsonl_for_train, --instance_data_dir and --prompt_file"
         )
     name = next(iter(others), config.train_data_dir)
     if name and config.datasets:

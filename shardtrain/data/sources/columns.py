@@ -35,6 +35,8 @@ def find_columns(headers: list[str], origin: str, fields: Fields) -> dict[Field,
             )
         if found:
             columns[field] = found[0]
+        elif column.needed_with in headers:
+            raise ShardtrainError(f'{origin}: the column "{column.needed_with}" needs "{column.header}" beside it')
         elif is_required or column.is_named:
             raise ShardtrainError(
                 f'{origin}: no column "{column.header}" among {", ".join(filter(None, headers))}. '

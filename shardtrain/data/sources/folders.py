@@ -208,7 +208,7 @@ def with_pictures_from(folder: Path, field: PictureField, entries: Iterable[Entr
     """Give each sample the pictures in `folder` that are named like its image."""
     if not folder.is_dir():
         raise ShardtrainError(f"--{field.folder_flag}: {folder} is not a folder")
-    return paired(entries, field, folder, images_among(_files_in(folder, (), PassedOver())))
+    return paired(entries, field, folder, [*filter(name_test((field,)), _files_in(folder, (), PassedOver()))])
 
 
 def _is_data(name: str) -> bool:

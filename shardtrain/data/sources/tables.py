@@ -20,6 +20,7 @@ from shardtrain.data.sources.folders import data_files, images_among
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import refuse_lfs_pointer
 from shardtrain.utils.heartbeat import grace_period, note_progress
+from shardtrain.utils.log import log
 from shardtrain.utils.stamps import file_stamp
 
 _ROWS_AT_ONCE = 8192
@@ -200,10 +201,16 @@ def load_table(name: str, config: TrainConfig, passed_over: PassedOver) -> Any:
             refuse_lfs_pointer(file)
         raise ShardtrainError(f"the data set {name} cannot be loaded: {error.__cause__ or error}") from error
     if isinstance(loaded, datasets.Dataset):
+        if config.dataset_split_name:
+            log.warning(f"--dataset_split_name has no effect, since {name} has no splits")
         return loaded
-    if "train" not in loaded:
-        raise ShardtrainError(f'the data set {name} has no "train" split, only {", ".join(loaded)}')
+    # The sample of Pick-a-Pic in diffusers' DPO commands has only this other split.
+    wanted = config.dataset_split_name or ("validation" if [*loaded] == ["validation"] else "train")
+    if wanted not in loaded:
+        raise ShardtrainError(
+            f'the data set {name} has no "{wanted}" split, only {", ".join(loaded)}. See --dataset_split_name.'
+        )
     for split in loaded:
-        if split != "train":
-            passed_over.add('splits other than "train"', split)
-    return loaded["train"]
+        if split != wanted:
+            passed_over.add(f'splits other than "{wanted}"', split)
+    return loaded[wanted]

@@ -32,6 +32,10 @@ class LatentCodec(ABC):
     def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
         """Decode the first of a batch, as a pipeline would. The planner traces this."""
 
+    def decode(self, models: Models, latents: torch.Tensor) -> torch.Tensor:
+        """Return the pixels of one sample's normalised latents, from 0 to 1 and in fp32."""
+        return (latents + 1) / 2
+
     def tile_side(self, models: Models) -> int | None:
         """Return the side of a tile in pixels, if samples can be decoded in tiles."""
         return None
@@ -99,6 +103,11 @@ class VaeCodec(LatentCodec):
 
     def decode_one(self, models: Models, encoding: Encoding) -> torch.Tensor:
         return models[VAE].decode(encoding["mean"][:1]).sample
+
+    def decode(self, models: Models, latents: torch.Tensor) -> torch.Tensor:
+        # Normalising is affine, so two points give its inverse.
+        zero, one = (self.normalized(torch.full_like(latents, value)) for value in (0, 1))
+        return (self.decode_one(models, {"mean": ((latents - zero) / (one - zero)).to(self.dtype)}).float() + 1) / 2
 
     def tile_side(self, models: Models) -> int | None:
         vae = models[VAE]

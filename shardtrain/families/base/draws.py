@@ -35,15 +35,20 @@ class Draws:
 
     def named(self, name: str) -> "Draws":
         """Return draws for the same samples that are independent of these."""
-        return _NamedDraws(self, name)
+        return _DerivedDraws(self, f"{name} ", 1)
+
+    def repeated(self, times: int) -> "Draws":
+        """Return draws for a batch that has these samples so many times over, each time with the same values."""
+        return _DerivedDraws(self, "", times)
 
 
-class _NamedDraws(Draws):
-    def __init__(self, parent: Draws, name: str) -> None:
-        self._parent, self._name, self.device = parent, name, parent.device
+class _DerivedDraws(Draws):
+    def __init__(self, parent: Draws, prefix: str, times: int) -> None:
+        self._parent, self._prefix, self._times, self.device = parent, prefix, times, parent.device
 
     def each(self, purpose: str, draw: Callable[[torch.Generator], torch.Tensor]) -> torch.Tensor:
-        return self._parent.each(f"{self._name} {purpose}", draw)
+        drawn = self._parent.each(self._prefix + purpose, draw)
+        return torch.cat([drawn] * self._times) if self._times > 1 else drawn
 
     def on_host(self, make: Callable[[Draws], T]) -> T:
-        return self._parent.on_host(lambda draws: make(draws.named(self._name)))
+        return self._parent.on_host(lambda draws: make(_DerivedDraws(draws, self._prefix, self._times)))

@@ -1,5 +1,6 @@
 """The base class of families. docs/plugins.md shows how to add one."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -72,6 +73,9 @@ class Family(Component, ABC):
     # How a user takes the sample from a call of the pipeline.
     sample_code: ClassVar[str] = "image = {}.images[0]"
     guidance_argument: ClassVar[str] = "guidance_scale"
+    # Whether the denoiser was distilled to take its guidance as an input, and the value that it is given in training.
+    takes_guidance = False
+    guidance_scale = 1.0
     # Whether the pipeline guides with one call on a batch of two, and not with two calls, or with none.
     guides_in_one_batch: ClassVar[bool] = True
     # If captions are padded to the longest in a batch, the argument by which the attention modules learn of that.
@@ -91,6 +95,9 @@ class Family(Component, ABC):
             base.component_class(name)
         self.dtype = DTYPES[config.mixed_precision]
         self.tokenizers: dict[str, Any] = {}
+        # The class and the arguments of a distilled model's scheduler, and its pipeline's arguments.
+        self._own_scheduler: tuple[str, dict[str, Any]] | None = None
+        self.few_step_arguments: dict[str, Any] = {}
         self.objective = self.make_objective()
         self.codec = self.make_codec()
         self.encoders = self.make_encoders()
@@ -178,8 +185,33 @@ class Family(Component, ABC):
         raw = {field.name: example(field) for field in fields}
         return Batch(raw, {}, torch.empty(size, 6), list(range(size)), torch.empty(size))
 
+    def with_given_latents(self, latents: torch.Tensor, encodings: Mapping[str, Encoding]) -> torch.Tensor:
+        """Put into a finished sample what the pipeline takes as given, such as a first frame."""
+        return latents
+
+    def usual_guidance(self) -> float | None:
+        """Return the stock pipeline's guidance, if it has any."""
+        parameter = inspect.signature(getattr(diffusers, self.pipeline).__call__).parameters.get(self.guidance_argument)
+        return parameter and parameter.default
+
+    def sample_in_few_steps(self, steps: int) -> list[float]:
+        """Have validation and the result sample as a distilled model does, and return the timesteps of that."""
+        config = self._config
+        positions = (config.resolution // self.codec.scale) ** 2
+        self._own_scheduler = self.objective.few_step_scheduler(steps, positions)
+        self.few_step_arguments = {"num_inference_steps": steps}
+        if self.usual_guidance() is not None and config.validation_guidance_scale is None:
+            self.few_step_arguments[self.guidance_argument] = self.guidance_scale if self.takes_guidance else 0.0
+        (scheduler := self.make_scheduler()).set_timesteps(steps)
+        return scheduler.timesteps.tolist()
+
+    def scheduler_class(self) -> Any:
+        return self.base.component_class(SCHEDULER)
+
     def make_scheduler(self) -> Any:
-        return self.base.component_class(SCHEDULER).from_config(self.objective.scheduler_config)
+        if self._own_scheduler:
+            return getattr(diffusers, self._own_scheduler[0])(**self._own_scheduler[1])
+        return self.scheduler_class().from_config(self.objective.scheduler_config)
 
     def check_sampling(self, steps: int | None) -> None:
         """Refuse a number of denoising steps that the scheduler cannot take. None stands for the pipeline's own."""
@@ -232,8 +264,12 @@ class Family(Component, ABC):
         """Describe the base pipeline around the folders that training makes."""
         base, made = self.base, {SCHEDULER, *trained_folders}
         index = {key: value for key, value in base.index.items() if key not in ("_module", "_name_or_path")}
+        scheduler = self.objective.scheduler_config
+        if self._own_scheduler:
+            name, arguments = self._own_scheduler
+            index[SCHEDULER], scheduler = ["diffusers", name], {"_class_name": name, **arguments}
         return PipelineRecipe(
-            documents={"model_index.json": index, "scheduler/scheduler_config.json": self.objective.scheduler_config},
+            documents={"model_index.json": index, "scheduler/scheduler_config.json": scheduler},
             copies={name: location for name, location in base.components.items() if name not in made},
             base=base.root.name_or_path if base.root else None,
             comfyui_names=None if self.comfyui_names is None else list(self.comfyui_names.items()),
@@ -242,7 +278,12 @@ class Family(Component, ABC):
     def loading_code(self, pipeline: str | None = None, arguments: str = "") -> list[str]:
         """Return Python for a user, which imports what it needs and sets `pipeline` to the base model."""
         scheduler, dtypes = self.objective.scheduler_config, self.loading_dtypes()
-        return loading_code(self._config, self.base, scheduler, pipeline or self.pipeline, arguments, dtypes)
+        lines = loading_code(self._config, self.base, scheduler, pipeline or self.pipeline, arguments, dtypes)
+        if self._own_scheduler:
+            name, options = self._own_scheduler
+            lines[0] += f", {name}"
+            lines[3:] = [f"pipeline.scheduler = {name}({', '.join(f'{k}={v!r}' for k, v in options.items())})"]
+        return lines
 
     def loading_dtypes(self) -> dict[str, torch.dtype]:
         """Return the dtype that a user should load the pipeline in, as "default", and any component's own."""

@@ -38,7 +38,6 @@ class LanguageModelFamily(TextToImage):
     text_encoders = ("text_encoder",)
     long_text_encoder = "text_encoder"
     patch_size = 2
-    takes_guidance: ClassVar[bool] = False
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         super().__init__(config, base, seed)

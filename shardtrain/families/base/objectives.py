@@ -1,9 +1,10 @@
 """An objective says how clean latents are noised, and what the denoiser should predict."""
 
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import DDPMScheduler
@@ -12,6 +13,16 @@ from diffusers.training_utils import compute_density_for_timestep_sampling, comp
 from shardtrain.config.groups.families import DiffusionSettings, FlowMatchingSettings
 from shardtrain.families.base.draws import Draws
 from shardtrain.utils.errors import ShardtrainError
+
+_SCHEDULE_KEYS = (
+    "num_train_timesteps",
+    "beta_start",
+    "beta_end",
+    "beta_schedule",
+    "trained_betas",
+    "prediction_type",
+    "rescale_betas_zero_snr",
+)
 
 
 class Noised(NamedTuple):
@@ -24,16 +35,49 @@ class Noised(NamedTuple):
     sigma: torch.Tensor
 
 
-class Objective(Protocol):
+class Objective(ABC):
     # The config of a scheduler that samples what is trained.
     scheduler_config: dict[str, Any]
 
-    def noised(self, clean: torch.Tensor, draws: Draws) -> Noised: ...
+    @abstractmethod
+    def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
+        """Noise latents as ordinary training does."""
 
+    def noised_at(
+        self, clean: torch.Tensor, draws: Draws, timesteps: Sequence[float], noise: torch.Tensor | None = None
+    ) -> Noised:
+        """Noise each sample to one of these timesteps, with plain noise or with the given."""
+
+        def draw(draws: Draws) -> tuple[torch.Tensor, ...]:
+            places = draws.each("timestep", lambda generator: torch.randint(len(timesteps), (), generator=generator))
+            return self._levels(torch.tensor(timesteps)[places])
+
+        chosen, *levels = draws.on_host(draw)
+        signal, sigma = (_per_sample(level, clean) for level in levels)
+        noise = draws.normal("noise", clean.shape[1:]) if noise is None else noise
+        target, weights = self._target(clean, noise, signal, sigma), torch.ones_like(levels[0])
+        return Noised(signal * clean + sigma * noise, chosen, target, weights, signal, sigma)
+
+    @abstractmethod
     def clean_estimate(self, prediction: torch.Tensor, noised: Noised) -> torch.Tensor: ...
 
+    @abstractmethod
+    def timesteps(self, positions: int) -> Sequence[float]:
+        """Return all timesteps, noisiest first, as sampling spaces them for latents with so many positions."""
 
-class Diffusion:
+    @abstractmethod
+    def few_step_scheduler(self, steps: int, positions: int) -> tuple[str, dict[str, Any]]:
+        """Return the class and the arguments of a stock scheduler that noises each clean estimate afresh."""
+
+    @abstractmethod
+    def _levels(self, timesteps: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return the timesteps as the denoiser takes them, and the factors of the signal and of the noise."""
+
+    @abstractmethod
+    def _target(self, clean: Any, noise: Any, signal: Any, sigma: Any) -> torch.Tensor: ...
+
+
+class Diffusion(Objective):
     """Epsilon or v-prediction, on a discrete noise schedule."""
 
     def __init__(self, scheduler_config: dict[str, Any], settings: DiffusionSettings) -> None:
@@ -49,7 +93,7 @@ class Diffusion:
             )
         self._predicts_velocity = prediction == "v_prediction"
         self._signal_variance: torch.Tensor = scheduler.alphas_cumprod
-        self._settings = settings
+        self._settings, self._schedule = settings, scheduler.config
         self._odds = _timestep_odds(settings, len(self._signal_variance))
 
     def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
@@ -62,7 +106,7 @@ class Diffusion:
         added = noise
         if settings.input_perturbation:
             added = noise + settings.input_perturbation * draws.normal("perturbation", shape)
-        target = signal * noise - sigma * clean if self._predicts_velocity else noise
+        target = self._target(clean, noise, signal, sigma)
         return Noised(signal * clean + sigma * added, timesteps, target, weights, signal, sigma)
 
     def clean_estimate(self, prediction: torch.Tensor, noised: Noised) -> torch.Tensor:
@@ -70,11 +114,28 @@ class Diffusion:
             return noised.signal * noised.noisy - noised.sigma * prediction
         return (noised.noisy - noised.sigma * prediction) / noised.signal
 
+    def timesteps(self, positions: int) -> range:
+        return range(len(self._signal_variance))[::-1]
+
+    def few_step_scheduler(self, steps: int, positions: int) -> tuple[str, dict[str, Any]]:
+        schedule = {key: value for key in _SCHEDULE_KEYS if (value := self._schedule[key])}
+        if schedule["beta_schedule"] == "sigmoid":
+            schedule["trained_betas"] = DDPMScheduler(**schedule).betas.tolist()  # LCMScheduler lacks this one.
+        # With every timestep as an original step, the few are spread evenly from the last.
+        return "LCMScheduler", schedule | {"original_inference_steps": len(self._signal_variance), "steps_offset": 1}
+
+    def _levels(self, timesteps: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        variance = self._signal_variance[timesteps]
+        return timesteps, variance.sqrt(), (1 - variance).sqrt()
+
+    def _target(self, clean: Any, noise: Any, signal: Any, sigma: Any) -> torch.Tensor:
+        return signal * noise - sigma * clean if self._predicts_velocity else noise
+
     def _draw_levels(self, draws: Draws) -> tuple[torch.Tensor, ...]:
         """Return each sample's timestep, the factors of its signal and its noise, and its weight in the loss."""
         timesteps = draws.each("timestep", self._draw_timestep)
         variance = self._signal_variance[timesteps]
-        return timesteps, variance.sqrt(), (1 - variance).sqrt(), self._loss_weights(variance / (1 - variance))
+        return *self._levels(timesteps), self._loss_weights(variance / (1 - variance))
 
     def _draw_timestep(self, generator: torch.Generator) -> torch.Tensor:
         if self._odds is None:
@@ -113,7 +174,7 @@ def shift_by_length(scheduler_config: dict[str, Any], tokens: int) -> float:
     return low + (high - low) * (tokens - short) / (long - short)
 
 
-class FlowMatching:
+class FlowMatching(Objective):
     """Rectified flow, which predicts the velocity along the straight line from the latent to noise.
 
     A token is a square of `patch` latent positions, and `mu` is the pipeline's function of their number. Only noise
@@ -149,7 +210,7 @@ class FlowMatching:
         self._settings = settings
 
     def noised(self, clean: torch.Tensor, draws: Draws) -> Noised:
-        shift = self._shift_for(clean) if self._settings.dynamic_shift else self._shift
+        shift = self._shift_for(math.prod(clean.shape[2:])) if self._settings.dynamic_shift else self._shift
         sigma, weights = draws.on_host(partial(self._draw_levels, shift))
         velocity = draws.normal("noise", clean.shape[1:]) - clean
         level = _per_sample(sigma, clean)
@@ -157,6 +218,29 @@ class FlowMatching:
 
     def clean_estimate(self, prediction: torch.Tensor, noised: Noised) -> torch.Tensor:
         return noised.noisy - noised.sigma * prediction
+
+    def timesteps(self, positions: int) -> list[float]:
+        shift = self._sampling_shift(positions)
+        return [self._steps * _shifted(1 - number / self._steps, shift) for number in range(self._steps)]
+
+    def few_step_scheduler(self, steps: int, positions: int) -> tuple[str, dict[str, Any]]:
+        # Pipelines space their levels in different ways, but all evenly. Stretched to one end, they agree.
+        last = {"shift_terminal": round(_shifted(1 / steps, self._sampling_shift(positions)), 3)} if steps > 1 else {}
+        return "FlowMatchEulerDiscreteScheduler", {
+            "num_train_timesteps": self._steps,
+            "stochastic_sampling": True,
+            **last,
+        }
+
+    def _levels(self, timesteps: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return timesteps.float(), 1 - timesteps / self._steps, timesteps / self._steps
+
+    def _target(self, clean: Any, noise: Any, signal: Any, sigma: Any) -> torch.Tensor:
+        return noise - clean
+
+    def _sampling_shift(self, positions: int) -> float:
+        is_dynamic = self.scheduler_config.get("use_dynamic_shifting") and not self._settings.flow_shift
+        return self._shift_for(positions) if is_dynamic else self._shift
 
     def _draw_levels(self, shift: float, draws: Draws) -> tuple[torch.Tensor, torch.Tensor]:
         """Return each sample's noise level, and its weight in the loss."""
@@ -180,8 +264,8 @@ class FlowMatching:
             weights = weights * sigma**2  # An error in the velocity moves the predicted latent sigma times as far.
         return sigma, weights
 
-    def _shift_for(self, latents: torch.Tensor) -> float:
-        mu = self._mu(math.prod(latents.shape[2:]) // self._patch**2)
+    def _shift_for(self, positions: int) -> float:
+        mu = self._mu(positions // self._patch**2)
         return mu if self.scheduler_config.get("time_shift_type") == "linear" else math.exp(mu)
 
 

@@ -1,7 +1,7 @@
 """The loss on samples that training never sees, always at the same noise and timesteps."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
@@ -63,11 +63,11 @@ def _can_be_decoded(values: dict[str, Any]) -> bool:
     return True
 
 
-def held_out_loss(
+def held_out_metrics(
     state: TrainState, algorithm: Algorithm, visits: list[Visit], collate: Collator, world: World
 ) -> float:
     """Return the mean loss of the weights that users would get. Every rank must call this."""
-    models, total = state.models, 0.0
+    models, totals = state.models, Counter[str]()
     phase = next(phase for phase in algorithm.phases(0) if phase.role == MODEL)
     with state.averaged(), ExitStack() as stack, torch.no_grad():
         for model in models.loaded.values():
@@ -78,7 +78,9 @@ def held_out_loss(
         for index in rounds:
             with world.channel.together():
                 batch = collate([visits[min(index, len(visits) - 1)]], 1)
-            loss = algorithm.loss(phase, models.loaded, batch, world.device).value.item()
-            total += loss if index < len(visits) else 0.0
+            loss, metrics = algorithm.loss(phase, models.loaded, batch, world.device)
+            if index < len(visits):
+                totals.update({name: value.item() for name, value in {"loss": loss, **metrics}.items()})
             bar.update()
-    return sum(world.channel.gather(total)) / len(visits)
+    every = world.channel.gather(totals)
+    return {f"validation_{name}": sum(each[name] for each in every) / len(visits) for name in every[0]}

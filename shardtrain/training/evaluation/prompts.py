@@ -49,7 +49,7 @@ def with_embeddings(cases: list[Case], job: Job, models: ModelSet, device: torch
         for case in cases:
             texts = method.call_arguments(case.prompt, *case.size)
             embeddings = dict(encode(texts["prompt"], case))
-            if "negative_prompt_embeds" in taken:
+            if "negative_prompt_embeds" in taken and family.guidance_argument not in family.few_step_arguments:
                 negative = encode(texts.get("negative_prompt") or "", case)
                 embeddings |= {f"negative_{name}": value for name, value in negative.items()}
             encoded.append(case._replace(embeddings=embeddings))

@@ -11,7 +11,7 @@ from shardtrain.sharding.quantization.convert import list_stock_weights
 from shardtrain.sharding.shards import local
 from shardtrain.sharding.weights.lazy import file_weights
 from shardtrain.sharding.weights.loading import materialize, overwrite, set_storage_dtypes
-from shardtrain.training.evaluation.held_out import held_out_loss
+from shardtrain.training.evaluation.held_out import held_out_metrics
 from shardtrain.training.evaluation.sampling import Request, Sampler
 from shardtrain.training.output.folder import VALIDATION
 from shardtrain.training.reporting.reporter import Reporter
@@ -52,11 +52,11 @@ class Validator:
         return step == 0 or not self._world.channel.on_main((self._folder(step) / SHEET).exists)
 
     def metrics(self, state: TrainState) -> dict[str, float]:
-        """Return the held-out loss, when it is due."""
+        """Return the held-out loss and its metrics, when they are due."""
         step = state.progress.step
         if not self._held_out or not (self.due(step) or step == self._last_step):
             return {}
-        return {"validation_loss": held_out_loss(state, self._algorithm, self._held_out, self._collate, self._world)}
+        return held_out_metrics(state, self._algorithm, self._held_out, self._collate, self._world)
 
     def run(self, state: TrainState) -> None:
         if self._cases:

@@ -16,6 +16,8 @@ def publish(config: TrainConfig, plan: RunPlan, files: list[Path], sheet: Path |
     method, seed, cases = plan.job.method, plan.start.seed, plan.start.cases
     progress, repository = plan.progress, plan.repository
     facts: dict[str, object] = {"updates": progress.step, "global_batch": progress.global_batch, "seed": seed}
+    if config.algorithm != TrainConfig.algorithm:
+        facts["algorithm"] = config.algorithm
     if progress.skipped_steps:
         facts["skipped_updates"] = progress.skipped_steps
     if progress.replaced_samples:

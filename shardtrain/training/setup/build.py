@@ -85,5 +85,5 @@ def _graphs(runtime: Runtime, job: Job, models: ModelSet, roles: dict[str, RoleS
         return None
     trained = {name: cast(Replicated, role.parallel) for name, role in roles.items() if role.optimizer}
     for parallel in trained.values():
-        parallel.keep_buckets(accumulates=models.layout.accumulation > 1)
+        parallel.keep_buckets(accumulates=models.layout.accumulation * job.algorithm.passes_per_batch > 1)
     return GraphedPasses(job.algorithm, models.loaded, trained, world.device, exact=config.deterministic)

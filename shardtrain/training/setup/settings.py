@@ -23,8 +23,9 @@ from shardtrain.utils.log import log
 _BATCH_SETTINGS = ("train_batch_size", "gradient_accumulation_steps")
 
 
-def methods_for(family: type[Family]) -> list[str]:
-    return [method.name for method in METHODS if family.support(method.requires)]
+def methods_for(family: type[Family] | None, algorithm: str = TrainConfig.algorithm) -> list[str]:
+    fitting = (method for method in METHODS if issubclass(method, tuple(ALGORITHMS[algorithm].methods)))
+    return [method.name for method in fitting if not family or family.support(method.requires)]
 
 
 def family_of(base: BaseModel) -> type[Family]:
@@ -43,8 +44,13 @@ def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel
     support = family.support(method.requires) if family else None
     if family and not support:
         raise _unsupported(f"--method {method.name} is not available for {family.pipeline}")
+    if method.name not in (fitting := methods_for(family, algorithm.name)):
+        raise ShardtrainError(
+            f"--algorithm {algorithm.name} has no meaning for --method {method.name}: choose {' or '.join(fitting)}"
+        )
     parts = [part for part in (method, family, support, algorithm, optimizer) if part]
     defaults = {name: value for part in parts for name, value in part.defaults.items()}
+    defaults |= next(own for kind, own in algorithm.methods.items() if issubclass(method, kind))
     if family and base and (distilled := family.distillation(base)):
         defaults |= {"validation_inference_steps": distilled.steps, "validation_guidance_scale": distilled.guidance}
     chosen = {"method": method.name, "algorithm": algorithm.name, "optimizer": optimizer.name}
@@ -88,6 +94,10 @@ def _in_plain_terms(given: Settings) -> Settings:
         settings.setdefault("recompute", "full" if given["gradient_checkpointing"] else "off")
     if given.get("cache_latents"):
         settings = {"precompute": "on", "center_crop": True} | settings
+    if given.get("random_crop"):
+        settings.setdefault("center_crop", False)
+    if given.get("no_hflip"):
+        settings.setdefault("random_flip", False)
     if given.get("offset_noise"):
         settings.setdefault("noise_offset", 0.1)
     if isinstance(given.get("aspect_ratio_buckets"), str):
@@ -151,7 +161,7 @@ def make_algorithm(config: TrainConfig, base: BaseModel, seed: int) -> Algorithm
     if config.cpu_offload and config.validation_mode == "sharded" and not family.encoders:
         # With every weight on the host, the stock pipeline would take that for its device.
         raise ShardtrainError("an unconditional model with --cpu_offload needs --validation_mode summon")
-    return ALGORITHMS[config.algorithm](METHODS[config.method](family, config, seed), config)
+    return ALGORITHMS[config.algorithm](METHODS[config.method](family, config, seed), config, seed)
 
 
 def _unsupported(problem: str) -> ShardtrainError:

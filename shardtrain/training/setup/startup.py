@@ -9,6 +9,7 @@ import torch
 
 from shardtrain.algorithms.algorithm import Algorithm
 from shardtrain.algorithms.registry import ALGORITHMS
+from shardtrain.algorithms.rewards import REWARDS
 from shardtrain.cache.folders import claim, pin
 from shardtrain.cache.kinds import COMPILED
 from shardtrain.checkpoint.manifest import Export
@@ -109,7 +110,7 @@ def resolve_settings(given: Settings, world: World) -> tuple[TrainConfig, BaseMo
 def complete_settings(given: Settings, base: BaseModel) -> TrainConfig:
     """Fill in the defaults of the base model's family, and warn of doubtful settings. This needs no other rank."""
     config = resolve_config(given, family_of(base), base)
-    if distilled := family_of(base).distillation(base):
+    if (distilled := family_of(base).distillation(base)) and not config.flat().get("is_turbo"):
         log.warning(
             f"{base.root} seems to be distilled to {distilled.steps} steps, which training gradually undoes. "
             f"Train on {distilled.teacher} instead, and try the result on this model."
@@ -191,6 +192,7 @@ def _settings_to_record(config: TrainConfig, base: BaseModel, seed: int, split: 
         OPTIMIZERS[config.optimizer],
     ]
     parts += [TRANSFORMS[name]] if (name := settings.get("conditioning_transform")) else []
+    parts += [REWARDS[entry.partition(":")[0]] for entry in settings.get("reward", ())]
     settings["plugin"] = list(dict.fromkeys([*config.plugin, *installed_plugins_of(parts)]))
     if not config.global_batch_size:
         settings["gradient_accumulation_steps"] = split.accumulation

@@ -51,7 +51,7 @@ def start_up(settings):
     blueprints = method.make_blueprints()
     files_to_copy(method.pipeline_recipe(method.exports(blueprints)))
     cases = validation_cases(config, method.fields)
-    job = Job(Supervised(method, config), blueprints, AdamW, [], usual_bucket(method.fields, config))
+    job = Job(Supervised(method, config, 0), blueprints, AdamW, [], usual_bucket(method.fields, config))
     check_passes(job, unchecked_buckets(job, config, [job.bucket], cases, [])[0], Traces(job, config), [])
 
 

@@ -67,7 +67,9 @@ def run(base, data, pool, tmp_path, caplog, monkeypatch):
         usual = {"pretrained_model_name_or_path": base("sd"), "train_data_dir": data, "precompute": "on"}
         config, method = config_and_method({**usual, "precompute_dir": store, **settings})
         world, fields, seed = join(), method.fields, config.seed or 0
-        job = Job(Supervised(method, config), method.make_blueprints(), AdamW, [], usual_bucket(method.fields, config))
+        job = Job(
+            Supervised(method, config, 0), method.make_blueprints(), AdamW, [], usual_bucket(method.fields, config)
+        )
         stop = StopRequest(world.channel, tmp_path / "STOP")
         class_items = load_class_images(config, fields, pool) if config.with_prior_preservation else []
         mixture = mixture_of(load_dataset(config, fields, seed, pool, skip_bad=False), fields, config)
