@@ -75,7 +75,7 @@ def _defaults(usual: dict[str, object]) -> list[str]:
 
 
 def _stock_flags() -> list[str]:
-    ignored, refused = defaultdict(list), defaultdict(list)
+    ignored, refused = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for name, flag in STOCK_FLAGS.items():
         allowed = "".join(f" other than `{value}`" for value in flag.harmless or () if value != "false")
         (ignored if flag.harmless is None else refused)[flag.reason].append(f"`--{name}`{allowed}")

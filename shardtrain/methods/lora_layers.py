@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from typing import Any
 
 from torch import nn
 
@@ -46,7 +47,7 @@ def copy_adapter(blueprint: Blueprint, role: str) -> None:
 @contextmanager
 def activating(model: nn.Module, role: str) -> Iterator[None]:
     """Compute with a role's adapter for a block, or with the base alone if it has none."""
-    active = next((layer.active_adapters for layer in model.modules() if hasattr(layer, "lora_A")), [ADAPTER])
+    active: Any = next((layer.active_adapters for layer in model.modules() if hasattr(layer, "lora_A")), [ADAPTER])
     before, active[0] = active[0], name_in(role, ADAPTER)
     try:
         yield

@@ -39,7 +39,8 @@ def restored(name: str, optimizer: Any, shard: torch.Tensor, rows: slice, stored
     """Read a moment back in 8 bits, unless the shard is too small for that."""
     from torchao.optim.quant_utils import quantize_8bit_with_qmap
 
-    if not is_quantized(moment := new_8bit_moment(optimizer, shard, signed=name.endswith(".exp_avg"))):
+    moment: Any = new_8bit_moment(optimizer, shard, signed=name.endswith(".exp_avg"))
+    if not is_quantized(moment):
         return None
     values = stored[name].read(rows).to(moment.device)
     if (scales := stored.get(_scales_name(name, rows))) is None:

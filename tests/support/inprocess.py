@@ -14,11 +14,16 @@ from shardtrain.training.setup.settings import family_of, make_algorithm, resolv
 CPU = torch.device("cpu")
 
 
-def config_and_method(settings):
+def algorithm_for(settings):
     settings = {name: str(value) if hasattr(value, "parts") else value for name, value in settings.items()}
     base = find_base_model(group_from(ModelSource, settings))
     config = resolve_config({"resolution": 16, **settings}, family_of(base), base)
-    return config, make_algorithm(config, base, config.seed or 0).method
+    return make_algorithm(config, base, config.seed or 0)
+
+
+def config_and_method(settings):
+    algorithm = algorithm_for(settings)
+    return algorithm._config, algorithm.method
 
 
 def method_for(settings):
@@ -26,6 +31,7 @@ def method_for(settings):
 
 
 def whole_models(method, recompute="off"):
+    """The models of a method, or of an algorithm with all of its roles."""
     models = {}
     for name, blueprint in method.make_blueprints().items():
         mode = recompute if trains(blueprint.model) or name == method.family.denoiser else "off"

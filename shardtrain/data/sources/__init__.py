@@ -33,7 +33,8 @@ def source_name(config: DataSource) -> str:
     others = [name for name in (config.dataset_name, config.jsonl_for_train, *alone) if name]
     if len(others) > 1 or (any(alone) and config.train_data_dir):
         raise ShardtrainError(
-            "give only one of --train_data_dir, --dataset_name, --jsonl_for_train, --instance_data_dir and --prompt_file"
+            "give only one of --train_data_dir, --dataset_name, --jsonl_for_train, "
+            "--instance_data_dir and --prompt_file"
         )
     name = next(iter(others), config.train_data_dir)
     if name and config.datasets:

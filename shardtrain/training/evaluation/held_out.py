@@ -65,8 +65,8 @@ def _can_be_decoded(values: dict[str, Any]) -> bool:
 
 def held_out_metrics(
     state: TrainState, algorithm: Algorithm, visits: list[Visit], collate: Collator, world: World
-) -> float:
-    """Return the mean loss of the weights that users would get. Every rank must call this."""
+) -> dict[str, float]:
+    """Return the mean loss and metrics of the weights that users would get. Every rank must call this."""
     models, totals = state.models, Counter[str]()
     phase = next(phase for phase in algorithm.phases(0) if phase.role == MODEL)
     with state.averaged(), ExitStack() as stack, torch.no_grad():

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from shardtrain.algorithms.graphs import GraphedPasses, warn_of_eager
+from shardtrain.config.options import OPTIONS
 from shardtrain.data.batches import Collator
 from shardtrain.distributed.device import is_host
 from shardtrain.methods.roles import MODEL, TrainedRole, original
@@ -67,7 +68,8 @@ def build_state(runtime: Runtime, plan: RunPlan, models: ModelSet) -> TrainState
 def _optimizer(
     runtime: Runtime, plan: RunPlan, role: TrainedRole, weights: DataParallel, share: ReplicaShare
 ) -> Optimizer:
-    config = replace(runtime.config, lr_scheduler=role.lr_scheduler or runtime.config.lr_scheduler)
+    schedule = OPTIONS["lr_scheduler"].parse(role.lr_scheduler or runtime.config.lr_scheduler)
+    config = replace(runtime.config, lr_scheduler=schedule)
     scale, learning = plan.progress.global_batch if config.scale_lr else 1, {}
     for component in dict.fromkeys(name.partition(".")[0] for name in weights.parameters):
         settings = plan.job.method.learning_settings(original(component))

@@ -58,7 +58,10 @@ def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel
     run = f"{f'{family.name} ' if family else ''}{method.name} with {optimizer.name}"
     _check_given(given, foreign_settings(family, **chosen), f"{run} ({algorithm.name})")
     groups = [
-        group for part in (family, support, method, algorithm, optimizer) if part for group in part.settings_groups
+        group
+        for part in (family, support, method, algorithm, optimizer)
+        if part
+        for group in part.all_settings_groups()
     ]
     filled: tuple[object, ...] = tuple(group_from(group, values) for group in groups)
     config = group_from(TrainConfig, values | {"groups": filled, "given": given})
