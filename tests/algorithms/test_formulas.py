@@ -1,6 +1,7 @@
 """What can be seen of DMD2, DPO and NFT in one process: their identities, their samplers and their refusals."""
 
 import math
+import shutil
 
 import diffusers
 import numpy as np
@@ -134,7 +135,7 @@ def test_what_cannot_be_done_is_refused_at_the_start(base, family, settings, mes
 
 
 def test_a_step_distilled_base_is_no_teacher(base, tmp_path):
-    (tmp_path / "sdxl-turbo").symlink_to(base("sdxl"))
+    shutil.copytree(base("sdxl"), tmp_path / "sdxl-turbo")
     with pytest.raises(ShardtrainError, match="distilled to 4 steps already"):
         algorithm_for({"pretrained_model_name_or_path": tmp_path / "sdxl-turbo", "method": "lora", "algorithm": "dmd2"})
 

@@ -56,7 +56,8 @@ def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel
     chosen = {"method": method.name, "algorithm": algorithm.name, "optimizer": optimizer.name}
     values = overridden(defaults, _in_plain_terms(given)) | chosen
     run = f"{f'{family.name} ' if family else ''}{method.name} with {optimizer.name}"
-    _check_given(given, foreign_settings(family, **chosen), f"{run} ({algorithm.name})")
+    run += "" if algorithm.name == TrainConfig.algorithm else f", by {algorithm.name}"
+    _check_given(given, foreign_settings(family, **chosen), run)
     groups = [
         group
         for part in (family, support, method, algorithm, optimizer)
