@@ -9,8 +9,8 @@ SLOW := $(BIN)/pytest -m slow -s
 # Named after what was asked for, so that a change of TORCH installs again.
 INSTALLED := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d ' ' -f 1)
 
-.PHONY: install lock demo test test-all check lint docs test-kills test-pairs test-ranks test-compile test-real test-package test-slurm \
-	test-docker test-gpu test-large bench bench-checkpoints bench-data bench-restart bench-ranks bench-plans bench-hours gpu-report
+.PHONY: install lock demo test test-all check lint docs test-kills test-pairs test-ranks test-compile test-real test-learning test-package test-slurm \
+	test-docker test-gpu test-large bench bench-checkpoints bench-data bench-restart bench-ranks bench-plans bench-post-training bench-hours gpu-report
 
 install: $(INSTALLED)
 
@@ -57,7 +57,7 @@ test-kills: install
 	$(SLOW) tests/training/checkpointing/test_random_faults.py
 
 test-pairs: install
-	$(PYTEST) -m slow tests/methods tests/families tests/export tests/test_emulated_gpu.py tests/test_cuda_graphs.py tests/training \
+	$(PYTEST) -m slow tests/algorithms tests/methods tests/families tests/export tests/test_emulated_gpu.py tests/test_cuda_graphs.py tests/training \
 		--ignore tests/training/checkpointing/test_random_faults.py --ignore tests/training/test_memory_options.py \
 		--ignore tests/families/test_published.py
 
@@ -69,6 +69,9 @@ test-compile: install
 
 test-real: install
 	$(SLOW) tests/slow/test_real_weights.py tests/families/test_published.py tests/utils/test_model_location.py
+
+test-learning: install
+	$(SLOW) tests/slow/test_learning.py $(ARGS)
 
 test-package: install
 	$(SLOW) tests/slow/test_package.py
@@ -102,6 +105,9 @@ bench-ranks: install
 
 bench-hours: install
 	$(BIN)/python -m benchmarks.hours $(ARGS)
+
+bench-post-training: install
+	$(BIN)/python -m benchmarks.post_training $(ARGS)
 
 bench-plans: install
 	$(BIN)/python -m benchmarks.plans

@@ -23,7 +23,7 @@ from shardtrain.config.plugins import load_plugins
 from shardtrain.export.lora.comfyui import comfyui_export
 from shardtrain.plugin import ContextPlan, Full, LoraSupport, Optimizer, TextToImage, Transform, register, setting
 from tests.support import models
-from tests.support.inprocess import CPU, method_for, random_batch, whole_models
+from tests.support.inprocess import CPU, algorithm_for, method_for, random_batch, whole_models
 from tests.support.ranks import Job, on_ranks
 from tests.support.runs import (
     COMMON,
@@ -39,7 +39,7 @@ from tests.support.runs import (
 from tests.support.tiers import full
 from tests.test_docs import blocks
 
-EDGES, _, PIXART = blocks("plugins.md", "python")
+EDGES, ANCHORED, SHARPNESS, PIXART = blocks("plugins.md", "python")
 RELEASED = Path(__file__).parent / "released/e68f733/plugin.py"
 ADAPTERS = r"""
 from shardtrain.plugin import LoraSupport
@@ -117,6 +117,25 @@ def test_an_example_trains_alike_on_one_and_two_ranks_resumes_and_gathers(
         (index,) = (two / "checkpoint-3").rglob("model_index.json")
         loaded = diffusers.PixArtSigmaPipeline.from_pretrained(index.parent).transformer.state_dict()
         assert_identical({f"transformer.{k}": v for k, v in loaded.items()}, stored_group(two / "checkpoint-3"))
+
+
+def test_the_example_algorithm_and_reward_compute_what_they_say(base):
+    def work():
+        exec(ANCHORED + SHARPNESS, {"__name__": __name__})
+        settings = {"pretrained_model_name_or_path": base("sd"), "method": "full"}
+        algorithm, batch = algorithm_for({**settings, "algorithm": "anchored"}), random_batch()
+        loaded, said = whole_models(algorithm), []
+        for name in ("unet", "start:unet"):
+            models.perturbed(loaded[name]).register_forward_hook(lambda _, given, output: said.append(output[0]))
+        loss = algorithm.loss(algorithm.phases(0)[0], loaded, batch, CPU)
+        drift = (said[0] - said[1]).square().mean()
+        torch.testing.assert_close(loss.value, algorithm.method.loss(loaded, batch, CPU).value + drift)
+
+        (reward,) = algorithm_for({**settings, "algorithm": "nft", "reward": ("sharpness",)}).rewards
+        plain, noisy = reward.score([Image.new("RGB", (16, 16)), models.noise_image(0)], "a cat")
+        assert plain == 0 < noisy
+
+    on_ranks(1, work)
 
 
 def test_the_examples_compute_what_they_say(base, pixart):

@@ -6,20 +6,24 @@ import os
 import re
 import shutil
 from copy import deepcopy
+from pathlib import Path
+from textwrap import dedent
 
 import numpy as np
 import pytest
 import torch
 from diffusers import DiffusionPipeline
 from peft import LoraConfig
+from PIL import Image
 
 from benchmarks.plain_algorithms import PlainDmd2, PlainDpo, PlainNft
 from shardtrain.optim.optimizer import Optimizer
-from tests.algorithms.post_training import OWN, WHOLE, settings_for
+from shardtrain.utils.seeds import derive_seed
+from tests.algorithms.post_training import OWN, WHOLE, paired, settings_for
 from tests.support import emulated_gpu
 from tests.support.faults import before_calls
 from tests.support.inprocess import method_for, whole_models
-from tests.support.pairs import ALL_PAIRS, validation_settings
+from tests.support.pairs import ALL_PAIRS, text_settings, validation_settings
 from tests.support.reference import batches, draw, images
 from tests.support.runs import (
     COMMON,
@@ -33,7 +37,7 @@ from tests.support.runs import (
     stored_group,
     train,
 )
-from tests.support.tiers import full, slow
+from tests.support.tiers import full, slow, tiered
 
 PLAIN_FLOW = {"weighting_scheme": "none", "precondition_outputs": False}
 
@@ -203,3 +207,39 @@ def test_a_reward_that_goes_wrong_on_one_rank_costs_no_finished_update(base, dat
     assert json.loads((tmp_path / "checkpoint-2/manifest.json").read_text())["step"] == 2
     for row in metrics(tmp_path):
         assert row["reward"] == pytest.approx(0.5 * row["reward_jpeg_size"] + row["reward_faulty"])
+
+
+CONFIGS = sorted((Path(__file__).parents[2] / "configs/post_training").iterdir())
+
+
+@pytest.mark.parametrize("path", tiered(CONFIGS, quick=[CONFIGS[3]]), ids=lambda path: path.stem)
+def test_each_config_trains_a_tiny_model_whose_snippet_makes_the_validation_sample(base, data, tmp_path, path):
+    family, _, algorithm = path.stem.rpartition("_")
+    tiny = {"pretrained_model_name_or_path": base(family), "output_dir": tmp_path / "out", "config": path}
+    tiny |= {
+        "resolution": 16,
+        "bucket_list": "16,16",
+        "global_batch_size": 2,
+        "max_train_steps": 1,
+        "mixed_precision": "no",
+    }
+    tiny |= {"validation_prompt": "a cat", "num_validation_images": 1, **text_settings(family)}
+    tiny |= {"num_frames": 5} if family == "wan" else {}
+    (prompts := tmp_path / "prompts.txt").write_text("a cat\na dog\n")
+    tiny |= {
+        "dmd2": {"prompt_file": prompts, "critic_updates": 1},
+        "dpo": {"jsonl_for_train": paired(data), "train_data_dir": data, "validation_inference_steps": 2},
+        "nft": {"prompt_file": prompts, "reward": "jpeg_size", "sampling_steps": 2, "validation_inference_steps": 2},
+    }[algorithm]
+    output = train({**dict.fromkeys(COMMON), **tiny}, ranks=1)
+    snippet, namespace = dedent(output.rpartition("loads with:")[2]), {}
+    assert ("num_inference_steps=4" in snippet) == (algorithm == "dmd2")
+    assert snippet.strip() in (tmp_path / "out/README.md").read_text()
+    seed = derive_seed(0, "validation", 0, 0)
+    torch.manual_seed(seed)
+    exec(snippet.replace("pipeline(", f"pipeline(generator=torch.Generator().manual_seed({seed}), "), namespace)
+    if family == "wan":
+        assert namespace["frames"].shape == (5, 16, 16, 3)
+    else:
+        validated = Image.open(tmp_path / "out/validation/step-1/prompt-0-image-0.png")
+        assert np.abs(np.asarray(namespace["image"], int) - np.asarray(validated, int)).max() <= 1

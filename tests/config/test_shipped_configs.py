@@ -17,7 +17,7 @@ CASES = tiered_cases({"-".join(pair): pair for pair in PAIRS}, quick=list(map("-
 
 
 def test_there_is_one_for_every_pair():
-    assert sorted(path.stem for path in CONFIGS.iterdir()) == sorted(map("_".join, PAIRS))
+    assert sorted(path.stem for path in CONFIGS.glob("*.yaml")) == sorted(map("_".join, PAIRS))
 
 
 def test_the_quick_tier_trains_every_registered_family_and_method():
