@@ -171,7 +171,10 @@ def test_every_family_trains_and_validates(base, data, tmp_path, algorithm, fami
     settings = settings_for(algorithm, family, method, base, data) | validation_settings(family, method, data)
     settings |= {"output_dir": tmp_path, "max_train_steps": 2, "checkpointing_steps": 1, "precompute": "auto"}
     train({**settings, **WHOLE, "train_batch_size": 1 if family.startswith("qwen_image_edit") else 2}, ranks=1)
-    assert all(norm > 0 and math.isfinite(norm) for norm in column(tmp_path, "grad_norm"))
+    first, second = column(tmp_path, "grad_norm")
+    # A critic starts as the teacher, so only guidance by a second pass gives the first update a gradient.
+    is_one_pass = family in ("flux", "flux_kontext", "flux2", "flux2_edit", "unconditional")
+    assert (first == 0, 0 < second < math.inf) == (algorithm == "dmd2" and is_one_pass, True)
     assert (tmp_path / "validation/step-2/contact-sheet.png").exists()
     if algorithm == "dpo":
         first = metrics(tmp_path)[0]
