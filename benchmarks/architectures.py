@@ -144,7 +144,9 @@ def write_pipeline(
             stand_in_tokenizers.save(part, new_part(architecture, name), folder / name)
             continue
         filename = "scheduler_config.json" if name == "scheduler" else "config.json"
-        (folder / name / filename).write_text(json.dumps(config_of(architecture, name), indent=2))
+        # diffusers' scripts find a text encoder's class by this key.
+        named = {"architectures": [part.class_name]} if index[name][0] == "transformers" else {}
+        (folder / name / filename).write_text(json.dumps(named | config_of(architecture, name), indent=2))
         if weights and name != "scheduler":
             with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
                 model = new_part(architecture, name)
