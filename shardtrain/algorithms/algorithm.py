@@ -33,7 +33,7 @@ class Phase(NamedTuple):
 class Algorithm(Component, ABC):
     honours: ClassVar[tuple[str, ...]] = ("validation_samples", "masked_loss", "with_prior_preservation")
     # The kinds of method that it works with, each with the defaults that it changes for that one.
-    methods: ClassVar[Mapping[type[Method], Mapping[str, Any]]] = {Method: {}}
+    methods: ClassVar[Mapping[type, Mapping[str, Any]]] = {Method: {}}
     # Whether it learns from the model's own samples, and so needs only the prompts and conditions of the data.
     generates: ClassVar[bool] = False
     # Whether its loss is the method's own, with whatever a plug-in's method adds to that.
@@ -63,7 +63,7 @@ class Algorithm(Component, ABC):
             replace(cast(PictureField, f), is_blank=True) if cls.generates and is_unread(f) else f for f in fields
         )
 
-    def draw(self, count: int, *names: object) -> int:
+    def draw(self, count: int, *names: str | int) -> int:
         """Return a number below `count` that depends on the seed and on `names` alone, and so is alike on all ranks."""
         return derive_seed(self._seed, self.name, *names) % count
 

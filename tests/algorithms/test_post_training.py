@@ -17,6 +17,7 @@ from peft import LoraConfig
 from PIL import Image
 
 from benchmarks.plain_algorithms import PlainDmd2, PlainDpo, PlainNft
+from shardtrain.cli import main
 from shardtrain.optim.optimizer import Optimizer
 from shardtrain.utils.seeds import derive_seed
 from tests.algorithms.post_training import OWN, WHOLE, paired, settings_for
@@ -24,6 +25,7 @@ from tests.support import emulated_gpu
 from tests.support.faults import before_calls
 from tests.support.inprocess import method_for, whole_models
 from tests.support.pairs import ALL_PAIRS, text_settings, validation_settings
+from tests.support.ranks import on_ranks
 from tests.support.reference import batches, draw, images
 from tests.support.runs import (
     COMMON,
@@ -38,6 +40,7 @@ from tests.support.runs import (
     train,
 )
 from tests.support.tiers import full, slow, tiered
+from tests.test_docs import blocks
 
 PLAIN_FLOW = {"weighting_scheme": "none", "precondition_outputs": False}
 
@@ -246,3 +249,18 @@ def test_each_config_trains_a_tiny_model_whose_snippet_makes_the_validation_samp
     else:
         validated = Image.open(tmp_path / "out/validation/step-1/prompt-0-image-0.png")
         assert np.abs(np.asarray(namespace["image"], int) - np.asarray(validated, int)).max() <= 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("number", range(3))
+def test_the_manuals_commands_run(base, data, tmp_path, monkeypatch, number):
+    (tmp_path / "PROMPTS").write_text("a cat\n")
+    (tmp_path / "configs").symlink_to(CONFIGS[0].parents[1])
+    for name in ("images", "rejected"):
+        shutil.copytree(data / "images", tmp_path / "PAIRS" / name)
+    tiny = f"--pretrained_model_name_or_path {base('sdxl')} --resolution 16 --max_train_steps 1 --global_batch_size 1"
+    tiny += [" --critic_updates 1", " --default_caption a", " --reward jpeg_size --sampling_steps 1"][number]
+    monkeypatch.chdir(tmp_path)
+    on_ranks(1, lambda: main([*blocks("post-training.md", "sh")[number].split()[1:], *tiny.split()]))
+    (row,) = metrics(*tmp_path.glob("sdxl-*"))
+    assert ["critic_loss", "validation_accuracy", "reward_jpeg_size"][number] in row

@@ -11,6 +11,7 @@ from diffusers import DDIMPipeline, DiffusionPipeline
 from diffusers.utils import make_image_grid
 from PIL import Image
 
+from shardtrain.cli import main
 from shardtrain.demo.circles import COLOURS, Circle, circles
 from shardtrain.demo.miniature import trained_pipeline
 from tests.support.runs import metrics, train
@@ -69,14 +70,20 @@ def shares_of_colours(pictures):
     return (nearest.bincount(minlength=len(COLOURS)) / len(pictures)).tolist()
 
 
-def test_dmd2_brings_four_steps_close_to_fifty_and_keeps_every_mode(miniature, tmp_path):
-    settings = {**miniature, "method": "full", "algorithm": "dmd2", "teacher_guidance_scale": 1, "output_dir": tmp_path}
-    settings |= {"train_batch_size": 8, "max_train_steps": 150, "learning_rate": 5e-5, "critic_learning_rate": 2e-4}
-    train(settings, ranks=1, timeout=3000)
+@pytest.mark.parametrize(("method", "rate"), [("full", 5e-5), ("lora", 5e-4)])
+def test_dmd2_brings_four_steps_close_to_fifty_and_keeps_every_mode(miniature, tmp_path, method, rate):
+    settings = {**miniature, "method": method, "algorithm": "dmd2", "teacher_guidance_scale": 1, "output_dir": tmp_path}
+    settings |= {"train_batch_size": 8, "max_train_steps": 150, "learning_rate": rate, "critic_learning_rate": 4 * rate}
+    train(
+        settings | ({"rank": 8, "lora_layers": ["all-linear", "conv1", "conv2"]} if method == "lora" else {}),
+        1,
+        timeout=3000,
+    )
+    main(["gather", str(tmp_path), "--pipeline", "--output_dir", str(tmp_path / "student")])
     teacher = load(miniature["pretrained_model_name_or_path"])
     wanted, again = (circles_of(teacher, 50, 256, seed) for seed in (1, 2))
-    before, after = circles_of(teacher, 4, 256, 3), circles_of(load(tmp_path), 4, 256, 3)
-    show("dmd2", wanted, before, after)
+    before, after = circles_of(teacher, 4, 256, 3), circles_of(load(tmp_path / "student"), 4, 256, 3)
+    show(f"dmd2-{method}", wanted, before, after)
     floor, far, near = (distance(wanted, each) for each in (again, before, after))
     shares, wanted_shares = shares_of_colours(after), shares_of_colours(wanted)
     print(

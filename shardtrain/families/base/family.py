@@ -192,7 +192,7 @@ class Family(Component, ABC):
     def usual_guidance(self) -> float | None:
         """Return the stock pipeline's guidance, if it has any."""
         parameter = inspect.signature(getattr(diffusers, self.pipeline).__call__).parameters.get(self.guidance_argument)
-        return parameter and parameter.default
+        return parameter.default if parameter else None
 
     def sample_in_few_steps(self, steps: int) -> list[float]:
         """Have validation and the result sample as a distilled model does, and return the timesteps of that."""
