@@ -5,7 +5,6 @@ algorithm: nft
 output_dir: qwen-image-nft
 
 resolution: 1024
-dynamic_shift: true
 
 reward: [clip]
 reward_model: yuvalkirstain/PickScore_v1

@@ -4,14 +4,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
-from shardtrain.data.fields import IMAGE, Field, Fields, PictureField
+from shardtrain.data.fields import IMAGE, Field, Fields, VideoField
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Family, Inputs
@@ -55,13 +55,7 @@ class Algorithm(Component, ABC):
     @classmethod
     def data_fields(cls, fields: Fields, config: TrainConfig, family: Family | None) -> Fields:
         """Add to the method's fields, or change them. `family` is None if data is checked without a model."""
-
-        def is_unread(field: Field) -> bool:
-            return field.name == IMAGE and not cast(PictureField, field).pipeline_argument
-
-        return tuple(
-            replace(cast(PictureField, f), is_blank=True) if cls.generates and is_unread(f) else f for f in fields
-        )
+        return tuple(_generated(field) if cls.generates and field.name == IMAGE else field for field in fields)
 
     def draw(self, count: int, *names: str | int) -> int:
         """Return a number below `count` that depends on the seed and on `names` alone, and so is alike on all ranks."""
@@ -130,3 +124,9 @@ class Algorithm(Component, ABC):
 
     def _error(self, problem: str) -> ShardtrainError:
         return ShardtrainError(f"--algorithm {self.name}: {problem}")
+
+
+def _generated(image: Any) -> Field:
+    """Keep of the image only its shape, and a first frame if the pipeline is given one."""
+    clips = {"is_generated": True} if isinstance(image, VideoField) else {}
+    return replace(image, is_blank=not image.pipeline_argument, **clips)

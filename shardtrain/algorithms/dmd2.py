@@ -39,6 +39,10 @@ class Dmd2(Algorithm):
                 f"--algorithm dmd2: {family.base.root} seems to be distilled to {distilled.steps} steps already, and "
                 f"so is no teacher. Distil {distilled.teacher} instead."
             )
+        if family.base.scheduler_config.get("stochastic_sampling") or "LCM" in family.scheduler_class().__name__:
+            raise ShardtrainError(
+                f"--algorithm dmd2: {family.base.root} has a student's scheduler, and so is no teacher"
+            )
         self._guidance = _teacher_guidance(family, config)
         if family.takes_guidance:
             family.guidance_scale = self._guidance
@@ -50,7 +54,7 @@ class Dmd2(Algorithm):
         if not family or family.takes_guidance or _teacher_guidance(family, config) == 1:
             return fields
         caption: Any = next(field for field in fields if field.name == "caption")
-        text = family.call_arguments("", config.resolution, config.resolution).get("negative_prompt", "")
+        text = family.negative_prompt or ""
         return (
             *fields,
             replace(caption, name="negative", label="negative prompt", fixed=(text,), dropout=0, tags=None),

@@ -30,6 +30,8 @@ class OnPolicy(Algorithm):
         self.passes_per_batch, self.sampling_steps = settings.samples_per_prompt, settings.sampling_steps
         weights = _reward_weights(settings.reward, self.name)
         self.rewards: dict[Reward, float] = {kind(config): weight for kind, weight in weights.items()}
+        for reward in self.rewards if self.family.base.with_weights else ():
+            reward.check_files()
         used = {name for kind in weights for name in kind.setting_names()}
         for kind in REWARDS:
             for name in sorted((kind.setting_names() - used) & config.given.keys()):
@@ -52,7 +54,7 @@ class OnPolicy(Algorithm):
         """Make latents from noise, with DDIM or Euler steps and no guidance. The planner takes only some `steps`."""
         first, *later = self.sampling_timesteps(context)[:steps]
         noised = context.pure_noise(first, "rollout")
-        clips = self.family.objective.scheduler_config.get("clip_sample")
+        clips = self.family.objective.scheduler_config.get("clip_sample") and not self.family.codec.encoder()
         while True:
             clean = context.clean_estimate(context.denoise(self.sampler, noised), noised)
             noise = (noised.noisy - noised.signal * clean) / noised.sigma

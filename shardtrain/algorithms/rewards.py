@@ -7,12 +7,14 @@ from statistics import fmean
 from typing import Any
 
 import torch
+import transformers
 from PIL import Image
 
 from shardtrain.config.groups.algorithms import ClipSettings
 from shardtrain.config.registry import Component, Registry
 from shardtrain.config.schema import TrainConfig
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.model_location import ModelLocation
 
 # A picture, or the frames of a clip.
 Media = Image.Image | list[Image.Image]
@@ -28,6 +30,9 @@ class Reward(Component, ABC):
     def memory_bytes(self) -> int:
         """Return what the reward takes on each device, without loading anything."""
         return 0
+
+    def check_files(self) -> None:
+        """Find what `load` will need, or raise. A run calls this before any long work, and a plan never does."""
 
     def load(self, device: torch.device) -> None:
         """Load what `score` needs. Each rank has its own copy."""
@@ -57,14 +62,12 @@ class Clip(Reward):
     settings_groups = (ClipSettings,)
 
     def __init__(self, config: TrainConfig) -> None:
-        from transformers import AutoConfig, AutoModel
-
         super().__init__(config)
         if not (source := self.settings(ClipSettings).reward_model):
             raise ShardtrainError("--reward clip needs --reward_model, such as yuvalkirstain/PickScore_v1")
         self._source = source
         with torch.device("meta"):
-            self._model = AutoModel.from_config(self._pretrained(AutoConfig))
+            self._model = transformers.AutoModel.from_config(self._pretrained(transformers.AutoConfig))
         if not hasattr(self._model, "get_image_features") or not hasattr(self._model, "get_text_features"):
             raise ShardtrainError(
                 f"--reward_model: {source} is a {type(self._model).__name__}, and no CLIP-style model"
@@ -73,11 +76,13 @@ class Clip(Reward):
     def memory_bytes(self) -> int:
         return 4 * sum(parameter.numel() for parameter in self._model.parameters())
 
-    def load(self, device: torch.device) -> None:
-        from transformers import AutoModel, AutoProcessor
+    def check_files(self) -> None:
+        ModelLocation(self._source, cache_dir=self._config.cache_dir).weight_files()
+        self._pretrained(transformers.AutoProcessor)
 
-        self._model = self._pretrained(AutoModel, dtype=torch.float32).to(device)
-        self._processor, self._device = self._pretrained(AutoProcessor), device
+    def load(self, device: torch.device) -> None:
+        self._model = self._pretrained(transformers.AutoModel, dtype=torch.float32).to(device)
+        self._processor, self._device = self._pretrained(transformers.AutoProcessor), device
 
     def score(self, samples: list[Media], prompt: str) -> list[float]:
         text = self._processor.tokenizer([prompt], padding="max_length", truncation=True, return_tensors="pt")

@@ -67,7 +67,7 @@ def load_value(value: Crop | list[Crop] | str, interpolation: str) -> Any:
     if isinstance(value, list):
         return [load_value(crop, interpolation) for crop in value]
     if value.is_blank:
-        return torch.full((3, *([value.window.frames] if value.window else []), *value.frame.size[::-1]), 0.5)
+        return torch.full((3, *([value.shape.frames] if value.window else []), *value.frame.size[::-1]), 0.5)
     if value.reading == "alpha" and not value.picture.facts.has_alpha:
         return torch.ones(1, *value.frame.size[::-1])
     with short_of_memory(value.picture.picture):
@@ -75,7 +75,7 @@ def load_value(value: Crop | list[Crop] | str, interpolation: str) -> Any:
     if value.transform:
         name, strength = value.transform
         frames = [from_image(TRANSFORMS[name].apply(to_image(frame), strength)) for frame in frames]
-    pixels = torch.from_numpy(np.stack(frames, axis=1) if value.window else frames[0])
+    pixels = torch.from_numpy(np.stack(frames * value.window.held, axis=1) if value.window else frames[0])
     return pixels.mean(dim=0, keepdim=True) if value.is_mask else pixels
 
 
@@ -87,7 +87,7 @@ def _decoded(crop: Crop) -> Iterator[Image.Image]:
         if facts.content and digest(source) != facts.content:
             raise BadPicture("has changed")
         if crop.window and facts.seconds:
-            yield from read_frames(source, *crop.window)
+            yield from read_frames(source, *crop.window[:3])
             return
         image = decode_mask(source) if crop.reading == "mask" else decode_source(source, crop.reading)
         if image.size != facts.size:

@@ -32,7 +32,7 @@ class Column(NamedTuple):
     usual: tuple[str, ...] = ()
     # The headers of further columns, for a field that is a list.
     others: tuple[str, ...] = ()
-    # A header that makes this column required.
+    # If set, the column is read only where the image's has this header, and is required there.
     needed_with: str | None = None
 
     @staticmethod
@@ -126,6 +126,8 @@ class VideoField(PictureField):
     takes_images: bool = True
     # Whether what a file holds decides that it is a clip. If not, only GIF, MP4 and Matroska can be.
     by_content: bool = True
+    # Whether the run makes its own clips. They then have the longest length, and only a first frame is read.
+    is_generated: bool = False
 
 
 class TagRules(NamedTuple):

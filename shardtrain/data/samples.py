@@ -167,7 +167,7 @@ class Blank(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"line {self.row}"
+        return f"row {self.row}"
 
     def stamp(self) -> str:
         return f"blank {self.size}"

@@ -63,6 +63,7 @@ class QwenImage(LanguageModelFamily):
     padding_mask = "encoder_hidden_states_mask"
     guidance_argument = "true_cfg_scale"
     guides_in_one_batch = False
+    negative_prompt = " "  # With none at all, the pipeline would not guide.
 
     @cached_property
     def _stock(self) -> Any:
@@ -85,10 +86,6 @@ class QwenImage(LanguageModelFamily):
 
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         return self.unpack_latents(models["transformer"](**self.arguments(inputs), **extra)[0], inputs.noisy)
-
-    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
-        # With no negative prompt at all, the pipeline would not guide.
-        return {"negative_prompt": " "} | super().call_arguments(prompt, width, height)
 
     def arguments(self, inputs: Inputs) -> dict[str, Any]:
         """Return the arguments that the transformer and a ControlNet both take."""

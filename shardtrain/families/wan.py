@@ -66,6 +66,7 @@ class Wan(TextToVideo):
     codec_class = _VideoCodec
     codec_options = {"standardizes": True}
     guides_in_one_batch = False
+    negative_prompt = _NEGATIVE_PROMPT
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         # Without ftfy, one pipeline would clean captions in another way, and the other would fail.
@@ -201,9 +202,6 @@ class Wan(TextToVideo):
         recipe = super().pipeline_recipe(trained_folders)
         recipe.documents["model_index.json"]["_class_name"] = self.pipeline
         return recipe
-
-    def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
-        return {"negative_prompt": _NEGATIVE_PROMPT} | super().call_arguments(prompt, width, height)
 
     def loading_dtypes(self) -> dict[str, torch.dtype]:
         return super().loading_dtypes() | {"vae": self.codec.dtype}

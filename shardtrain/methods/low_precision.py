@@ -8,10 +8,9 @@ from torch import nn
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.families.base.family import Family
-from shardtrain.methods.roles import original
+from shardtrain.methods.roles import MODEL, original, role_of
 from shardtrain.sharding.quantization.convert import quantize, quantized_layers
 from shardtrain.sharding.quantization.float8 import float8_layers, use_float8
-from shardtrain.sharding.shards import trains
 from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
 
@@ -35,7 +34,7 @@ def quantize_frozen(
         )
     for name, model in models.items():
         if _is_quantized(name, family, config):
-            state = model.state_dict(keep_vars=True) if trains(model) else {}
+            state = model.state_dict(keep_vars=True)
             kept = {id(tensor) for key, tensor in state.items() if original(f"{name}.{key}") in stored}
             quantize(model, config.quantize_frozen, kept=kept, token_tables=token_tables)
     if not any(map(quantized_layers, models.values())):
@@ -50,8 +49,8 @@ def can_shard_frozen(config: TrainConfig) -> bool:
 
 
 def _is_quantized(name: str, family: Family, config: TrainConfig) -> bool:
-    """Leave out the VAE, which is small, and whose errors would be in every latent."""
-    return config.quantize_frozen != "no" and name not in family.unsharded_models
+    """Leave out the VAE, whose errors would be in every latent, and roles' copies, which must equal the model."""
+    return config.quantize_frozen != "no" and name not in family.unsharded_models and role_of(name) == MODEL
 
 
 def train_in_float8(denoisers: Collection[nn.Module]) -> None:

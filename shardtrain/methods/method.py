@@ -197,7 +197,7 @@ class Method(Component, ABC):
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         arguments, distilled = self.family.call_arguments(prompt, width, height), self.family.few_step_arguments
-        if self.family.guidance_argument in distilled:
+        if distilled:
             arguments.pop("negative_prompt", None)
         return arguments | distilled
 

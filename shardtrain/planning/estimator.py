@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings.batching import encoding_batch
-from shardtrain.data.fields import Field, ReferenceField, picture_fields
+from shardtrain.data.fields import IMAGE, Field, ReferenceField, picture_fields
 from shardtrain.families.base.family import CAPTIONS
 from shardtrain.planning.candidates import candidates
 from shardtrain.planning.footprint import Footprint, footprint
@@ -194,8 +194,17 @@ class Estimator:
             own, sent = self._phase_cost(as_run, phase.role, held.role_gradients.get(phase.role, 0), stretches)
             peak = max(peak, own)
             to_shards, to_replicas = to_shards + phase.repeats * sent[0], to_replicas + phase.repeats * sent[1]
+        peak += self._kept_for_update(layout)
         traffic = Traffic(to_shards, to_replicas, self._in_update(layout, lambda trace: trace.context_bytes))
         return Prediction(layout, held, held.resident + peak, validation, self._encoding(layout, held, sizes), traffic)
+
+    def _kept_for_update(self, layout: Layout) -> int:
+        """Add up the encodings that several phases share, and the latents of an update's samples."""
+        if len(self._phases) == 1:
+            return 0
+        sizes = self.traces.get(training_request(layout, self._traced_size(layout))).encoding_bytes
+        samples = sizes.get(IMAGE, 0) * self._passes(layout) if self._job.on_policy else 0
+        return layout.micro_batch * (layout.accumulation * sum(sizes.values()) + samples)
 
     def _phase_cost(
         self, layout: Layout, role: str, gradients: int, stretches: list[Stretch]

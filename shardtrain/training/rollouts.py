@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from shardtrain.algorithms.on_policy import OnPolicy
+from shardtrain.algorithms.passes import seed_dropout
 from shardtrain.algorithms.rewards import Media, Reward
 from shardtrain.data.batches import Batch
 from shardtrain.data.fields import video_among
@@ -14,6 +15,8 @@ from shardtrain.data.media.images import to_image
 from shardtrain.distributed.device import send, use_in_this_thread
 from shardtrain.families.base.draws import Draws
 from shardtrain.methods.context import ROLLOUT
+from shardtrain.sharding.fsdp.wrap import reshard
+from shardtrain.training.progress import DIVERGENCE_ADVICE, Diverged
 from shardtrain.training.runtime import Runtime
 from shardtrain.training.state import TrainState
 from shardtrain.utils.errors import ShardtrainError
@@ -30,6 +33,7 @@ class Rollouts:
 
     def __init__(self, runtime: Runtime, state: TrainState, algorithm: OnPolicy) -> None:
         self._world, self._state, self._algorithm = runtime.world, state, algorithm
+        self._stop = runtime.stop
         self._seconds = _SHARE_OF_TIMEOUT * runtime.config.timeout_seconds
         for reward in algorithm.rewards:
             with grace_period():  # A download may take long.
@@ -41,6 +45,8 @@ class Rollouts:
         groups = [[_with_own_seeds(batch, number) for number in numbers] for batch in batches]
         with grace_period(HEAD_START_SECONDS), self._state.computing(), torch.no_grad():
             latents = [list(map(self._sample, group)) for group in groups]
+        for model in self._state.models.loaded.values():
+            reshard(model)  # Gathered weights would share the device with decoding.
         scores = self._scores(batches, latents)
         # By prompt, reward and sample, in an order that does not depend on the ranks.
         table = torch.tensor([scores[seed] for seed in sorted(scores)], dtype=torch.float64)
@@ -56,8 +62,9 @@ class Rollouts:
         return scored, {"reward": totals.mean().item(), **{f"reward_{reward.name}": mean for reward, mean in means}}
 
     def _sample(self, batch: Batch) -> torch.Tensor:
-        note_progress()
+        self._stop.raise_if_agreed()  # An update's sampling may outlast a scheduler's warning.
         algorithm, models, device = self._algorithm, self._state.models.loaded, self._world.device
+        seed_dropout(batch, device)
         sent = algorithm.method.to_device(models, batch, device)
         return algorithm.sample(algorithm.context(None, models, sent, Draws(batch.seeds, device)))
 
@@ -69,15 +76,20 @@ class Rollouts:
             # The ranks of a context group have the same samples, and share the scoring.
             for batch, made, row in rows[self._world.rank % context :: context]:
                 samples, prompt = [self._decoded(each[row : row + 1]) for each in made], batch.captions[row]
-                own[batch.seeds[row]] = [self._score(reward, samples, prompt) for reward in self._algorithm.rewards]
-        return {seed: scores for each in channel.gather(own) for seed, scores in each.items()}
+                rewards = self._algorithm.rewards if all(samples) else ()
+                own[batch.seeds[row]] = [self._score(reward, samples, prompt) for reward in rewards]
+        scores = {seed: values for each in channel.gather(own) for seed, values in each.items()}
+        if not all(scores.values()):
+            raise Diverged(f"the samples after update {self._state.progress.step} are not finite. {DIVERGENCE_ADVICE}")
+        return scores
 
     @torch.no_grad()
     def _decoded(self, latents: torch.Tensor) -> Media:
+        """Decode one sample. One that is not finite has no frames."""
         note_progress()
         pixels = self._algorithm.family.codec.decode(self._state.models.loaded, latents)[0].cpu()
         if not pixels.isfinite().all():
-            raise ShardtrainError("the model's samples are not finite. Try a lower --learning_rate, or bf16 for fp16.")
+            return []
         frames = [to_image(frame.numpy()) for frame in pixels.view(3, -1, *pixels.shape[-2:]).clamp(0, 1).unbind(1)]
         return frames if video_among(self._algorithm.method.fields) else frames[0]
 

@@ -46,7 +46,7 @@ class StepResult(NamedTuple):
 
 class TrainStep:
     def __init__(self, runtime: Runtime, state: TrainState, algorithm: Algorithm, stopwatch: Stopwatch) -> None:
-        self._world, self._max_grad_norm = runtime.world, runtime.config.max_grad_norm
+        self._world, self._stop, self._max_grad_norm = runtime.world, runtime.stop, runtime.config.max_grad_norm
         self._state, self._algorithm, self._stopwatch = state, algorithm, stopwatch
         models = state.models
         # A role's copy that ran without a backward pass may have kept its gathered weights.
@@ -70,7 +70,7 @@ class TrainStep:
             phase, is_last = phases[place], place == len(phases) - 1
             own, gradients = self._run_passes(phase, [reseeded(batch, place) for batch in batches])
             # It may wait for data. A rank that is stuck here gets no grace, so that it speaks first.
-            has_signal = is_last and meanwhile()
+            has_signal = meanwhile() if is_last else self._stop.noticed()
             with grace_period(HEAD_START_SECONDS):
                 result = self._reduce(phase, own, gradients, has_signal, replaced * is_last, is_last=is_last)
                 with state.changing():
@@ -78,6 +78,8 @@ class TrainStep:
                     if is_last:
                         result = result._replace(metrics=_finish_update(state, phases) | rewards)
             del gradients
+            if result.any_has_signal and not is_last:
+                self._stop.raise_if_agreed()  # A whole update may outlast a scheduler's warning.
         return result
 
     def check_last_weights(self, batches: list[Batch]) -> None:

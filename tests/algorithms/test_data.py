@@ -2,6 +2,7 @@
 
 import io
 import json
+import tarfile
 
 import datasets
 import numpy as np
@@ -107,6 +108,26 @@ def test_a_pair_with_a_missing_half_or_no_order_is_named(read, tmp_path, table, 
         read("dpo", train_data_dir=tmp_path, default_caption="a")
 
 
+def test_a_label_orders_only_pick_a_pics_own_columns(read, tmp_path):
+    write_pairs(tmp_path)
+    (tmp_path / "metadata.csv").write_text("chosen,rejected,label_0\nimages/0.png,rejected/0.png,0\n")
+    assert levels(read("dpo", train_data_dir=tmp_path, default_caption="a").raw["image"]) == [GOOD]
+
+
+def test_a_shards_label_is_read_too(read, tmp_path):
+    files = {
+        "jpg_0.png": encoded(grey(BAD)),
+        "jpg_1.png": encoded(grey(GOOD)),
+        "json": b'{"label_0": 0, "caption": "a"}',
+    }
+    with tarfile.open(tmp_path / "0.tar", "w") as tar:
+        for suffix, content in files.items():
+            (member := tarfile.TarInfo(f"0.{suffix}")).size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    raw = read("dpo", train_data_dir=tmp_path, image_column="jpg_0", rejected_image_column="jpg_1").raw
+    assert (levels(raw["image"]), levels(raw["rejected"])) == ([GOOD], [BAD])
+
+
 def test_a_pair_shares_its_crop_and_flip(read, tmp_path):
     for name in ("images", "rejected"):
         (tmp_path / name).mkdir()
@@ -142,6 +163,24 @@ def test_a_prompt_file_is_read_as_people_save_it(read, tmp_path, encoding):
     assert sorted(batch.captions) == ['"b", #c', "a café", "d"]
     assert batch.raw["image"].shape == (3, 3, 16, 16)
     assert batch.geometry.tolist() == [[16, 16, 0, 0, 16, 16]] * 3
+
+
+@pytest.mark.parametrize("name", ["prompts.csv", "prompts.jsonl", "prompts.parquet"])
+def test_a_table_of_prompts_needs_no_images(read, tmp_path, name):
+    table = datasets.Dataset.from_dict({"id": [1, 2], "prompt": ["a, b", "c"]})
+    {"csv": table.to_csv, "jsonl": table.to_json, "parquet": table.to_parquet}[name.split(".")[1]](tmp_path / name)
+    source = "dataset_name" if "parquet" in name else "jsonl_for_train"
+    assert sorted(read("dmd2", **{source: tmp_path / name}).captions) == ["a, b", "c"]
+
+
+def test_conditions_need_no_target_beside_them(read, tmp_path):
+    grey(GOOD, (32, 16)).save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("it moves")
+    clip = read("dmd2", "wan_i2v", train_data_dir=tmp_path, num_frames=(5, 9)).raw["image"]
+    assert (clip.shape, levels(clip[:, :, 0])) == ((1, 3, 9, 16, 16), [GOOD])
+    (tmp_path / "metadata.csv").write_text("reference_image,text\na.png,an edit\n")
+    raw = read("dmd2", "flux_kontext", train_data_dir=tmp_path, bucket_list="16,16;16,32").raw
+    assert (raw["image"].shape, levels(raw["reference"][0])) == ((1, 3, 16, 32), [GOOD])
 
 
 def test_any_sources_captions_serve_as_prompts_for_whole_clips(read, data):

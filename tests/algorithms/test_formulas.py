@@ -1,5 +1,6 @@
 """What can be seen of DMD2, DPO and NFT in one process: their identities, their samplers and their refusals."""
 
+import json
 import math
 import shutil
 
@@ -14,6 +15,7 @@ from transformers import CLIPConfig, CLIPImageProcessorPil, CLIPModel, CLIPProce
 from shardtrain import ShardtrainError
 from shardtrain.algorithms.rewards import JpegSize
 from shardtrain.commands.plan import planned_job
+from shardtrain.config.idle import idle_notes
 from shardtrain.data.sampling.buckets import usual_bucket
 from shardtrain.demo.miniature import letter_tokenizer
 from shardtrain.families.base.draws import Draws
@@ -50,8 +52,9 @@ def test_dmd2_has_no_gradient_while_the_critic_is_the_unguided_teacher(base):
     assert gradient(algorithm, loaded, random_batch())[1].any()
 
 
-def test_dpo_starts_at_ln_2_and_swapping_the_pair_negates_its_gradient(base):
-    (algorithm, loaded), batch = built(base, "sd", "dpo"), random_batch()
+@pytest.mark.parametrize("quantize", ["no", "nf4"])
+def test_dpo_starts_at_ln_2_and_swapping_the_pair_negates_its_gradient(base, quantize):
+    (algorithm, loaded), batch = built(base, "sd", "dpo", quantize_frozen=quantize), random_batch()
     first, second = batch.raw["image"], batch.raw["conditioning"]
     (loss, forward), (_, backward) = (
         gradient(algorithm, loaded, batch._replace(raw=batch.raw | {"image": preferred, "rejected": rejected}))
@@ -138,6 +141,28 @@ def test_a_step_distilled_base_is_no_teacher(base, tmp_path):
     shutil.copytree(base("sdxl"), tmp_path / "sdxl-turbo")
     with pytest.raises(ShardtrainError, match="distilled to 4 steps already"):
         algorithm_for({"pretrained_model_name_or_path": tmp_path / "sdxl-turbo", "method": "lora", "algorithm": "dmd2"})
+
+
+def test_a_student_is_no_teacher(base, tmp_path):
+    path = shutil.copytree(base("sd3"), tmp_path / "student") / "scheduler/scheduler_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"stochastic_sampling": True}))
+    with pytest.raises(ShardtrainError, match="has a student's scheduler"):
+        algorithm_for({"pretrained_model_name_or_path": tmp_path / "student", "method": "lora", "algorithm": "dmd2"})
+
+
+def test_an_optimizers_own_rate_wins_and_idle_settings_are_noted():
+    given = {"method": "lora", "algorithm": "nft", "optimizer": "prodigy", "snr_gamma": 5.0}
+    config = resolve_config(given, FAMILIES["sd"])
+    assert (config.learning_rate, idle_notes(config, given)) == (1, ["--snr_gamma has no effect with --algorithm nft"])
+
+
+def test_a_reward_model_without_its_weights_is_refused_at_the_start(base, clip, tmp_path):
+    (shutil.copytree(clip, tmp_path / "clip") / "model.safetensors").unlink()
+    with pytest.raises(ShardtrainError, match=f"{tmp_path}/clip"):
+        algorithm_for(
+            {"pretrained_model_name_or_path": base("sd"), "method": "lora", "algorithm": "nft"}
+            | {"reward": ("clip",), "reward_model": tmp_path / "clip"}
+        )
 
 
 def test_a_teacher_that_takes_its_guidance_gets_it_in_one_pass(base):

@@ -5,6 +5,8 @@ import math
 import os
 import re
 import shutil
+import signal
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from textwrap import dedent
@@ -19,10 +21,11 @@ from PIL import Image
 from benchmarks.plain_algorithms import PlainDmd2, PlainDpo, PlainNft
 from shardtrain.cli import main
 from shardtrain.optim.optimizer import Optimizer
+from shardtrain.training.hooks import add_update_hook
 from shardtrain.utils.seeds import derive_seed
 from tests.algorithms.post_training import OWN, WHOLE, paired, settings_for
 from tests.support import emulated_gpu
-from tests.support.faults import before_calls
+from tests.support.faults import before_calls, before_updates
 from tests.support.inprocess import method_for, whole_models
 from tests.support.pairs import ALL_PAIRS, text_settings, validation_settings
 from tests.support.ranks import on_ranks
@@ -213,6 +216,47 @@ def test_a_reward_that_goes_wrong_on_one_rank_costs_no_finished_update(base, dat
     assert json.loads((tmp_path / "checkpoint-2/manifest.json").read_text())["step"] == 2
     for row in metrics(tmp_path):
         assert row["reward"] == pytest.approx(0.5 * row["reward_jpeg_size"] + row["reward_faulty"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("algorithm", ["dmd2", "nft"])
+def test_a_stop_is_heard_within_an_update_and_the_resume_has_the_same_bits(base, data, tmp_path, algorithm):
+    def plant(rank):
+        def request_stop(update):
+            if update == 2 and rank == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        before_updates(request_stop)
+
+    settings = {**settings_for(algorithm, "sd", "lora", base, data), "lora_dropout": 0.3, "train_batch_size": 1}
+    train({**settings, "output_dir": tmp_path / "unbroken"})
+    with start({**settings, "output_dir": tmp_path / "run"}, before=plant) as job:
+        job.wait()
+    progress = json.loads((tmp_path / "run/checkpoint-1/manifest.json").read_text())["progress"]
+    assert len(progress.get("finished_phases", ())) == (algorithm == "dmd2")
+    train({**settings, "output_dir": tmp_path / "run", "resume_from_checkpoint": "latest"})
+    assert_identical(stored(tmp_path / "run/checkpoint-3"), stored(tmp_path / "unbroken/checkpoint-3"))
+
+
+@pytest.mark.full
+def test_samples_that_are_not_finite_lead_back_to_a_sound_checkpoint(base, data, tmp_path):
+    def plant(rank):
+        @contextmanager
+        def ruin(state):
+            yield
+            for shard in state.roles["old"].parallel.parameters.values() if state.progress.step == 2 else ():
+                shard.data.fill_(1e30)
+
+        add_update_hook(ruin)
+
+    settings = {
+        **settings_for("nft", "sd", "lora", base, data),
+        **WHOLE,
+        "output_dir": tmp_path,
+        "checkpointing_steps": 1,
+    }
+    assert "the samples after update 2 are not finite" in refused(settings, ranks=2, before=plant)
+    assert "checkpoint-1, at step 1" in train({**settings, "resume_from_checkpoint": "latest"})
 
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs/post_training").iterdir())

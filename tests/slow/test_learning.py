@@ -79,7 +79,16 @@ def test_dmd2_brings_four_steps_close_to_fifty_and_keeps_every_mode(miniature, t
         1,
         timeout=3000,
     )
-    main(["gather", str(tmp_path), "--pipeline", "--output_dir", str(tmp_path / "student")])
+    main(
+        [
+            "gather",
+            str(tmp_path),
+            "--pipeline",
+            *["--merge"] * (method == "lora"),
+            "--output_dir",
+            str(tmp_path / "student"),
+        ]
+    )
     teacher = load(miniature["pretrained_model_name_or_path"])
     wanted, again = (circles_of(teacher, 50, 256, seed) for seed in (1, 2))
     before, after = circles_of(teacher, 4, 256, 3), circles_of(load(tmp_path / "student"), 4, 256, 3)

@@ -5,6 +5,9 @@ from typing import Literal
 
 from shardtrain.config.options import setting, settings_group
 
+# These choose their timesteps themselves, and add plain noise.
+_OWN_NOISING = ("algorithm nft", "is_turbo")
+
 
 @settings_group("Objective")
 @dataclass(frozen=True)
@@ -14,12 +17,18 @@ class DiffusionSettings:
     prediction_type: Literal["epsilon", "v_prediction"] | None = setting(
         None, "What the model predicts; by default what its scheduler says."
     )
-    snr_gamma: float | None = setting(None, "Min-SNR loss weighting; 5 is usual.", above=0)
-    noise_offset: float = setting(0.0, "The scale of noise that is constant over each channel.", at_least=0)
-    input_perturbation: float = setting(0.0, "The scale of noise added to the input but not to the target.", at_least=0)
+    snr_gamma: float | None = setting(None, "Min-SNR loss weighting; 5 is usual.", above=0, idle_with=_OWN_NOISING)
+    noise_offset: float = setting(
+        0.0, "The scale of noise that is constant over each channel.", at_least=0, idle_with=_OWN_NOISING
+    )
+    input_perturbation: float = setting(
+        0.0, "The scale of noise added to the input but not to the target.", at_least=0, idle_with=_OWN_NOISING
+    )
     offset_noise: bool = setting(False, "The same as --noise_offset 0.1.", recorded="never")
     timestep_bias_strategy: Literal["none", "earlier", "later", "range"] = setting(
-        "none", "Which timesteps are drawn more, or less, often. The later ones are the noisier."
+        "none",
+        "Which timesteps are drawn more, or less, often. The later ones are the noisier.",
+        idle_with=_OWN_NOISING,
     )
     timestep_bias_multiplier: float = setting(
         1.0, "How many times as often those are drawn.", above=0, idle_with=("timestep_bias_strategy none",)
@@ -45,7 +54,7 @@ class FlowMatchingSettings:
     """The settings of flow matching."""
 
     weighting_scheme: Literal["logit_normal", "mode", "sigma_sqrt", "cosmap", "none"] = setting(
-        "logit_normal", "How flow matching samples or weights timesteps."
+        "logit_normal", "How flow matching samples or weights timesteps.", idle_with=_OWN_NOISING
     )
     logit_mean: float = setting(0.0, "The mean of the logit_normal scheme.", needs=("weighting_scheme logit_normal",))
     logit_std: float = setting(
@@ -62,6 +71,7 @@ class FlowMatchingSettings:
         False,
         "Shift timesteps by each image's number of tokens instead, as the pipeline does when it samples.",
         displaces=("flow_shift",),
+        idle_with=_OWN_NOISING,
     )
 
 
@@ -78,7 +88,9 @@ class SD3Settings:
 class FluxSettings:
     """The settings of the distilled Flux models."""
 
-    guidance_scale: float = setting(3.5, "The guidance input of a distilled Flux model in training.")
+    guidance_scale: float = setting(
+        3.5, "The guidance input of a distilled Flux model in training.", idle_with=("algorithm dmd2",)
+    )
 
 
 @settings_group("Model")

@@ -77,7 +77,9 @@ class ValidationSettings:
     validation_guidance_scale: float | None = setting(
         None, "The guidance of validation and class images; by default the pipeline's, and 3.5 for Flux.", at_least=0
     )
-    validation_negative_prompt: str | None = setting(None, "The negative prompt of validation and class images.")
+    validation_negative_prompt: str | None = setting(
+        None, "The negative prompt of validation and class images.", idle_with=("algorithm dmd2",)
+    )
     validation_size: tuple[int, ...] = setting(
         (), "Width and height; by default as in training.", at_least=1, at_most=16384
     )

@@ -41,7 +41,8 @@ def encoding_key(inputs: Sequence[Crop | list[Crop] | str]) -> str:
 
     def facts(value: Crop | list[Crop] | str) -> object:
         if isinstance(value, Crop):
-            rare = [value.reading] * (value.reading != "shown") + [*(value.window or ()), *(value.transform or ())]
+            rare = [value.reading] * (value.reading != "shown") + [*(value.window or ())[:3], *(value.transform or ())]
+            rare += ["held", value.window.held] if value.window and value.window.held > 1 else []
             return ("blank" if value.is_blank else value.picture.facts.content, *value.frame, *rare)
         return value if isinstance(value, str) else list(map(facts, value))
 

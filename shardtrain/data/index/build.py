@@ -13,7 +13,7 @@ from shardtrain.cache.kinds import INDEXES
 from shardtrain.cache.results import Result
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
-from shardtrain.data.fields import Fields, by_column, extra_pictures, video_among
+from shardtrain.data.fields import Fields, by_column, extra_pictures, picture_fields, video_among
 from shardtrain.data.index.checking import Checker
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.scan import invalidated_scans
@@ -52,7 +52,10 @@ def index_source(config: TrainConfig, fields: Fields, seed: int, pool: RankPool)
     if config.prompt_file:
         return index_entries(list_prompts(Path(name), config, fields), name, config, fields, pool, seed)
     folder = _folder_for(name, config, fields, pool)
-    listing = digest(repr((name, _values(config, _LISTING_SETTINGS), fields, config.max_train_samples and seed)))
+    shapes = config.bucket_sizes * any(field.is_blank for field in picture_fields(fields))
+    listing = digest(
+        repr((name, _values(config, _LISTING_SETTINGS), fields, shapes, config.max_train_samples and seed))
+    )
     settings = digest(repr((listing, _values(config, _CHECKING_SETTINGS))))
     earlier, trusted = pool.on_main(
         lambda: [_load_note(folder, key) for key in (listing, config.trust_index and settings)]

@@ -126,6 +126,8 @@ def _misfit(field: PictureField, value: Any, image: CheckedPicture) -> str | Non
 
 def _too_short(field: VideoField, video: CheckedPicture) -> str | None:
     name, seconds = video.picture.name, video.facts.seconds
+    if field.is_generated:
+        return None
     if not seconds:
         return None if field.takes_images else f'"{name}" is an image, so there is nothing to follow its first frame'
     if (frames := frames_in(seconds, field.fps)) >= min(field.lengths):

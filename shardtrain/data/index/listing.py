@@ -13,7 +13,7 @@ import numpy as np
 from shardtrain.cache.results import Result
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
-from shardtrain.data.fields import by_column, extra_pictures
+from shardtrain.data.fields import by_column, extra_pictures, picture_fields
 from shardtrain.data.index.items import each_of
 from shardtrain.data.index.scan import invalidated_scans
 from shardtrain.data.index.serializer import SampleSerializer
@@ -25,6 +25,7 @@ from shardtrain.data.sources.captions import with_captions_read
 from shardtrain.data.sources.folders import list_folder, with_pictures_from
 from shardtrain.data.sources.metadata import list_metadata
 from shardtrain.data.sources.preferences import ordered_by_label, with_label
+from shardtrain.data.sources.prompts import with_blanks
 from shardtrain.data.sources.tables import list_table
 from shardtrain.data.sources.tars import list_tar
 from shardtrain.distributed.parallel_map import RankPool
@@ -74,6 +75,8 @@ class Lister:
             listed = _joined(shards)
             if parallel or not shards:
                 stream: Iterable[Entry] = ordered_by_label(entries(), passed_over)
+                if any(field.is_blank for field in picture_fields(fields)):
+                    stream = with_blanks(stream, config)
                 for field in parallel:
                     stream = with_pictures_from(Path(field.folder or ""), field, stream)
                 listed = self.write(stream)
@@ -118,7 +121,8 @@ class Lister:
 
         def list_it() -> tuple[Listed, PassedOver]:
             passed_over = PassedOver()
-            entries = list_tar(path, self.config, by_column(self.serializer.fields), passed_over)
+            fields = with_label(by_column(self.serializer.fields), has_headers=False)
+            entries = ordered_by_label(list_tar(path, self.config, fields, passed_over), passed_over)
             # Shards are many, so their parts need not start small.
             return self.write(map(_with_columns_joined, entries), _LARGEST_PART // 8), passed_over
 

@@ -54,7 +54,7 @@ class SampleSerializer:
             case TarMember():
                 return {"tar": [str(value.tar), *value[1:]]}
             case TableCell():
-                return {"cell": value[1:]} | ({} if value.name == self.columns[name].name else {"in": value.name})
+                return {"cell": value[1:]} | ({} if value.column is self.columns.get(name) else {"in": value.name})
             case CaptionFiles():
                 return {"files": value.names}
             case list():
@@ -82,5 +82,5 @@ class SampleSerializer:
             return TarMember(Path(written["tar"][0]), *written["tar"][1:])
         if "blank" in written:
             return Blank(tuple(written["blank"][0]), *written["blank"][1:])
-        header = written.get("in", self.columns[name].name)
+        header = written.get("in") or self.columns[name].name
         return TableCell(next(column for column in self.columns.values() if column.name == header), *written["cell"])

@@ -45,8 +45,8 @@ def identity_of(item: Item, bucket: Bucket) -> bytes:
 def bucket_of(item: Item, fields: Fields, config: TrainConfig) -> Bucket:
     facts, frames, references = item.image.facts, 1, []
     size = training_size(facts.size, config)
-    if (video := video_among(fields)) and (facts.seconds or video.is_blank):
-        most = math.inf if video.is_blank else frames_in(clip_seconds(item, fields), video.fps)
+    if (video := video_among(fields)) and (facts.seconds or video.is_generated):
+        most = math.inf if video.is_generated else frames_in(clip_seconds(item, fields), video.fps)
         frames = max(length for length in video.lengths if length <= most)
     if field := references_among(fields):
         shapes = [reference.facts.size for reference in item[field.name]]

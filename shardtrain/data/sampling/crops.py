@@ -26,6 +26,8 @@ class Window(NamedTuple):
     first: int
     frames: int
     fps: float
+    # How many times each frame is repeated.
+    held: int = 1
 
 
 class Crop(NamedTuple):
@@ -48,7 +50,7 @@ class Crop(NamedTuple):
 
     @property
     def shape(self) -> Bucket:
-        return Bucket(self.frame.size, self.window.frames if self.window else 1)
+        return Bucket(self.frame.size, self.window.frames * self.window.held if self.window else 1)
 
 
 def crops_among(values: Iterable[Any]) -> list[Crop]:
@@ -59,7 +61,9 @@ def windows(item: Item, fields: Fields, bucket: Bucket) -> list[Window] | list[N
     """Spread as many clips over a video as it has room for. They are few, so that all can be precomputed."""
     if not (video := video_among(fields)):
         return [None]
-    spare = max(0, frames_in(clip_seconds(item, fields), video.fps) - bucket.frames) * (not video.is_blank)
+    if video.is_generated:
+        return [Window(0, 1, video.fps, held=bucket.frames)]
+    spare = max(0, frames_in(clip_seconds(item, fields), video.fps) - bucket.frames)
     steps = round(spare / bucket.frames)
     return [Window(spare * step // max(1, steps), bucket.frames, video.fps) for step in range(steps + 1)]
 

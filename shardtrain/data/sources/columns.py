@@ -24,18 +24,22 @@ def matches(headers: Iterable[str], column: Column) -> list[str]:
 
 def find_columns(headers: list[str], origin: str, fields: Fields) -> dict[Field, str]:
     """Return the header of each field that the table supplies."""
-    wanted: dict[Field, bool] = {field: not (field.folder or field.is_optional) for field in picture_fields(fields)}
+    wanted: dict[Field, bool] = {
+        field: not (field.folder or field.is_optional or field.is_blank) for field in picture_fields(fields)
+    }
     wanted |= {field: field.default is None for field in texts_to_read(fields)}
     columns = {}
     for field, is_required in wanted.items():
         column = field.column
+        if column.needed_with and column.needed_with != next(iter(columns.values()), None):
+            continue
         if len(found := matches(headers, column)) > 1:
             raise ShardtrainError(
                 f"{origin}: --{column.flag} could mean any of the columns {found}: name one, or rename the others"
             )
         if found:
             columns[field] = found[0]
-        elif column.needed_with in headers:
+        elif column.needed_with:
             raise ShardtrainError(f'{origin}: the column "{column.needed_with}" needs "{column.header}" beside it')
         elif is_required or column.is_named:
             raise ShardtrainError(

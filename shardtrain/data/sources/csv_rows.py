@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from shardtrain.data.fields import Column, Fields, image_column
+from shardtrain.data.fields import Column, Fields, image_column, picture_fields, texts_to_read
 from shardtrain.data.samples import NameTest, name_test
 from shardtrain.data.sources.columns import matches, normalized
 from shardtrain.utils.errors import ShardtrainError
@@ -26,7 +26,7 @@ _LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]")
 def csv_rows(origin: str, lines: Iterable[str], fields: Fields) -> tuple[list[str], Rows]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     is_picture = name_test(fields)
-    delimiter, first = _find_header(origin, lines, image_column(fields), is_picture)
+    delimiter, first = _find_header(origin, lines, _key_column(fields), is_picture)
     reader = csv.reader(islice(lines, first, None), delimiter=delimiter, skipinitialspace=True)
     headers = [normalized(cell) for cell in next(reader)]
     while not headers[-1]:
@@ -98,3 +98,10 @@ def _find_header(origin: str, lines: Iterable[str], image: Column, is_picture: N
         + (f'The file starts with "{start}". ' if start else "The file is empty. ")
         + "Add a header, or name the column with --image_column."
     )
+
+
+def _key_column(fields: Fields) -> Column:
+    """Return the column by which the header row is known: the images', or the captions' if there may be none."""
+    image, may_lack = image_column(fields), any(field.is_blank for field in picture_fields(fields))
+    names = [name for field in texts_to_read(fields) for name in (normalized(field.column.header), *field.column.usual)]
+    return image._replace(usual=(*image.usual, *names)) if may_lack else image

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from shardtrain.data.fields import IMAGE, REJECTED, Column, Fields, TextField, picture_fields
+from shardtrain.data.fields import IMAGE, REJECTED, Column, Fields, TextField, image_column, picture_fields
 from shardtrain.data.samples import Entry, PassedOver, Sample
 
 # Whether the first picture is the preferred one.
@@ -15,8 +15,10 @@ _LABEL = TextField(
 )
 
 
-def with_label(fields: Fields) -> Fields:
-    """Have a table's label read too, if its rows are pairs."""
+def with_label(fields: Fields, *, has_headers: bool = True) -> Fields:
+    """Have the label read too, if the samples are pairs. A source with no headers must be told that it has one."""
+    if not has_headers and image_column(fields).header != _LABEL.column.needed_with:
+        return fields
     is_paired = any(field.name == REJECTED and not field.folder for field in picture_fields(fields))
     return (*fields, _LABEL) if is_paired else fields
 
@@ -32,7 +34,7 @@ def ordered_by_label(entries: Iterable[Entry], passed_over: PassedOver) -> Itera
         with suppress(ValueError):
             label = float(text)
         if label == 0.5:
-            passed_over.add("ties, whose label is 0.5", f"row {entry.row}")
+            passed_over.add("ties, whose label is 0.5", entry.place)
         elif label == 0:
             yield entry._replace(values=values | {IMAGE: values[REJECTED], REJECTED: values[IMAGE]})
         else:

@@ -73,6 +73,8 @@ class Family(Component, ABC):
     # How a user takes the sample from a call of the pipeline.
     sample_code: ClassVar[str] = "image = {}.images[0]"
     guidance_argument: ClassVar[str] = "guidance_scale"
+    # What the model's authors guide against, if that is not the pipeline's default.
+    negative_prompt: ClassVar[str | None] = None
     # Whether the denoiser was distilled to take its guidance as an input, and the value that it is given in training.
     takes_guidance = False
     guidance_scale = 1.0
@@ -242,10 +244,10 @@ class Family(Component, ABC):
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         """Return the arguments of a pipeline call that makes one sample."""
-        config = self._config
+        config, negative = self._config, self._config.validation_negative_prompt
         chosen = {
             self.guidance_argument: config.validation_guidance_scale,
-            "negative_prompt": config.validation_negative_prompt,
+            "negative_prompt": self.negative_prompt if negative is None else negative,
         }
         return {"prompt": prompt, "width": width, "height": height} | {k: v for k, v in chosen.items() if v is not None}
 

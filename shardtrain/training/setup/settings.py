@@ -48,9 +48,10 @@ def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel
         raise ShardtrainError(
             f"--algorithm {algorithm.name} has no meaning for --method {method.name}: choose {' or '.join(fitting)}"
         )
-    parts = [part for part in (method, family, support, algorithm, optimizer) if part]
+    parts = [part for part in (method, family, support, algorithm) if part]
     defaults = {name: value for part in parts for name, value in part.defaults.items()}
     defaults |= next(own for kind, own in algorithm.methods.items() if issubclass(method, kind))
+    defaults |= optimizer.defaults
     if family and base and (distilled := family.distillation(base)):
         defaults |= {"validation_inference_steps": distilled.steps, "validation_guidance_scale": distilled.guidance}
     chosen = {"method": method.name, "algorithm": algorithm.name, "optimizer": optimizer.name}
