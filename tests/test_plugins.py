@@ -120,9 +120,10 @@ def test_an_example_trains_alike_on_one_and_two_ranks_resumes_and_gathers(
 
 
 def test_the_example_algorithm_and_reward_compute_what_they_say(base):
+    settings = {"pretrained_model_name_or_path": base("sd"), "method": "full"}
+
     def work():
         exec(ANCHORED + SHARPNESS, {"__name__": __name__})
-        settings = {"pretrained_model_name_or_path": base("sd"), "method": "full"}
         algorithm, batch = algorithm_for({**settings, "algorithm": "anchored"}), random_batch()
         loaded, said = whole_models(algorithm), []
         for name in ("unet", "start:unet"):

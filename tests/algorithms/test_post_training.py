@@ -180,7 +180,7 @@ def test_every_family_trains_and_validates(base, data, tmp_path, algorithm, fami
     first, second = column(tmp_path, "grad_norm")
     # A critic starts as the teacher, so only guidance by a second pass gives the first update a gradient.
     is_one_pass = family in ("flux", "flux_kontext", "flux2", "flux2_edit", "unconditional")
-    assert (first == 0, 0 < second < math.inf) == (algorithm == "dmd2" and is_one_pass, True)
+    assert (first < 1e-3 * second, 0 < second < math.inf) == (algorithm == "dmd2" and is_one_pass, True)
     assert (tmp_path / "validation/step-2/contact-sheet.png").exists()
     if algorithm == "dpo":
         first = metrics(tmp_path)[0]

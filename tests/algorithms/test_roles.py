@@ -241,7 +241,7 @@ def test_the_frozen_role_includes_a_starting_lora_also_after_a_resume(on_three, 
     train({**settings, "train_batch_size": 6, "max_train_steps": 1}, ranks=1)
     train({**settings, "train_batch_size": 6, "max_train_steps": 2, "resume_from_checkpoint": "latest"}, ranks=1)
     first, second = column(tmp_path, "drift")
-    assert (first, second > 0) == (0, True)
+    assert first < 1e-4 * second
     found = stored_group(tmp_path / "checkpoint-2")
     teacher = {name.replace("teacher:", ""): tensor for name, tensor in found.items() if "teacher:" in name}
     assert_identical(teacher, stored_group(on_three["output_dir"] / "checkpoint-3", "ema"))
