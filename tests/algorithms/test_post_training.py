@@ -20,13 +20,18 @@ from PIL import Image
 
 from benchmarks.plain_algorithms import PlainDmd2, PlainDpo, PlainNft
 from shardtrain.cli import main
+from shardtrain.commands.plan import planned_job
 from shardtrain.optim.optimizer import Optimizer
+from shardtrain.planning.auto import predictions
+from shardtrain.planning.estimator import Estimator
+from shardtrain.planning.job import Cluster
 from shardtrain.training.hooks import add_update_hook
 from shardtrain.utils.seeds import derive_seed
 from tests.algorithms.post_training import OWN, WHOLE, paired, settings_for
-from tests.support import emulated_gpu
+from tests.support import emulated_gpu, models
 from tests.support.faults import before_calls, before_updates
 from tests.support.inprocess import method_for, whole_models
+from tests.support.measuring import measure_updates
 from tests.support.pairs import ALL_PAIRS, text_settings, validation_settings
 from tests.support.ranks import on_ranks
 from tests.support.reference import batches, draw, images
@@ -257,6 +262,29 @@ def test_samples_that_are_not_finite_lead_back_to_a_sound_checkpoint(base, data,
     }
     assert "the samples after update 2 are not finite" in refused(settings, ranks=2, before=plant)
     assert "checkpoint-1, at step 1" in train({**settings, "resume_from_checkpoint": "latest"})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("algorithm", OWN)
+def test_the_plan_is_within_a_tenth_of_a_real_run(data, tmp_path, algorithm):
+    model = models.write("sd", tmp_path / "model", unet={"block_out_channels": [64, 128]})
+    settings = {**COMMON, **OWN[algorithm], "plugin": None, "reward": ("jpeg_size",) if algorithm == "nft" else None}
+    settings |= {
+        "pretrained_model_name_or_path": str(model),
+        "method": "lora",
+        "algorithm": algorithm,
+        "resolution": 48,
+    }
+    # The measured update has the steps of the one that is traced only if there is no other.
+    settings |= {"student_steps": 1} if algorithm == "dmd2" else {}
+    source = {"train_data_dir": data, "jsonl_for_train": paired(data) if algorithm == "dpo" else None}
+    output = train({**settings, **source, "output_dir": tmp_path / "run"}, before=measure_updates)
+    measured = {name: int(value) for name, value in re.findall(r"measured (\w+) (\d+)", output)}
+    given = {name: value for name, value in settings.items() if value is not None} | {"report_to": ()}
+    job, config = planned_job(given, cluster := Cluster(2, 2, 2**30))
+    predicted = next(predictions(Estimator(job, config, cluster), config))
+    assert predicted.peak == pytest.approx(measured["resident"] + measured["extra"], rel=0.1)
+    assert predicted.sent_bytes == pytest.approx(measured["sent"], rel=0.1)
 
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs/post_training").iterdir())
