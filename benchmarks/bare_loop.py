@@ -70,7 +70,7 @@ class BareLoop:
         return loss.item()
 
     def check_ranks_agree(self, world: World) -> None:
-        """The ranks' inputs differ, so their copies stay equal only if they exchange gradients."""
+        """Raise unless the copies are still equal, which they are only if the ranks exchange gradients."""
         if isinstance(self._controlnet, DistributedDataParallel):
             total = sum(parameter.detach().double().sum().item() for parameter in self._parameters)
             if len(set(world.channel.gather(total))) > 1:

@@ -16,7 +16,7 @@ _ROUNDS = 3
 
 
 def save(folder: Path, size: str) -> None:
-    """On two ranks: blocking and background saves in turn, and the same weights as accelerate would save them."""
+    """Make blocking and background saves in turn on two ranks, and save the same weights as accelerate would."""
     import diffusers
     import torch
     import torch.distributed.checkpoint as dcp

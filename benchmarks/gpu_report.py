@@ -109,7 +109,7 @@ def controlnet(model: str, variants: list[str], report: Report) -> None:
 
 
 def _report_busy(unprofiled: Result, preset: Preset, report: Report) -> None:
-    """The profiler slows the host down, so the kernels' time comes from a run of its own."""
+    """Report the kernels' time, from a run of its own, since the profiler slows the host down."""
     if not report.train("graphs-profiled", replace(preset, steps=6)):
         return
     events = json.loads((work_folder() / "run/profile.json").read_text())["traceEvents"]

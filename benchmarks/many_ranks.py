@@ -70,7 +70,7 @@ def rows_of(shape: torch.Size, rank: int, ranks: int) -> slice:
 
 
 def values_of(shape: torch.Size, rows: slice) -> torch.Tensor:
-    """Each row holds its own number, so that a resume can be checked."""
+    """Return rows that each hold their own number, so that a resume can be checked."""
     return torch.arange(rows.start, rows.stop, dtype=torch.float32).view(rows.stop - rows.start, *shape[1:])
 
 

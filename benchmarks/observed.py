@@ -36,7 +36,7 @@ class _Observer:
 
 
 def _check_exchange(optimizer: torch.optim.Optimizer) -> None:
-    """The ranks see different samples, so their gradients are equal only if they have been exchanged."""
+    """Exit unless the ranks' gradients are equal, which they are only if they have been exchanged."""
     totals: list[float | None] = [None] * int(os.environ["WORLD_SIZE"])
     gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     totals[0] = sum(gradient.abs().sum().item() for gradient in gradients)

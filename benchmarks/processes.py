@@ -34,7 +34,7 @@ def torchrun(ranks: int) -> list[str]:
 
 
 def hide_gpus() -> None:
-    """For a benchmark that is defined on CPU ranks."""
+    """Keep a benchmark on CPU ranks."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
@@ -89,13 +89,13 @@ def loopback_bytes() -> int:
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:
-    """The median, and the range if there is one."""
+    """Format the median, and the range if there is one."""
     middle = f"{median(values):.{digits}f}"
     return f"{middle} ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else middle
 
 
 def work_folder() -> Path:
-    """For models and runs of many GiB. Models in it are reused."""
+    """Return a folder for models and runs of many GiB. Models in it are reused."""
     folder = Path(os.environ.get("SHARDTRAIN_BENCH", "build/bench")).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     os.environ["SHARDTRAIN_CACHE"] = str(folder / "cache")

@@ -32,7 +32,7 @@ Task = Callable[[Any], tuple[torch.Tensor, torch.Tensor]]
 
 @torch.no_grad()
 def _denoising(unet: Any) -> Task:
-    """The images are the model's own samples, so that they are of the kind that it was trained on."""
+    # The images are the model's own samples, so that they are of the kind that it was trained on.
     scheduler, images = DDPMScheduler.from_pretrained(_UNET), torch.randn(_SAMPLES, 3, 32, 32)
     scheduler.set_timesteps(_SAMPLING_STEPS)
     for timestep in scheduler.timesteps:
@@ -43,7 +43,7 @@ def _denoising(unet: Any) -> Task:
 
 
 def _encoding(encoder: Any) -> Task:
-    """An encoder has no loss of its own, so the gradient is that of a fixed random projection of its output."""
+    # An encoder has no loss of its own, so the gradient is that of a fixed random projection of its output.
     tokens = AutoTokenizer.from_pretrained(_T5)(_CAPTIONS, padding=True, return_tensors="pt")
     direction = torch.randn(*tokens.input_ids.shape, encoder.config.d_model)
     return lambda model: (output := model(**tokens)[0], (output * direction).mean())

@@ -114,7 +114,7 @@ class Sharded(DataParallel):
                 self._sums[name] = self._sums[name].add_(local(gradient)) if name in self._sums else local(gradient)
 
     def _set_syncing(self, syncing: bool) -> None:
-        """Only an update's last pass needs to cross between replicas."""
+        """Turn the exchange between replicas on or off. Only an update's last pass needs it."""
         if syncing == self._is_syncing:
             return  # Each of the calls below walks all of a model's modules.
         self._is_syncing = syncing

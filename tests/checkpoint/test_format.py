@@ -99,7 +99,7 @@ def test_a_newer_format_is_named_and_a_path_out_of_the_folder_is_refused(run):
 
 
 def test_format_version_1_still_gathers_and_resumes(data, tmp_path):
-    """The files in version-1/ were written by the first release. Never write them again."""
+    """The files in version-1/ were written by commit 5803ed6. Never write them again."""
     checkpoint = VERSION_1 / "checkpoint-2"
     main(["inspect", str(checkpoint)])
     main(["gather", str(checkpoint), "--output_dir", str(tmp_path / "gathered")])

@@ -77,7 +77,7 @@ def test_rows_and_scales_that_lie_where_fsdp_would_not_put_them_are_found(tmp_pa
         world = join()
         uneven = part(*[(5, 12), (0, 1), (1, 5)][world.rank])
         parts = {"model/uneven": uneven, "optimizer/w.exp_avg": part(0, 12, 3, world.rank)}
-        # The first release chose the replica that writes the scales by their own name.
+        # Commit 5803ed6 chose the replica that writes the scales by their own name.
         scales = LocalRows(torch.tensor([7.0]), 0, torch.Size([1]), 3, (world.rank + 1) % 3)
         save(path, parts | {"optimizer/w.exp_avg.scales.0-12": scales})
 

@@ -75,7 +75,7 @@ def test_paths_are_expanded_and_prompts_are_not(tmp_path, monkeypatch):
         "validation_prompt": ("~ $SCRATCH",),
     }
     assert settings_of("--output_dir=~/$SCRATCH")["output_dir"] == "/home/me/$SCRATCH"
-    # The first release took the name literally, and its run must still be found.
+    # Commit 5803ed6 took the name literally, and its run must still be found.
     (tmp_path / "~/runs/x").mkdir(parents=True)
     assert read_yaml(file)["output_dir"] == "~/runs/x"
     file.write_text("seed: 1\noutput_dir: $NOWHERE/x\n")

@@ -1,4 +1,4 @@
-"""What was written against the first release, 5803ed6, or by it. The files in 5803ed6/ are never written again."""
+"""What was written against commit 5803ed6, or by it. The files in 5803ed6/ are never written again."""
 
 import inspect
 import json

@@ -1,4 +1,4 @@
-"""An objective says how clean latents are noised, and what the denoiser should predict."""
+"""Objectives, which say how clean latents are noised, and what the denoiser should predict."""
 
 import math
 from abc import ABC, abstractmethod

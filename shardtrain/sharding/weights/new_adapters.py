@@ -77,5 +77,5 @@ def _require_honoured(config: Any) -> None:
 
 
 def _output_norms(weight: LazyTensor, shape: torch.Size) -> torch.Tensor:
-    """DoRA's magnitudes start as the base layer's, so that a new adapter changes nothing."""
+    """Return the base layer's norms, as DoRA's magnitudes, so that a new adapter changes nothing."""
     return weight.whole().float().flatten(1).norm(dim=1).view(shape)
