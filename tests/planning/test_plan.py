@@ -213,7 +213,7 @@ def test_the_ranks_share_the_traces_out_and_none_is_made_twice_or_on_a_resume(mi
     settings |= validation_settings("sd", "controlnet", data)
     output = train(settings, before=report_traces, env={"SHARDTRAIN_CACHE": tmp_path / "cache"})
     assert sorted(re.findall(r"traced (.*)", output)) == [
-        "0 training_pass('off', None, 2, 1)",
+        "0 training_pass(0, 'off', None, 2, 1)",
         "1 sampling(Bucket(size=(48, 48), frames=1, references=()),)",
     ]
 
