@@ -33,8 +33,8 @@ def doctor(folder, fault=lambda rank: None, ranks=2, *, trains=False, **options)
 def failed(checks):
     """The machine that runs the tests may really have a busy core or a slow disk, so no timing counts."""
     names = {name for name, check in checks.items() if not check["passed"]} - {"speed", "write speed"}
-    is_only_slow = all("reaches only" in problem for problem in checks.get("bandwidth", {}).get("problems", []))
-    return names - {"bandwidth"} if is_only_slow else names
+    problems = checks.get("bandwidth", {}).get("problems")
+    return names - {"bandwidth"} if problems and all("reaches only" in each for each in problems) else names
 
 
 def test_healthy_ranks_pass_and_leave_only_the_report(tmp_path):

@@ -69,7 +69,7 @@ def test_a_list_of_buckets_and_validations_own_size_and_guidance(base, tmp_path)
     )
     assert "3 at 16x16, 4 at 24x8" in output
     assert Image.open(run / "validation/step-1/prompt-0-image-0.png").size == (24, 8)
-    assert "negative_prompt='blur', prompt='a', width=24, height=8, true_cfg_scale=2.0" in output
+    assert "prompt='a', width=24, height=8, true_cfg_scale=2.0, negative_prompt='blur'" in output
     recorded = yaml.safe_load((run / "run.yaml").read_text())
     assert (recorded["aspect_ratio_buckets"], recorded["bucket_list"]) == (True, "16,16; 8,24")
 
