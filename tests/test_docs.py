@@ -39,6 +39,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.full
 def test_the_commands_that_open_the_readme_and_the_reference_pages_run(base, data, tmp_path):
     for name, target in {
         "BASE": base("sd"),
@@ -91,6 +92,7 @@ def test_each_tasks_command_trains_a_tiny_model(number, family, result, base, da
     assert (tmp_path / result).is_file()
 
 
+@pytest.mark.full
 def test_the_custom_loop_runs_and_resumes(base, tmp_path):
     program, arguments = blocks("library.md", "python")[0], ["loop.py", str(base("sd")), str(tmp_path)]
 

@@ -133,7 +133,7 @@ def assert_like_plain_loop(run, reference):
         assert own == pytest.approx(expected, rel=1e-3, abs=1e-9)
 
 
-@pytest.fixture(scope="module", params=["lora", "full"])
+@pytest.fixture(scope="module", params=["lora", pytest.param("full", marks=full)])
 def rivals(request, base, data):
     """The settings of three updates of six samples, and what the plain loop makes of them."""
     settings = {**COMMON, **RIVALS, "pretrained_model_name_or_path": base("sd"), "train_data_dir": data}
@@ -247,7 +247,8 @@ def test_the_frozen_role_includes_a_starting_lora_also_after_a_resume(on_three, 
     assert_identical(teacher, stored_group(on_three["output_dir"] / "checkpoint-3", "ema"))
 
 
-@pytest.mark.parametrize("method", ["lora", pytest.param("full", marks=full)])
+@full
+@pytest.mark.parametrize("method", ["lora", "full"])
 def test_graphs_replay_every_phase_with_the_bits_of_the_eager_path(base, data, tmp_path, method):
     def emulate(rank):
         emulated_gpu.install()
@@ -275,14 +276,9 @@ def predicted(settings):
         return job.results(120)[0]
 
 
+@full
 @pytest.mark.parametrize(
-    "layout",
-    [
-        {"method": "lora"},
-        pytest.param({"method": "full"}, marks=full),
-        pytest.param({**WHOLE, "method": "full"}, marks=full),
-    ],
-    ids=["lora", "full", "whole"],
+    "layout", [{"method": "lora"}, {"method": "full"}, {**WHOLE, "method": "full"}], ids=["lora", "full", "whole"]
 )
 def test_the_plan_counts_every_role_and_phase(data, tmp_path, layout):
     model = models.write("sd", tmp_path / "model", unet={"block_out_channels": [64, 128]})

@@ -146,6 +146,7 @@ def chosen(sd15, monkeypatch):
     return choose
 
 
+@pytest.mark.full
 def test_auto_shards_and_recomputes_no_more_than_memory_demands(chosen):
     assert chosen(80) == Layout("none", False)
     layouts = [chosen(gib / 4) for gib in range(56, 3, -1)]

@@ -95,6 +95,7 @@ def test_activations_shrink_with_the_group_as_the_plan_predicts(long_sequence, r
     assert extra[4] <= 0.35 * extra[1]
 
 
+@pytest.mark.full
 def test_auto_divides_samples_only_when_nothing_else_fits_and_keeps_the_global_batch(long_sequence):
     def recommended(memory):
         return choose_layout(*estimator_for({**long_sequence, "report_to": ()}, Cluster(4, 4, memory << 20)))[0].flags()

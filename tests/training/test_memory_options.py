@@ -184,6 +184,7 @@ def test_utilisation_is_the_models_arithmetic_over_the_stated_peak(job):
     assert 0 < column(run, "data_wait_seconds")[0] < column(run, "step_seconds")[0]
 
 
+@pytest.mark.full
 def test_running_out_of_memory_names_the_next_flag(job):
     def exhaust(rank):
         alter_losses(lambda loss, batch: torch.empty(2**60, dtype=torch.uint8) if rank else loss)
