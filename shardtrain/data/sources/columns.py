@@ -28,7 +28,7 @@ def find_columns(headers: list[str], origin: str, fields: Fields) -> dict[Field,
         field: not (field.folder or field.is_optional or field.is_blank) for field in picture_fields(fields)
     }
     wanted |= {field: field.default is None for field in texts_to_read(fields)}
-    columns = {}
+    columns: dict[Field, str] = {}
     for field, is_required in wanted.items():
         column = field.column
         if column.needed_with and column.needed_with != next(iter(columns.values()), None):
