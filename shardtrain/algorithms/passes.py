@@ -38,6 +38,6 @@ def seed_dropout(batch: Batch, device: torch.device) -> None:
     seed_global_generators(derive_seed(batch.seeds[0], "dropout"), device)
 
 
-def reseeded(batch: Batch, place: int) -> Batch:
-    """Return a batch with the draws of the phase at this place in the update, counted from 0."""
-    return batch._replace(seeds=[derive_seed(seed, "phase", place) for seed in batch.seeds]) if place else batch
+def reseeded(batch: Batch, purpose: str, number: int) -> Batch:
+    """Return the same samples with other draws."""
+    return batch._replace(seeds=[derive_seed(seed, purpose, number) for seed in batch.seeds])

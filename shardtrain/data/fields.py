@@ -244,6 +244,11 @@ def extra_pictures(fields: Fields) -> list[PictureField]:
     return [field for field in picture_fields(fields) if field.name != IMAGE]
 
 
+def has_blank_image(fields: Fields) -> bool:
+    """Say whether only the image's size matters, so that a sample may lack it."""
+    return any(field.is_blank for field in picture_fields(fields))
+
+
 def video_among(fields: Fields) -> VideoField | None:
     return next((field for field in fields if isinstance(field, VideoField)), None)
 

@@ -1,13 +1,12 @@
 """The first part of an on-policy update: making samples, scoring them, and pooling the rewards of all ranks."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 
 from shardtrain.algorithms.on_policy import OnPolicy
-from shardtrain.algorithms.passes import seed_dropout
+from shardtrain.algorithms.passes import reseeded, seed_dropout
 from shardtrain.algorithms.rewards import Media, Reward
 from shardtrain.data.batches import Batch
 from shardtrain.data.fields import video_among
@@ -21,7 +20,6 @@ from shardtrain.training.runtime import Runtime
 from shardtrain.training.state import TrainState
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.heartbeat import HEAD_START_SECONDS, grace_period, note_progress
-from shardtrain.utils.seeds import derive_seed
 from shardtrain.utils.threads import in_background
 
 # A reward that hangs is given up before the watchdog would end the job, which leaves time to save.
@@ -42,7 +40,7 @@ class Rollouts:
     def __call__(self, batches: list[Batch]) -> tuple[list[Batch], dict[str, float]]:
         """Return a batch for each sample of these prompts, and the mean rewards. Every rank must call this."""
         algorithm, numbers = self._algorithm, range(self._algorithm.passes_per_batch)
-        groups = [[_with_own_seeds(batch, number) for number in numbers] for batch in batches]
+        groups = [[reseeded(batch, "rollout", number) for number in numbers] for batch in batches]
         with grace_period(HEAD_START_SECONDS), self._state.computing(), torch.no_grad():
             latents = [list(map(self._sample, group)) for group in groups]
         for model in self._state.models.loaded.values():
@@ -112,9 +110,4 @@ class Rollouts:
     @torch.no_grad()
     def _call(self, reward: Reward, samples: list[Media], prompt: str) -> list[float]:
         use_in_this_thread(self._world.device)
-        scores: Sequence[float] = reward.score(samples, prompt)
-        return [float(score) for score in scores]
-
-
-def _with_own_seeds(batch: Batch, number: int) -> Batch:
-    return batch._replace(seeds=[derive_seed(seed, "rollout", number) for seed in batch.seeds])
+        return [float(score) for score in reward.score(samples, prompt)]

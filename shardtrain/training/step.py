@@ -68,7 +68,8 @@ class TrainStep:
         del progress.finished_phases[len(phases) - 1 :]
         for place in range(len(progress.finished_phases), len(phases)):
             phase, is_last = phases[place], place == len(phases) - 1
-            own, gradients = self._run_passes(phase, [reseeded(batch, place) for batch in batches])
+            drawn = [reseeded(batch, "phase", place) for batch in batches] if place else batches
+            own, gradients = self._run_passes(phase, drawn)
             # It may wait for data. A rank that is stuck here gets no grace, so that it speaks first.
             has_signal = meanwhile() if is_last else self._stop.noticed()
             with grace_period(HEAD_START_SECONDS):

@@ -26,6 +26,7 @@ from shardtrain.planning.estimator import Estimator
 from shardtrain.planning.job import Cluster
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.seeds import derive_seed
+from tests.algorithms.post_training import WHOLE
 from tests.support import emulated_gpu, models
 from tests.support.faults import before_updates, fail_at
 from tests.support.inprocess import CPU, config_and_method, method_for, whole_models
@@ -48,7 +49,6 @@ from tests.support.runs import (
 
 RIVALS = {"plugin": [Path(__file__).with_name("rivals.py")], "algorithm": "rivals", "lr_warmup_steps": 0}
 RIVALS["train_text_encoder"] = None
-WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 full = pytest.mark.full
 
 

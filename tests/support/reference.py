@@ -13,6 +13,7 @@ from diffusers.optimization import get_scheduler
 from diffusers.training_utils import EMAModel, compute_snr
 from PIL import Image
 
+from benchmarks.plain_algorithms import draw
 from shardtrain.data.sampling.order import SampleOrder
 from shardtrain.utils.seeds import derive_seed
 
@@ -22,11 +23,6 @@ _SETTINGS = (
     *("learning_rate", "adam_epsilon", "lr_scheduler", "lr_warmup_steps", "max_grad_norm", "ema_warmup"),
     *("noise_offset", "input_perturbation", "snr_gamma"),
 )
-
-
-def draw(seeds, purpose, function, *arguments):
-    generators = (torch.Generator().manual_seed(derive_seed(seed, purpose)) for seed in seeds)
-    return torch.stack([function(*arguments, generator=generator) for generator in generators])
 
 
 def images(paths):

@@ -13,7 +13,7 @@ from shardtrain.cache.kinds import INDEXES
 from shardtrain.cache.results import Result
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
-from shardtrain.data.fields import Fields, by_column, extra_pictures, picture_fields, video_among
+from shardtrain.data.fields import Fields, by_column, extra_pictures, has_blank_image, video_among
 from shardtrain.data.index.checking import Checker
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.scan import invalidated_scans
@@ -52,7 +52,7 @@ def index_source(config: TrainConfig, fields: Fields, seed: int, pool: RankPool)
     if config.prompt_file:
         return index_entries(list_prompts(Path(name), config, fields), name, config, fields, pool, seed)
     folder = _folder_for(name, config, fields, pool)
-    shapes = config.bucket_sizes * any(field.is_blank for field in picture_fields(fields))
+    shapes = config.bucket_sizes * has_blank_image(fields)
     listing = digest(
         repr((name, _values(config, _LISTING_SETTINGS), fields, shapes, config.max_train_samples and seed))
     )

@@ -13,7 +13,7 @@ import numpy as np
 from shardtrain.cache.results import Result
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest
-from shardtrain.data.fields import by_column, extra_pictures, picture_fields
+from shardtrain.data.fields import by_column, extra_pictures, has_blank_image
 from shardtrain.data.index.items import each_of
 from shardtrain.data.index.scan import invalidated_scans
 from shardtrain.data.index.serializer import SampleSerializer
@@ -75,7 +75,7 @@ class Lister:
             listed = _joined(shards)
             if parallel or not shards:
                 stream: Iterable[Entry] = ordered_by_label(entries(), passed_over)
-                if any(field.is_blank for field in picture_fields(fields)):
+                if has_blank_image(fields):
                     stream = with_blanks(stream, config)
                 for field in parallel:
                     stream = with_pictures_from(Path(field.folder or ""), field, stream)

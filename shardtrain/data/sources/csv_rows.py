@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from shardtrain.data.fields import Column, Fields, image_column, picture_fields, texts_to_read
+from shardtrain.data.fields import Column, Fields, has_blank_image, image_column, texts_to_read
 from shardtrain.data.samples import NameTest, name_test
 from shardtrain.data.sources.columns import matches, normalized
 from shardtrain.utils.errors import ShardtrainError
@@ -102,6 +102,6 @@ def _find_header(origin: str, lines: Iterable[str], image: Column, is_picture: N
 
 def _key_column(fields: Fields) -> Column:
     """Return the column by which the header row is known: the images', or the captions' if there may be none."""
-    image, may_lack = image_column(fields), any(field.is_blank for field in picture_fields(fields))
+    image, may_lack = image_column(fields), has_blank_image(fields)
     names = [name for field in texts_to_read(fields) for name in (normalized(field.column.header), *field.column.usual)]
     return image._replace(usual=(*image.usual, *names)) if may_lack else image
