@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from shardtrain.checkpoint.best import BEST, Best
 from shardtrain.checkpoint.manifest import MANIFEST, Manifest
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import remove, scratch_path
@@ -34,8 +35,26 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
     return {step: path for step, path in sorted(named.items()) if path.is_symlink() or any(path.glob("*"))}
 
 
+def best_by_metric(run: Path) -> dict[str, Best]:
+    """Return the best checkpoint by each metric that --keep_best has named, the latest of them first."""
+    found: dict[str, Best] = {}
+    for best in filter(None, map(Best.read, reversed(checkpoints_in(run).values()))):
+        found.setdefault(best.metric, best)
+    return found
+
+
+def best_of(run: Path) -> Best | None:
+    return next(iter(best_by_metric(run).values()), None)
+
+
 def locate(path: Path) -> Path:
-    """Return `path` if it is a checkpoint, or the newest one in it if it is a run's folder."""
+    """Return the checkpoint that a path stands for: itself, the newest of a run's folder, or the best for RUN/best."""
+    if path.name == BEST and not path.exists() and path.parent.is_dir():
+        if best := best_of(path.parent):
+            return best.path
+        raise ShardtrainError(
+            f"{path.parent} has no best checkpoint. A run with --keep_best keeps one once it validates."
+        )
     if not path.is_dir():
         raise ShardtrainError(f"{path}: no such folder")
     if not (path / MANIFEST).exists() and (inside := checkpoints_in(path)):
@@ -59,14 +78,17 @@ def moved_output_dir(config_file: Path, output_dir: str | None) -> dict[str, str
 
 
 def rotate(run: Path, limit: int, proven_step: int) -> None:
-    """Keep the newest `limit` checkpoints, and the newest up to `proven_step`. Milestones and links do not count."""
-    found = checkpoints_in(run)
+    """Keep the newest `limit` checkpoints, the best, and the newest up to `proven_step`.
+
+    Milestones and links do not count.
+    """
+    found, best = checkpoints_in(run), [each.path for each in best_by_metric(run).values()]
     # If none is known to be sound, the oldest is the likeliest.
     proven = max((step for step in found if step <= proven_step), default=min(found, default=None))
     manifests = {step: _own_manifest(path) for step, path in found.items() if not path.is_symlink()}
     rotating = [step for step, manifest in manifests.items() if manifest and not manifest.milestone]
     for step in rotating[:-limit]:
-        if step != proven:
+        if step != proven and found[step] not in best:
             remove(found[step])
 
 
