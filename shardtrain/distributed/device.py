@@ -15,6 +15,7 @@ import torch
 from torch.nn.attention import activate_flash_attention_impl
 
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import format_bytes
 from shardtrain.utils.torch_internals import empty_pinned_cache, is_tracing, tree_map_only
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -104,7 +105,7 @@ def require_float8(device: torch.device) -> None:
 def describe(device: torch.device) -> str:
     if device.type != "cuda":
         return "CPU"
-    return f"{torch.cuda.get_device_name(device)}, {memory_bytes(device, 1) / 2**30:.0f} GiB"
+    return f"{torch.cuda.get_device_name(device)}, {format_bytes(memory_bytes(device, 1))}"
 
 
 def driver_versions(device: torch.device) -> dict[str, str]:

@@ -96,8 +96,10 @@ def progress_bar(description: str, total: int | None, unit: str, *, initial: int
         total=total,
         initial=initial,
         delay=delay,
-        unit=unit,
+        # Bytes are in binary units, as `format_bytes` writes them.
+        unit="iB" if unit == "B" else unit,
         unit_scale=unit == "B",
+        unit_divisor=1024,
         disable=not log.isEnabledFor(logging.INFO),
         dynamic_ncols=True,
         # A batch job's log file should not get ten lines a second.

@@ -1,4 +1,4 @@
-"""Text files, in the encodings that people really save them in."""
+"""Text files, in the encodings that people really save them in, and how a picture's size is written."""
 
 import codecs
 import io
@@ -19,6 +19,11 @@ _EMPTY = {"".encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "
 
 # A folder of caption files gets one warning, not one for each.
 _warned_about: set[tuple[Path, str]] = set()
+
+
+def format_size(width: int, height: int) -> str:
+    """Write a picture's size with its order named, since other tools differ on which side comes first."""
+    return f"{width}w x {height}h"
 
 
 def stream_lines(path: Path, encoding: str | None, *, advice: str) -> Iterator[str]:

@@ -17,7 +17,7 @@ def test_all_problems_are_listed_at_once(tmp_path):
         "2 of 36 samples are usable",
         "34 problems",
         'row 2: image "images/1.png" is not an image',
-        'row 3: image "images/2.png" is 16x16, but conditioning image "edges/2.png" is 32x16',
+        'row 3: image "images/2.png" is 16w x 16h, but conditioning image "edges/2.png" is 32w x 16h',
         "row 4: no caption",
         "row 6: not valid JSON",
         *(f'row {7 + n}: image "lost-{n}.png" not found' for n in range(30)),
@@ -35,7 +35,7 @@ def test_buckets_are_counted_and_the_sheet_shows_what_the_model_sees(tmp_path):
     wide.save(tmp_path / "images/a.png")
     settings = {"train_data_dir": tmp_path, "default_caption": "a", "aspect_ratio_buckets": True, "bucket_step": 8}
     output = train({**settings, "sheet": tmp_path / "new/sheet.png"}, ranks=1, command="check-data")
-    assert "2 of 2 samples are usable:\n  1 at 16x16, 1 of them enlarged\n  1 at 32x8\n" in output
+    assert "2 of 2 samples are usable:\n  1 at 16w x 16h, 1 of them enlarged\n  1 at 32w x 8h\n" in output
     sheet = np.asarray(Image.open(tmp_path / "new/sheet.png"))
     areas = [
         (sheet == colour).all(-1).sum() for colour in ((200, 0, 0), (0, 100, 0), (50, 0, 0), (0, 60, 0), (0, 0, 201))
@@ -65,7 +65,7 @@ def test_two_ranks_report_repeats_leftovers_and_long_captions_once(base, tmp_pat
     settings |= {"pretrained_model_name_or_path": base("sd"), "aspect_ratio_buckets": True, "bucket_step": 8}
     output = train({**settings, "sheet": tmp_path / "sheet.png"}, ranks=2, command="check-data")
     for part in (
-        "2 of 2 samples are usable:\n  1 at 16x16\n  1 at 32x8\nWith repeats, an epoch has 4.",
+        "2 of 2 samples are usable:\n  1 at 16w x 16h\n  1 at 32w x 8h\nWith repeats, an epoch has 4.",
         '"3_cat/a-masklabel.png"',
         '2 of 2 captions, at 48 tokens, by text_encoder. The longest has 72: that of "1_dog/b.png"',
     ):

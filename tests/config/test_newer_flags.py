@@ -67,7 +67,7 @@ def test_a_list_of_buckets_and_validations_own_size_and_guidance(base, tmp_path)
         {**settings, "use_aspect_ratio_buckets": True, "aspect_ratio_buckets": "16,16; 8,24", "max_train_steps": 1},
         ranks=1,
     )
-    assert "3 at 16x16, 4 at 24x8" in output
+    assert "3 at 16w x 16h, 4 at 24w x 8h" in output
     assert Image.open(run / "validation/step-1/prompt-0-image-0.png").size == (24, 8)
     assert "prompt='a', width=24, height=8, true_cfg_scale=2.0, negative_prompt='blur'" in output
     recorded = yaml.safe_load((run / "run.yaml").read_text())

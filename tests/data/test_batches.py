@@ -148,6 +148,6 @@ def test_an_image_that_vanishes_during_the_run_is_named(load, pool, tmp_path):
 @pytest.mark.full
 def test_buckets_smaller_than_the_batch_train_alike_on_one_rank_and_on_three(job, mixed, tmp_path):
     job = {**job, **BUCKETS, "train_data_dir": mixed, "center_crop": False, "random_flip": True, "max_train_steps": 4}
-    assert "2 at 8x32, 10 at 16x16, 2 at 32x8" in train({**job, "train_batch_size": 1}, ranks=3)
+    assert "2 at 8w x 32h, 10 at 16w x 16h, 2 at 32w x 8h" in train({**job, "train_batch_size": 1}, ranks=3)
     train({**job, "train_batch_size": 3, "output_dir": tmp_path / "alone"}, ranks=1)
     assert column(job["output_dir"], "loss") == pytest.approx(column(tmp_path / "alone", "loss"), rel=1e-4)

@@ -29,7 +29,7 @@ def test_each_image_is_visited_as_often_as_its_folder_says(load, said, folder):
     config, fields = config_and_fields(**PLAIN)
     visits = SampleStream(mixture_of(dataset, fields, config), [], 0, 1).visits(range(len(dataset)))
     assert Counter(visit.image.picture.picture.name for visit in visits) == COUNTS
-    assert mixture_of(dataset, fields, config).summary() == "5 samples, 64 with repeats (64 at 16x16)"
+    assert mixture_of(dataset, fields, config).summary() == "5 samples, 64 with repeats (64 at 16w x 16h)"
     assert said() == "Repeats: 0_off/ x0, 1_dog/ x1, 30_cat/ x30, 2_owl/ x2; 1 in no such folder x1"
 
 

@@ -75,7 +75,7 @@ def test_the_fingerprint_follows_content_and_not_place(load, folder, tmp_path):
 def test_a_conditioning_image_may_be_a_resized_copy(load, refusal, folder):
     write(folder, {"images/0.png": png(size=(1000, 750)), "edges/0.png": png(size=(704, 512))})
     assert len(load(folder)) == 5
-    assert "is 1000x750, but conditioning image" in refusal(write(folder, {"edges/0.png": png(size=(512, 704))}))
+    assert "is 1000w x 750h, but conditioning image" in refusal(write(folder, {"edges/0.png": png(size=(512, 704))}))
 
 
 def loading(source_of_rank):
@@ -121,4 +121,4 @@ def test_a_bad_sample_stops_the_run_unless_skipping_is_asked_for(job, folder):
     output = refused(job, ranks=2)
     assert 'metadata.jsonl, row 2: image "images/1.png" is not an image' in output
     assert "Traceback" not in output
-    assert "4 samples (4 at 16x16), 1 skipped" in train({**job, "skip_bad_samples": True})
+    assert "4 samples (4 at 16w x 16h), 1 skipped" in train({**job, "skip_bad_samples": True})

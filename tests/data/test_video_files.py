@@ -236,7 +236,7 @@ def test_sound_alone_is_refused(with_cover):
 
 def test_a_change_of_size_is_refused(encoded):
     parts = [encoded(".mp4", numbered_frames(4, size), codec=".webm") for size in ((16, 16), (32, 16))]
-    with pytest.raises(BadPicture, match="changes size from 16x16 to 32x16"):
+    with pytest.raises(BadPicture, match="changes size from 16w x 16h to 32w x 16h"):
         examine(joined(parts))
 
 
@@ -250,8 +250,8 @@ def test_hdr_is_refused(encoded, suffix, transfer, name):
 @pytest.mark.parametrize(
     ("suffix", "options", "limit", "value", "message", "is_in_header"),
     [
-        (".mp4", {}, "MAX_FRAME_PIXELS", 255, "is 16x16, beyond the limit", True),
-        (".mp4", {"pixel_aspect": 2}, "MAX_FRAME_PIXELS", 256, "is 32x16, beyond the limit", False),
+        (".mp4", {}, "MAX_FRAME_PIXELS", 255, "is 16w x 16h, beyond the limit", True),
+        (".mp4", {"pixel_aspect": 2}, "MAX_FRAME_PIXELS", 256, "is 32w x 16h, beyond the limit", False),
         (".mp4", {}, "MAX_SECONDS", 1, "is longer than the limit", True),
         (".webm", {}, "MAX_SECONDS", 1, "is longer than the limit", True),
         (".webm", LIVE, "MAX_SECONDS", 1, "is longer than the limit", False),

@@ -147,7 +147,7 @@ def test_check_data_reports_short_and_damaged_videos_and_shows_frames(base, tmp_
         with Job(lambda arguments=arguments: main(arguments), 1) as job:
             assert job.wait() == [1]
             assert f"{usable} of 8 samples are usable" in job.output
-            assert "2 at 16x16 and 9 frames" in job.output
+            assert "2 at 16w x 16h and 9 frames" in job.output
             assert '"short.mp4" is too short: its 0.19 s are 3 frames at 16 fps' in job.output
             assert 'video "cut.mp4" is cut short' in job.output
             assert ('"e.png" is an image, so there is nothing to follow' in job.output) == (model == "wan_i2v")

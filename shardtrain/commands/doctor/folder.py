@@ -10,6 +10,7 @@ from shardtrain.distributed.launch.shared_folders import appears, ranks_not_shar
 from shardtrain.distributed.world import World
 from shardtrain.utils.errors import first_few
 from shardtrain.utils.files import atomic_write, sync
+from shardtrain.utils.log import format_bytes
 
 _MOST_BYTES_A_RANK, _MOST_BYTES = 64 << 20, 4 << 30
 # Below this, not even an SD ControlNet's checkpoint is written within the batch script's warning.
@@ -38,7 +39,7 @@ def check_writing(folder: Path, world: World) -> Finding:
     rate, problems = world.size * len(content) / max(seconds), list(filter(None, failures))
     if rate < _LEAST_BYTES_A_SECOND:
         problems.append("a checkpoint would take longer than a scheduler's warning. Choose a faster file system.")
-    return Finding(f"{rate / 1e6:.0f} MB/s from all ranks together", problems, {"bytes_per_second": rate})
+    return Finding(f"{format_bytes(rate)}/s from all ranks together", problems, {"bytes_per_second": rate})
 
 
 def check_locks(folder: Path, world: World) -> Finding:

@@ -21,6 +21,7 @@ from shardtrain.data.media.images import have_one_shape
 from shardtrain.data.media.video import frames_in
 from shardtrain.data.samples import NOT_FOUND, Picture, PictureFile, Sample
 from shardtrain.utils.errors import ShardtrainError, first_few
+from shardtrain.utils.text import format_size
 
 _PROBLEMS_SHOWN = 20
 
@@ -117,10 +118,9 @@ def _misfit(field: PictureField, value: Any, image: CheckedPicture) -> str | Non
         return excess if len(value) > field.most else None
     if not field.shares_crop or field.takes_any_shape or have_one_shape(image.facts.size, value.facts.size):
         return None
-    (width, height), (other_width, other_height) = image.facts.size, value.facts.size
     return (
-        f'image "{image.picture.name}" is {width}x{height}, but {field.label} '
-        f'"{value.picture.name}" is {other_width}x{other_height}, another shape'
+        f'image "{image.picture.name}" is {format_size(*image.facts.size)}, but {field.label} '
+        f'"{value.picture.name}" is {format_size(*value.facts.size)}, another shape'
     )
 
 

@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from shardtrain.data.samples import BadPicture, Picture
 from shardtrain.utils.files import IS_LFS_POINTER, POINTER_START
+from shardtrain.utils.text import format_size
 
 # Above a 200-megapixel camera, which Pillow's own limit is not.
 MAX_PIXELS = 300_000_000
@@ -91,7 +92,7 @@ def opened(source: bytes) -> Iterator[Image.Image]:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if max(image.size) > MAX_ELONGATION * min(image.size):
-                raise BadPicture(f"is {image.width}x{image.height}, beyond the limit of {MAX_ELONGATION} to 1")
+                raise BadPicture(f"is {format_size(*image.size)}, beyond the limit of {MAX_ELONGATION} to 1")
             yield image
     except Image.DecompressionBombError as error:
         raise BadPicture(f"has more than the limit of {MAX_PIXELS:,} pixels") from error

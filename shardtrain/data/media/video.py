@@ -21,6 +21,7 @@ from shardtrain.data.samples import BadPicture
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import IS_LFS_POINTER, POINTER_START
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.text import format_size
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
@@ -95,7 +96,8 @@ def examine(source: bytes, *, by_content: bool = True) -> VideoFacts:
         (size, turn), latest = _geometry(stream, opening), 0.0
         for count, frame in enumerate(frames, 1):
             if (frame.width, frame.height) != (opening.width, opening.height):
-                raise BadPicture(f"changes size from {opening.width}x{opening.height} to {frame.width}x{frame.height}")
+                before, after = (format_size(each.width, each.height) for each in (opening, frame))
+                raise BadPicture(f"changes size from {before} to {after}")
             if transfer := _HDR_TRANSFERS.get(frame.color_trc):
                 raise BadPicture(f"is HDR ({transfer}), which shardtrain does not tone-map: convert it to SDR")
             if by_content and (kind := (frame.format.name, frame.colorspace, frame.color_range)) not in converted:
@@ -223,9 +225,9 @@ def _check_colours(frame: "VideoFrame") -> None:
 
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_FRAME_PIXELS:
-        raise BadPicture(f"is {width}x{height}, beyond the limit of {MAX_FRAME_PIXELS:,} pixels a frame")
+        raise BadPicture(f"is {format_size(width, height)}, beyond the limit of {MAX_FRAME_PIXELS:,} pixels a frame")
     if max(width, height) > MAX_ELONGATION * min(width, height):
-        raise BadPicture(f"is {width}x{height}, beyond the limit of {MAX_ELONGATION} to 1")
+        raise BadPicture(f"is {format_size(width, height)}, beyond the limit of {MAX_ELONGATION} to 1")
 
 
 def _check_length(seconds: float, frames: int) -> None:

@@ -9,6 +9,7 @@ from shardtrain.data.fields import Fields, references_among, video_among
 from shardtrain.data.index.items import CheckedPicture, Item, clip_seconds, each_of
 from shardtrain.data.media.images import Size, have_one_shape
 from shardtrain.data.media.video import frames_in
+from shardtrain.utils.text import format_size
 
 _MOST_ELONGATED = 4
 
@@ -28,7 +29,7 @@ class Bucket(NamedTuple):
         return Bucket((width, height), frames, tuple(map(tuple, references)))
 
     def __str__(self) -> str:
-        size, *references = (f"{width}x{height}" for width, height in (self.size, *self.references))
+        size, *references = (format_size(*each) for each in (self.size, *self.references))
         length = f" and {self.frames} frames" if self.frames > 1 else ""
         return size + length + (f" from {' + '.join(references)}" if references else "")
 

@@ -45,7 +45,7 @@ def test_the_real_clients_get_the_metrics_and_the_images_offline(job, data, tmp_
 def test_the_held_out_loss_is_at_fixed_noise_and_the_same_at_any_rank_count(job, tmp_path):
     # Warm-up's first update has a learning rate of zero.
     settings = {**job, "validation_samples": 3, "validation_steps": 1, "lr_scheduler": "linear", "lr_warmup_steps": 1}
-    assert "4 samples (4 at 16x16), and 3 held out" in train({**settings, "precompute": "on"})
+    assert "4 samples (4 at 16w x 16h), and 3 held out" in train({**settings, "precompute": "on"})
     train({**settings, "output_dir": tmp_path / "one", "train_batch_size": 4}, ranks=1)
     train({**settings, "output_dir": tmp_path / "still", "learning_rate": 1e-30}, ranks=1)
     losses = column(job["output_dir"], "validation_loss")

@@ -91,7 +91,7 @@ def test_the_refusal_names_the_cause(base, tmp_path, monkeypatch, family, damage
 
 def test_a_run_is_refused_without_a_traceback_and_before_any_model_loads(base, data, tmp_path):
     output = refused({**pair_settings("sd3", "lora", base, data), "resolution": 128, "output_dir": tmp_path}, 2)
-    assert "cannot train at 128x128" in output
+    assert "cannot train at 128w x 128h" in output
     assert "Traceback" not in output
     assert "(frozen)" not in output
 
