@@ -57,6 +57,8 @@ class PipelineRecipe:
     # Pairs of a pattern of the denoiser's layers and ComfyUI's name for them, if the family declares any. They are
     # tried in order, which a JSON object would lose.
     comfyui_names: Sequence[Sequence[str]] | None = None
+    # Whether the run's result is this pipeline with the LoRA merged in, because no stock loader could add it.
+    merged: bool = False
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,9 @@ def _from_json(content: dict[str, Any]) -> Manifest:
             name: ModelLocation(at["name_or_path"], at["subfolder"], at["revision"], at["variant"], at["cache_dir"])
             for name, at in recipe["copies"].items()
         }
-        recipe = PipelineRecipe(recipe["documents"], copies, recipe["base"], recipe.get("comfyui_names"))
+        recipe = PipelineRecipe(
+            recipe["documents"], copies, recipe["base"], recipe.get("comfyui_names"), recipe.get("merged", False)
+        )
     return Manifest(
         step=content["step"],
         exports=[

@@ -11,8 +11,8 @@ from shardtrain.checkpoint.folder import locate
 from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, Export, Manifest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.export.lora.comfyui import comfyui_export
-from shardtrain.export.lora.layers import layers_in, lora_of
-from shardtrain.export.pipeline import files_to_copy, write_recipe
+from shardtrain.export.lora.layers import adapted_components, layers_in, lora_of
+from shardtrain.export.pipeline import files_to_copy, merged_models, write_recipe
 from shardtrain.export.sources import DenoiserFinder, located_recipe
 from shardtrain.export.writer import DEFAULT_OPTIONS, ExportOptions, components, source_bytes, write_export
 from shardtrain.utils.errors import ShardtrainError
@@ -41,7 +41,10 @@ def gather(
     `fingerprint` hashes a model as training does, so that a merge into other weights is noticed.
     """
     checkpoint = open_checkpoint(path)
-    manifest, uses_base = checkpoint.manifest, pipeline or merge
+    manifest = checkpoint.manifest
+    is_runs_result = bool(manifest.pipeline and manifest.pipeline.merged) and not (merge or for_comfyui)
+    pipeline, merge = pipeline or is_runs_result, merge or is_runs_result
+    uses_base = pipeline or merge
     if weights == "ema" and manifest.ema is None:
         raise ShardtrainError(f"{checkpoint.path} has no EMA weights: it was trained without --use_ema")
     if (base_model or find_denoiser) and not uses_base:
@@ -57,19 +60,14 @@ def gather(
         parts: list[tuple[Export, TensorSource]]
         rest_of_pipeline = None
         if merge:
-            # Imported only now, because importing torch takes longer than a plain export does.
-            from shardtrain.export.lora.merge import MergedModel
-
             lora = lora_of(manifest, "--merge")
-            adapted = list(dict.fromkeys(layer.component for layer in layers_in(lora)))
+            adapted, adapters = adapted_components(lora), checkpoint.weights(uses_ema[-1])
             recipe = located_recipe(checkpoint, root, base_model, find_denoiser, None if pipeline else adapted)
-            adapters = checkpoint.weights(uses_ema[-1])
-            models = [MergedModel(name, recipe.copies[name], lora, adapters, options.dtype) for name in adapted]
-            parts = [(model.export, model) for model in models]
+            parts, others = merged_models(recipe, lora, adapters, options.dtype)
+            parts += [(export, adapters) for export in manifest.exports] if is_runs_result else []
             if fingerprint:
                 _warn_of_other_weights(checkpoint, {name: recipe.copies[name] for name in adapted}, fingerprint)
-            others = {name: location for name, location in recipe.copies.items() if name not in adapted}
-            rest_of_pipeline = replace(recipe, copies=others) if pipeline else None
+            rest_of_pipeline = others if pipeline else None
         elif pipeline:
             rest_of_pipeline = located_recipe(checkpoint, root, base_model, find_denoiser)
             parts = [(export, checkpoint.weights(uses_ema[-1])) for export in manifest.exports]

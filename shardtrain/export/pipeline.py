@@ -1,17 +1,21 @@
 """A whole pipeline, assembled from the trained components and the base model's own files."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from shardtrain.checkpoint.manifest import PipelineRecipe
+from shardtrain.checkpoint.manifest import Export, PipelineRecipe
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.export.writer import ExportOptions, write_export
+from shardtrain.export.lora.layers import adapted_components, lora_of
+from shardtrain.export.writer import ExportOptions, Part, source_bytes, write_export
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import refuse_lfs_pointer, write_json
 from shardtrain.utils.heartbeat import note_progress
+from shardtrain.utils.log import PATIENCE_SECONDS, progress_bar
 from shardtrain.utils.model_location import ModelLocation
+from shardtrain.utils.tensorfile import TensorSource
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".msgpack", ".onnx", ".onnx_data", ".pb", ".ckpt", ".h5"}
 
@@ -28,9 +32,29 @@ def files_to_copy(recipe: PipelineRecipe) -> dict[str, Path]:
 def write_pipeline(
     checkpoint: Checkpoint, recipe: PipelineRecipe, root: Path, *, ema: bool, options: ExportOptions
 ) -> None:
-    for export in checkpoint.manifest.exports:
-        write_export(export, checkpoint.weights(ema), root / export.folder, options, checkpoint.manifest)
+    manifest, weights = checkpoint.manifest, checkpoint.weights(ema)
+    for export in manifest.exports:
+        write_export(export, weights, root / export.folder, options, manifest)
+    if recipe.merged:
+        models, recipe = merged_models(recipe, lora_of(manifest, "A merged result"), weights, options.dtype)
+        total = sum(source_bytes([export], source) for export, source in models)
+        with progress_bar("merging", total, "B", delay=PATIENCE_SECONDS) as bar:
+            for export, source in models:
+                write_export(export, source, root / export.folder, replace(options, on_progress=bar.update))
     write_recipe(recipe, root)
+
+
+def merged_models(
+    recipe: PipelineRecipe, lora: Export, adapters: TensorSource, dtype: str | None
+) -> tuple[list[Part], PipelineRecipe]:
+    """Return the components that a LoRA adapts, with it merged in, and the recipe of the others."""
+    # Imported only now, because importing torch takes longer than a plain export does.
+    from shardtrain.export.lora.merge import MergedModel
+
+    adapted = adapted_components(lora)
+    models = [MergedModel(name, recipe.copies[name], lora, adapters, dtype) for name in adapted]
+    others = {name: location for name, location in recipe.copies.items() if name not in adapted}
+    return [(model.export, model) for model in models], replace(recipe, copies=others)
 
 
 def write_recipe(recipe: PipelineRecipe, root: Path) -> None:

@@ -21,6 +21,8 @@ _MODEL_WEIGHTS = re.compile(r"(diffusion_pytorch_model|model)(-\d{5}-of-\d{5})?\
 
 # The tensors of each file of an export, in the order in which they are written.
 Files = dict[str, dict[str, TensorSpec]]
+# An export, with the source of its tensors.
+Part = tuple[Export, TensorSource]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -13,12 +15,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from shardtrain import ShardtrainError
-from shardtrain.checkpoint.manifest import Manifest
+from shardtrain.checkpoint.manifest import Manifest, PipelineRecipe
 from shardtrain.cli import main
 from shardtrain.export.lora import merge
 from shardtrain.export.lora.adapters import lora_export
 from shardtrain.export.lora.comfyui import comfyui_export
-from shardtrain.export.writer import write_export
+from shardtrain.export.pipeline import write_pipeline
+from shardtrain.export.writer import ExportOptions, write_export
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.tensors import bytes_of, spec_of
 from tests.support.inprocess import method_for, whole_models
@@ -230,3 +233,35 @@ def test_a_plug_ins_model_gets_no_guessed_keys(base, data, tmp_path):
     manifest.pipeline.documents["model_index.json"]["transformer"] = ["diffusers", "SanaTransformer2DModel"]
     with pytest.raises(ShardtrainError, match="this LoRA is of a Sana"):
         comfyui_export(manifest, adapters)
+
+
+@pytest.mark.parametrize(
+    ("family", "component", "layer", "inputs", "outputs"),
+    [("sd", "unet", "conv_in", 9, 4), ("flux", "transformer", "x_embedder", 32, 16)],
+)
+def test_a_merge_widens_the_input_layer_to_its_adapter(family, component, layer, inputs, outputs, base, tmp_path):
+    narrow = getattr(diffusers.DiffusionPipeline.from_pretrained(base(family)), component)
+    wide = type(narrow).from_config(narrow.config, in_channels=inputs, out_channels=outputs)
+    state, weight = narrow.state_dict(), torch.zeros_like(wide.get_submodule(layer).weight)
+    weight[:, : narrow.config.in_channels] = state[f"{layer}.weight"]
+    wide.load_state_dict(state | {f"{layer}.weight": weight})
+    wide.add_adapter(LoraConfig(r=2, target_modules=[layer, "to_q"]))
+    adapters, lora = Adapters({component: wide}), lora_export({component: wide})
+    recipe = PipelineRecipe({}, {component: ModelLocation(str(base(family)), component)}, None, merged=True)
+    Manifest(1, [lora], recipe).write(tmp_path)
+    checkpoint = SimpleNamespace(manifest=Manifest.read(tmp_path), weights=lambda ema: adapters)
+    write_pipeline(checkpoint, checkpoint.manifest.pipeline, tmp_path, ema=False, options=ExportOptions())
+    wide.fuse_lora()
+    wide.unload_lora()
+    assert_close(type(wide).from_pretrained(tmp_path / component).state_dict(), wide.state_dict())
+    assert (tmp_path / FILE).exists()
+
+
+def test_a_plain_gather_merges_if_that_is_the_runs_result(dora_run, base, tmp_path):
+    checkpoint = shutil.copytree(dora_run / "checkpoint-2", tmp_path / "checkpoint-2")
+    manifest = Manifest.read(checkpoint)
+    replace(manifest, pipeline=replace(manifest.pipeline, merged=True)).write(checkpoint)
+    gather(checkpoint)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint / "merged")
+    assert_close(pipeline.unet.state_dict(), fused(base("sd"), dora_run / FILE, ["unet"])["unet"])
+    assert (checkpoint / "merged" / FILE).read_bytes() == (dora_run / FILE).read_bytes()

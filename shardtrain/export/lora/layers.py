@@ -40,6 +40,10 @@ def layers_in(export: Export) -> list[LoraLayer]:
     return [layer(key.removesuffix(DOWN)) for key in export.keys if key.endswith(DOWN)]
 
 
+def adapted_components(lora: Export) -> list[str]:
+    return list(dict.fromkeys(layer.component for layer in layers_in(lora)))
+
+
 def lora_of(manifest: Manifest, purpose: str) -> Export:
     """Return a checkpoint's file for `load_lora_weights`. `purpose` begins the message if it has none."""
     for export in manifest.exports:

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from shardtrain.checkpoint.manifest import Export
 from shardtrain.export.lora.layers import LoraLayer, layers_in
 from shardtrain.export.model_files import stored_spec
-from shardtrain.sharding.weights.lazy import file_weights
+from shardtrain.sharding.weights.lazy import LazyTensor, file_weights
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.tensorfile import CHUNK_BYTES, FLOAT_CODES, Chunk, TensorSource, TensorSpec
 from shardtrain.utils.tensors import TORCH_DTYPES, bytes_of, converted
+
+# The input layers that may have gained channels, whose weights start as zeros.
+_INPUT_LAYERS = ("conv_in", "x_embedder")
 
 
 class MergedModel:
@@ -31,6 +35,9 @@ class MergedModel:
             config = {key: value for key, value in config.items() if key not in ("dtype", "torch_dtype")}
         self._base = {key: lazy for path in location.weight_files().parts for key, lazy in file_weights(path).items()}
         layers = [layer for layer in layers_in(lora) if layer.component == component]
+        for layer in layers:
+            if layer.name in _INPUT_LAYERS:
+                config |= self._widen(layer, config)
         self._weights = {self._fitting_weight(layer): layer for layer in layers}
         self._biases = {self._base_key(layer, "bias"): layer.bias for layer in layers if layer.bias}
         stem = "diffusion_pytorch_model" if "_class_name" in config else "model"
@@ -73,6 +80,18 @@ class MergedModel:
             if f"{name}.{part}" in self._base:
                 return f"{name}.{part}"
         raise ShardtrainError(f"{self._location} has no {layer.name}.{part}, so it is not the base of this LoRA")
+
+    def _widen(self, layer: LoraLayer, config: dict[str, Any]) -> dict[str, int]:
+        """Pad the input layer with zeros to the width of its adapter, and return what that changes in the config."""
+        key = self._base_key(layer, "weight")
+        narrow, width = self._base[key], self._adapters.spec(self._lora.keys[layer.down]).shape[1]
+        _, inputs, *kernel = narrow.shape
+        if width <= inputs:
+            return {}
+        padding = [0, 0] * len(kernel) + [0, width - inputs]
+        self._base[key] = LazyTensor.of(torch.nn.functional.pad(narrow.whole(), padding))
+        # Without this, Flux has as many outputs as inputs.
+        return {"in_channels": width, "out_channels": config.get("out_channels") or inputs}
 
     def _fitting_weight(self, layer: LoraLayer) -> str:
         key = self._base_key(layer, "weight")
