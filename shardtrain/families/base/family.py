@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -28,6 +29,7 @@ from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.sharding.context.plans import ContextPlan, add_plans
 from shardtrain.sharding.weights.blueprint import Blueprint
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.model_location import ModelLocation
 
 # The names of the usual two encoders, as messages and fields use them.
 IMAGES, CAPTIONS = "images", "captions"
@@ -93,6 +95,8 @@ class Family(Component, ABC):
 
     def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
         self._config, self._seed, self.base = config, seed, base
+        # Without the models that a method adds, which are no part of the pipeline that `gather` writes.
+        self._plain_base = base
         for name in self.required_components():
             base.component_class(name)
         self.dtype = DTYPES[config.mixed_precision]
@@ -103,7 +107,6 @@ class Family(Component, ABC):
         self.objective = self.make_objective()
         self.codec = self.make_codec()
         self.encoders = self.make_encoders()
-        self.encoder_models = [*dict.fromkeys(name for encoder in self.encoders.values() for name in encoder.models)]
         # A VAE is small, and a pipeline would need it whole on every rank anyway.
         self.unsharded_models = self.encoders[IMAGES].models if IMAGES in self.encoders else ()
 
@@ -142,9 +145,24 @@ class Family(Component, ABC):
     def make_encoders(self) -> dict[str, Encoder]:
         return {IMAGES: encoder} if (encoder := self.codec.encoder()) else {}
 
+    def add_encoder(self, name: str, encoder: Encoder, models: Mapping[str, tuple[type, ModelLocation]]) -> None:
+        """Add a method's own encoder, with the stock class and the place of each model that the base lacks.
+
+        These are loaded, sharded, quantised and precomputed as the base's are, and given to the pipeline by name.
+        """
+        base, index = self.base, {n: [c.__module__.partition(".")[0], c.__name__] for n, (c, _) in models.items()}
+        components = base.components | {component: location for component, (_, location) in models.items()}
+        absent = tuple(component for component in base.absent if component not in models)
+        self.base = replace(base, index=base.index | index, components=components, absent=absent)
+        self.encoders[name] = encoder
+
     def fields(self, config: TrainConfig) -> Fields:
         """List what the family needs of each sample, whatever the method. `config` is that of one source."""
         return (image_field(config, IMAGES if IMAGES in self.encoders else None),)
+
+    @property
+    def encoder_models(self) -> list[str]:
+        return [*dict.fromkeys(name for encoder in self.encoders.values() for name in encoder.models)]
 
     @property
     def model_names(self) -> list[str]:
@@ -264,7 +282,7 @@ class Family(Component, ABC):
 
     def pipeline_recipe(self, trained_folders: Iterable[str]) -> PipelineRecipe:
         """Describe the base pipeline around the folders that training makes."""
-        base, made = self.base, {SCHEDULER, *trained_folders}
+        base, made = self._plain_base, {SCHEDULER, *trained_folders}
         index = {key: value for key, value in base.index.items() if key not in ("_module", "_name_or_path")}
         scheduler = self.objective.scheduler_config
         if self._own_scheduler:
