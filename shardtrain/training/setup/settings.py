@@ -118,9 +118,13 @@ def setting_owners() -> list[tuple[str, dict[str, set[str]]]]:
     def names(parts: Iterable[type[Component] | None]) -> set[str]:
         return {name for part in parts if part for name in part.setting_names()}
 
+    def brought_by(supports: Iterable[type[Component] | None]) -> set[str]:
+        """Leave out what some family takes with any method. A support brings that to its own pair alone."""
+        return names(supports) - names(FAMILIES)
+
     return [
-        (FAMILIES.label, {family.name: names((family, *family.supports)) for family in FAMILIES}),
-        (METHODS.label, {m.name: names((m, *(family.support(m.requires) for family in FAMILIES))) for m in METHODS}),
+        (FAMILIES.label, {family.name: names([family]) | brought_by(family.supports) for family in FAMILIES}),
+        (METHODS.label, {m.name: names([m]) | brought_by(f.support(m.requires) for f in FAMILIES) for m in METHODS}),
         (ALGORITHMS.label, {algorithm.name: algorithm.setting_names() for algorithm in ALGORITHMS}),
         (OPTIMIZERS.label, {optimizer.name: optimizer.setting_names() for optimizer in OPTIMIZERS}),
     ]
@@ -134,7 +138,8 @@ def foreign_settings(family: type[Family] | None, method: str, algorithm: str, o
     ):
         for name in set().union(*taken_by.values()) - taken_by[own] if own else ():
             foreign[name] = f"{label} {' or '.join(other for other, names in taken_by.items() if name in names)}"
-    return foreign
+    support = family.support(METHODS[method].requires) if family else None
+    return {name: owners for name, owners in foreign.items() if not (support and name in support.honours)}
 
 
 def allowed_contexts(config: TrainConfig, base: BaseModel, ranks: int) -> list[int]:
