@@ -60,6 +60,7 @@ def value_bytes(parameter: torch.Tensor, dtype: torch.dtype) -> int:
 def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims) -> Footprint:
     family, shards, compute = job.method.family, dims.shard, job.method.family.dtype.itemsize
     whole = sum(reward.memory_bytes() for reward in job.on_policy.rewards) if job.on_policy else 0
+    whole += job.metric_bytes
     sharded = unloaded = summoned = 0
     on_device = {}
     for name, model in job.models.items():

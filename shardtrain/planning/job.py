@@ -54,6 +54,8 @@ class Job:
     filled_encoders: frozenset[str] = frozenset()
     # The shape of the largest sample that the stock pipeline is to make, if it makes any.
     sampled: Bucket | None = None
+    # What the models of --validation_metrics take. They stay on each device.
+    metric_bytes: int = 0
 
     @property
     def method(self) -> Method:
