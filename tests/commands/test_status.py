@@ -1,30 +1,20 @@
-"""`shardtrain status` on live jobs, on what dead ones leave, and as a page."""
+"""`shardtrain status` on live jobs, and on what dead ones leave."""
 
-import base64
-import io
-import json
-import os
-import re
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
-import yaml
-from bs4 import BeautifulSoup
-from PIL import Image
 
 from shardtrain.cli import _parser
-from shardtrain.training.reporting.job_record import FAILED, JobRecord, JobRecorder
+from shardtrain.training.reporting.job_record import FAILED
 from shardtrain.training.setup import build
 from shardtrain.utils.errors import ShardtrainError
 from tests.support.faults import before_calls, before_updates, open_gate, pause, poll_stop_file_always, waiting
+from tests.support.run_folders import MARKUP, write_run, write_validation
 from tests.support.runs import start
 
 RELEASED = Path(__file__).parents[1] / "released/5803ed6"
-MARKUP = '<img src=x onerror="alert(1)">\x1b[2J'
 
 
 @pytest.fixture
@@ -35,18 +25,6 @@ def status(capsys):
         return " ".join(capsys.readouterr().out.split())
 
     return run
-
-
-def write_run(folder, steps=10, *, host=None, idle=0, settings=None, **record):
-    (folder / "checkpoint-4").mkdir(parents=True)
-    (folder / "checkpoint-4/manifest.json").write_text("{}")
-    (folder / ".lock").write_text(f"process 1 on {host or socket.gethostname()}\n")
-    (folder / "run.yaml").write_text(yaml.safe_dump({"seed": 1, **(settings or {})}))
-    rows = ({"step": n, "loss": 1 / n, "step_seconds": 60, "samples_per_second": 2} for n in range(1, steps + 1))
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    os.utime(folder / "metrics.jsonl", (time.time() - idle,) * 2)
-    JobRecorder(folder).write(JobRecord(total_steps=2 * steps, **record))
-    return folder
 
 
 def test_a_job_is_followed_from_its_start_through_a_stop_to_a_kill(job, status, tmp_path):
@@ -112,35 +90,14 @@ def test_mistakes_are_named_and_hide_no_other_run(status, capsys, tmp_path):
         status(run, "--html", run / "metrics.jsonl")
 
 
-def test_the_page_is_self_contained_bounded_and_keeps_text_as_text(status, tmp_path):
-    settings = {"validation_prompt": [MARKUP], "run_name": MARKUP, "learning_rate": 0.5, "hub_token": "hf_secret"}
-    long, short = write_run(tmp_path / MARKUP, 20_000, settings=settings), write_run(tmp_path / "short")
-    for step in range(1000, 20_001, 1000):
-        (folder := long / f"validation/step-{step}").mkdir(parents=True)
-        Image.new("RGB", (1000, 100), "red").save(folder / "contact-sheet.png")
-    (long / "validation/step-1000/contact-sheet.png").write_text("torn")
-    said = status(long, short, "--html", tmp_path / "page.html")
-    text = (tmp_path / "page.html").read_text()
-    assert "\x1b" not in said + text
-    assert "hf_secret" not in text
-    assert len(text) < 100_000
-    page = BeautifulSoup(text, "html.parser")
-    assert not page.select("script, link, [href], [onerror]")
-    assert [image["src"][:15] for image in page.select("img")] == ["data:image/jpeg"] * 7
-    assert page.li.text == MARKUP.replace("\x1b", "\\x1b")
-    assert page.select("figcaption")[-1].text == "Step 20,000"
-    assert [len(line["points"].split()) for line in page.figure.select("polyline")] == [400, 10]
-    differing = [row.th.text for row in page.select("table")[1].select("tr")[1:]]
-    assert differing == ["learning_rate", "run_name", "validation_prompt"]
-
-
-@pytest.mark.parametrize("prompts", [100, 170])
-def test_a_sheet_of_many_prompts_stays_readable_and_the_page_says_what_it_leaves_out(status, tmp_path, prompts):
-    run = write_run(tmp_path / "run", settings={"validation_prompt": [f"prompt {n}" for n in range(prompts)]})
-    (folder := run / "validation/step-10").mkdir(parents=True)
-    Image.new("1", (4 * 512, prompts * 530)).save(folder / "contact-sheet.png")
-    status(run, "--html", tmp_path / "page.html")
-    page = BeautifulSoup((tmp_path / "page.html").read_text(), "html.parser")
-    assert Image.open(io.BytesIO(base64.b64decode(page.img["src"].partition(",")[2]))).width == 768
-    assert f"32 of {prompts} prompts are listed" in page.text
-    assert re.search(r"Only the top \d+% of .*contact-sheet.png is shown", page.text)
+def test_the_best_checkpoint_is_named_and_its_scores_stand_between_the_first_and_the_last(status, tmp_path):
+    run = write_run(tmp_path / MARKUP)
+    for step, kid in {0: 0.8, 2: 0.6, 4: 0.2, 10: 0.4}.items():
+        write_validation(run, step, kid=kid, is_best=step == 4)
+    said = status(run)
+    assert "\x1b" not in said
+    assert "loss 0.1; mean of the last 10" in said
+    assert said.endswith(
+        "best checkpoint-4, by kid 0.2 ± 0.01 scores at update 0 4 (best) 10 "
+        "validation_loss 0.4 0.1 0.2 lower is better kid 0.8 ± 0.01 0.2 ± 0.01 0.4 ± 0.01 lower is better"
+    )

@@ -8,12 +8,12 @@ from shardtrain.utils.errors import ShardtrainError
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="The output_dir of a run.")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="Also write a page with curves, settings and images.")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="Also write a page with curves, scores and samples.")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from shardtrain.commands.status.runs import Run
-    from shardtrain.commands.status.summary import facts
+    from shardtrain.commands.status.summary import facts, scores
     from shardtrain.utils.terminal import printable
 
     runs, problems = [], []
@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> None:
         print("\n" * (len(runs) > 1) + printable(found.label))
         for name, text in facts(found):
             print(f"  {name:<12}{printable(text)}", flush=True)
+        for number, line in enumerate(scores(found)):
+            print(f"  {'' if number else 'scores':<12}{line}", flush=True)
     if arguments.html and runs:
         from shardtrain.commands.status.page import write_page
 

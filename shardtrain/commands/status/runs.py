@@ -4,17 +4,20 @@ import errno
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from shardtrain.checkpoint.folder import LOCK_FILE, RUN_CONFIG, checkpoints_in
-from shardtrain.commands.status.metrics import Row, last_rows
+from shardtrain.checkpoint.best import Best
+from shardtrain.checkpoint.folder import LOCK_FILE, RUN_CONFIG, best_of, checkpoints_in
+from shardtrain.commands.status.metrics import Row, last_updates
 from shardtrain.config.options import OPTIONS
 from shardtrain.config.yaml_file import compose_yaml
+from shardtrain.training.evaluation.record import Record, validation_folders
 from shardtrain.training.output.records import METRICS
-from shardtrain.training.reporting.job_record import JOB_RECORD, JobRecord
+from shardtrain.training.reporting.job_record import FINISHED, JOB_RECORD, JobRecord
 from shardtrain.utils.errors import ShardtrainError
 
 _RECENT_UPDATES = 100
@@ -36,6 +39,7 @@ class Run:
     settings_problem: str | None
     recent: list[Row]
     checkpoints: dict[int, Path]
+    best: Best | None
     lock: Lock | None
     record: JobRecord | None
 
@@ -48,11 +52,12 @@ class Run:
             lock, checkpoints = _probe_lock(folder / LOCK_FILE), checkpoints_in(folder)
             if not (lock or checkpoints or (folder / RUN_CONFIG).is_file() or (folder / METRICS).is_file()):
                 raise ShardtrainError(f"{folder} is not a run's output_dir: it has no {RUN_CONFIG} or {METRICS}")
-            recent = last_rows(folder / METRICS, _RECENT_UPDATES) if (folder / METRICS).is_file() else []
+            recent = last_updates(folder / METRICS, _RECENT_UPDATES) if (folder / METRICS).is_file() else []
             settings, problem = _read_settings(folder / RUN_CONFIG)
+            best = best_of(folder)
         except OSError as error:
             raise ShardtrainError(f"{error.filename or folder}: {error.strerror}") from error
-        return Run(folder, settings, problem, recent, checkpoints, lock, JobRecord.read(folder))
+        return Run(folder, settings, problem, recent, checkpoints, best, lock, JobRecord.read(folder))
 
     @property
     def label(self) -> str:
@@ -68,6 +73,23 @@ class Run:
         """The run's length, or None if it was given in epochs and there is no job record."""
         total = self.record.total_steps if self.record else self.settings.get("max_train_steps")
         return total if isinstance(total, int) and total > 0 else None
+
+    @property
+    def best_step(self) -> int | None:
+        return next((step for step, path in self.checkpoints.items() if self.best and path == self.best.path), None)
+
+    @cached_property
+    def validations(self) -> dict[int, Path]:
+        """The folder of each validation. Later ones are left from a job that was resumed at an earlier checkpoint."""
+        return {step: folder for step, folder in validation_folders(self.folder).items() if step <= self.step}
+
+    @cached_property
+    def records(self) -> dict[int, Record]:
+        return {step: record for step, folder in self.validations.items() if (record := Record.read(folder))}
+
+    @property
+    def has_finished(self) -> bool:
+        return self.record is not None and self.record.state == FINISHED and not (self.lock and self.lock.is_held)
 
     @property
     def has_begun(self) -> bool:

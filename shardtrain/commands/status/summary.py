@@ -5,11 +5,13 @@ import time
 from collections.abc import Iterator
 from statistics import fmean
 
+from shardtrain.checkpoint.best import Score
 from shardtrain.checkpoint.manifest import MANIFEST
 from shardtrain.commands.status.metrics import Row
 from shardtrain.commands.status.runs import Run
 from shardtrain.training.output.records import METRICS
 from shardtrain.training.reporting.job_record import FAILED, FINISHED, STOPPED, TRAINING
+from shardtrain.utils.terminal import printable
 
 _OUTCOMES = {FINISHED: "finished", STOPPED: "stopped on request", FAILED: "failed; the job's log says why"}
 _PARTS = {"data": "step_data_seconds", "compute": "step_compute_seconds", "waiting": "step_wait_seconds"}
@@ -41,10 +43,30 @@ def facts(run: Run) -> Iterator[tuple[str, str]]:
             left = total - (run.step if is_alive else max(run.checkpoints, default=0))
             yield "time left", f"{_duration(left * seconds)} of updates" + ("" if is_alive else ", once resumed")
     yield "checkpoint", _newest_checkpoint(run)
+    if best := run.best:
+        yield "best", f"{best.path.name}, by {best.metric} {best.score}"
     for description in run.record.slow_ranks if run.record else ():
         yield "slow rank", str(description)
     if run.settings_problem:
         yield "settings", run.settings_problem
+
+
+def scores(run: Run) -> Iterator[str]:
+    """Yield the lines of a table of the scores at the first validation, the best checkpoint and the last validation."""
+    scored = {step: record.scores for step, record in run.records.items() if record.scores}
+    if not scored:
+        return
+    steps = [step for step in scored if step in (min(scored), run.best_step, max(scored))]
+    table = [["at update", *(f"{step:,}" + " (best)" * (step == run.best_step) for step in steps), ""]]
+    for name, score in {name: score for step in steps for name, score in scored[step].items()}.items():
+        table.append([printable(name), *(str(scored[step].get(name, "-")) for step in steps), direction(score)])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def direction(score: Score) -> str:
+    return "" if score.higher_is_better is None else f"{'higher' if score.higher_is_better else 'lower'} is better"
 
 
 def _timed_rows(run: Run) -> list[Row]:
