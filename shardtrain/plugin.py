@@ -13,6 +13,7 @@ from shardtrain.config.groups.families import DiffusionSettings, FlowMatchingSet
 from shardtrain.config.groups.optimizers import AdamSettings, WeightDecaySettings
 from shardtrain.config.options import OPTIONS, setting, settings_group
 from shardtrain.config.registry import Component, Registry
+from shardtrain.data.conditions import with_dropout
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import Column, PictureField, TextField
 from shardtrain.data.media.images import from_image, to_image
@@ -20,6 +21,7 @@ from shardtrain.data.media.transforms import TRANSFORMS, Transform
 from shardtrain.distributed.device import constant, send
 from shardtrain.export.model_files import model_export
 from shardtrain.families.base.codecs import VaeCodec
+from shardtrain.families.base.controls import Concatenation, Inpainting
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Distillation, Family, Inputs
@@ -29,6 +31,7 @@ from shardtrain.families.base.support import (
     DREAMBOOTH_DEFAULTS,
     ControlNetSupport,
     FineTuningSupport,
+    InpaintingControlNetSupport,
     LatentControlNetSupport,
     LoraSupport,
     TextualInversionSupport,
@@ -65,6 +68,7 @@ __all__ = [
     "AveragedRole",
     "Blueprint",
     "Column",
+    "Concatenation",
     "Context",
     "ContextPlan",
     "ControlNet",
@@ -83,6 +87,8 @@ __all__ = [
     "FrozenRole",
     "Full",
     "InitRecorder",
+    "Inpainting",
+    "InpaintingControlNetSupport",
     "Inputs",
     "LanguageModelFamily",
     "LatentControlNetSupport",
@@ -125,6 +131,7 @@ __all__ = [
     "setting",
     "settings_group",
     "to_image",
+    "with_dropout",
 ]
 
 _Class = TypeVar("_Class", bound=type[Component])

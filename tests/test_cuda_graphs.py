@@ -74,7 +74,18 @@ def same_as_eager(settings, folder, ranks=1, before=emulate):
 
 
 @pytest.mark.parametrize(
-    "pair", tiered_pairs(quick=["wan-lora"], also=["sdxl-lora", "flux-controlnet", "z_image-lora"])
+    "pair",
+    tiered_pairs(
+        quick=["wan-lora"],
+        also=[
+            "sdxl-lora",
+            "flux-controlnet",
+            "z_image-lora",
+            "sdxl_union-controlnet",
+            "sd_inpaint-lora",
+            "wan_vace-lora",
+        ],
+    ),
 )
 def test_every_family_and_method(base, data, tmp_path, pair):
     family, method = pair

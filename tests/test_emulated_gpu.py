@@ -67,7 +67,7 @@ def emulate(rank):
 
 QUICK = ("sd3-controlnet", "flux2-lora")
 FULL = ("sd-full", "sdxl-textual_inversion", "flux_kontext-lora", "qwen_image-controlnet", "z_image-controlnet")
-FULL += ("qwen_image_edit_plus-lora", "wan_i2v-full", "unconditional-full")
+FULL += ("qwen_image_edit_plus-lora", "wan_i2v-full", "unconditional-full", "flux_fill-lora", "sd_concat-full")
 
 
 @pytest.mark.parametrize("pair", tiered_pairs(quick=QUICK, also=FULL))

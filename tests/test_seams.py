@@ -26,6 +26,7 @@ from tests.support.runs import assert_identical, assert_same_training, column, r
 PACKAGE = Path(__file__).parents[1] / "shardtrain"
 # The modules that are part of one built-in component, as a plug-in could bring its own.
 OWN_MODULES = {
+    "families.wan_vace": ("data.conditions",),
     "methods.lora": (
         "methods.starting_lora",
         "methods.lora_layers",

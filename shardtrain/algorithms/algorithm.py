@@ -11,7 +11,7 @@ import torch
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
-from shardtrain.data.fields import IMAGE, Field, Fields, VideoField
+from shardtrain.data.fields import IMAGE, Field, Fields, VideoField, picture_fields
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Family, Inputs
@@ -55,7 +55,12 @@ class Algorithm(Component, ABC):
     @classmethod
     def data_fields(cls, fields: Fields, config: TrainConfig, family: Family | None) -> Fields:
         """Add to the method's fields, or change them. `family` is None if data is checked without a model."""
-        return tuple(_generated(field) if cls.generates and field.name == IMAGE else field for field in fields)
+        pictures = picture_fields(fields)
+        if cls.generates and (control := next((field for field in pictures if field.follows_clip), None)):
+            raise ShardtrainError(f"--algorithm {cls.name} cannot make its own clips from a {control.label}")
+        # The image stays if a condition is made from it.
+        is_generated = cls.generates and all(field.is_read for field in pictures)
+        return tuple(_generated(field) if is_generated and field.name == IMAGE else field for field in fields)
 
     def draw(self, count: int, *names: str | int) -> int:
         """Return a number below `count` that depends on the seed and on `names` alone, and so is alike on all ranks."""

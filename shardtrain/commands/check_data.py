@@ -10,7 +10,9 @@ from shardtrain.config.groups.model import ModelSource
 from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig, group_from
 from shardtrain.data.batches import load_value
+from shardtrain.data.conditions import guessed_control_fields, refuse_unused_settings
 from shardtrain.data.fields import (
+    KEPT,
     MOST_REFERENCES,
     Fields,
     asks_for_references,
@@ -81,10 +83,14 @@ def _resolve(given: Settings) -> tuple[TrainConfig, Method | None]:
     if not (source.pretrained_model_name_or_path or source.model_config_name_or_path):
         sources = [given, *given.get("datasets", ())]
         # No ControlNet takes clips or references.
-        is_tuned = any(name in each for each in sources for name in ("num_frames", *REFERENCE_SETTINGS))
+        is_tuned = any(
+            name in each for each in sources for name in ("num_frames", "concat_conditioning", *REFERENCE_SETTINGS)
+        )
         return resolve_config({"method": "lora" if is_tuned else methods_for(None, algorithm)[0]} | given, None), None
     base = find_base_model(source, with_weights=False)
-    config = complete_settings({"method": methods_for(family_of(base), algorithm)[0]} | given, base)
+    family = family_of(base)
+    usual = "lora" if family.control_for(base, given) else methods_for(family, algorithm)[0]
+    config = complete_settings({"method": usual} | given, base)
     return config, make_algorithm(config, base, seed=0).method
 
 
@@ -94,7 +100,12 @@ def _fields_without_model(config: TrainConfig) -> Fields:
         require_pyav()
     if asks_for_references(config):
         fields += (reference_field(config, MOST_REFERENCES),)
-    fields = METHODS[config.method].data_fields(with_mask((*fields, caption_field(config)), config), config, None)
+    method = METHODS[config.method]
+    fields += (caption_field(config),)
+    if method.takes_control:
+        fields = guessed_control_fields(fields, config)
+    fields = method.data_fields(with_mask(fields, config), config, None)
+    refuse_unused_settings(fields, config)
     return ALGORITHMS[config.algorithm].data_fields(fields, config, None)
 
 
@@ -128,9 +139,11 @@ def _sample_sheet(mixture: Mixture, config: TrainConfig) -> Image.Image:
         pixels: list[Any] = []
         for crop in crops_among(visit.values[field.name] for field in picture_fields(fields)):
             loaded = load_value(crop, config.image_interpolation_mode)
-            frames = loaded.unbind(1) if crop.window else [loaded.expand(3, -1, -1)]
+            loaded = loaded.float().expand(3, *loaded.shape[1:])
+            frames = loaded.unbind(1) if crop.window else [loaded]
             pixels += frames[:: max(1, (len(frames) - 1) // (_IMAGES_ACROSS - 1))]
         name = PureWindowsPath(visit.image.picture.picture.name).name
         texts = " | ".join(visit.values[field.name] for field in text_fields(fields))
-        rows.append((f"{name}: {texts}", [to_image(values.numpy()) for values in pixels]))
+        dropped = " (conditions dropped)" if visit.values.get(KEPT) == 0 else ""
+        rows.append((f"{name}{dropped}: {texts}", [to_image(values.numpy()) for values in pixels]))
     return contact_sheet(rows, columns=max(1, _IMAGES_ACROSS // max(len(images) for _, images in rows)))

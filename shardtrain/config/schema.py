@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shardtrain.config.groups.control import ControlSettings, ControlValidationSettings
 from shardtrain.config.groups.data import DataSettings, DreamBoothSettings
 from shardtrain.config.groups.model import ModelSettings
 from shardtrain.config.groups.output import CheckpointSettings, ReportingSettings, ValidationSettings
@@ -20,12 +21,14 @@ READING_VERSION = 2
 class TrainConfig(
     # A dataclass takes its bases' fields from last to first.
     ReportingSettings,
+    ControlValidationSettings,
     ValidationSettings,
     CheckpointSettings,
     LayoutSettings,
     EmaSettings,
     OptimizationSettings,
     DreamBoothSettings,
+    ControlSettings,
     DataSettings,
     ModelSettings,
 ):

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset
 
 from shardtrain.data.digests import digest
 from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.encodings.store import EncodingStore, encoding_key
-from shardtrain.data.fields import CAPTION, Fields
+from shardtrain.data.fields import CAPTION, Fields, ModeField
 from shardtrain.data.index.items import CheckedPicture
 from shardtrain.data.index.scan import invalidate_scan
-from shardtrain.data.media.images import decode_source, framed, from_image, to_image
+from shardtrain.data.media.images import Frame, centred, decode_source, framed, from_image, to_image
 from shardtrain.data.media.masks import decode_mask
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.media.video import read_frames
@@ -60,23 +61,51 @@ class UndecodablePicture(ShardtrainError):
         self.picture = picture
 
 
-def load_value(value: Crop | list[Crop] | str, interpolation: str) -> Any:
-    """Decode each crop into pixels from 0 to 1. A text stays as it is."""
+def load_value(value: Crop | list[Crop] | str | float, interpolation: str) -> Any:
+    """Decode each crop into pixels from 0 to 1, or into truths if it is a hole. A text stays as it is."""
     if isinstance(value, str):
         return value
+    if isinstance(value, float):
+        return torch.tensor(value)
     if isinstance(value, list):
         return [load_value(crop, interpolation) for crop in value]
+    shape = (*([value.shape.frames] if value.window else []), *value.frame.size[::-1])
     if value.is_blank:
-        return torch.full((3, *([value.shape.frames] if value.window else []), *value.frame.size[::-1]), 0.5)
+        return torch.full((3, *shape), value.fill)
+    if value.drawn:
+        return torch.from_numpy(np.asarray(value.drawn.mask(value.frame.size)) > 0).expand(1, *shape)
+    if value.erased:
+        mask, erased = value.erased
+        pixels = load_value(value._replace(erased=None), interpolation)
+        return pixels.masked_fill(load_value(mask, interpolation) == erased, value.fill)
     if value.reading == "alpha" and not value.picture.facts.has_alpha:
         return torch.ones(1, *value.frame.size[::-1])
     with short_of_memory(value.picture.picture):
-        frames = [framed(image, value.frame, interpolation) for image in _decoded(value)]
+        frames = [
+            _letterboxed(image, value.frame, value.letterbox)
+            if value.letterbox
+            else framed(image, value.frame, value.interpolation or interpolation)
+            for image in _decoded(value)
+        ]
     if value.transform:
         name, strength = value.transform
         frames = [from_image(TRANSFORMS[name].apply(to_image(frame), strength)) for frame in frames]
     pixels = torch.from_numpy(np.stack(frames * value.window.held, axis=1) if value.window else frames[0])
+    if value.is_hole:
+        return pixels.mean(dim=0, keepdim=True) >= 0.5
     return pixels.mean(dim=0, keepdim=True) if value.is_mask else pixels
+
+
+def _letterboxed(image: Image.Image, frame: Frame, multiple: int) -> np.ndarray:
+    """Scale a picture to fit on a white canvas, with the roundings and the filters of WanVACEPipeline."""
+    rounded = max(multiple, image.width - image.width % multiple), max(multiple, image.height - image.height % multiple)
+    pixels = torch.from_numpy(framed(image, centred(rounded, rounded, frame.flip), "lanczos"))
+    scale = min(frame.size[0] / rounded[0], frame.size[1] / rounded[1])
+    width, height = (max(1, int(side * scale)) for side in rounded)
+    left, top = (frame.size[0] - width) // 2, (frame.size[1] - height) // 2
+    canvas = torch.ones(3, *frame.size[::-1])
+    canvas[:, top : top + height, left : left + width] = interpolate(pixels[None], (height, width), mode="bilinear")[0]
+    return canvas.numpy()
 
 
 def _decoded(crop: Crop) -> Iterator[Image.Image]:
@@ -129,6 +158,8 @@ class Collator:
                 calls = zip(*inputs, strict=True)
                 encoded[each.name] = each.joined([store.batch(list(map(encoding_key, call))) for call in calls])
                 continue
+            if isinstance(each, ModeField):
+                raw[each.name] = torch.tensor([each.names.index(visit.values[each.name]) for visit in visits])
             for name in each.encoder_inputs:
                 if name not in raw:
                     raw[name] = batched([load_value(visit.values[name], self.interpolation) for visit in visits])

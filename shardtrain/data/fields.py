@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from shardtrain.config.options import OPTIONS
 from shardtrain.config.schema import TrainConfig
@@ -18,6 +18,14 @@ REFERENCE = "reference"
 MASK = "mask"
 # The picture of a pair that is not preferred.
 REJECTED = "rejected"
+# The picture that a ControlNet, or a denoiser's further channels, are given.
+CONDITIONING = "conditioning"
+# The part that is to be inpainted, and the image without it.
+HOLE, MASKED = "inpaint_mask", "masked"
+# What kind of condition a Union ControlNet is given.
+MODE = "control_mode"
+# It is 0 where a sample's conditions are dropped, and otherwise 1.
+KEPT = "kept"
 # As many as Flux.2's authors allow.
 MOST_REFERENCES = 10
 
@@ -57,6 +65,11 @@ class Field:
     def encoder_inputs(self) -> tuple[str, ...]:
         return (self.name, *self.encoder_also_reads)
 
+    @property
+    def is_read(self) -> bool:
+        """Whether it is taken from the source."""
+        return True
+
     def as_read(self) -> Self:
         """Return the field without what only matters after it is read, so that runs can share an index."""
         return replace(self, encoder=None, encoder_also_reads=())
@@ -89,14 +102,39 @@ class PictureField(Field):
     takes_any_shape: bool = False
     # Whether only its size matters, as for the image of a run that makes its own. It is then grey.
     is_blank: bool = False
+    # If set, it is cut to a square of this side as CLIP's image processor would, and the image stands in for a lacking
+    # one. It needs `shares_crop` off.
+    side: int | None = None
+    # Whether it has a time axis, and the frames of the sample's clip.
+    follows_clip: bool = False
+    # The field whose picture it shows, or the image's if a sample lacks that. No source is asked for it either.
+    made_from: str | None = None
+    # The part that is erased: the sample's hole, or all but that.
+    erases: Literal["hole", "rest"] | None = None
+    # The grey level of that part, and of the whole where conditions are dropped. With None, it stays even then.
+    fill: float | None = None
+
+    @property
+    def is_read(self) -> bool:
+        return not (self.transform or self.made_from)
 
     def as_read(self) -> Self:
-        return replace(super().as_read(), pipeline_argument=None, validation_paths=(), validation_flag=None)
+        return replace(super().as_read(), pipeline_argument=None, validation_paths=(), validation_flag=None, side=None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaskField(PictureField):
     """A picture of one channel. Where a sample has no mask, its image's alpha channel stands in."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HoleField(PictureField):
+    """A mask of one channel that is true in the hole. For a sample that has none, one of `kinds` is drawn."""
+
+    kinds: tuple[str, ...]
+
+    def as_read(self) -> Self:
+        return replace(super().as_read(), kinds=())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +145,8 @@ class ReferenceField(PictureField):
     """
 
     most: int
+    # If set, each is instead rounded to multiples of this, and scaled to fit on a white canvas of the image's size.
+    letterbox: int | None = None
 
     def encoder_calls(self, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
         return [(picture, *inputs[1:]) for picture in inputs[0]]
@@ -162,6 +202,38 @@ class TextField(Field):
 
     def as_read(self) -> Self:
         return replace(super().as_read(), dropout=0.0, tags=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModeField(TextField):
+    """One of several names. A batch has their numbers."""
+
+    names: tuple[str, ...]
+    # Each source's mode, or None if a column has it, with the transform that makes its conditioning images, if any.
+    transforms: tuple[tuple[str | None, str | None], ...] = ()
+
+    def as_read(self) -> Self:
+        return replace(super().as_read(), transforms=())
+
+    def find(self, text: str) -> str | None:
+        """Return the mode with this name, in any case, or with this number."""
+        numbered = {spelling: name for at, name in enumerate(self.names) for spelling in (str(at), f"{at}.0")}
+        return (numbered | {name.casefold(): name for name in self.names}).get(text.strip().casefold())
+
+    def complaint(self) -> str:
+        return f"is none of the modes {', '.join(self.names)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropoutField(Field):
+    """Whether a visit keeps its conditions."""
+
+    # They are dropped if the draw that also decides on an empty caption falls in this range.
+    span: tuple[float, float]
+
+    @property
+    def is_read(self) -> bool:
+        return False
 
 
 Fields = tuple[Field, ...]
@@ -222,7 +294,7 @@ def caption_field(config: TrainConfig, encoder: str | None = None) -> TextField:
 
 
 def fields_to_read(fields: Fields) -> Fields:
-    return tuple(field.as_read() for field in fields if not (isinstance(field, PictureField) and field.transform))
+    return tuple(field.as_read() for field in fields if field.is_read)
 
 
 def by_column(fields: Fields) -> Fields:
@@ -268,3 +340,7 @@ def texts_to_read(fields: Fields) -> list[TextField]:
 
 def image_column(fields: Fields) -> Column:
     return next(field.column for field in fields if field.name == IMAGE)
+
+
+def has_dropout(fields: Fields) -> bool:
+    return any(isinstance(field, DropoutField) for field in fields)

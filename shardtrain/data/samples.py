@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from shardtrain.data.fields import IMAGE, Fields, video_among
+from shardtrain.data.fields import IMAGE, Fields, picture_fields, video_among
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import log
 from shardtrain.utils.stamps import version
@@ -42,7 +42,7 @@ NameTest = Callable[[str], bool]
 def name_test(fields: Fields) -> NameTest:
     """Return what tells, by its name, whether a file is one that a run with these fields learns from."""
     if not (video := video_among(fields)):
-        return is_image_name
+        return is_media_name if any(field.follows_clip for field in picture_fields(fields)) else is_image_name
     suffixes = (*_IMAGE_SUFFIXES, *(_VIDEO_SUFFIXES if video.by_content else _USUAL_VIDEO_SUFFIXES))
     return lambda name: name.lower().endswith(suffixes)
 

@@ -1,9 +1,11 @@
 """The families of Flux.1 and of Kontext, which has a reference image's tokens after the image's own."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from diffusers import FluxControlNetModel
+from torch.nn.functional import pixel_unshuffle
 
 from shardtrain.config.groups.families import (
     FlowMatchingSettings,
@@ -13,6 +15,8 @@ from shardtrain.config.groups.families import (
 )
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings.batching import Encoding
+from shardtrain.families.base.codecs import VaeCodec
+from shardtrain.families.base.controls import Concatenation, Inpainting
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Distillation, Inputs
@@ -32,21 +36,64 @@ class _ControlNet(LatentControlNetSupport):
     model_class = FluxControlNetModel
     pipeline = "FluxControlNetPipeline"
 
+    @classmethod
+    def suits(cls, controlnet_config: Mapping[str, Any]) -> bool:
+        return not controlnet_config.get("num_mode")
+
     def new(self, denoiser: Any) -> Any:
         settings = self.settings(FluxControlNetSettings)
         layers = {"num_layers": settings.num_double_layers, "num_single_layers": settings.num_single_layers}
+        layers |= {"num_mode": len(self._config.control_modes)} if self._config.control_modes else {}
         shared = {key: value for key, value in denoiser.config.items() if key[0] != "_" and key != "out_channels"}
         return FluxControlNetModel.from_config(shared | layers)
 
     def check(self, controlnet: Any, denoiser: Any) -> None:
-        if controlnet.union or controlnet.input_hint_block is not None:
-            raise ShardtrainError("union ControlNets, and those that take pixels instead of latents, are not supported")
+        if controlnet.input_hint_block is not None:
+            raise ShardtrainError("those that take pixels instead of latents are not supported")
         self.check_width(controlnet.inner_dim, denoiser.inner_dim)
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
         tokens = self.family.pack_latents(self.latents(conditioning, draws))
-        double, single = controlnet(controlnet_cond=tokens, **self.family.arguments(controlnet, inputs))
+        modes = inputs.encodings["control_mode"]["raw"][:, None] if controlnet.union else None
+        arguments = self.family.arguments(controlnet, inputs)
+        double, single = controlnet(controlnet_cond=tokens, controlnet_mode=modes, **arguments)
         return {"controlnet_block_samples": double, "controlnet_single_block_samples": single}
+
+
+class _Union(_ControlNet):
+    flag = "control_modes"
+
+    @classmethod
+    def mode_count(cls, controlnet_config: Mapping[str, Any]) -> int:
+        return controlnet_config.get("num_mode") or 0
+
+    @classmethod
+    def suits(cls, controlnet_config: Mapping[str, Any]) -> bool:
+        return cls.mode_count(controlnet_config) > 0
+
+
+class _Fill(Inpainting):
+    pipeline = "FluxFillPipeline"
+    defaults = {"guidance_scale": 30.0, "max_sequence_length": 512}
+
+    @classmethod
+    def added_channels(cls, codec: VaeCodec) -> int:
+        return codec.channels + codec.scale**2
+
+    def channels(self, inputs: Inputs, draws: Draws) -> list[torch.Tensor]:
+        codec = self.family.codec
+        cells = pixel_unshuffle(inputs.encodings["inpaint_mask"]["raw"], codec.scale)
+        return [self.masked_latents(inputs, draws, codec), cells]
+
+
+class _Control(Concatenation):
+    pipeline = "FluxControlPipeline"
+    # Those of diffusers' train_control_flux.py.
+    defaults = {
+        **_Fill.defaults,
+        **{"resolution": 1024, "center_crop": True, "learning_rate": 5e-6, "adam_weight_decay": 1e-2},
+        **{"num_validation_images": 1, "validation_epochs": None, "output_dir": "flux-control"},
+    }
 
 
 class _FineTuning(FineTuningSupport):
@@ -55,6 +102,7 @@ class _FineTuning(FineTuningSupport):
 
 class _Lora(JointAttentionLora):
     defaults = {**_FineTuning.defaults, "max_sequence_length": 512, "output_dir": "flux-dreambooth-lora"}
+    loader_widens = True
     denoiser_layers = (
         *JointAttentionLora.denoiser_layers,
         *("ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2"),
@@ -69,7 +117,9 @@ class Flux(TextToImage):
     denoiser = "transformer"
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = text_encoders[:1]
-    supports: ClassVar[tuple[type, ...]] = (_ControlNet, _FineTuning, _Lora)
+    supports: ClassVar[tuple[type, ...]] = (_ControlNet, _Union, _FineTuning, _Lora)
+    controls: ClassVar[tuple[type, ...]] = (_Fill, _Control)
+    input_layer = "x_embedder"
     long_text_encoder = "text_encoder_2"
     codec_options = {"shifts": True}
     patch_size = 2
@@ -123,13 +173,15 @@ class Flux(TextToImage):
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         # FluxControlNetPipeline's own default is 7, which is too strong for the distilled models.
-        return {"guidance_scale": _SAMPLING_GUIDANCE} | super().call_arguments(prompt, width, height)
+        guidance = self.guidance_scale if self.control else _SAMPLING_GUIDANCE
+        return {"guidance_scale": guidance} | super().call_arguments(prompt, width, height)
 
 
 class FluxKontext(Flux):
     name = "flux_kontext"
     pipeline = "FluxKontextPipeline"
     supports = (_FineTuning, _Lora)
+    controls = ()
     defaults = {"max_sequence_length": 512}
     most_references, needs_references = 1, True
 

@@ -1,5 +1,6 @@
 """The family of Qwen-Image."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +15,7 @@ from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Inputs
 from shardtrain.families.base.language_model import LanguageModelFamily
-from shardtrain.families.base.support import LatentControlNetSupport
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.families.base.support import InpaintingControlNetSupport, LatentControlNetSupport
 
 # As in diffusers' `QwenImageControlNetModel.from_transformer`.
 _CONTROLNET_LAYERS = 5
@@ -38,15 +38,19 @@ class _OneFrameCodec(VaeCodec):
 class _ControlNet(LatentControlNetSupport):
     model_class = QwenImageControlNetModel
     pipeline = "QwenImageControlNetPipeline"
+    mask_channels = 0
+
+    @classmethod
+    def suits(cls, controlnet_config: Mapping[str, Any]) -> bool:
+        return controlnet_config.get("extra_condition_channels", 0) == cls.mask_channels
 
     def new(self, denoiser: Any) -> Any:
         sizes = ("patch_size", "in_channels", "out_channels", "attention_head_dim", "num_attention_heads")
         shared = {key: denoiser.config[key] for key in (*sizes, "joint_attention_dim", "axes_dims_rope")}
-        return QwenImageControlNetModel(**shared, num_layers=min(_CONTROLNET_LAYERS, denoiser.config.num_layers))
+        layers = min(_CONTROLNET_LAYERS, denoiser.config.num_layers)
+        return QwenImageControlNetModel(**shared, num_layers=layers, extra_condition_channels=self.mask_channels)
 
     def check(self, controlnet: Any, denoiser: Any) -> None:
-        if controlnet.config.extra_condition_channels:
-            raise ShardtrainError("inpainting ControlNets are not supported")
         self.check_width(controlnet.inner_dim, denoiser.inner_dim)
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
@@ -54,10 +58,20 @@ class _ControlNet(LatentControlNetSupport):
         return {"controlnet_block_samples": controlnet(controlnet_cond=tokens, **self.family.arguments(inputs))}
 
 
+class _InpaintingControlNet(InpaintingControlNetSupport, _ControlNet):
+    pipeline = "QwenImageControlNetInpaintPipeline"
+    # One for each position in a token.
+    mask_channels = 4
+
+    def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
+        tokens = self.family.pack_latents(self.masked_image(inputs, draws))
+        return {"controlnet_block_samples": controlnet(controlnet_cond=tokens, **self.family.arguments(inputs))}
+
+
 class QwenImage(LanguageModelFamily):
     name = "qwen_image"
     pipeline = "QwenImagePipeline"
-    supports = (_ControlNet, *LanguageModelFamily.supports)
+    supports = (_ControlNet, _InpaintingControlNet, *LanguageModelFamily.supports)
     codec_class = _OneFrameCodec
     codec_options = {"standardizes": True}
     padding_mask = "encoder_hidden_states_mask"

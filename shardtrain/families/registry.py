@@ -12,6 +12,7 @@ from shardtrain.families.sd3 import StableDiffusion3
 from shardtrain.families.sdxl import StableDiffusionXL
 from shardtrain.families.unconditional import Unconditional
 from shardtrain.families.wan import Wan, WanImageToVideo
+from shardtrain.families.wan_vace import WanVace
 from shardtrain.families.z_image import ZImage
 
 FAMILIES: Registry[type[Family]] = Registry(
@@ -30,5 +31,6 @@ FAMILIES: Registry[type[Family]] = Registry(
     Sana,
     Wan,
     WanImageToVideo,
+    WanVace,
     Unconditional,
 )

@@ -1,5 +1,6 @@
 """The family of Stable Diffusion 3 and 3.5."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ from shardtrain.families.base.objectives import FlowMatching
 from shardtrain.families.base.support import (
     DREAMBOOTH_DEFAULTS,
     FineTuningSupport,
+    InpaintingControlNetSupport,
     LatentControlNetSupport,
     LoraSupport,
 )
@@ -31,17 +33,24 @@ _CONTROLNET_LAYERS = 12
 class _ControlNet(LatentControlNetSupport):
     model_class = SD3ControlNetModel
     pipeline = "StableDiffusion3ControlNetPipeline"
+    mask_channels = 0
+
+    @classmethod
+    def suits(cls, controlnet_config: Mapping[str, Any]) -> bool:
+        return controlnet_config.get("extra_conditioning_channels", 0) == cls.mask_channels
 
     def new(self, denoiser: Any) -> Any:
         # The transformer's last block takes no residual, and has other shapes.
         layers = max(1, min(_CONTROLNET_LAYERS, denoiser.config.num_layers - 1))
         shared = {key: value for key, value in denoiser.config.items() if key[0] != "_"}
-        return SD3ControlNetModel.from_config(shared | {"num_layers": layers})
+        return SD3ControlNetModel.from_config(
+            shared | {"num_layers": layers, "extra_conditioning_channels": self.mask_channels}
+        )
 
     def check(self, controlnet: Any, denoiser: Any) -> None:
         config = controlnet.config
-        if not config.use_pos_embed or config.joint_attention_dim is None or config.extra_conditioning_channels:
-            raise ShardtrainError("inpainting ControlNets, and those with no text or position input, are not supported")
+        if not config.use_pos_embed or config.joint_attention_dim is None:
+            raise ShardtrainError("those with no text or position input are not supported")
         self.check_width(controlnet.inner_dim, denoiser.inner_dim)
 
     def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
@@ -52,6 +61,20 @@ class _ControlNet(LatentControlNetSupport):
             arguments["pooled_projections"] = torch.zeros_like(arguments["pooled_projections"])
         latents = codec.latents(conditioning, draws, "control latent").to(self.family.dtype)
         return {"block_controlnet_hidden_states": controlnet(controlnet_cond=latents, **arguments)[0]}
+
+
+class _InpaintingControlNet(InpaintingControlNetSupport, _ControlNet):
+    pipeline = "StableDiffusion3ControlNetInpaintingPipeline"
+    mask_channels = 1
+
+    def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
+        # This pipeline gives zeros whatever the ControlNet's config says, and always heeds the VAE's shift.
+        arguments = _arguments(inputs) | {"pooled_projections": torch.zeros_like(inputs.encodings["caption"]["pooled"])}
+        return {
+            "block_controlnet_hidden_states": controlnet(controlnet_cond=self.masked_image(inputs, draws), **arguments)[
+                0
+            ]
+        }
 
 
 class _FineTuning(FineTuningSupport):
@@ -77,7 +100,7 @@ class StableDiffusion3(TextToImage):
     trainable_text_encoders = text_encoders[:2]
     long_text_encoder = "text_encoder_3"
     codec_options = {"shifts": True}
-    supports = (_ControlNet, _FineTuning, JointAttentionLora)
+    supports = (_ControlNet, _InpaintingControlNet, _FineTuning, JointAttentionLora)
 
     @classmethod
     def distillation(cls, base: BaseModel) -> Distillation | None:

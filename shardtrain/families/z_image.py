@@ -12,7 +12,7 @@ from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Distillation, Inputs
 from shardtrain.families.base.language_model import LanguageModelFamily
-from shardtrain.families.base.support import LatentControlNetSupport
+from shardtrain.families.base.support import InpaintingControlNetSupport, LatentControlNetSupport
 from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.utils.errors import ShardtrainError
 
@@ -36,7 +36,14 @@ class _ControlNet(LatentControlNetSupport):
         config = denoiser.config
         places = list(range(0, config.n_layers, _CONTROL_EVERY))
         shared = {key: config[key] for key in (*_SIZES, *_NORMS)}
-        return ZImageControlNetModel(control_layers_places=places, control_in_dim=config.in_channels, **shared)
+        return ZImageControlNetModel(
+            control_layers_places=places, control_in_dim=self.width(config.in_channels), **shared
+        )
+
+    @staticmethod
+    def width(channels: int) -> int:
+        """Count the channels of its input, given those of the latents."""
+        return channels
 
     def source_of(self, name: str) -> str:
         name = re.sub(r"^control_layers\.(\d+)", lambda match: f"layers.{int(match[1]) * _CONTROL_EVERY}", name)
@@ -59,10 +66,29 @@ class _ControlNet(LatentControlNetSupport):
         return {"controlnet_block_samples": controlnet(*_arguments(inputs), control)}
 
 
+class _InpaintingControlNet(InpaintingControlNetSupport, _ControlNet):
+    pipeline = "ZImageControlNetInpaintPipeline"
+    is_guided = True
+
+    @staticmethod
+    def width(channels: int) -> int:
+        return 2 * channels + 1
+
+    def check(self, controlnet: Any, denoiser: Any) -> None:
+        super().check(controlnet, denoiser)
+        if (found := controlnet.config.control_in_dim) != (needed := self.width(denoiser.config.in_channels)):
+            raise ShardtrainError(f"it takes {found} channels, and --inpaint needs one that takes {needed}")
+
+    def residuals(self, controlnet: Any, inputs: Inputs, conditioning: Encoding, draws: Draws) -> dict[str, Any]:
+        guide, masked = (self.family.latent_mode(each["mean"]) for each in (conditioning, inputs.encodings["masked"]))
+        control = torch.cat([guide, self.kept_part(inputs), masked], dim=1)[:, :, None]
+        return {"controlnet_block_samples": controlnet(*_arguments(inputs), control)}
+
+
 class ZImage(LanguageModelFamily):
     name = "z_image"
     pipeline = "ZImagePipeline"
-    supports = (_ControlNet, *LanguageModelFamily.supports)
+    supports = (_ControlNet, _InpaintingControlNet, *LanguageModelFamily.supports)
     codec_options = {"shifts": True}
     padding_mask = "attention_mask"
 

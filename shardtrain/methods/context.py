@@ -47,7 +47,7 @@ class Context:
 
     def encode(self, field: str = IMAGE) -> torch.Tensor:
         """Return the normalised latents of a picture field, in fp32."""
-        return self.family.codec.latents(self.batch.encodings[field], self.draws)
+        return self.family.clean_latents(self.batch.encodings, field, self.draws)
 
     @cached_property
     def _shape(self) -> torch.Size:
@@ -109,7 +109,10 @@ class Context:
 
         `caption` names a text field to take the caption's place.
         """
-        family, prediction = self.family, self._predict(role, self.inputs(noised, caption), self.draws).float()
+        family = self.family
+        prediction = self._predict(
+            role, family.controlled(self.inputs(noised, caption), self.draws), self.draws
+        ).float()
         if prediction.shape != noised.target.shape:
             raise ShardtrainError(
                 f"{family.base.root}: its {family.denoiser} predicts a shape of {list(prediction.shape[1:])} for "

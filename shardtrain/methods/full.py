@@ -21,7 +21,7 @@ class Full(Method):
         "output_dir": "sd-model-finetuned",
         "validation_epochs": 1,
     }
-    leaves_pipeline = True
+    leaves_pipeline = takes_control = True
 
     def prepare(self, blueprints: Blueprints) -> None:
         for component in self.trained_components():
@@ -38,17 +38,7 @@ class Full(Method):
         ]
 
     def load_result(self, folder: Path, make_pipeline: PipelineMaker) -> Any:
-        base = self.family.base
-        return make_pipeline(
-            {
-                name: base.component_class(name).from_pretrained(folder / name, dtype=self.family.dtype)
-                for name in self.trained_components()
-            }
-        )
+        return self.load_components(folder, make_pipeline)
 
     def usage(self, result: str) -> list[str]:
-        return [
-            "from diffusers import DiffusionPipeline",
-            "import torch",
-            f"pipeline = DiffusionPipeline.from_pretrained({result!r}, {self.family.dtype_code()})",
-        ]
+        return self.pipeline_usage(result)

@@ -13,6 +13,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
+from shardtrain.data.conditions import refuse_unused_settings
 from shardtrain.data.fields import Fields, with_mask
 from shardtrain.distributed.device import send
 from shardtrain.families.base.draws import Draws
@@ -59,7 +60,9 @@ class Method(Component, ABC):
     # A family can be trained this way if it lists a subclass of this.
     requires: ClassVar[type[Support]]
     # Whether a run leaves a whole pipeline, or only its exports.
-    leaves_pipeline: ClassVar[bool] = False
+    leaves_pipeline = False
+    # Whether it can train a denoiser that takes one of its family's `controls`.
+    takes_control: ClassVar[bool] = False
     # Whether loading the result adds rows to the text encoders' tables of tokens, which then cannot be quantised.
     adds_tokens: ClassVar[bool] = False
     # The checkpoint that the run continues, which is set before `prepare`.
@@ -67,17 +70,32 @@ class Method(Component, ABC):
 
     def __init__(self, family: Family, config: TrainConfig, seed: int) -> None:
         self.family, self._config, self._seed = family, config, seed
-        support = family.support(self.requires)
-        assert support is not None, "the settings were checked"
-        self.support: Any = support(family, config)
+        if family.control and not self.takes_control:
+            cause = (
+                f"--{family.control.flag}"
+                if family.widened_layer
+                else f"{family.base.root}, which is {family.control.title},"
+            )
+            raise ShardtrainError(f"{cause} needs --method full or lora, and this run is {family.name} {self.name}")
+        if config.concat_conditioning and not family.control:
+            raise ShardtrainError(
+                f"--concat_conditioning has no use in this run: no pipeline of {family.name} takes that"
+            )
+        self.support: Any = self.choose_support()(family, config)
         self._extend_fields: Callable[[Fields, TrainConfig], Fields] = lambda fields, config: fields
         self.fields = self.fields_for(config)
         # The components that run at every denoising step.
         self.denoisers = [family.denoiser]
 
+    def choose_support(self) -> type[Support]:
+        support = self.family.support(self.requires)
+        assert support is not None, "the settings were checked"
+        return support
+
     def fields_for(self, config: TrainConfig) -> Fields:
         """List what the run needs of each sample of a source with these settings."""
         fields = self.data_fields(with_mask(self.family.fields(config), config), config, type(self.support))
+        refuse_unused_settings(fields, config)
         return self._extend_fields(fields, config)
 
     def extend_fields(self, extend: Callable[[Fields, TrainConfig], Fields]) -> None:
@@ -191,6 +209,22 @@ class Method(Component, ABC):
         """List the base model's own components that train, for the methods that change those."""
         family = self.family
         return [family.denoiser, *(family.trainable_text_encoders if self._config.train_text_encoder else ())]
+
+    def load_components(self, folder: Path, make_pipeline: PipelineMaker) -> Any:
+        """Do the work of `load_result` for a run that leaves a pipeline."""
+        base, dtype = self.family.base, self.family.dtype
+        names = self.trained_components()
+        return make_pipeline(
+            {name: base.component_class(name).from_pretrained(folder / name, dtype=dtype) for name in names}
+        )
+
+    def pipeline_usage(self, result: str) -> list[str]:
+        """Do the work of `usage` for such a run."""
+        return [
+            "from diffusers import DiffusionPipeline",
+            "import torch",
+            f"pipeline = DiffusionPipeline.from_pretrained({result!r}, {self.family.dtype_code()})",
+        ]
 
     def make_pipeline(self, models: Models, tokenizers: Mapping[str, Any]) -> Any:
         return self.family.make_pipeline(models, tokenizers)

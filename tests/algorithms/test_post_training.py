@@ -171,7 +171,8 @@ def test_a_quantised_base_with_divided_tokens_gives_one_ranks_result(base, data,
 def _family_cases():
     some = {("dmd2", "wan_ti2v_i2v"), ("dpo", "wan"), ("nft", "wan_i2v"), ("dmd2", "qwen_image"), ("dpo", "flux2_edit")}
     some |= {("nft", "flux2"), ("dmd2", "unconditional"), ("dpo", "z_image")}
-    for family in dict(ALL_PAIRS):
+    some |= {("dmd2", "sd_inpaint"), ("nft", "flux_concat")}
+    for family in dict(pair for pair in ALL_PAIRS if pair[1] in ("full", "lora") and "vace" not in pair[0]):
         for algorithm in OWN if family not in ("wan_high", "wan_i2v_low") else ["dpo"]:
             yield (full if (algorithm, family) in some else slow)(algorithm, family)
 

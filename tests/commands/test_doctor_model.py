@@ -20,7 +20,7 @@ from tests.support.pairs import ALL_PAIRS, VARIANTS, model_of, side_of, text_set
 from tests.support.ranks import Job
 from tests.support.tiers import full, tiered
 
-FAMILIES = [*dict.fromkeys(family for family, _ in ALL_PAIRS), "sd_v", "flux_schnell"]
+FAMILIES = [*dict.fromkeys(family for family, method in ALL_PAIRS if method == "full"), "sd_v", "flux_schnell"]
 
 
 def settings_of(family, base):

@@ -22,7 +22,7 @@ def test_there_is_one_for_every_pair():
 
 def test_the_quick_tier_trains_every_registered_family_and_method():
     families, methods = zip(*(case.values for case in CASES if not case.marks), strict=True)
-    assert set(families) == {family.name for family in FAMILIES}
+    assert {*families, "wan_vace"} == {family.name for family in FAMILIES}, "test_control_configs.py has VACE"
     assert set(methods) == {method.name for method in METHODS}
 
 

@@ -10,7 +10,7 @@ from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import encode_batch
 from shardtrain.families.base.family import Inputs
 from shardtrain.training.evaluation.cases import validation_cases
-from shardtrain.training.output.model_card import usage
+from shardtrain.training.output.usage import usage
 from tests.support.calls import assert_same_call, record_calls, recording
 from tests.support.inprocess import CPU, config_and_method, method_for, random_batch, whole_models
 from tests.support.models import noise_image

@@ -9,13 +9,14 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import load_file
 
 from shardtrain.cli import main
 from shardtrain.data.media.video import read_frames, write_mp4
 from shardtrain.families import wan
 from shardtrain.utils.seeds import derive_seed
+from tests.support.controls import CONTROLS, stock_pictures
 from tests.support.pairs import (
     EDITING,
     VIDEO,
@@ -32,6 +33,10 @@ from tests.support.tiers import tiered_pairs
 
 STOCK_ARGUMENTS = {
     "flux": {"guidance_scale": 3.5},
+    **{name: {"guidance_scale": 30} for name in ("flux_fill", "flux_inpaint", "flux_canny", "flux_concat")},
+    **{name: {"strength": 1.0} for name in ("sdxl_inpainting", "sdxl_inpaint")},
+    "flux_union": {"guidance_scale": 3.5},
+    "qwen_image_inpaint": {"negative_prompt": " "},
     "sana": {"use_resolution_binning": False},
     "flux_kontext": {"max_area": 16 * 16, "_auto_resize": False},
     **{name: {"negative_prompt": " "} for name in ("qwen_image", "qwen_image_edit", "qwen_image_edit_plus")},
@@ -41,7 +46,8 @@ ON_TWO_RANKS = ("sd", "sdxl", "sd3", "flux", "unconditional")
 QUICK = ("sd-textual_inversion", "sdxl-lora", "flux-controlnet", "wan-full", "sana-lora")
 FULL = ("sd-controlnet", "sd-full", "sdxl-controlnet", "sdxl-textual_inversion", "sd3-controlnet", "sd3-lora")
 FULL += ("flux_kontext-full", "qwen_image-controlnet", "z_image-controlnet", "flux2_edit-lora", "wan_i2v_low-lora")
-FULL += ("unconditional-full",)
+FULL += ("unconditional-full", "sd_inpaint-lora", "sdxl_inpainting-full", "flux_fill-lora", "flux_concat-lora")
+FULL += ("sdxl_concat-full", "sdxl_union-controlnet", "sd3_inpaint-controlnet", "wan_vace-lora")
 
 
 @pytest.fixture(scope="module", params=tiered_pairs(quick=QUICK, also=FULL))
@@ -121,10 +127,24 @@ def test_the_printed_snippet_loads_the_trained_model_in_stock_diffusers(pair, ba
 
     loader = type(namespace["pipeline"]) if pair.family in VIDEO else diffusers.DiffusionPipeline
     untrained = loader.from_pretrained(base(model_of(pair.family)))
-    if pair.method == "controlnet":
+    if is_widened(pair):
+        # Only what it has learned can make it heed its picture.
+        other = {
+            name: ImageOps.invert(picture) for name, picture in stock_pictures(pair.family, pair.validation).items()
+        }
+        assert (_generate(namespace["pipeline"], pair, **other) != _generate(namespace["pipeline"], pair)).any()
+    elif pair.method == "controlnet":
         assert np.abs(_generate(namespace["pipeline"], pair, controlnet_conditioning_scale=0.0) - live).max() > 1
     else:
         assert not alike(_generate(untrained, pair), live)
+
+
+def is_widened(pair):
+    return pair.method != "controlnet" and pair.family.endswith(("_inpaint", "_concat")) and pair.family not in VIDEO
+
+
+def is_merged(pair):
+    return pair.method == "lora" and is_widened(pair) and pair.family.startswith("sd")
 
 
 def _generate(pipeline, pair, **arguments):
@@ -142,8 +162,11 @@ def _generate(pipeline, pair, **arguments):
         arguments["negative_prompt"] = wan._NEGATIVE_PROMPT
     arguments = text_settings(pair.family) | STOCK_ARGUMENTS.get(pair.family, {}) | arguments
     if pair.method == "controlnet":
-        name = "image" if pair.family in ("sd", "sdxl") else "control_image"
         arguments.setdefault("controlnet_conditioning_scale", 1.0)
+    if pair.family in CONTROLS:
+        arguments = stock_pictures(pair.family, pair.validation) | arguments
+    elif pair.method == "controlnet":
+        name = "image" if pair.family in ("sd", "sdxl") else "control_image"
         arguments[name] = Image.open(pair.validation["validation_image"])
     seed = derive_seed(COMMON["seed"], "validation", 0, 0)
     torch.manual_seed(seed)
@@ -161,13 +184,18 @@ def test_gather_writes_what_the_run_left(pair, tmp_path):
     gathered = sorted(tmp_path.rglob("*.safetensors"))
     assert gathered
     for path in gathered:
+        if is_merged(pair):
+            assert_identical(load_file(path), load_file(pair.run / path.relative_to(tmp_path)))
+            continue
         folder = path.parent.name.removesuffix("ema").rstrip("_") if pair.method == "full" else ""
         assert_identical(load_file(path), load_file(pair.run / folder / path.name))
 
 
 def test_gather_assembles_a_pipeline_that_loads(pair, base, tmp_path, capsys):
     main(["gather", str(pair.run), "--output_dir", str(tmp_path), "--pipeline"])
-    assert ("is the base model" in capsys.readouterr().err) == (pair.method in ("lora", "textual_inversion"))
+    assert ("is the base model" in capsys.readouterr().err) == (
+        pair.method in ("lora", "textual_inversion") and not is_merged(pair)
+    )
     pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
     assert ("ControlNet" in type(pipeline).__name__) == (pair.method == "controlnet")
     if pair.family != "unconditional":

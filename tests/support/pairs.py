@@ -1,5 +1,6 @@
 """Every family with every method that it has, and the settings that exercise each."""
 
+from tests.support.controls import CONTROLS, control_data, control_validation
 from tests.support.models import editing_data, larger_data, video_data
 
 _TUNED = ("flux_kontext", "flux2", "flux2_klein", "qwen_image_edit", "qwen_image_edit_plus", "wan", "wan_i2v")
@@ -24,11 +25,14 @@ VARIANTS = {
     "wan_ti2v_i2v": ("wan_ti2v", {"fps": 16, "image_to_video": True}),
 }
 ALL_PAIRS = [*PAIRS, *((variant, method) for variant in VARIANTS for method in ("full", "lora"))]
+ALL_PAIRS += [(name, method) for name, kind in CONTROLS.items() for method in kind.methods]
+VARIANTS |= {name: (kind.model, kind.settings) for name, kind in CONTROLS.items()}
 WORD = "<toy>"
 WITH_LANGUAGE_MODELS = ("qwen_image", "z_image", "flux2", "flux2_klein")
 # Each with the most references that its data has.
 EDITING = {"flux_kontext": 1, "qwen_image_edit": 1, "qwen_image_edit_plus": 2, "flux2_edit": 2, "flux2_klein_edit": 2}
 VIDEO = ("wan", "wan_i2v", "wan_high", "wan_i2v_low", "wan_ti2v", "wan_ti2v_i2v")
+VIDEO += tuple(name for name in CONTROLS if name.startswith("wan"))
 
 
 def model_of(family):
@@ -53,10 +57,12 @@ def text_settings(family):
         return {"max_sequence_length": length} | ({"text_encoder_out_layers": (1, 2)} if "flux2" in family else {})
     if family in VIDEO:
         return {"max_sequence_length": 512 if family == "wan_i2v" else 16}
-    return {"max_sequence_length": 8} if family in ("sd3", "flux", "flux_kontext", "sana") else {}
+    return {"max_sequence_length": 8} if family.startswith(("sd3", "flux", "sana")) else {}
 
 
 def data_settings(family, data):
+    if family in CONTROLS:
+        return control_data(family, data)
     if family in VIDEO:
         return {"train_data_dir": video_data(data, not from_first_frame(family)), "num_frames": (5, 9)}
     if family == "sana":
@@ -79,10 +85,10 @@ def pair_settings(family, method, base, data):
         settings |= {"train_text_encoder": True, "text_encoder_lr": 5e-3}
     if method == "lora":
         # With the lower strength, three updates would not change a pixel of Qwen-Image's.
-        settings |= {"rank": 4, "lora_alpha": 64 if family == "qwen_image" else 16}
+        settings |= {"rank": 4, "lora_alpha": 64 if model == "qwen_image" else 16}
     if method == "textual_inversion":
         settings |= {"placeholder_token": WORD, "initializer_token": "a", "num_vectors": 2}
-    if (family, method) == ("flux", "controlnet"):
+    if (model, method) == ("flux", "controlnet"):
         settings |= {"num_double_layers": 2, "num_single_layers": 1}
     return settings
 
@@ -91,6 +97,8 @@ def validation_settings(family, method, data):
     settings = {"num_validation_images": 1, "validation_inference_steps": 2, "validation_steps": 2}
     if family != "unconditional":
         settings["validation_prompt"] = f"a {WORD}" if method == "textual_inversion" else "a cat"
+    if family in CONTROLS:
+        return settings | control_validation(family, data)
     if method == "controlnet" or family in EDITING or from_first_frame(family):
         settings["validation_image"] = (larger_data(data, 32) if family == "sana" else data) / "edges/0.png"
     return settings

@@ -39,9 +39,9 @@ def _sd(name):
     return narrowed(PUBLISHED[name], unet=_UNET, vae=_VAE, **_CLIPS)
 
 
-def _sdxl():
+def _sdxl(name="stabilityai/stable-diffusion-xl-base-1.0"):
     added = {"addition_time_embed_dim": 4, "projection_class_embeddings_input_dim": 6 * 4 + WIDTH}
-    return narrowed(_sd("stabilityai/stable-diffusion-xl-base-1.0"), unet={"cross_attention_dim": 2 * WIDTH, **added})
+    return narrowed(_sd(name), unet={"cross_attention_dim": 2 * WIDTH, **added})
 
 
 def _sd3():
@@ -55,6 +55,9 @@ def _sd3():
 def _flux(name):
     transformer = {**_HEADS, "in_channels": 16, "num_layers": 2, "num_single_layers": 2, "axes_dims_rope": [2, 2, 4]}
     transformer |= {"joint_attention_dim": WIDTH, "pooled_projection_dim": WIDTH}
+    # Fill has a channel for each of the four pixels of a latent position.
+    if wide := {"FLUX.1-Fill-dev": 48, "FLUX.1-Canny-dev": 32}.get(name):
+        transformer |= {"in_channels": wide, "out_channels": 16}
     encoders = {"text_encoder": _CLIP, "tokenizer": _CLIP_LENGTH, "text_encoder_2": _T5}
     return narrowed(PUBLISHED[f"black-forest-labs/{name}"], transformer=transformer, vae=_VAE, **encoders)
 
@@ -116,7 +119,7 @@ def _sana(name):
 
 
 def _wan(name):
-    model = PUBLISHED[f"Wan-AI/{name}-Diffusers"]
+    model = PUBLISHED[f"Wan-AI/{name}-{'d' if 'VACE' in name else 'D'}iffusers"]
     vae = {"base_dim": 4, "z_dim": LATENTS, "dim_mult": [1, 1, 2], "temperal_downsample": [True, True]}
     vae |= {"num_res_blocks": 1, "scale_factor_spatial": 4, **_statistics(LATENTS)}
     if "TI2V" in name:
@@ -124,6 +127,8 @@ def _wan(name):
     transformer = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 32, "num_layers": 2, "freq_dim": 16}
     transformer |= {"out_channels": LATENTS, "text_dim": WIDTH, "rope_max_seq_len": 64}
     transformer["in_channels"] = 2 * LATENTS + 4 if "-I2V" in name else LATENTS
+    if "VACE" in name:
+        transformer |= {"num_layers": 3, "vace_layers": [0, 2], "vace_in_channels": 2 * LATENTS + 4 * 4}
     if model.parts.get("image_encoder"):
         transformer |= {"image_dim": 8, "added_kv_proj_dim": 24}
     return narrowed(
@@ -148,6 +153,12 @@ TINY = {
     "sd": _sd("stable-diffusion-v1-5/stable-diffusion-v1-5"),
     "sd_v": _sd("stabilityai/stable-diffusion-2-1"),
     "sdxl": _sdxl(),
+    "sd_inpainting": _sd("stable-diffusion-v1-5/stable-diffusion-inpainting"),
+    "sd_pix2pix": _sd("timbrooks/instruct-pix2pix"),
+    "sdxl_inpainting": _sdxl("diffusers/stable-diffusion-xl-1.0-inpainting-0.1"),
+    "flux_fill": _flux("FLUX.1-Fill-dev"),
+    "flux_canny": _flux("FLUX.1-Canny-dev"),
+    "wan_vace": _wan("Wan2.1-VACE-1.3B"),
     "sd3": _sd3(),
     "flux": _flux("FLUX.1-dev"),
     "flux_schnell": _flux("FLUX.1-schnell"),

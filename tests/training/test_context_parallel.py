@@ -22,10 +22,13 @@ from tests.support.traffic import Traffic
 from tests.test_emulated_gpu import emulate
 
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
-DIVISIBLE = [pair for pair in ALL_PAIRS if pair[0] not in ("sd", "sdxl", "sana", "unconditional")]
+DIVISIBLE = [pair for pair in ALL_PAIRS if pair[0].split("_")[0] not in ("sd", "sdxl", "sana", "unconditional")]
+DIVISIBLE.remove(("flux_union", "controlnet"))
 
 
-@pytest.mark.parametrize("pair", tiered_pairs(quick=["flux-controlnet"], also=["wan_i2v_low-lora"], among=DIVISIBLE))
+@pytest.mark.parametrize(
+    "pair", tiered_pairs(quick=["flux-controlnet"], also=["wan_i2v_low-lora", "wan_vace-full"], among=DIVISIBLE)
+)
 def test_it_equals_one_process_and_resumes_at_another_size(pair, base, data, tmp_path):
     settings = {**pair_settings(*pair, base, data), "checkpointing_steps": 1, "global_batch_size": 2}
     settings |= {"train_batch_size": None, "validation_samples": 1}

@@ -24,7 +24,8 @@ from shardtrain.config.parsing import Settings
 from shardtrain.config.schema import TrainConfig, group_from
 from shardtrain.data.batches import Batch
 from shardtrain.data.encodings.batching import Encoding
-from shardtrain.data.fields import CAPTION, IMAGE, Fields, ReferenceField, VideoField, picture_fields
+from shardtrain.data.fields import CAPTION, IMAGE, KEPT, Fields, HoleField, ReferenceField, VideoField, picture_fields
+from shardtrain.data.media.holes import Hole
 from shardtrain.data.media.images import from_image
 from shardtrain.distributed.device import is_host, memory_bytes
 from shardtrain.families.base.codecs import VAE
@@ -58,7 +59,10 @@ def check_model(given: Settings, device: torch.device) -> dict[str, Finding]:
     noise = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
     picture = Image.fromarray(noise).resize((side, side))
     call = family.call_arguments(_PROMPT, side, side)
-    call |= {field.pipeline_argument: picture for field in picture_fields(fields) if field.pipeline_argument}
+    mask = Hole("box").mask(picture.size).convert("RGB")
+    for field in (field for field in picture_fields(fields) if field.pipeline_argument):
+        own = mask if isinstance(field, HoleField) else picture
+        call[str(field.pipeline_argument)] = [own] * max(config.num_frames) if field.follows_clip else own
     weights: dict[str, list[str]] = {}
 
     def compare_weights(name: str, model: nn.Module) -> None:
@@ -71,7 +75,7 @@ def check_model(given: Settings, device: torch.device) -> dict[str, Finding]:
         f"{name}: {first_few(keys, 3)} not loaded as from_pretrained does" for name, keys in weights.items() if keys
     ]
     findings = {"weights": Finding(f"compared with from_pretrained's: {', '.join(weights) or 'none'}", problems)}
-    for kind, errors in _input_errors(family, _batch(fields, picture), fields, stock, device).items():
+    for kind, errors in _input_errors(family, _batch(fields, picture, mask, config), fields, stock, device).items():
         tolerance = _TOLERANCE[family.dtype]
         wrong = [
             f"{name} differs from the stock pipeline's by {error:.3g} of its size"
@@ -85,7 +89,10 @@ def check_model(given: Settings, device: torch.device) -> dict[str, Finding]:
 def _family(given: Settings, device: torch.device) -> tuple[Family, TrainConfig]:
     base = find_base_model(group_from(ModelSource, given))
     kind = family_of(base)
-    usual = {"method": methods_for(kind)[-1], "mixed_precision": "no" if is_host(device) else "bf16"}
+    usual = {
+        "method": "full" if kind.control_for(base, given) else methods_for(kind)[-1],
+        "mixed_precision": "no" if is_host(device) else "bf16",
+    }
     given = usual | ({"num_frames": (5,)} if "num_frames" in kind.honours else {}) | given
     config = resolve_config(given, kind, base)
     # A model that takes its guidance as an input gets that of training from both sides.
@@ -113,13 +120,17 @@ def _different_weights(family: Family, name: str, stock: nn.Module) -> Iterator[
             yield key
 
 
-def _batch(fields: Fields, picture: Image.Image) -> Batch:
+def _batch(fields: Fields, picture: Image.Image, mask: Image.Image, config: TrainConfig) -> Batch:
     pixels, raw = torch.from_numpy(from_image(picture))[None], dict[str, Any]()
+    hole = torch.from_numpy(from_image(mask))[None, :1] > 0
     for field in picture_fields(fields):
-        if isinstance(field, VideoField):
-            raw[field.name] = pixels[:, :, None].repeat(1, 1, max(field.lengths), 1, 1)
-        else:
-            raw[field.name] = [pixels] if isinstance(field, ReferenceField) else pixels
+        own = hole if isinstance(field, HoleField) else pixels
+        if field.erases and field.fill is not None:
+            own = own.masked_fill(hole == (field.erases == "hole"), field.fill)
+        if isinstance(field, VideoField) or field.follows_clip:
+            own = own[:, :, None].repeat(1, 1, max(config.num_frames), 1, 1)
+        raw[field.name] = [own] if isinstance(field, ReferenceField) else own
+    raw[KEPT] = torch.ones(1)
     geometry = torch.tensor([[*picture.size, 0, 0, *picture.size]], dtype=torch.float32)
     return Batch(raw | {CAPTION: [_PROMPT]}, {}, geometry, [0], torch.ones(1))
 
@@ -134,7 +145,8 @@ def _input_errors(
     timesteps, geometry = stock.timestep.reshape(1).to(device), batch.geometry.to(device)
 
     def arguments(noisy: torch.Tensor, encodings: dict[str, Encoding]) -> dict[str, Any]:
-        family.predict({family.denoiser: denoiser}, Inputs(noisy.to(family.dtype), timesteps, encodings, geometry))
+        inputs = Inputs(noisy.to(family.dtype), timesteps, encodings, geometry)
+        family.predict({family.denoiser: denoiser}, family.controlled(inputs, Draws([0], device)))
         return dict(_flattened(calls.pop()))
 
     ours, theirs = arguments(noisy, encodings), dict(_flattened(stock.arguments))
@@ -157,7 +169,11 @@ def _encodings(family: Family, batch: Batch, fields: Fields, device: torch.devic
         names = family.encoders[field.encoder].models if field.encoder else ()
         encodings |= encode_batch(family.encoders, (field,), _loaded(family, names, device), batch, device)
         free_memory(device)
-    return encodings
+    # The stock pipeline's VAE has no spread either.
+    return {
+        name: own | ({"std": 0 * own["std"]} if isinstance(own.get("std"), torch.Tensor) else {})
+        for name, own in encodings.items()
+    }
 
 
 def _loaded(family: Family, names: tuple[str, ...], device: torch.device) -> dict[str, Any]:

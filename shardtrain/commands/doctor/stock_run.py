@@ -67,6 +67,7 @@ def run_stock_pipeline(
     if VAE in family.model_names:
         models[VAE] = _stock(family, VAE, device, on_load)
         models[VAE].decode = stop_at_decoding
+        models[VAE].encode = partial(_without_spread, models[VAE].encode)
     pipeline = _pipeline(family, models)
 
     def stand_still(output: Any, timestep: Any, sample: torch.Tensor, *_: Any, **options: Any) -> Any:
@@ -82,6 +83,14 @@ def run_stock_pipeline(
     with suppress(_ReachedDecoding), family.sampling(pipeline, [family.denoiser]):
         pipeline(**call | {"num_inference_steps": _STEPS, "generator": torch.Generator().manual_seed(0)})
     return run
+
+
+def _without_spread(encode: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Make a pipeline that samples a condition's latents take their mean, which can be compared."""
+    encoded = encode(*arguments, **keywords)
+    if hasattr(encoded, "latent_dist"):
+        encoded.latent_dist.std.zero_()
+    return encoded
 
 
 def cast_blueprint(family: Family, name: str) -> Blueprint:

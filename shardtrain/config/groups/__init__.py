@@ -8,6 +8,7 @@ from shardtrain.config.groups import model  # isort: skip
 from shardtrain.config.groups import data  # isort: skip
 from shardtrain.config.groups import training  # isort: skip
 from shardtrain.config.groups import output  # isort: skip
+from shardtrain.config.groups import control  # isort: skip
 from shardtrain.config.groups import algorithms, families, methods, optimizers
 
-__all__ = ["algorithms", "data", "families", "methods", "model", "optimizers", "output", "training"]
+__all__ = ["algorithms", "control", "data", "families", "methods", "model", "optimizers", "output", "training"]

@@ -9,27 +9,10 @@ from shardtrain.config.options import setting, settings_group
 @settings_group("ControlNet")
 @dataclass(frozen=True)
 class ControlNetSettings:
-    """Where a ControlNet and its conditioning images come from."""
+    """Where a ControlNet comes from."""
 
     controlnet_model_name_or_path: str | None = setting(
         None, "A ControlNet to start from. By default it is made from the denoiser.", path=True
-    )
-    conditioning_image_column: str = setting(
-        "conditioning_image",
-        "The column with the conditioning images.",
-        idle_with=("conditioning_data_dir", "conditioning_transform"),
-        per_source=True,
-    )
-    conditioning_data_dir: str | None = setting(
-        None,
-        "A folder of conditioning images named like the images.",
-        path=True,
-        idle_with=("conditioning_transform",),
-        per_source=True,
-        locates="data",
-    )
-    conditioning_transform: str | None = setting(
-        None, "Make each conditioning image from the image itself: canny, gray, blur or downscale."
     )
 
 

@@ -10,9 +10,7 @@ import xxhash
 
 from shardtrain.data.digests import digest
 from shardtrain.data.encodings.store import encoding_key
-from shardtrain.data.fields import picture_fields
 from shardtrain.data.index.records import KEY, by_key, mapped, write_records
-from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.sampling.crops import crops_among
 from shardtrain.data.sampling.stream import SampleStream, Unlistable, possible_inputs
 from shardtrain.distributed.parallel_map import RankPool
@@ -34,7 +32,7 @@ class RequiredInputs:
         settings = [(s.dataset.fingerprint, s.fields, s.config.center_crop, s.config.random_flip) for s in sources]
         class_images = [(item.image.facts, *item.values()) for item in stream.class_items]
         # A plug-in's strengths may change under the same name.
-        strengths = [TRANSFORMS[f.transform].strengths for f in picture_fields(sources[0].fields) if f.transform]
+        strengths = [transform.strengths for transform in stream.transforms(names)]
         self._path = self.folder / f"{digest(repr((names, settings, class_images, strengths)))}.wanted"
 
     def table(self, pool: RankPool) -> np.ndarray:

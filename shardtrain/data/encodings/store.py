@@ -43,6 +43,9 @@ def encoding_key(inputs: Sequence[Crop | list[Crop] | str]) -> str:
         if isinstance(value, Crop):
             rare = [value.reading] * (value.reading != "shown") + [*(value.window or ())[:3], *(value.transform or ())]
             rare += ["held", value.window.held] if value.window and value.window.held > 1 else []
+            rare += ["fill", value.fill] if value.fill != Crop._field_defaults["fill"] else []
+            rare += ["erased", facts(value.erased[0]), value.erased[1]] if value.erased else []
+            rare += ["letterbox", value.letterbox] if value.letterbox else []
             return ("blank" if value.is_blank else value.picture.facts.content, *value.frame, *rare)
         return value if isinstance(value, str) else list(map(facts, value))
 

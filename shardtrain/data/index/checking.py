@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from shardtrain.data.digests import digest
-from shardtrain.data.fields import CAPTION, MASK, MaskField, video_among
+from shardtrain.data.fields import CAPTION, HOLE, MASK, MaskField, video_among
 from shardtrain.data.index.items import Item, checked, pictures_of
 from shardtrain.data.index.listing import Lister
 from shardtrain.data.index.scan import Scanner, invalidated_scans
@@ -102,13 +102,15 @@ class Checker:
 
     def _with_clear_mask(self, sample: Sample, item: Item | str) -> Item | str:
         """Refuse an ambiguous mask, which the scan took for an ordinary picture."""
-        if isinstance(item, str) or not item.get(MASK) or self._config.lazy_scan or self._config.reading_version == 1:
+        if isinstance(item, str) or self._config.lazy_scan or self._config.reading_version == 1:
             return item
-        try:
-            with short_of_memory(mask := item[MASK].picture):
-                decode_mask(mask.read(), strict=True)
-        except BadPicture as error:
-            return f'{sample.place}: mask "{mask.name}" {error}'
+        for mask, facts, _ in filter(None, map(item.get, (MASK, HOLE))):
+            try:
+                with short_of_memory(mask):
+                    if not facts.seconds:
+                        decode_mask(mask.read(), strict=True)
+            except BadPicture as error:
+                return f'{sample.place}: mask "{mask.name}" {error}'
         return item
 
     def _watch(self, sample: Sample, watched: dict[str, None]) -> Sample:

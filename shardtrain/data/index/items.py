@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 from shardtrain.data.fields import (
     CAPTION,
     IMAGE,
+    MODE,
     Fields,
+    HoleField,
+    ModeField,
     PictureField,
     ReferenceField,
     TextField,
     VideoField,
     picture_fields,
     text_fields,
+    video_among,
 )
 from shardtrain.data.index.scan import Scanned
 from shardtrain.data.media.images import have_one_shape
@@ -49,8 +53,9 @@ def each_of(value: Any) -> list[Any]:
 
 
 def clip_seconds(item: Item, fields: Fields) -> float:
-    """Return the length of a sample's video, or of the shorter of a pair."""
-    return min(item[field.name].facts.seconds for field in fields if isinstance(field, VideoField))
+    """Return the length of a sample's video, or of the shortest of those that go together."""
+    clips = (item.get(f.name) for f in picture_fields(fields) if isinstance(f, VideoField) or f.follows_clip)
+    return min((clip.facts.seconds for clip in clips if clip and clip.facts.seconds), default=0)
 
 
 class BadSamples(ShardtrainError):
@@ -72,6 +77,7 @@ def pictures_of(samples: list[Sample], fields: Fields) -> list[Picture]:
 def checked(samples: list[Sample], fields: Fields, scanned: Iterable[Scanned | str]) -> Iterator[Item | str]:
     """Yield each sample's item, or why it has none. `scanned` has the facts of `pictures_of` the samples."""
     pictures, texts, results, hints = picture_fields(fields), text_fields(fields), iter(scanned), count()
+    video = video_among(fields)
 
     def check(field: PictureField, value: Any, faults: list[str]) -> Any:
         sound = []
@@ -91,8 +97,10 @@ def checked(samples: list[Sample], fields: Fields, scanned: Iterable[Scanned | s
         item = Item({field.name: check(field, sample.values.get(field.name), faults) for field in pictures})
         for text in texts:
             item[text.name] = text.fixed or sample.values.get(text.name) or _default(text, sample, faults)
+            if isinstance(text, ModeField):
+                item[text.name] = _modes(text, item[text.name], faults)
         for field in pictures:
-            if item.image and item[field.name] and (fault := _misfit(field, item[field.name], item.image)):
+            if item.image and item[field.name] and (fault := _misfit(field, item[field.name], item.image, video)):
                 faults.append(fault)
         yield f"{sample.place}: {'; '.join(faults)}" if faults else item
 
@@ -101,18 +109,31 @@ def _default(field: TextField, sample: Sample, faults: list[str]) -> tuple[str, 
     if field.default is not None:
         return (field.default,)
     subject = f' for "{sample.image.name}"' if isinstance(sample.image, PictureFile) else ""
-    faults.append(f"no {field.label}{subject}{' (--default_caption supplies one)' if field.name == CAPTION else ''}")
+    flag = {CAPTION: "default_caption", MODE: "control_mode"}.get(field.name)
+    faults.append(f"no {field.label}{subject}{f' (--{flag} supplies one)' if flag else ''}")
     return ()
 
 
-def _misfit(field: PictureField, value: Any, image: CheckedPicture) -> str | None:
+def _modes(field: ModeField, texts: tuple[str, ...], faults: list[str]) -> tuple[str | None, ...]:
+    if texts[1:]:
+        faults.append(f"{len(texts)} {field.label}s, where a sample has one")
+    faults += [f'{field.label} "{text}" {field.complaint()}' for text in texts if not field.find(text)]
+    return tuple(map(field.find, texts))
+
+
+def _misfit(field: PictureField, value: Any, image: CheckedPicture, video: VideoField | None) -> str | None:
     """Say why pictures that are sound in themselves cannot be trained on, if they cannot."""
+    moving = next((each for each in each_of(value) if each.facts.seconds), None)
+    # One mask may hold for all of a clip's frames.
+    is_clip = isinstance(field, VideoField) or (field.follows_clip and (moving or not isinstance(field, HoleField)))
+    if is_clip and bool(moving) != bool(image.facts.seconds):
+        return f'of "{image.picture.name}" and its {field.label} "{value.picture.name}", only one is a video'
     if isinstance(field, VideoField):
-        if bool(value.facts.seconds) != bool(image.facts.seconds):
-            return f'of "{image.picture.name}" and its {field.label} "{value.picture.name}", only one is a video'
         return _too_short(field, value)
-    if moving := next((each for each in each_of(value) if each.facts.seconds), None):
+    if moving and not is_clip:
         return f'{field.label} "{moving.picture.name}" is a video, and must be a still image'
+    if moving and video and (fault := _out_of_step(field, moving, image, video)):
+        return fault
     if isinstance(field, ReferenceField):
         excess = f'image "{image.picture.name}" has {len(value)} {field.label}s, and the model takes {field.most}'
         return excess if len(value) > field.most else None
@@ -122,6 +143,14 @@ def _misfit(field: PictureField, value: Any, image: CheckedPicture) -> str | Non
         f'image "{image.picture.name}" is {format_size(*image.facts.size)}, but {field.label} '
         f'"{value.picture.name}" is {format_size(*value.facts.size)}, another shape'
     )
+
+
+def _out_of_step(field: PictureField, value: CheckedPicture, image: CheckedPicture, video: VideoField) -> str | None:
+    """Allow a difference of one frame, which tools that write videos often add or lose."""
+    seconds, own = image.facts.seconds, value.facts.seconds
+    if abs(frames_in(seconds, video.fps) - frames_in(own, video.fps)) <= 1:
+        return _too_short(video, value) if own < seconds else None
+    return f'video "{image.picture.name}" lasts {seconds:.2f} s, but {field.label} "{value.picture.name}" {own:.2f} s'
 
 
 def _too_short(field: VideoField, video: CheckedPicture) -> str | None:

@@ -51,7 +51,10 @@ def bucket_of(item: Item, fields: Fields, config: TrainConfig) -> Bucket:
         frames = max(length for length in video.lengths if length <= most)
     if field := references_among(fields):
         shapes = [reference.facts.size for reference in item[field.name]]
-        references = [size if have_one_shape(facts.size, shape) else own_size(shape, config) for shape in shapes]
+        references = [
+            size if field.letterbox or have_one_shape(facts.size, shape) else own_size(shape, config)
+            for shape in shapes
+        ]
     return Bucket(size, frames, tuple(references))
 
 

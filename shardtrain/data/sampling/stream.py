@@ -1,14 +1,25 @@
 """The global sample stream, which says what is trained on at each position without touching a file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.fields import IMAGE, Fields, picture_fields, text_fields
+from shardtrain.data.fields import (
+    CAPTION,
+    HOLE,
+    IMAGE,
+    DropoutField,
+    Fields,
+    HoleField,
+    has_dropout,
+    picture_fields,
+    text_fields,
+)
 from shardtrain.data.index.items import Item
+from shardtrain.data.media.holes import WHOLE
 from shardtrain.data.media.images import centred, covering
-from shardtrain.data.media.transforms import TRANSFORMS
+from shardtrain.data.media.transforms import TRANSFORMS, Transform
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.data.sampling.crops import Crop, crops, windows
 from shardtrain.data.sampling.mixture import Mixture, SampleGroup
@@ -19,7 +30,7 @@ from shardtrain.utils.seeds import derive_seed, uniform
 class Visit(NamedTuple):
     """One use of a sample."""
 
-    # By field: a crop, a list of them, or a text.
+    # By field: a crop, a list of them, a text or a number.
     values: dict[str, Any]
     # It seeds the latent sample, the noise and the timestep.
     seed: int
@@ -32,6 +43,10 @@ class Visit(NamedTuple):
 
 class Unlistable(Exception):
     """The reason why an encoder's inputs cannot be listed beforehand."""
+
+
+class DrawnAnew(Unlistable):
+    """The reason for which no flag could make them listable."""
 
 
 class SampleStream:
@@ -74,6 +89,11 @@ class SampleStream:
         by_bucket = {group.bucket: group for group in self._groups} if self.class_items else {}
         return own + [self._class_group(group) for group in by_bucket.values()]
 
+    def transforms(self, names: Collection[str]) -> list[type[Transform]]:
+        """List the transforms that make the named fields in any source."""
+        fields = (field for source in self.mixture.sources for field in picture_fields(source.fields))
+        return [*dict.fromkeys(TRANSFORMS[f.transform] for f in fields if f.transform and f.name in names)]
+
     def _class_group(self, group: SampleGroup) -> SampleGroup:
         return group._replace(source=self.mixture.sources[0], items=self.class_items)
 
@@ -86,7 +106,9 @@ class SampleStream:
             frame = frame._replace(corner=(left, top))
         choices = windows(item, fields, group.bucket)
         window = choices[int(uniform(seed, "window") * len(choices))]
-        values = crops(item, fields, group.bucket, frame, window, uniform(seed, "strength"))
+        spans = (field.span for field in fields if isinstance(field, DropoutField))
+        is_kept = not any(start <= uniform(seed, f"empty {CAPTION}") < end for start, end in spans)
+        values = crops(item, fields, group.bucket, frame, window, uniform(seed, "strength"), seed=seed, is_kept=is_kept)
         for field in text_fields(fields):
             texts, is_kept = item[field.name], uniform(seed, f"empty {field.name}") >= field.dropout
             text = texts[int(uniform(seed, field.name) * len(texts))] if is_kept else ""
@@ -100,13 +122,19 @@ def _is_like(one: Bucket, other: Bucket) -> bool:
     return first == second
 
 
-def require_listable(fields: Fields, name: str, config: TrainConfig, *, is_hashed: bool, is_cropped: bool) -> None:
+def require_listable(
+    fields: Fields, name: str, config: TrainConfig, *, is_hashed: bool, is_cropped: bool, has_mask: bool = False
+) -> None:
     """Raise Unlistable if visits can give a field's encoder too many inputs, or ones that have no key.
 
-    `is_cropped` says that the image is of another shape than its bucket.
+    `is_cropped` says that the image is of another shape than its bucket, and `has_mask` that the sample has a mask
+    of its hole even if it need not.
     """
     read = _read_for(fields, name)
     pictures = [field for field in picture_fields(read) if not field.is_blank]
+    holes = (f for f in fields if isinstance(f, HoleField) and f.is_optional and not has_mask)
+    if any(field.erases for field in pictures) and any({*hole.kinds} != {WHOLE.kind} for hole in holes):
+        raise DrawnAnew("their holes are drawn anew at each use")
     if any(field.tags for field in text_fields(read)):
         raise Unlistable("their tags are shuffled or dropped at each use")
     if pictures and not is_hashed:
@@ -119,7 +147,8 @@ def possible_inputs(group: SampleGroup, index: int, name: str) -> Iterator[tuple
     """Yield all that visits of one sample can give a field's encoder, or raise Unlistable."""
     item, config, fields, size = group.items[index], group.source.config, group.source.fields, group.bucket.size
     facts, read = item.image.facts, _read_for(fields, name)
-    require_listable(fields, name, config, is_hashed=bool(facts.content), is_cropped=covering(facts.size, size) != size)
+    is_cropped, has_mask = covering(facts.size, size) != size, bool(item.get(HOLE))
+    require_listable(fields, name, config, is_hashed=bool(facts.content), is_cropped=is_cropped, has_mask=has_mask)
     pictures = picture_fields(read)
     # The empty text is kept ready for a later run, unless that would take an entry for each sample.
     texts = {each.name: [*[""] * (not pictures or each.dropout > 0), *item[each.name]] for each in text_fields(read)}
@@ -128,8 +157,10 @@ def possible_inputs(group: SampleGroup, index: int, name: str) -> Iterator[tuple
         return
     levels = max(len(TRANSFORMS[each.transform].strengths) if each.transform else 1 for each in pictures)
     flips = (False, True) if config.random_flip and any(each.shares_crop for each in pictures) else (False,)
-    for flip, window, level in product(flips, windows(item, fields, group.bucket), range(levels)):
-        framed = crops(item, fields, group.bucket, centred(facts.size, size, flip), window, (level + 0.5) / levels)
+    kept = (True, False) if has_dropout(fields) and any(each.fill is not None for each in pictures) else (True,)
+    for flip, window, level, is_kept in product(flips, windows(item, fields, group.bucket), range(levels), kept):
+        frame = centred(facts.size, size, flip)
+        framed = crops(item, fields, group.bucket, frame, window, (level + 0.5) / levels, is_kept=is_kept)
         for inputs in product(*(texts.get(field.name) or [framed[field.name]] for field in read)):
             yield from read[0].encoder_calls(inputs)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.fields import (
     CAPTION,
+    CONDITIONING,
     IMAGE,
     REFERENCE,
     Fields,
@@ -36,8 +37,6 @@ from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.heartbeat import note_progress
 from shardtrain.utils.log import log
 
-# A folder of these is never taken for images to learn, even by a run that has no such field.
-_CONDITIONING = "conditioning"
 # The layout of the original ControlNet data set.
 _SOURCE, _TARGET = "source", "target"
 _IMAGE_FOLDERS = ("images", "image")
@@ -184,10 +183,12 @@ def _layout(root: Path, fields: Fields) -> tuple[Path, dict[str, Path]]:
         path.name.casefold(): path for path in entries_of(root) if not is_image_name(path.name) and path.is_dir()
     }
     folders = {}
-    for name in (_CONDITIONING, *(field.name for field in extra_pictures(fields))):
-        original = (_SOURCE,) if name in (_CONDITIONING, REFERENCE) and _TARGET in subfolders else ()
-        plural = (f"{name}s",) if name != _CONDITIONING else ()
-        names = (f"{name}_images", f"{name}_image", name, *plural, *original)
+    is_video = any(field.follows_clip for field in extra_pictures(fields))
+    # A folder of conditioning images is never taken for images to learn, even by a run that has no such field.
+    for name in (CONDITIONING, *(field.name for field in extra_pictures(fields))):
+        original = (_SOURCE,) if name in (CONDITIONING, REFERENCE) and _TARGET in subfolders else ()
+        plural = (f"{name}s",) if name != CONDITIONING else ()
+        names = (f"{name}_images", f"{name}_image", *[f"{name}_videos"] * is_video, name, *plural, *original)
         if found := next(filter(subfolders.__contains__, names), None):
             folders[name] = subfolders[found]
     for field in extra_pictures(fields):
@@ -200,7 +201,8 @@ def _layout(root: Path, fields: Fields) -> tuple[Path, dict[str, Path]]:
                 f"images/ and {field.name}_images/{flag}."
             )
     if folders:
-        root = next((subfolders[name] for name in (*_IMAGE_FOLDERS, _TARGET) if name in subfolders), root)
+        names = (*["videos"] * is_video, *_IMAGE_FOLDERS, _TARGET)
+        root = next((subfolders[name] for name in names if name in subfolders), root)
     return root, folders
 
 

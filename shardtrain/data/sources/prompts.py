@@ -5,7 +5,8 @@ from itertools import cycle
 from pathlib import Path
 
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.fields import CAPTION, IMAGE, REFERENCE, Fields, picture_fields, text_fields
+from shardtrain.data.fields import CAPTION, CONDITIONING, IMAGE, REFERENCE, Fields, picture_fields, text_fields
+from shardtrain.data.index.items import each_of
 from shardtrain.data.samples import Blank, Entry, Sample
 from shardtrain.data.sources.captions import TextLines, as_captions
 from shardtrain.utils.errors import ShardtrainError
@@ -38,10 +39,10 @@ def _lines(path: Path, config: TrainConfig) -> Iterator[Entry]:
 
 
 def with_blanks(entries: Iterable[Entry], config: TrainConfig) -> Iterator[Entry]:
-    """Give each sample that has no image a shape: its first reference's, or those of --bucket_list in turn."""
+    """Give each sample that has no image a shape: that of its first other picture, or of --bucket_list in turn."""
     sizes = cycle(config.bucket_sizes or [(config.resolution, config.resolution)])
     for entry in entries:
         if isinstance(entry, Sample) and not entry.image:
-            references = entry.values.get(REFERENCE)
-            entry.values[IMAGE] = references[0] if references else Blank(next(sizes), entry.origin, entry.row)
+            given = entry.values.get(REFERENCE) or each_of(entry.values.get(CONDITIONING))
+            entry.values[IMAGE] = given[0] if given else Blank(next(sizes), entry.origin, entry.row)
         yield entry

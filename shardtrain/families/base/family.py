@@ -17,10 +17,23 @@ from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.batches import Batch
 from shardtrain.data.encodings.batching import Encoding
-from shardtrain.data.fields import Field, Fields, MaskField, PictureField, ReferenceField, VideoField, image_field
+from shardtrain.data.fields import (
+    KEPT,
+    DropoutField,
+    Field,
+    Fields,
+    HoleField,
+    MaskField,
+    ModeField,
+    PictureField,
+    ReferenceField,
+    VideoField,
+    image_field,
+)
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.device import DTYPES
 from shardtrain.families.base.codecs import LatentCodec, PixelCodec
+from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Encoder, Models
 from shardtrain.families.base.objectives import Objective
 from shardtrain.families.base.sampling import casting_inputs
@@ -48,6 +61,12 @@ class Inputs(NamedTuple):
     # The encoding of every field, by its name.
     encodings: Mapping[str, Encoding]
     geometry: torch.Tensor
+
+    def unless_dropped(self, condition: torch.Tensor) -> torch.Tensor:
+        """Zero the rows of the samples whose conditions --conditioning_dropout_prob has dropped."""
+        if KEPT not in self.encodings:
+            return condition
+        return condition * self.encodings[KEPT]["raw"].to(condition.dtype).view(-1, *[1] * (condition.ndim - 1))
 
 
 class Distillation(NamedTuple):
@@ -82,6 +101,10 @@ class Family(Component, ABC):
     guidance_scale = 1.0
     # Whether the pipeline guides with one call on a batch of two, and not with two calls, or with none.
     guides_in_one_batch: ClassVar[bool] = True
+    # The subclasses of `Control` that its denoiser can take, the one that it does take, and the layer widened for that.
+    controls: ClassVar[tuple[Any, ...]] = ()
+    control: Any = None
+    widened_layer: str | None = None
     # If captions are padded to the longest in a batch, the argument by which the attention modules learn of that.
     padding_mask: ClassVar[str | None] = None
     # The plans of its transformer and its ControlNet, by class name. Those that `shard()` knows need no entry.
@@ -119,6 +142,11 @@ class Family(Component, ABC):
         return next((support for support in cls.supports if issubclass(support, kind)), None)
 
     @classmethod
+    def control_for(cls, base: BaseModel, given: Mapping[str, Any]) -> Any:
+        """Return the one of `controls` that the denoiser's channels, or else the user's flags, ask for."""
+        return None
+
+    @classmethod
     def required_components(cls) -> list[str]:
         """List what a base model must have to be trained."""
         return [cls.denoiser, SCHEDULER]
@@ -134,6 +162,17 @@ class Family(Component, ABC):
     @abstractmethod
     def predict(self, models: Models, inputs: Inputs, **extra: Any) -> torch.Tensor:
         """Call the denoiser as the stock pipeline would, with any `extra` arguments that the method has for it."""
+
+    def clean_latents(self, encodings: Mapping[str, Encoding], field: str, draws: Draws) -> torch.Tensor:
+        """Return what the denoiser should recover of a picture field: its normalised latents, in fp32."""
+        return self.codec.latents(encodings[field], draws)
+
+    def controlled(self, inputs: Inputs, draws: Draws) -> Inputs:
+        """Join the channels of any control to the noisy latents."""
+        if not self.control:
+            return inputs
+        added = (part.to(self.dtype) for part in self.control.channels(inputs, draws))
+        return inputs._replace(noisy=torch.cat([inputs.noisy, *added], dim=1))
 
     def squared_errors(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """Return the error at each position that the pipeline uses the prediction for."""
@@ -196,11 +235,15 @@ class Family(Component, ABC):
         def example(field: Field) -> Any:
             if isinstance(field, ReferenceField):
                 return [torch.empty(size, 3, *sides[::-1]) for sides in bucket.references]
-            if isinstance(field, MaskField):
-                return torch.empty(size, 1, *bucket.size[::-1])
-            if isinstance(field, VideoField):
-                return torch.empty(size, 3, bucket.frames, *bucket.size[::-1])
-            return torch.empty(size, 3, *bucket.size[::-1]) if isinstance(field, PictureField) else [_LONG_TEXT] * size
+            if isinstance(field, DropoutField | ModeField):
+                return torch.zeros(size, dtype=torch.long if isinstance(field, ModeField) else torch.float32)
+            if not isinstance(field, PictureField):
+                return [_LONG_TEXT] * size
+            frames = [bucket.frames] if isinstance(field, VideoField) or field.follows_clip else []
+            sides = (field.side, field.side) if field.side else bucket.size[::-1]
+            if isinstance(field, HoleField):
+                return torch.empty(size, 1, *frames, *sides, dtype=torch.bool)
+            return torch.empty(size, 1 if isinstance(field, MaskField) else 3, *frames, *sides)
 
         raw = {field.name: example(field) for field in fields}
         return Batch(raw, {}, torch.empty(size, 6), list(range(size)), torch.empty(size))
@@ -284,6 +327,9 @@ class Family(Component, ABC):
         """Describe the base pipeline around the folders that training makes."""
         base, made = self._plain_base, {SCHEDULER, *trained_folders}
         index = {key: value for key, value in base.index.items() if key not in ("_module", "_name_or_path")}
+        if self.control:
+            # With the version of an early base, diffusers would load its legacy inpainting pipeline.
+            index |= {"_class_name": self.pipeline, "_diffusers_version": diffusers.__version__}
         scheduler = self.objective.scheduler_config
         if self._own_scheduler:
             name, arguments = self._own_scheduler

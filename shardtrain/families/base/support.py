@@ -12,7 +12,18 @@ import torch
 
 from shardtrain.config.registry import Component
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.conditions import (
+    BLACK,
+    MASKED_IMAGES,
+    conditioning_field,
+    guided_inpainting_fields,
+    inpainting_fields,
+    mode_field,
+    with_dropout,
+)
 from shardtrain.data.encodings.batching import Encoding
+from shardtrain.data.fields import MASKED, Fields
+from shardtrain.families.base.controls import Inpainting
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.family import IMAGES, Inputs
 from shardtrain.utils.errors import ShardtrainError
@@ -36,6 +47,8 @@ class LoraSupport(Support):
     # The ends of the names of the layers that get adapters by default.
     denoiser_layers: ClassVar[tuple[str, ...]]
     text_encoder_layers: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj", "out_proj")
+    # Whether `load_lora_weights` widens the base to fit. If not, a LoRA of a widened model is exported merged.
+    loader_widens: ClassVar[bool] = False
 
     def loader_arguments(self) -> dict[str, Any]:
         """Return what `load_lora_weights` needs besides the file."""
@@ -70,6 +83,24 @@ class ControlNetSupport(Support, ABC):
     call_arguments: ClassVar[Mapping[str, Any]] = {}
     # The denoiser's attributes that the stock ControlNet runs as its own. They are neither trained nor saved.
     borrowed: ClassVar[tuple[str, ...]] = ()
+    # A family may list several supports. This is the setting that asks for one after the first.
+    flag: ClassVar[str | None] = None
+
+    @classmethod
+    def suits(cls, controlnet_config: Mapping[str, Any]) -> bool:
+        """Say whether a pretrained ControlNet with this config is of its kind."""
+        return True
+
+    @classmethod
+    def data_fields(cls, fields: Fields, config: TrainConfig) -> Fields:
+        """Add what the ControlNet needs of each sample."""
+        modes = [mode_field(config)] if config.control_modes else []
+        return with_dropout((*fields, conditioning_field(config, cls.encoder, cls.pipeline_argument), *modes), config)
+
+    @classmethod
+    def mode_count(cls, controlnet_config: Mapping[str, Any]) -> int:
+        """Count the modes of a pretrained ControlNet. Only a Union has any."""
+        return 0
 
     def source_of(self, name: str) -> str:
         """Return the name of the denoiser's weight that a new ControlNet's starts from, if the shapes agree."""
@@ -106,3 +137,27 @@ class LatentControlNetSupport(ControlNetSupport):
 
     def latents(self, conditioning: Encoding, draws: Draws) -> torch.Tensor:
         return self.family.codec.latents(conditioning, draws, "control latent").to(self.family.dtype)
+
+
+class InpaintingControlNetSupport(LatentControlNetSupport):
+    """Support for a ControlNet that reads the latents of the image with a black hole, and then 1 where that is kept."""
+
+    flag = "inpaint"
+    # Whether it reads a conditioning image too. The hole is then grey.
+    is_guided: ClassVar[bool] = False
+
+    def __init__(self, family: Any, config: TrainConfig) -> None:
+        super().__init__(family, config)
+        family.encoders |= family.further_vae_encoders(MASKED_IMAGES)
+
+    @classmethod
+    def data_fields(cls, fields: Fields, config: TrainConfig) -> Fields:
+        if cls.is_guided:
+            return with_dropout((*fields, *guided_inpainting_fields(config, IMAGES)), config)
+        return with_dropout((*fields, *inpainting_fields(config, ("control_image", "control_mask"), BLACK)), config)
+
+    def kept_part(self, inputs: Inputs) -> torch.Tensor:
+        return (1 - Inpainting.hole(inputs)).to(self.family.dtype)
+
+    def masked_image(self, inputs: Inputs, draws: Draws) -> torch.Tensor:
+        return torch.cat([self.latents(inputs.encodings[MASKED], draws), self.kept_part(inputs)], dim=1)

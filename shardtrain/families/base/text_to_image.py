@@ -1,7 +1,9 @@
 """The base class of families with a VAE and text encoders."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,12 +12,17 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from shardtrain.config.groups.families import TextLengthSettings
 from shardtrain.config.schema import TrainConfig
+from shardtrain.data.conditions import MASKED_IMAGES
 from shardtrain.data.encodings.batching import Encoding, listed, stacked
 from shardtrain.data.fields import REFERENCE, Fields, asks_for_references, caption_field, reference_field
 from shardtrain.distributed.device import send
 from shardtrain.families.base.codecs import VAE, VaeCodec
+from shardtrain.families.base.controls import Control, Inpainting, chosen_control
 from shardtrain.families.base.encoders import Encoder, Models
 from shardtrain.families.base.family import CAPTIONS, IMAGES, Family, Inputs
+from shardtrain.families.loading.base_model import BaseModel
+from shardtrain.sharding.weights.blueprint import Blueprint
+from shardtrain.sharding.weights.widening import widen
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.torch_internals import tree_map_only
 
@@ -55,6 +62,28 @@ class TextToImage(Family):
     # How many reference images a sample may have, and whether a run may do without.
     most_references: ClassVar[int] = 0
     needs_references: ClassVar[bool] = False
+    # The denoiser's layer that is widened for one of `controls`.
+    input_layer: ClassVar[str | None] = None
+
+    def __init__(self, config: TrainConfig, base: BaseModel, seed: int) -> None:
+        if control := self.control_for(base, config.given):
+            self.control, self.pipeline = control(self, config), control.pipeline
+            if base.config_of(self.denoiser)["in_channels"] != self._input_width(base, control):
+                self.widened_layer = self.input_layer
+        super().__init__(config, base, seed)
+
+    @classmethod
+    def control_for(cls, base: BaseModel, given: Mapping[str, Any]) -> type[Control] | None:
+        if not (cls.controls and {cls.denoiser, VAE} <= base.components.keys()):
+            return None
+        widths = {control: cls._input_width(base, control) for control in cls.controls}
+        found, model = base.config_of(cls.denoiser)["in_channels"], f"the {cls.denoiser} of {base.root}"
+        return chosen_control(widths, cls._input_width(base, None), found, given, model)
+
+    @classmethod
+    def _input_width(cls, base: BaseModel, control: type[Control] | None) -> int:
+        codec = cls.codec_class(base.config_of(VAE), torch.float32, **cls.codec_options)
+        return (codec.channels + (control.added_channels(codec) if control else 0)) * cls.patch_size**2
 
     @classmethod
     def setting_names(cls) -> set[str]:
@@ -104,20 +133,34 @@ class TextToImage(Family):
         self.tokenizers = {name: self.base.tokenizer(name) for name in map(self.tokenizer_of, present)}
         options, collate = (self.dtype, *self.text_options()), listed if self.padding_mask else stacked
         text = Encoder(present, self._encode, tuple(self.tokenizers), options, collate=collate)
-        return {**super().make_encoders(), CAPTIONS: text}
+        masked = self.further_vae_encoders(MASKED_IMAGES) if isinstance(self.control, Inpainting) else {}
+        return {**super().make_encoders(), **masked, CAPTIONS: text}
+
+    def further_vae_encoders(self, *names: str) -> dict[str, Encoder]:
+        """Return the VAE's encoder under other names, each of which is precomputed, or not, on its own."""
+        encoder = self.codec.encoder()
+        return {name: replace(encoder, options=(*encoder.options, name)) for name in names}
+
+    def blueprint(self, name: str) -> Blueprint:
+        blueprint = super().blueprint(name)
+        if name == self.denoiser and self.widened_layer:
+            widen(blueprint, self.widened_layer, self._input_width(self.base, type(self.control)))
+        return blueprint
 
     def fields(self, config: TrainConfig) -> Fields:
-        if self._edits(config) and config.with_prior_preservation:
-            raise ShardtrainError("--with_prior_preservation does not work with references: class images have none")
+        if config.with_prior_preservation and (self.control or self._edits(config)):
+            given = "conditions" if self.control else "references"
+            raise ShardtrainError(f"--with_prior_preservation does not work with {given}: class images have none")
         references = [reference_field(config, self.most_references, IMAGES)] if self._edits(config) else []
-        return (*super().fields(config), *references, caption_field(config, CAPTIONS))
+        fields = (*super().fields(config), *references, caption_field(config, CAPTIONS))
+        return self.control.data_fields(fields, config) if self.control else fields
 
     def _edits(self, config: TrainConfig) -> bool:
         return self.needs_references or bool(self.most_references and asks_for_references(config))
 
     @property
     def task(self) -> str:
-        return "image-to-image" if self._edits(self._config) else "text-to-image"
+        return "image-to-image" if self.control or self._edits(self._config) else "text-to-image"
 
     def with_references(self, inputs: Inputs) -> list[torch.Tensor]:
         """Return the noisy latents, and then those of each reference, of which the pipelines take the mode."""
@@ -140,7 +183,13 @@ class TextToImage(Family):
 
     def call_arguments(self, prompt: str, width: int, height: int) -> dict[str, Any]:
         length = {"max_sequence_length": self.text_length} if self.long_text_encoder else {}
-        return super().call_arguments(prompt, width, height) | length
+        arguments = super().call_arguments(prompt, width, height) | length
+        return self.control.call_arguments(arguments) if self.control else arguments
+
+    @contextmanager
+    def sampling(self, pipeline: Any, denoisers: Iterable[str]) -> Iterator[None]:
+        with super().sampling(pipeline, denoisers), self.control.sampling(pipeline) if self.control else nullcontext():
+            yield
 
     def storage_dtype(self, name: str) -> torch.dtype:
         return self.codec.dtype if name == VAE else self.dtype

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
@@ -19,7 +19,7 @@ _FRAMES_SHOWN = 5
 
 class TextToVideo(TextToImage):
     honours = (*TextToImage.honours, "num_frames", "fps")
-    refuses = ("train_text_encoder", "with_prior_preservation")
+    refuses: ClassVar[tuple[str, ...]] = ("train_text_encoder", "with_prior_preservation")
     sample_suffix = ".mp4"
     sample_code = "frames = {}.frames[0]"
     # The frames a second that the model was trained on.

@@ -105,6 +105,10 @@ PLANS = {
     "QwenImageTransformer2DModel": _QWEN,
     "QwenImageControlNetModel": _controlnet(_QWEN, Cut("", "controlnet_cond", IMAGE)),
     "WanTransformer3DModel": _WAN,
+    "WanVACETransformer3DModel": _WAN._replace(
+        cuts=(*_WAN.cuts, Cut("vace_patch_embedding", None, IMAGE, 2, is_grid=True)),
+        attention={**_WAN.attention, "vace_blocks.*.attn1": (IMAGE,)},
+    ),
     "ZImageTransformer2DModel": _z_image({"noise_refiner": IMAGE, "layers": BOTH}, {}, {"all_final_layer.*": BOTH}),
     "ZImageControlNetModel": _z_image(
         {"noise_refiner": IMAGE, "control_noise_refiner": IMAGE, "control_layers": BOTH},

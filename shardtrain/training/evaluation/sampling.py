@@ -103,7 +103,7 @@ class Sampler:
         stop.raise_if_agreed()
 
     def _generate(self, pipeline: Any, request: Request) -> None:
-        prompt, pictures, size, embeddings = request.case
+        prompt, pictures, size, embeddings, _ = request.case
         arguments = {**self._method.call_arguments(prompt, *size), **pictures}
         if embeddings:
             # Some pipelines have a negative prompt by default, and refuse it beside embeddings.

@@ -63,7 +63,9 @@ def _continues_here(run: Path, resumed: ResumePoint | None) -> bool:
 
 def check_nothing_is_lost(config: TrainConfig, base: BaseModel, resumed: ResumePoint | None) -> None:
     run = Path(config.output_dir)
-    replaced = base.folders() if METHODS[config.method].leaves_pipeline else []
+    # A LoRA of a widened model may be exported merged.
+    leaves_pipeline = METHODS[config.method].leaves_pipeline or config.inpaint or config.concat_conditioning
+    replaced = base.folders() if leaves_pipeline else []
     for name in _SOURCES:
         source = Path(config.flat().get(name) or "/").resolve()
         is_replaced = source.is_file() or (name == "denoiser_name_or_path" and source.name in replaced)

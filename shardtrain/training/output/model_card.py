@@ -9,11 +9,9 @@ import yaml
 
 from shardtrain import __version__
 from shardtrain.config.schema import TrainConfig
-from shardtrain.data.fields import ReferenceField, picture_fields
-from shardtrain.data.index.items import each_of
-from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.methods.method import Method
-from shardtrain.training.evaluation.cases import Case, paths_in, sample_size
+from shardtrain.training.evaluation.cases import Case
+from shardtrain.training.output.usage import usage
 from shardtrain.utils.files import atomic_write
 
 CARD, SAMPLES = "README.md", "samples.png"
@@ -21,38 +19,6 @@ _MARK = "<!-- Written by shardtrain, which replaces this file while this line is
 # A card of ours is shorter.
 _MOST_CHARACTERS = 4 << 20
 _SETTINGS_SHOWN = ("resolution", "learning_rate", "lr_scheduler", "mixed_precision", "use_ema")
-
-
-def usage(config: TrainConfig, method: Method, cases: list[Case], result: str) -> str:
-    """Return Python that loads the result and makes a sample with it, as the first validation case does."""
-    prompt = next(iter(config.validation_prompt), method.example_prompt() or "a photo")
-    case = cases[0] if cases else Case(prompt, {}, sample_size(config))
-    arguments = method.call_arguments(prompt, *case.size)
-    if config.validation_inference_steps:
-        arguments["num_inference_steps"] = config.validation_inference_steps
-    written, imports = [f"{name}={value!r}" for name, value in arguments.items()], {}
-    steps = []
-    for field in picture_fields(method.fields):
-        if not (name := field.pipeline_argument):
-            continue
-        imports["from diffusers.utils import load_image"] = True
-        loads = [
-            f"load_image({path!r})" for path in paths_in(next(iter(field.validation_paths), f"{field.name}.png"), field)
-        ]
-        if isinstance(field, ReferenceField):
-            # Some pipelines take a reference at whatever size it has.
-            imports["from PIL.ImageOps import fit"] = True
-            sizes = [picture.size for picture in each_of(case.pictures[name])] if cases else [case.size] * len(loads)
-            loads = [f"fit({load}, {size})" for load, size in zip(loads, sizes, strict=True)]
-        elif field.transform:
-            transform = TRANSFORMS[field.transform]
-            imports |= dict.fromkeys(("from PIL.ImageOps import fit", *transform.imports), True)
-            steps.append(f"photo = fit({loads[0]}, {case.size})")
-            loads = [transform.code("photo", transform.usual_strength())]
-        written.append(f"{name}=[{', '.join(loads)}]" if loads[1:] else f"{name}={loads[0]}")
-    first, *loading = (line for line in method.usage(result) if line != "import torch")
-    call = method.family.sample_code.format(f"pipeline({', '.join(written)})")
-    return "\n".join(["import torch", first, *imports, *loading, *method.family.preparing_code(), *steps, call])
 
 
 def write_model_card(

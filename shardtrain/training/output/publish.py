@@ -5,7 +5,8 @@ from textwrap import indent
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.training.output.hub_upload import upload
-from shardtrain.training.output.model_card import usage, write_model_card
+from shardtrain.training.output.model_card import write_model_card
+from shardtrain.training.output.usage import usage
 from shardtrain.training.setup.run_plan import RunPlan
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log

@@ -13,9 +13,8 @@ from shardtrain.config.schema import TrainConfig
 from shardtrain.data.digests import digest, file_digest, weights_digest
 from shardtrain.data.encodings.required import RequiredInputs
 from shardtrain.data.encodings.store import EncodingStore, verify
-from shardtrain.data.fields import Field, picture_fields, video_among
-from shardtrain.data.media.transforms import TRANSFORMS
-from shardtrain.data.sampling.stream import SampleStream, Unlistable, require_listable
+from shardtrain.data.fields import Field, video_among
+from shardtrain.data.sampling.stream import DrawnAnew, SampleStream, Unlistable, require_listable
 from shardtrain.distributed.launch.shared_folders import ranks_not_sharing
 from shardtrain.families.base.encoders import Encoder
 from shardtrain.planning.job import Job
@@ -125,7 +124,7 @@ def _choose(job: Job, config: TrainConfig, attempt: Callable[[str], T]) -> tuple
         try:
             chosen[name] = attempt(name)
         except (_Declined, Unlistable) as reason:
-            if config.precompute == "on":
+            if config.precompute == "on" and not isinstance(reason, DrawnAnew):
                 raise ShardtrainError(f"--precompute on is not possible for {name}: {reason}") from None
             declined[name] = str(reason)
     return chosen, declined
@@ -179,7 +178,7 @@ class _Planner:
             arithmetic += (self._config.quantize_frozen,)
         if any(was_untied(self._job.models[name]) for name in encoder.models):
             arithmetic += ("untied",)  # A store without this was filled with the wrong table of tokens.
-        transforms = [TRANSFORMS[field.transform] for field in picture_fields(tuple(fields)) if field.transform]
+        transforms = self._stream.transforms([field.name for field in fields])
         arithmetic += channel.on_main(lambda: tuple(code_digests([type(self._method.family), *transforms])))
         identity = (_ENCODING_VERSION, self._method.family.name, contents, arithmetic, encoder.options, interpolation)
         return EncodingStore(self.root / digest(repr(identity)), encoder.collate)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 from shardtrain.algorithms.algorithm import Algorithm
 from shardtrain.algorithms.registry import ALGORITHMS
@@ -30,9 +31,11 @@ def methods_for(family: type[Family] | None, algorithm: str = TrainConfig.algori
 
 def family_of(base: BaseModel) -> type[Family]:
     pipeline = base.index.get("_class_name")
-    for family in FAMILIES:
-        if pipeline in family.pipelines():
-            return family
+    own = (family for family in FAMILIES if pipeline in family.pipelines())
+    # A plug-in's family goes before a control of another.
+    controlled = (family for family in FAMILIES if pipeline in (control.pipeline for control in family.controls))
+    if family := next(chain(own, controlled), None):
+        return family
     raise _unsupported(f"{base.root} is a {pipeline}")
 
 
@@ -48,7 +51,8 @@ def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel
         raise ShardtrainError(
             f"--algorithm {algorithm.name} has no meaning for --method {method.name}: choose {' or '.join(fitting)}"
         )
-    parts = [part for part in (method, family, support, algorithm) if part]
+    control = family.control_for(base, given) if family and base else None
+    parts = [part for part in (method, family, support, control, algorithm) if part]
     defaults = {name: value for part in parts for name, value in part.defaults.items()}
     defaults |= next(own for kind, own in algorithm.methods.items() if issubclass(method, kind))
     defaults |= optimizer.defaults
@@ -68,8 +72,8 @@ def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel
     filled: tuple[object, ...] = tuple(group_from(group, values) for group in groups)
     config = group_from(TrainConfig, values | {"groups": filled, "given": given})
     check_consistency(config)
-    if transform := config.flat().get("conditioning_transform"):
-        TRANSFORMS[transform].check_installed()
+    if config.conditioning_transform:
+        TRANSFORMS[config.conditioning_transform].check_installed()
     # Each of several sources settles this for itself.
     may_have_captions = not (config.instance_data_dir or config.datasets)
     if "caption_column" in given and config.instance_prompt is not None and may_have_captions:
@@ -148,7 +152,8 @@ def allowed_contexts(config: TrainConfig, base: BaseModel, ranks: int) -> list[i
     class_name = base.component_class(name).__name__
     denoiser = base.config_of(name) if name in base.components else {}
     if not (size := config.context_parallel_size):
-        return context_sizes(class_name, denoiser, ranks)
+        # A Union's mode is one more token, which no plan divides.
+        return [1] if config.control_modes else context_sizes(class_name, denoiser, ranks)
     check_context_size(size, class_name, denoiser, ranks, "--context_parallel_size")
     return [size]
 

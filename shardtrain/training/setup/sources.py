@@ -13,6 +13,7 @@ from shardtrain.data.sampling.mixture import Mixture, Source
 from shardtrain.data.sources import source_name
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.families.base.family import Family
+from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.methods.method import Method
 from shardtrain.training.setup.settings import check_sizes, resolve_config
 from shardtrain.utils.errors import ShardtrainError
@@ -21,7 +22,9 @@ from shardtrain.utils.log import log
 FieldsOf = Callable[[TrainConfig], Fields]
 
 
-def source_configs(config: TrainConfig, family: type[Family] | None) -> list[tuple[int, TrainConfig]]:
+def source_configs(
+    config: TrainConfig, family: type[Family] | None, base: BaseModel | None = None
+) -> list[tuple[int, TrainConfig]]:
     """Return each entry's number and settings, once for each of its resolutions. The run's own are the defaults."""
     source_name(config)
     weighed = ["weight" in entry for entry in config.datasets]
@@ -34,19 +37,22 @@ def source_configs(config: TrainConfig, family: type[Family] | None) -> list[tup
         with _naming_source(number):
             for resolution in dict.fromkeys(entry.get("resolution") or [config.resolution]):
                 settings = {**config.given, **own, "resolution": resolution, "datasets": ()}
-                resolved = resolve_config(settings, family)
+                resolved = resolve_config(settings, family, base)
                 configs.append((number, replace(resolved, reading_version=config.reading_version)))
                 source_name(configs[-1][1])
     return configs or [(0, config)]
 
 
 def checked_sources(config: TrainConfig, method: Method | None) -> list[tuple[int, TrainConfig]]:
-    """Return what `source_configs` does, unless a source's sizes do not suit the model."""
-    configs = source_configs(config, type(method.family) if method else None)
+    """Return what `source_configs` does, unless a source's sizes or conditions do not suit the model."""
+    configs = (
+        source_configs(config, type(method.family), method.family.base) if method else source_configs(config, None)
+    )
     for number, own in configs:
         if method and config.datasets:
             with _naming_source(number):
                 check_sizes(own, method.family)
+                method.fields_for(own)
     return configs
 
 

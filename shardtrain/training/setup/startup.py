@@ -191,7 +191,7 @@ def _settings_to_record(config: TrainConfig, base: BaseModel, seed: int, split: 
         ALGORITHMS[config.algorithm],
         OPTIMIZERS[config.optimizer],
     ]
-    parts += [TRANSFORMS[name]] if (name := settings.get("conditioning_transform")) else []
+    parts += [TRANSFORMS[name] for each in (settings, *config.datasets) if (name := each.get("conditioning_transform"))]
     parts += [REWARDS[entry.partition(":")[0]] for entry in settings.get("reward", ())]
     settings["plugin"] = list(dict.fromkeys([*config.plugin, *installed_plugins_of(parts)]))
     if not config.global_batch_size:

@@ -1,0 +1,23 @@
+# A LoRA for SD 1.5's inpainting model. Add --train_data_dir.
+# Holes are drawn, unless you add --inpaint_mask_dir.
+pretrained_model_name_or_path: stable-diffusion-v1-5/stable-diffusion-inpainting
+method: lora
+output_dir: sd-inpainting-lora
+
+resolution: 512
+center_crop: true  # Fixed crops let latents be precomputed.
+proportion_empty_prompts: 0.1
+dataloader_num_workers: 4
+
+rank: 16
+train_batch_size: 4
+learning_rate: 1e-4
+lr_scheduler: constant_with_warmup
+lr_warmup_steps: 100
+max_train_steps: 2000
+
+mixed_precision: bf16
+checkpointing_steps: 500
+checkpoints_total_limit: 3
+validation_steps: 500
+seed: 0

@@ -1,0 +1,25 @@
+# A LoRA for Wan 2.1 VACE. Add --train_data_dir, with a control video for each clip.
+# It needs the `video` extra. Add --inpaint for holes, or --reference_data_dir for references.
+pretrained_model_name_or_path: Wan-AI/Wan2.1-VACE-1.3B-diffusers
+method: lora
+output_dir: wan-vace-lora
+
+resolution: 640
+bucket_list: "480,832;832,480"
+num_frames: [33, 49, 81]  # Each video is trained at the longest that it fills.
+fps: 16
+center_crop: true  # Fixed crops let latents be precomputed.
+dataloader_num_workers: 4
+
+rank: 32
+train_batch_size: 1
+learning_rate: 1e-4
+lr_scheduler: constant_with_warmup
+lr_warmup_steps: 100
+max_train_steps: 2000
+
+mixed_precision: bf16
+checkpointing_steps: 500
+checkpoints_total_limit: 3
+validation_steps: 500
+seed: 0
