@@ -1,90 +1,139 @@
-"""`shardtrain gather`: from a checkpoint to stock diffusers files, in one process and constant memory."""
+"""`shardtrain gather`: from a checkpoint or a LoRA's file to the files that other tools load, in constant memory."""
 
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardtrain.checkpoint.folder import locate
-from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, Export, Manifest
+from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, Export, Manifest, PipelineRecipe
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.export.lora.comfyui import comfyui_export
-from shardtrain.export.lora.layers import adapted_components, layers_in, lora_of
+from shardtrain.export.lora.layers import adapted_components, layers_in, lora_of, scaled
 from shardtrain.export.pipeline import files_to_copy, merged_models, write_recipe
-from shardtrain.export.sources import DenoiserFinder, located_recipe
-from shardtrain.export.writer import DEFAULT_OPTIONS, ExportOptions, components, source_bytes, write_export
+from shardtrain.export.request import Request
+from shardtrain.export.sources import check_not_in, located_recipe
+from shardtrain.export.writer import ExportOptions, Part, components, source_bytes, write_export
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.files import atomic_replace_entries
 from shardtrain.utils.log import format_bytes, log, progress_bar
 from shardtrain.utils.model_location import ModelLocation
-from shardtrain.utils.tensorfile import TensorSource
+
+if TYPE_CHECKING:
+    from shardtrain.export.lora.file import LoraFile
 
 
-def gather(
-    path: Path,
-    output_dir: Path | None = None,
-    *,
-    options: ExportOptions = DEFAULT_OPTIONS,
-    weights: str | None = None,
-    pipeline: bool = False,
-    merge: bool = False,
-    for_comfyui: bool = False,
-    base_model: str | None = None,
-    find_denoiser: DenoiserFinder | None = None,
-    fingerprint: Callable[[ModelLocation], str] | None = None,
-    overwrite: bool = False,
-) -> list[Path]:
-    """Write a checkpoint's models, and return their paths. `weights` is "live", "ema", or None for both.
+class _Contents(NamedTuple):
+    parts: list[Part]
+    # What else a whole pipeline needs.
+    rest_of_pipeline: PipelineRecipe | None = None
 
-    `fingerprint` hashes a model as training does, so that a merge into other weights is noticed.
-    """
-    checkpoint = open_checkpoint(path)
-    manifest = checkpoint.manifest
-    is_runs_result = bool(manifest.pipeline and manifest.pipeline.merged) and not (merge or for_comfyui)
-    pipeline, merge = pipeline or is_runs_result, merge or is_runs_result
-    uses_base = pipeline or merge
-    if weights == "ema" and manifest.ema is None:
-        raise ShardtrainError(f"{checkpoint.path} has no EMA weights: it was trained without --use_ema")
-    if (base_model or find_denoiser) and not uses_base:
-        flag = "--base_model" if base_model else "--denoiser_name_or_path"
-        raise ShardtrainError(f"{flag} is only used with --pipeline or --merge")
-    if for_comfyui and uses_base:
-        raise ShardtrainError("--format comfyui writes a LoRA's file alone: leave out --pipeline and --merge")
-    uses_ema = [weights == "ema"] if weights else sorted({False, manifest.ema is not None})
-    root = output_dir or checkpoint.path / ("merged" if merge else "pipeline" if pipeline else "")
-    _check_destination(checkpoint, root)
 
-    with _noticing_rotation(checkpoint.path):
-        parts: list[tuple[Export, TensorSource]]
-        rest_of_pipeline = None
-        if merge:
-            lora = lora_of(manifest, "--merge")
-            adapted, adapters = adapted_components(lora), checkpoint.weights(uses_ema[-1])
-            recipe = located_recipe(checkpoint, root, base_model, find_denoiser, None if pipeline else adapted)
-            parts, others = merged_models(recipe, lora, adapters, options.dtype)
-            parts += [(export, adapters) for export in manifest.exports] if is_runs_result else []
-            if fingerprint:
-                _warn_of_other_weights(checkpoint, {name: recipe.copies[name] for name in adapted}, fingerprint)
-            rest_of_pipeline = others if pipeline else None
-        elif pipeline:
-            rest_of_pipeline = located_recipe(checkpoint, root, base_model, find_denoiser)
-            parts = [(export, checkpoint.weights(uses_ema[-1])) for export in manifest.exports]
-            _warn_of_adapters(manifest.exports)
-        else:
-            exports = [comfyui_export(manifest, checkpoint.weights(False))] if for_comfyui else manifest.exports
-            wanted = replace(manifest, exports=exports)
-            parts = [(export, checkpoint.weights(ema)) for ema in uses_ema for export in components(wanted, ema=ema)]
+def gather(source: "Path | LoraFile", output_dir: Path | None = None, **wishes: Any) -> list[Path]:
+    """Write the models of a checkpoint or of a LoRA's file, and return their paths. `wishes` are a `Request`'s."""
+    opened = open_checkpoint(source) if isinstance(source, Path) else source
+    manifest, given = opened.manifest, Request(**wishes)
+    request = given.completed(manifest)
+    if request.weights == "ema" and manifest.ema is None:
+        raise ShardtrainError(f"{opened.path} has no EMA weights: it was trained without --use_ema")
+    root = output_dir or opened.path / request.default_folder
+    if isinstance(opened, Checkpoint):
+        _check_destination(opened, root)
 
+    with _noticing_rotation(opened.path) if isinstance(opened, Checkpoint) else nullcontext():
+        parts, rest = _Gathering(opened, request, root).contents(keep_lora=given.asks_for_merged_result(manifest))
         paths = [export.folder or export.filename for export, _ in parts]
-        paths += [*files_to_copy(rest_of_pipeline), *rest_of_pipeline.documents] if rest_of_pipeline else []
+        paths += [*files_to_copy(rest), *rest.documents] if rest else []
         names = sorted({Path(name).parts[0] for name in paths})
-        with replacing(root, names, overwrite=overwrite or output_dir is None) as scratch:
-            write_with_progress(parts, scratch, options, manifest)
-            if rest_of_pipeline:
-                write_recipe(rest_of_pipeline, scratch)
-    return [root] if pipeline else [root / name for name in names]
+        for path in request.inputs:
+            if any(path.resolve().is_relative_to((root / name).resolve()) for name in names):
+                raise ShardtrainError(f"the result would replace {path}: choose another --output_dir or --weight_name")
+        with replacing(root, names, overwrite=request.overwrite or output_dir is None) as scratch:
+            write_with_progress(parts, scratch, request.options, manifest)
+            if rest:
+                write_recipe(rest, scratch)
+    return [root] if request.pipeline else [root / name for name in names]
+
+
+class _Gathering:
+    """The choice of what to write, and of where its tensors come from."""
+
+    def __init__(self, source: "Checkpoint | LoraFile", request: Request, root: Path) -> None:
+        self._source, self._manifest, self._request, self._root = source, source.manifest, request, root
+        # Where only one set of weights is written, it is the last.
+        self._emas = [request.weights == "ema"] if request.weights else sorted({False, source.manifest.ema is not None})
+
+    def contents(self, *, keep_lora: bool) -> _Contents:
+        """Describe the result. `keep_lora` puts a LoRA's files beside its merge."""
+        manifest, request, weights = self._manifest, self._request, self._source.weights(self._emas[-1])
+        if request.single_file:
+            return _Contents([self._single_file()])
+        if request.merge:
+            adapted = adapted_components(lora_of(manifest, "--merge"))
+            beside = [(export, weights) for export in request.named(manifest.exports if keep_lora else [])]
+            parts, others = self._merged(self._recipe(None if request.pipeline else adapted), adapted)
+            return _Contents(parts + beside, others if request.pipeline else None)
+        exports = request.named([comfyui_export(manifest, weights)] if request.for_comfyui else manifest.exports)
+        _refuse_partial_dora(exports)
+        if request.pipeline:
+            recipe = self._recipe(None)
+            _warn_of_adapters(exports)
+            return _Contents([(export, weights) for export in exports], recipe)
+        wanted = replace(manifest, exports=exports)
+        return _Contents(
+            [(export, self._source.weights(ema)) for ema in self._emas for export in components(wanted, ema=ema)]
+        )
+
+    def _single_file(self) -> Part:
+        # Imported only now, because importing torch takes longer than a plain export does.
+        from shardtrain.export.single_file.assembly import SingleFile, single_file_components
+        from shardtrain.export.stored_model import StoredModel
+
+        manifest, request, weights = self._manifest, self._request, self._source.weights(self._emas[-1])
+        parts: list[Part] = [(export, weights) for export in manifest.exports if export.folder]
+        trained = [export.folder for export, _ in parts]
+        changed = adapted_components(lora_of(manifest, "--merge")) if request.merge else trained
+        held = single_file_components(manifest, changed)
+        if from_base := [name for name in held if name not in trained]:
+            recipe = self._recipe(from_base)
+            if request.merge:
+                parts, recipe = self._merged(recipe, [name for name in changed if name in held])
+            frozen = [
+                StoredModel(name, recipe.copies[name], request.options.dtype) for name in held if name not in changed
+            ]
+            parts += [(model.export, model) for model in frozen]
+        documents = manifest.pipeline.documents if manifest.pipeline else {}
+        by_folder = {export.folder: (export, source) for export, source in parts}
+        file = SingleFile([by_folder[name] for name in held], documents.get("scheduler/scheduler_config.json", {}))
+        return request.named([file.export])[0], file
+
+    def _merged(self, recipe: PipelineRecipe, adapted: list[str]) -> tuple[list[Part], PipelineRecipe]:
+        request, lora = self._request, lora_of(self._manifest, "--merge")
+        lora = lora if request.lora_scale is None else scaled(lora, request.lora_scale)
+        merged = merged_models(recipe, adapted, lora, self._source.weights(self._emas[-1]), request.options.dtype)
+        if request.fingerprint:
+            _warn_of_other_weights(self._manifest, {name: recipe.copies[name] for name in adapted}, request.fingerprint)
+        return merged
+
+    def _recipe(self, wanted: list[str] | None) -> PipelineRecipe:
+        request, recipe = self._request, self._manifest.pipeline
+        if isinstance(self._source, Checkpoint):
+            return located_recipe(self._source, self._root, request.base_model, request.find_denoiser, wanted)
+        assert recipe, "a LoRA's file is opened with its base model"
+        folders = [location.folder.resolve() for location in recipe.copies.values()]
+        check_not_in(self._root, [*folders, *(folder.parent for folder in folders)])
+        return recipe
+
+
+def _refuse_partial_dora(exports: list[Export]) -> None:
+    kinds = {(layer.prefix, layer.magnitudes is None) for export in exports for layer in layers_in(export)}
+    if len(kinds) > len({prefix for prefix, _ in kinds}):
+        raise ShardtrainError(
+            "only some of the adapters are DoRA, which a file for diffusers cannot say. --merge folds them all in."
+        )
 
 
 def _check_destination(checkpoint: Checkpoint, root: Path) -> None:
@@ -99,10 +148,10 @@ def _check_destination(checkpoint: Checkpoint, root: Path) -> None:
 
 
 def _warn_of_other_weights(
-    checkpoint: Checkpoint, models: dict[str, ModelLocation], fingerprint: Callable[[ModelLocation], str]
+    manifest: Manifest, models: dict[str, ModelLocation], fingerprint: Callable[[ModelLocation], str]
 ) -> None:
     # A checkpoint may record none.
-    recorded = checkpoint.manifest.progress.get("base_fingerprints") or {}
+    recorded = manifest.progress.get("base_fingerprints") or {}
     for name, location in models.items():
         if name in recorded and recorded[name] != fingerprint(location):
             log.warning(f"{location} does not have the files that the LoRA was trained on. It is merged all the same.")
@@ -171,7 +220,7 @@ def replacing(
 
 
 def write_with_progress(
-    parts: list[tuple[Export, TensorSource]], scratch: Path, options: ExportOptions, manifest: Manifest | None = None
+    parts: list[Part], scratch: Path, options: ExportOptions, manifest: Manifest | None = None
 ) -> None:
     """Write each export from its source, unless the disk has no room for them all."""
     total = sum(source_bytes([export], source) for export, source in parts)

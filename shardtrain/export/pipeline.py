@@ -36,7 +36,8 @@ def write_pipeline(
     for export in manifest.exports:
         write_export(export, weights, root / export.folder, options, manifest)
     if recipe.merged:
-        models, recipe = merged_models(recipe, lora_of(manifest, "A merged result"), weights, options.dtype)
+        lora = lora_of(manifest, "A merged result")
+        models, recipe = merged_models(recipe, adapted_components(lora), lora, weights, options.dtype)
         total = sum(source_bytes([export], source) for export, source in models)
         with progress_bar("merging", total, "B", delay=PATIENCE_SECONDS) as bar:
             for export, source in models:
@@ -45,13 +46,12 @@ def write_pipeline(
 
 
 def merged_models(
-    recipe: PipelineRecipe, lora: Export, adapters: TensorSource, dtype: str | None
+    recipe: PipelineRecipe, adapted: list[str], lora: Export, adapters: TensorSource, dtype: str | None
 ) -> tuple[list[Part], PipelineRecipe]:
-    """Return the components that a LoRA adapts, with it merged in, and the recipe of the others."""
+    """Return the `adapted` components with a LoRA merged in, and the recipe of the others."""
     # Imported only now, because importing torch takes longer than a plain export does.
     from shardtrain.export.lora.merge import MergedModel
 
-    adapted = adapted_components(lora)
     models = [MergedModel(name, recipe.copies[name], lora, adapters, dtype) for name in adapted]
     others = {name: location for name, location in recipe.copies.items() if name not in adapted}
     return [(model.export, model) for model in models], replace(recipe, copies=others)

@@ -1,6 +1,6 @@
 """The frozen components that a checkpoint names, which may have moved since it was written."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,9 +64,13 @@ def located_recipe(
         if is_of_base and not replace(location, subfolder="").file("model_index.json"):
             raise ShardtrainError(f"{location.name_or_path} is not a pipeline. Name the base model with --base_model.")
         protected += [source, source.parent]
-    if root.resolve() in protected:
-        raise ShardtrainError(f"{root} is the base model: choose another --output_dir")
+    check_not_in(root, protected)
     return replace(recipe, copies=copies)
+
+
+def check_not_in(root: Path, base_folders: Iterable[Path]) -> None:
+    if root.resolve() in base_folders:
+        raise ShardtrainError(f"{root} is the base model: choose another --output_dir")
 
 
 def _with_usable_cache(location: ModelLocation) -> ModelLocation:

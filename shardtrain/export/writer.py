@@ -3,8 +3,8 @@
 import operator
 import re
 import struct
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class ExportOptions:
     max_shard_bytes: int = 10**10
     # Told of the source bytes as they are read.
     on_progress: Callable[[int], object] = lambda count: None
+    # Entries for the header of a LoRA's file, besides those that the manifest gives.
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 DEFAULT_OPTIONS = ExportOptions()
@@ -97,17 +99,19 @@ def write_export(
         specs = {key: replace(spec, dtype=options.dtype) if spec.is_float else spec for key, spec in specs.items()}
     specs |= {key: TensorSpec("F32", ()) for key in export.constants}
     files = _split_into_files(export, specs, options.max_shard_bytes)
-    call(start_files, export, files, folder, manifest)
+    call(start_files, export, files, folder, manifest, options.metadata)
     for filename, contents in files.items():
         for key, spec in contents.items():
             call(append_chunks, folder / filename, _exported_chunks(export, key, spec, source, options))
 
 
-def start_files(export: Export, files: Files, folder: Path, manifest: Manifest | None) -> None:
+def start_files(
+    export: Export, files: Files, folder: Path, manifest: Manifest | None, metadata: Mapping[str, str]
+) -> None:
     """Write all but the tensors' data, which is to be appended in the order of `files`."""
     folder.mkdir(parents=True, exist_ok=True)
     for filename, contents in files.items():
-        (folder / filename).write_bytes(encode_header(contents, lora_header(export, contents, manifest)))
+        (folder / filename).write_bytes(encode_header(contents, lora_header(export, contents, manifest, metadata)))
     if len(files) > 1:
         write_json(
             folder / f"{export.filename}.index.json",

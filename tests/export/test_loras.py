@@ -15,12 +15,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from shardtrain import ShardtrainError
-from shardtrain.checkpoint.manifest import Manifest, PipelineRecipe
+from shardtrain.checkpoint.best import Best, Score
+from shardtrain.checkpoint.manifest import Export, Manifest, PipelineRecipe
 from shardtrain.cli import main
+from shardtrain.export import stored_model
 from shardtrain.export.lora import merge
 from shardtrain.export.lora.adapters import lora_export
 from shardtrain.export.lora.comfyui import comfyui_export
 from shardtrain.export.pipeline import write_pipeline
+from shardtrain.export.request import Request
 from shardtrain.export.writer import ExportOptions, write_export
 from shardtrain.utils.model_location import ModelLocation
 from shardtrain.utils.tensors import bytes_of, spec_of
@@ -48,11 +51,11 @@ def header(path):
         return file.metadata()
 
 
-def fused(base, lora, components, **arguments):
+def fused(base, lora, components, scale=1.0, **arguments):
     """The weights that stock diffusers makes of a base model and a LoRA."""
     pipeline = diffusers.DiffusionPipeline.from_pretrained(base)
     pipeline.load_lora_weights(lora if isinstance(lora, dict) else str(lora), **arguments)
-    pipeline.fuse_lora(components=list(components))
+    pipeline.fuse_lora(components=list(components), lora_scale=scale)
     pipeline.unload_lora_weights()
     return {name: getattr(pipeline, name).state_dict() for name in components}
 
@@ -114,7 +117,7 @@ def test_the_header_has_the_config_and_the_origin_and_no_local_path(dora_run, ba
 
 
 def test_merging_equals_fuse_lora_for_dora_convolutions_and_text_encoders(dora_run, base, tmp_path, monkeypatch):
-    monkeypatch.setattr(merge, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(stored_model, "CHUNK_BYTES", 1000)
     components = ("unet", "text_encoder")
     expected = fused(base("sd"), dora_run / FILE, components)
     gather(dora_run, "--merge", "--output_dir", tmp_path / "parts", "--max_shard_size", "100KB")
@@ -265,3 +268,56 @@ def test_a_plain_gather_merges_if_that_is_the_runs_result(dora_run, base, tmp_pa
     pipeline = diffusers.DiffusionPipeline.from_pretrained(checkpoint / "merged")
     assert_close(pipeline.unet.state_dict(), fused(base("sd"), dora_run / FILE, ["unet"])["unet"])
     assert (checkpoint / "merged" / FILE).read_bytes() == (dora_run / FILE).read_bytes()
+
+
+def test_the_strength_of_a_merge_is_that_of_fuse_lora(dora_run, base, tmp_path):
+    gather(dora_run, "--merge", "--lora_scale", 0.4, "--output_dir", tmp_path)
+    expected = fused(base("sd"), dora_run / FILE, ["unet", "text_encoder"], scale=0.4)
+    assert_close(loaded(base("sd"), tmp_path, expected), expected)
+
+
+def test_the_best_checkpoint_under_a_name_of_ones_own(dora_run, tmp_path, capsys):
+    run = shutil.copytree(dora_run, tmp_path / "run")
+    assert "has no best checkpoint" in failure(capsys, run / "best")
+    Best(run / "checkpoint-2", "kid", Score(0.1, None, False)).write()
+    gather(run / "best", "--weight_name", "my style v1.5", "--output_dir", tmp_path / "out")
+    assert (tmp_path / "out/ema/my style v1.5.safetensors").read_bytes() == (dora_run / FILE).read_bytes()
+    assert (tmp_path / "out/my style v1.5.safetensors").exists()
+
+
+def test_a_files_companions_keep_their_endings():
+    exports = [Export("", f"learned_embeds{end}.safetensors", {}) for end in ("", "_2")]
+    renamed = Request(weight_name="toy.safetensors").named(exports)
+    assert [export.filename for export in renamed] == ["toy.safetensors", "toy_2.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--lora_scale", 2], "--lora_scale is the strength"),
+        (["--merge", "--lora_scale", "nan"], "finite"),
+        (["--weight_name", "../up"], "plain name"),
+        (["--merge", "--weight_name", "mine"], "their usual name"),
+        (["--single_file", "--pipeline"], "choose one"),
+        (["--single_file", "--format", "comfyui"], "pass only --single_file"),
+        (["--expert", "low"], "--expert is for a LoRA's file"),
+    ],
+)
+def test_flags_that_do_not_go_together(flags, cause, dora_run, tmp_path, capsys):
+    assert cause in failure(capsys, dora_run, *flags, "--output_dir", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_checkpoint_and_its_file_make_the_same_single_file(dora_run, base, tmp_path):
+    gather(dora_run, "--single_file", "--output_dir", tmp_path)
+    gather(dora_run / FILE, "--single_file", "--base_model", base("sd"), "--output_dir", tmp_path, "--weight_name", "b")
+    assert_identical(load_file(tmp_path / "model.safetensors"), load_file(tmp_path / "b.safetensors"))
+    pipeline = diffusers.StableDiffusionPipeline.from_single_file(tmp_path / "b.safetensors", config=str(base("sd")))
+    expected = fused(base("sd"), dora_run / FILE, ["unet", "text_encoder"])
+    assert_close({name: getattr(pipeline, name).state_dict() for name in expected}, expected)
+
+
+def test_a_doras_file_is_converted_to_itself(dora_run, base, tmp_path):
+    gather(dora_run / FILE, "--base_model", base("sd"), "--output_dir", tmp_path)
+    assert_identical(load_file(tmp_path / FILE), load_file(dora_run / FILE))
+    assert header(tmp_path / FILE) == header(dora_run / FILE)

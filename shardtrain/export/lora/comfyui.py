@@ -5,8 +5,9 @@ from typing import Any
 
 from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.export.lora.keys import NAMINGS, UNET, Naming, kohya_stem, renamed
-from shardtrain.export.lora.layers import DOWN, UP, LoraLayer, layers_in, lora_of
+from shardtrain.export.lora.layers import DOWN, INPUT_LAYERS, UP, WIDER_PIPELINES, LoraLayer, layers_in, lora_of
 from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.log import log
 from shardtrain.utils.tensorfile import TensorSource
 
 COMFYUI_FILENAME = "pytorch_lora_weights_comfyui.safetensors"
@@ -27,12 +28,17 @@ def comfyui_export(manifest: Manifest, source: TensorSource) -> Export:
     if any(layer.magnitudes or layer.bias for layer in layers):
         raise ShardtrainError(
             "--format comfyui cannot hold DoRA's magnitudes or an adapter's biases, which tools apply in different "
-            "ways. --merge folds them into the base model."
+            "ways. --single_file folds them into the base model."
         )
     index = manifest.pipeline.documents.get("model_index.json", {}) if manifest.pipeline else {}
     denoiser = (index.get("unet") or index.get("transformer") or [None, None])[1]
     declared: Any = manifest.pipeline.comfyui_names if manifest.pipeline else None
     naming = _known_naming(denoiser, layers) if declared is None else dict(declared)
+    takes_more = any(index.get("_class_name") in wider for wider in WIDER_PIPELINES.values())
+    if takes_more and any(layer.name in INPUT_LAYERS for layer in layers):
+        log.warning(
+            "if this LoRA widens its base model's input layer, ComfyUI cannot apply it: --single_file merges it instead"
+        )
     export = Export("", COMFYUI_FILENAME, {})
     for layer in layers:
         if denoiser == UNET and declared is None:

@@ -14,11 +14,14 @@ from shardtrain.export.lora.layers import LoraLayer, layers_in
 from shardtrain.utils.tensorfile import TensorSpec
 
 
-def lora_header(export: Export, specs: Mapping[str, TensorSpec], manifest: Manifest | None) -> dict[str, str]:
+def lora_header(
+    export: Export, specs: Mapping[str, TensorSpec], manifest: Manifest | None, given: Mapping[str, str]
+) -> dict[str, str]:
     """Return the metadata of an export's file, which is empty unless it is a LoRA."""
     # By the stored names, which are the same whichever tool's keys the file has.
-    is_lora = any(".lora_A." in stored for stored in export.keys.values())
-    header = _provenance(manifest) if manifest and manifest.run_config and is_lora else {}
+    if not any(".lora_A." in stored for stored in export.keys.values()):
+        return {}
+    header = {**given, **(_provenance(manifest) if manifest and manifest.run_config else {})}
     layers = layers_in(export)
     if any(layer.prefix == "diffusion_model" for layer in layers):
         return header  # diffusers renames such keys, and would look for the new names in the config.

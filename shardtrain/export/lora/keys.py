@@ -4,8 +4,8 @@ docs/exporting.md says which source each format is from.
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from itertools import count
 
 # From a pattern of diffusers' names for layers to their name elsewhere. Layers that get one name are one layer there.
 Naming = Mapping[str, str]
@@ -182,29 +182,35 @@ def kohya_stem(prefix: str, layer: str) -> str:
     return f"{prefix}_{(renamed(layer, _ADDED_EMBEDDING) or layer).replace('.', '_')}"
 
 
-def namings_of(class_name: str, config: Any) -> tuple[Naming, ...]:
+def namings_of(class_name: str, layers: Collection[str]) -> tuple[Naming, ...]:
     listed = NAMINGS.get(class_name, ())
-    return (dict(_ldm_naming(config)), *listed) if class_name == UNET else listed
+    return (dict(ldm_naming(layers)), *listed) if class_name == UNET else listed
 
 
-def _ldm_naming(config: Any) -> Iterator[tuple[str, str]]:
-    """Yield the original UNet's names, which number its layers straight through and so depend on its depth."""
-    resnet = {"conv1": "in_layers.2", "conv2": "out_layers.3", "time_emb_proj": "emb_layers.1"}
-    resnet["conv_shortcut"] = "skip_connection"
+def ldm_naming(names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yield the original UNet's names, given those of a model's layers or tensors, since it numbers them through."""
+    resnet = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"}
+    resnet |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"}
+
+    def members(prefix: str) -> range:
+        return range(len({found[1] for name in names if (found := re.match(rf"{prefix}\.(\d+)\.", name))}))
 
     def stage(ours: str, index: int, theirs: str, first: int = 0) -> Iterator[tuple[str, str]]:
         yield from _within(rf"{ours}\.resnets\.{index}\.", f"{theirs}.{first}.", resnet).items()
         yield rf"{ours}\.attentions\.{index}\.(.*)", rf"{theirs}.1.\1"
 
-    yield from {"conv_in": "input_blocks.0.0", "conv_out": "out.2"}.items()
+    yield from {"conv_in": "input_blocks.0.0", "conv_norm_out": "out.0", "conv_out": "out.2"}.items()
     yield from _two_layers("time_embedding", "time_embed.0", "time_embed.2").items()
     yield from _ADDED_EMBEDDING.items()
     yield from (*stage("mid_block", 0, "middle_block"), *stage("mid_block", 1, "middle_block", first=2))
-    depth = config.layers_per_block + 1 if isinstance(config.layers_per_block, int) else 0
-    for level, kind in enumerate(config.up_block_types if depth else ()):
-        for index in range(depth):
-            yield from stage(rf"down_blocks\.{level}", index, f"input_blocks.{level * depth + index + 1}")
-            yield from stage(rf"up_blocks\.{level}", index, f"output_blocks.{level * depth + index}")
-        last = (level + 1) * depth
-        yield rf"down_blocks\.{level}\.downsamplers\.0\.conv", f"input_blocks.{last}.0.op"
-        yield rf"up_blocks\.{level}\.upsamplers\.0\.conv", f"output_blocks.{last - 1}.{1 + ('Attn' in kind)}.conv"
+    inputs, outputs = count(1), count()
+    for level in members("down_blocks"):
+        down, up = rf"down_blocks\.{level}", rf"up_blocks\.{level}"
+        for index in members(rf"{down}\.resnets"):
+            yield from stage(down, index, f"input_blocks.{next(inputs)}")
+        yield rf"{down}\.downsamplers\.0\.conv", f"input_blocks.{next(inputs)}.0.op"
+        blocks = [f"output_blocks.{next(outputs)}" for _ in members(rf"{up}\.resnets")]
+        for index, block in enumerate(blocks):
+            yield from stage(up, index, block)
+        place = 2 if members(rf"{up}\.attentions") else 1
+        yield rf"{up}\.upsamplers\.0\.conv", f"{blocks[-1]}.{place}.conv"

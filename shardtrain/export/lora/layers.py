@@ -1,11 +1,32 @@
 """The layers of a LoRA, read from the description of its file with no model and no torch."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardtrain.checkpoint.manifest import Export, Manifest
 from shardtrain.utils.errors import ShardtrainError
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+# The layers whose adapter may have more inputs than the base model's weight, which then gets zeros for them.
+INPUT_LAYERS = frozenset({"conv_in", "x_embedder"})
+
+
+class WiderPipelines(NamedTuple):
+    """The stock pipelines for a denoiser that also takes a picture's latents, or those and a mask."""
+
+    conditioned: str
+    inpainting: str
+
+
+WIDER_PIPELINES = {
+    "StableDiffusionPipeline": WiderPipelines(
+        "StableDiffusionInstructPix2PixPipeline", "StableDiffusionInpaintPipeline"
+    ),
+    "StableDiffusionXLPipeline": WiderPipelines(
+        "StableDiffusionXLInstructPix2PixPipeline", "StableDiffusionXLInpaintPipeline"
+    ),
+    "FluxPipeline": WiderPipelines("FluxControlPipeline", "FluxFillPipeline"),
+}
 
 
 class LoraLayer(NamedTuple):
@@ -42,6 +63,12 @@ def layers_in(export: Export) -> list[LoraLayer]:
 
 def adapted_components(lora: Export) -> list[str]:
     return list(dict.fromkeys(layer.component for layer in layers_in(lora)))
+
+
+def scaled(lora: Export, factor: float) -> Export:
+    """Multiply a LoRA's strength, as `fuse_lora(lora_scale=...)` does."""
+    keys = [key for layer in layers_in(lora) for key in (layer.up, layer.bias) if key]
+    return replace(lora, scales={key: factor * lora.scales.get(key, 1.0) for key in keys})
 
 
 def lora_of(manifest: Manifest, purpose: str) -> Export:

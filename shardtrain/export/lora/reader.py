@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from diffusers.models.normalization import AdaLayerNormContinuous
 from torch import nn
 
 from shardtrain.export.lora import keys
+from shardtrain.export.lora.layers import INPUT_LAYERS
+from shardtrain.sharding.weights.lazy import LazyTensor, Weights
 from shardtrain.utils.errors import first_few
 
 Tensors = Mapping[str, torch.Tensor]
@@ -50,6 +53,31 @@ def read_lora(tensors: Tensors, settings: Mapping[str, Any], models: Mapping[str
 
     `settings` has the arguments of peft's LoraConfig, by themselves or after the first word of the keys.
     """
+    stored = {key: LazyTensor.of(tensor) for key, tensor in tensors.items()}
+    readers, unplaced = adapter_readers(stored, settings, models, denoiser)
+    adapters = {component: {name: read() for name, read in own.items()} for component, own in readers.items()}
+    return Lora(adapters, unplaced)
+
+
+def adapter_readers(
+    tensors: Weights, settings: Mapping[str, Any], models: Mapping[str, Any], denoiser: str, *, may_widen: bool = False
+) -> tuple[dict[str, dict[str, Callable[[], Adapter]]], list[str]]:
+    """Do as `read_lora`, but return for each layer a function that reads and checks its adapter.
+
+    With `may_widen`, the adapter of an input layer may have more inputs than the model's.
+    """
+
+    def read(stem: str, target: _Target, layer: str) -> Adapter:
+        roles = stems[stem]
+        parts = {role: tensors[key].whole().float() for role, key in roles.items()}
+        if roles.get("magnitudes", "").endswith("dora_scale") and len(parts["magnitudes"]) != len(parts["up"]):
+            raise ValueError(
+                f"{stem} is a DoRA that normalises each input, and not each output as peft's does. "
+                "No low-rank adapter has that effect: merge it into the model with the tool that made it."
+            )
+        widens = may_widen and layer in INPUT_LAYERS
+        return _split_fused(stem, parts, _scale(stem, parts, settings), target, may_widen=widens)[layer]
+
     targets, stems, unplaced = _targets_by_name(models, denoiser), defaultdict[str, dict[str, str]](dict), []
     for key in tensors:
         found = ((role, re.fullmatch(rf"(.+?){ending}", key)) for role, ending in keys.TENSORS.items())
@@ -57,28 +85,22 @@ def read_lora(tensors: Tensors, settings: Mapping[str, Any], models: Mapping[str
         if match and stems[match[1]].setdefault(role, key) != key:
             raise ValueError(f"{stems[match[1]][role]} and {key} are of two adapters: keep one")
         unplaced += [] if match else [key]
-    adapters, sources = defaultdict[str, dict[str, Adapter]](dict), dict[tuple[str, str], str]()
+    readers, sources = defaultdict[str, dict[str, Callable[[], Adapter]]](dict), dict[tuple[str, str], str]()
     for stem, roles in stems.items():
         target = targets.get(_underscored(stem))
         if target is None or not roles.keys() >= {"down", "up"}:
             unplaced += roles.values()
             continue
-        parts = {role: tensors[key].float() for role, key in roles.items()}
-        if roles.get("magnitudes", "").endswith("dora_scale") and len(parts["magnitudes"]) != len(parts["up"]):
-            raise ValueError(
-                f"{stem} is a DoRA that normalises each input, and not each output as peft's does. "
-                "No low-rank adapter has that effect: merge it into the model instead."
-            )
-        for layer, adapter in _split_fused(stem, parts, _scale(stem, parts, settings), target).items():
+        for layer in target.layers:
             if (other := sources.setdefault((target.component, layer), stem)) != stem:
                 raise ValueError(f"{other} and {stem} both adapt {layer}")
-            adapters[target.component][layer] = adapter
+            readers[target.component][layer] = partial(read, stem, target, layer)
     # Extracting tools write zeros for whatever did not change, and an alpha is nothing without its layer.
-    unplaced = [key for key in unplaced if not key.endswith(".alpha") and tensors[key].float().any()]
+    unplaced = [key for key in unplaced if not key.endswith(".alpha") and tensors[key].whole().float().any()]
     for pattern, kind in keys.OTHER_ADAPTERS.items():
         if others := [key for key in unplaced if re.search(pattern, key)]:
-            raise ValueError(f"it holds {kind} ({first_few(others, 2)}), and only LoRA and DoRA can be trained")
-    return Lora(dict(adapters), unplaced)
+            raise ValueError(f"it holds {kind} ({first_few(others, 2)}), and only LoRA and DoRA are supported")
+    return dict(readers), unplaced
 
 
 def setting_for(settings: Mapping[str, Any], prefix: str, name: str) -> Any:
@@ -97,7 +119,7 @@ def _targets_by_name(models: Mapping[str, Any], denoiser: str) -> dict[str, _Tar
             name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d)
         }
         names = {name.removeprefix("text_model."): _Target(component, {name: layer}) for name, layer in layers.items()}
-        for naming in keys.namings_of(type(model).__name__, model.config):
+        for naming in keys.namings_of(type(model).__name__, layers):
             fused = defaultdict(list)
             for name in layers:
                 fused[keys.renamed(name.removeprefix("text_model."), naming)].append(name)
@@ -134,12 +156,14 @@ def _scale(stem: str, parts: Tensors, settings: Mapping[str, Any]) -> float:
     return 1.0 if alpha is None else alpha / (rank**0.5 if setting_for(settings, prefix, "use_rslora") else rank)
 
 
-def _split_fused(stem: str, parts: Tensors, scale: float, target: _Target) -> dict[str, Adapter]:
+def _split_fused(stem: str, parts: Tensors, scale: float, target: _Target, *, may_widen: bool) -> dict[str, Adapter]:
     """Make an adapter for each of the model's layers, of one that the file has for all of them."""
     down, up, weights = parts["down"], parts["up"].flatten(1), [layer.weight for layer in target.layers.values()]
     if "middle" in parts:
         down = torch.einsum("abhw,bi->aihw", parts["middle"], down.flatten(1))
     rows, inner = [len(weight) for weight in weights], weights[0].shape[1:]
+    if may_widen:
+        inner = torch.Size([max(inner[0], down[0].numel() // inner[1:].numel()), *inner[1:]])
     if up.shape != (sum(rows), len(down)) or down[0].numel() != inner.numel():
         raise ValueError(
             f"{stem} is for a layer of {down[0].numel()} inputs and {len(up)} outputs, and this model's has "

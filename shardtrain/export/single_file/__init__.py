@@ -1,0 +1,1 @@
+"""Whole models as the one file that ComfyUI loads."""
