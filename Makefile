@@ -87,6 +87,7 @@ test-gpu: install
 
 test-large: install
 	$(BIN)/python -m benchmarks.large $(ARGS)
+	$(SLOW) tests/slow/test_large_single_file.py
 
 bench: install
 	$(BIN)/python -m benchmarks.training $(ARGS)

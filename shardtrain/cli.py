@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     settings = "%(prog)s [--config FILE] [--SETTING VALUE ...]"
     add_training_flags(command("train", train.run, "Train, alone or under torchrun, srun or accelerate.", settings))
 
-    gather.add_flags(command("gather", gather.run, "Turn a checkpoint into files that stock diffusers loads."))
+    gather.add_flags(command("gather", gather.run, "Turn a checkpoint or a LoRA into files for diffusers or ComfyUI."))
 
     status.add_flags(command("status", status.run, "Show how far runs have come, and whether their jobs are alive."))
 

@@ -162,7 +162,7 @@ def _warn_of_adapters(exports: list[Export]) -> None:
         merging = ". --merge folds a LoRA in" if any(map(layers_in, exports)) else ""
         log.warning(
             f"the pipeline is the base model, with {' and '.join(adapters)} beside it: after `from_pretrained`, "
-            f"call `load_lora_weights` or `load_textual_inversion`{merging}"
+            f"call `load_lora_weights`, `load_textual_inversion` or `load_ip_adapter`{merging}"
         )
 
 

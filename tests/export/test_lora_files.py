@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.export.test_loras import COMFYUI, FILE, all_linear_lora, assert_close, failure, fused, gather, header, loaded
+from tests.families.test_own_denoiser import in_bfl_layout, tuned
 from tests.methods.test_lora_formats import ALPHA, RANK, SHAPES, factors, in_diffusers_layers, product
 from tests.support.runs import assert_identical
+from tests.support.single_files import write_single_file
 from tests.support.tiers import full
 
 
@@ -101,3 +103,42 @@ def test_what_is_wrong_with_a_file_is_said_and_nothing_is_lost(base, tmp_path, c
     assert "is the base model" in failure(capsys, path, *wan, "--merge", "--output_dir", base("wan"), "--overwrite")
     assert path.read_bytes() == before
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.full
+def test_a_merge_from_one_file_into_another(base, tmp_path):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(base("sd"))
+    lora, theirs = tmp_path / "lora.safetensors", tmp_path / "theirs.safetensors"
+    write_single_file(pipeline, theirs)
+    change = saved(lora, {"time_embed.0": (32, 8)})["time_embed.0"]
+    model = ("--base_model", theirs, "--single_file_config", base("sd"))
+    gather(lora, "--single_file", "--lora_scale", -2, *model, "--output_dir", tmp_path)
+    expected = load_file(theirs)
+    expected["model.diffusion_model.time_embed.0.weight"] -= 2 * change
+    assert_close(load_file(tmp_path / "model.safetensors"), expected)
+
+
+def test_a_merge_into_a_tuned_denoiser_leaves_t5_out_with_a_warning(base, tmp_path, capsys):
+    lora, theirs = tmp_path / "lora.safetensors", tmp_path / "theirs.safetensors"
+    expected = in_bfl_layout(tuned(base("flux") / "transformer"))
+    save_file(expected, theirs)
+    expected["double_blocks.1.img_attn.qkv.weight"] += saved(
+        lora, {"double_blocks.1.img_attn.qkv": (48, 16)}
+    ).popitem()[1]
+    save_file(load_file(lora) | {"lora_te3_encoder_block_0_q.lora_up.weight": torch.ones(2, 2)}, lora)
+    gather(
+        lora, "--single_file", "--base_model", base("flux"), "--denoiser_name_or_path", theirs, "--output_dir", tmp_path
+    )
+    assert "left out: lora_te3" in capsys.readouterr().err
+    assert_close(load_file(tmp_path / "model.safetensors"), expected)
+
+
+def test_a_file_that_is_only_partly_dora_is_merged_but_not_converted(base, tmp_path, capsys):
+    path, model = tmp_path / "lora.safetensors", ("--base_model", base("wan"), "--output_dir", tmp_path)
+    saved(path, {"blocks.0.self_attn.q": (24, 24), "blocks.0.self_attn.k": (24, 24)})
+    save_file(load_file(path) | {"lora_unet_blocks_0_self_attn_q.dora_scale": torch.full((24, 1), 3.0)}, path)
+    assert "only some of the adapters are DoRA" in failure(capsys, path, *model)
+    gather(path, "--single_file", *model)
+    assert_close(
+        load_file(tmp_path / "model.safetensors")["blocks.0.self_attn.q.weight"].norm(dim=1), torch.full((24,), 3.0)
+    )
