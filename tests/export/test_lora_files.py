@@ -43,7 +43,7 @@ def test_another_tools_file_is_converted_and_merged(family, base, tmp_path):
     assert_close(loaded(base(family), tmp_path, [name]), expected)
 
 
-@pytest.mark.parametrize("family", [full("sdxl"), full("flux2"), "wan"])
+@pytest.mark.parametrize("family", [full("sdxl"), full("flux2"), "wan", full("wan_vace")])
 def test_there_and_back_needs_only_configs(family, base, data, tmp_path):
     all_linear_lora(family, base, data, tmp_path)
     configs = shutil.copytree(base(family), tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -72,6 +72,9 @@ def test_a_file_that_widens_its_base(family, component, layer, shape, pipeline, 
     found = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out")
     assert type(found).__name__ == pipeline
     assert_close(getattr(found, component).get_submodule(layer).weight, expected)
+    gather(path, "--single_file", *model)
+    key = "img_in.weight" if family == "flux" else "model.diffusion_model.input_blocks.0.0.weight"
+    assert_close(load_file(tmp_path / "out/model.safetensors")[key], expected)
     gather(path, "--format", "comfyui", *model)
     assert "ComfyUI cannot apply it" in capsys.readouterr().err
 
@@ -95,8 +98,10 @@ def test_what_is_wrong_with_a_file_is_said_and_nothing_is_lost(base, tmp_path, c
     assert "damaged or incomplete" in failure(capsys, path, *flux, *out)
     saved(path, {"blocks.0.self_attn.q": (24, 30)}, {"base_model": "their/model"})
     assert 'names "their/model"' in failure(capsys, path, *out)
-    assert "has no place for: lora_unet_blocks_0" in failure(capsys, path, *flux, *out)
+    assert "it holds lora_unet_blocks_0" in failure(capsys, path, *flux, *out)
     assert "for a layer of 30 inputs" in failure(capsys, path, *wan, *out)
+    saved(path, {"blocks.0.self_attn.q": (24, 24), "blocks.9.self_attn.q": (24, 24)})
+    assert "has no place for: lora_unet_blocks_9" in failure(capsys, path, *wan, *out)
     saved(path, {"blocks.0.self_attn.q": (24, 24)})
     before = path.read_bytes()
     assert "would replace" in failure(capsys, path, *wan, "--output_dir", tmp_path, "--overwrite")

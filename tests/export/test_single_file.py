@@ -63,10 +63,12 @@ def assert_same_transformer(path, expected, config):
     found = type(expected).from_single_file(path, config=str(config), subfolder="transformer")
     assert_close(found.state_dict(), expected.state_dict())
     sizes, inputs = expected.config, {"timestep": torch.tensor([0.5])}
-    if isinstance(expected, diffusers.WanTransformer3DModel):
+    if "text_dim" in sizes:
         inputs["hidden_states"] = torch.randn(1, sizes.in_channels, 2, 4, 4)
         inputs["encoder_hidden_states"] = torch.randn(1, 512, sizes.text_dim)
         inputs["encoder_hidden_states_image"] = torch.randn(1, 5, sizes.image_dim) if sizes.image_dim else None
+        if "vace_in_channels" in sizes:
+            inputs["control_hidden_states"] = torch.randn(1, sizes.vace_in_channels, 2, 4, 4)
     else:
         inputs["hidden_states"], inputs["img_shapes"] = torch.randn(1, 8, sizes.in_channels), [[(1, 2, 2), (1, 2, 2)]]
         inputs["encoder_hidden_states"] = torch.randn(1, 3, sizes.joint_attention_dim)
@@ -103,7 +105,9 @@ def test_a_merge_as_a_whole_checkpoint(model, data, tmp_path):
     assert ("v_pred" in tensors) == (model == "sd2")
 
 
-@pytest.mark.parametrize("family", [full("qwen_image"), full("qwen_image_edit_plus"), full("wan"), "wan_i2v"])
+@pytest.mark.parametrize(
+    "family", [full("qwen_image"), full("qwen_image_edit_plus"), full("wan"), full("wan_vace"), "wan_i2v"]
+)
 def test_a_merge_as_a_transformer_alone(family, data, tmp_path):
     base = base_with_lora(family, TINY[family], data, tmp_path)
     path = single_file(tmp_path / FILE, tmp_path, "--base_model", base)
@@ -113,6 +117,7 @@ def test_a_merge_as_a_transformer_alone(family, data, tmp_path):
     assert ("txt_norm.weight" if "qwen" in family else "head.modulation") in keys
     assert not [key for key in keys if "wan" in family and ("attn1" in key or "attn2" in key or "embedder" in key)]
     assert ("img_emb.proj.0.bias" in keys) == (family == "wan_i2v")
+    assert ("vace_blocks.0.before_proj.weight" in keys) == (family == "wan_vace")
     assert ("__index_timestep_zero__" in keys) == (family == "qwen_image_edit_plus")
 
 
@@ -145,6 +150,19 @@ def test_a_fine_tuned_expert_needs_no_base_model(base, data, tmp_path):
     shutil.rmtree(moved)
     expected = diffusers.WanTransformer3DModel.from_pretrained(tmp_path / "run/transformer_2")
     assert_same_transformer(single_file(tmp_path / "run", tmp_path), expected, tmp_path / "run")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_run_that_widens_sd_for_inpainting(method, base, data, tmp_path):
+    run = tmp_path / "run"
+    train(
+        {**pair_settings("sd", method, base, data), "inpaint": True, "output_dir": run, "max_train_steps": 1}, ranks=1
+    )
+    expected = diffusers.DiffusionPipeline.from_pretrained(run)
+    found = diffusers.StableDiffusionInpaintPipeline.from_single_file(single_file(run, tmp_path), config=str(run))
+    assert found.unet.conv_in.weight[:, 4:].any()
+    assert_close(found.unet.state_dict(), expected.unet.state_dict())
 
 
 def test_the_oddities_of_published_files_change_nothing(base, tmp_path):

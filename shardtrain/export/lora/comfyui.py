@@ -16,6 +16,7 @@ COMFYUI_FILENAME = "pytorch_lora_weights_comfyui.safetensors"
 _UNMAPPED = {
     "Flux2Transformer2DModel": r"time_guidance_embed\..*|\w+_stream_modulation.*",
     "WanTransformer3DModel": ".*",
+    "WanVACETransformer3DModel": ".*",
 }
 # Once a file has one such name, diffusers reads it only if all but these have theirs. These stay as they are.
 _EITHER_WAY = r"transformer_blocks\..*|norm_out\.linear"

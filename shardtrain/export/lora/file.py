@@ -46,6 +46,9 @@ class LoraFile:
                     self._add(component, models[component], name, read)
         except (ValueError, RuntimeError, LookupError, TypeError, AttributeError, re.error) as error:
             raise ShardtrainError(f"{path} is not a LoRA for {recipe.base}: {str(error)[:400]}") from error
+        if not readers:
+            held = first_few(list(stored), 3) or "no tensors"
+            raise ShardtrainError(f"{path} is not a LoRA for {recipe.base}: it holds {held}")
         has_other_encoder = any(name.startswith("text_encoder") and name not in models for name in recipe.copies)
         frozen = [key for key in unplaced if is_of_frozen_part(key, has_other_encoder, models)]
         if unplaced := [key for key in unplaced if key not in frozen]:
@@ -53,8 +56,6 @@ class LoraFile:
                 f"{path} has tensors that a LoRA of {recipe.base} has no place for: {first_few(unplaced, 3)}. "
                 "Was it made for another model?"
             )
-        if not readers:
-            raise ShardtrainError(f"{path} has no adapters for {recipe.base}")
         if frozen:
             log.warning(
                 f"{path} also adapts other parts than the denoiser and CLIP, which are left out: {first_few(frozen, 3)}"

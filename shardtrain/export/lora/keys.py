@@ -104,16 +104,19 @@ _LUMINA = {
     r"(.*\.attention)\.to_out\.0": r"\1.out",
     r"all_(x_embedder|final_layer)\.2-1(.*)": r"\1\2",
 }
+WAN_BLOCK = r"((?:vace_)?blocks\.\d+)"
 _WAN = {
-    r"(blocks\.\d+)\.attn1\.to_(q|k|v|o)(ut\.0)?": r"\1.self_attn.\2",
-    r"(blocks\.\d+)\.attn2\.to_(q|k|v|o)(ut\.0)?": r"\1.cross_attn.\2",
-    r"(blocks\.\d+)\.attn2\.add_(k|v)_proj": r"\1.cross_attn.\2_img",
-    r"(blocks\.\d+)\.ffn\.net\.(0|2)(\.proj)?": r"\1.ffn.\2",
+    rf"{WAN_BLOCK}\.attn1\.to_(q|k|v|o)(ut\.0)?": r"\1.self_attn.\2",
+    rf"{WAN_BLOCK}\.attn2\.to_(q|k|v|o)(ut\.0)?": r"\1.cross_attn.\2",
+    rf"{WAN_BLOCK}\.attn2\.add_(k|v)_proj": r"\1.cross_attn.\2_img",
+    rf"{WAN_BLOCK}\.ffn\.net\.(0|2)(\.proj)?": r"\1.ffn.\2",
     **_two_layers(r"condition_embedder\.(time|text)_embedder", r"\1_embedding.0", r"\1_embedding.2"),
     r"condition_embedder\.time_proj": "time_projection.1",
     r"condition_embedder\.image_embedder\.ff\.net\.0\.proj": "img_emb.proj.1",
     r"condition_embedder\.image_embedder\.ff\.net\.2": "img_emb.proj.3",
-    **{"patch_embedding": "patch_embedding", "proj_out": "head.head"},
+    r"(vace_blocks\.\d+)\.proj_in": r"\1.before_proj",
+    r"(vace_blocks\.\d+)\.proj_out": r"\1.after_proj",
+    **{"((?:vace_)?patch_embedding)": r"\1", "proj_out": "head.head"},
 }
 _ADDED_EMBEDDING = _two_layers("add_embedding", "label_emb.0.0", "label_emb.0.2")
 # Before peft, diffusers kept its adapters in the attention processors.
@@ -130,6 +133,7 @@ NAMINGS: dict[str, tuple[Naming, ...]] = {
     "QwenImageTransformer2DModel": ({},),
     "ZImageTransformer2DModel": (_LUMINA,),
     "WanTransformer3DModel": (_WAN,),
+    "WanVACETransformer3DModel": (_WAN,),
     "CLIPTextModel": (_OLD_CLIP,),
     "CLIPTextModelWithProjection": (_OLD_CLIP,),
 }

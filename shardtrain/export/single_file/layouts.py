@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 
-from shardtrain.export.lora.keys import NAMINGS, Naming, ldm_naming, renamed
+from shardtrain.export.lora.keys import NAMINGS, WAN_BLOCK, Naming, ldm_naming, renamed
 
 # Given all of a model's keys, this returns the table of their names in the file. An empty name leaves a tensor out.
 Layout = Callable[[Collection[str]], Naming]
@@ -84,16 +84,16 @@ def qwen_image(keys: Collection[str]) -> Naming:
 
 def wan(keys: Collection[str]) -> Naming:
     norms = {
-        r"(blocks\.\d+)\.attn1\.(norm_[qk])": r"\1.self_attn.\2",
-        r"(blocks\.\d+)\.attn2\.(norm_[qk])": r"\1.cross_attn.\2",
-        r"(blocks\.\d+)\.attn2\.norm_added_k": r"\1.cross_attn.norm_k_img",
-        r"(blocks\.\d+)\.norm2": r"\1.norm3",
+        rf"{WAN_BLOCK}\.attn1\.(norm_[qk])": r"\1.self_attn.\2",
+        rf"{WAN_BLOCK}\.attn2\.(norm_[qk])": r"\1.cross_attn.\2",
+        rf"{WAN_BLOCK}\.attn2\.norm_added_k": r"\1.cross_attn.norm_k_img",
+        rf"{WAN_BLOCK}\.norm2": r"\1.norm3",
         r"condition_embedder\.image_embedder\.norm1": "img_emb.proj.0",
         r"condition_embedder\.image_embedder\.norm2": "img_emb.proj.4",
     }
     return {
         **_of_tensors({**NAMINGS["WanTransformer3DModel"][0], **norms}),
-        r"(blocks\.\d+)\.scale_shift_table": r"\1.modulation",
+        rf"{WAN_BLOCK}\.scale_shift_table": r"\1.modulation",
         "scale_shift_table": "head.modulation",
         r"condition_embedder\.image_embedder\.pos_embed": "img_emb.emb_pos",
         # diffusers' files may have this, and its model does not.
@@ -106,6 +106,7 @@ TRANSFORMERS: dict[str, Layout] = {
     "FluxTransformer2DModel": flux,
     "QwenImageTransformer2DModel": qwen_image,
     "WanTransformer3DModel": wan,
+    "WanVACETransformer3DModel": wan,
 }
 
 
