@@ -71,7 +71,7 @@ test-real: install
 	$(SLOW) tests/slow/test_real_weights.py tests/families/test_published.py tests/utils/test_model_location.py
 
 test-learning: install
-	$(SLOW) tests/slow/test_learning.py $(ARGS)
+	$(SLOW) tests/slow/test_learning*.py $(ARGS)
 
 test-package: install
 	$(SLOW) tests/slow/test_package.py
@@ -109,6 +109,9 @@ bench-hours: install
 
 bench-post-training: install
 	$(BIN)/python -m benchmarks.post_training $(ARGS)
+
+bench-control: install
+	$(BIN)/python -m benchmarks.control $(ARGS)
 
 bench-plans: install
 	$(BIN)/python -m benchmarks.plans

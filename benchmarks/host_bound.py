@@ -67,7 +67,7 @@ def compare(base: Path, layout: str, precision: str, ema: bool, steps: int, worl
     return pairs[_WARM_UP_STEPS:]
 
 
-def _median_with_interval(values: list[float]) -> tuple[float, float, float]:
+def median_with_interval(values: list[float]) -> tuple[float, float, float]:
     """Return the median between the order statistics that enclose the true one with 95% confidence."""
     ordered = sorted(values)
     outside = max(0, math.floor((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2) - 1)
@@ -84,7 +84,7 @@ def main() -> None:
         base = folder / f"narrow-{model}"
         world.channel.on_main(lambda base=base: write_pipeline(base.name, base, weights=True))  # type: ignore[misc]
         pairs = compare(base, layout, precision, ema, options.steps, world)
-        low, middle, high = _median_with_interval([ours / bare for ours, bare in pairs])
+        low, middle, high = median_with_interval([ours / bare for ours, bare in pairs])
         ours, bare = (1000 * median(seconds) for seconds in zip(*pairs, strict=True))
         if world.is_main:
             case = f"{world.size} | {layout} | {model} | {'fp32' if precision == 'no' else precision} | {ema}"

@@ -64,7 +64,7 @@ class ControlNet(Method):
                 )
             kinds = [kind for kind in kinds if kind.model_class.__name__ == class_name and kind.suits(found)]
             if not kinds:
-                raise ShardtrainError(f"the ControlNet {self._source} takes channels that no stock pipeline gives")
+                raise ShardtrainError(f"the ControlNet {self._source}: it takes channels that no stock pipeline gives")
         if chosen := next((kind for kind in kinds if not asked or kind.flag == asked[0]), None):
             return chosen
         raise ShardtrainError(f"--{asked[0]}: {self._source} is no {_KINDS[asked[0]]} ControlNet")

@@ -12,10 +12,11 @@ from tests.support.runs import refused, train
 from tests.support.tiers import tiered
 
 WIDER = ({"num_attention_heads": 4}, "it is 32 wide, and the transformer is 16")
+ODD = "it takes channels that no stock pipeline gives"
 MISFITS = {
-    "sd3": [WIDER, ({"extra_conditioning_channels": 1}, "inpainting ControlNets")],
-    "flux": [WIDER, ({"num_mode": 2}, "union ControlNets")],
-    "qwen_image": [WIDER, ({"extra_condition_channels": 4}, "inpainting ControlNets")],
+    "sd3": [WIDER, ({"extra_conditioning_channels": 2}, ODD)],
+    "flux": [WIDER, ({"conditioning_embedding_channels": 4}, "those that take pixels")],
+    "qwen_image": [WIDER, ({"extra_condition_channels": 8}, ODD)],
     "z_image": [({"dim": 32}, WIDER[1]), ({"control_layers_places": [0, 2]}, "it controls block 2")],
 }
 WEIGHTS = "diffusion_pytorch_model.safetensors"

@@ -43,7 +43,8 @@ class _Pictures:
         return [f"{field.pipeline_argument}={self._value(field)}" for field in self._fields]
 
     def _value(self, field: PictureField) -> str:
-        default = f"{field.name}.{'mp4' if field.follows_clip and not isinstance(field, HoleField) else 'png'}"
+        suffix = "mp4" if field.follows_clip and not isinstance(field, HoleField) else "png"
+        default = f"{field.made_from or field.name}.{suffix}"
         paths, size = paths_in(next(iter(field.validation_paths), default), field), self._case.size
         if field.follows_clip:
             return self._clip(field, paths[0])
