@@ -10,7 +10,7 @@ SLOW := $(BIN)/pytest -m slow -s
 INSTALLED := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d ' ' -f 1)
 
 .PHONY: install lock demo test test-all check lint docs test-kills test-pairs test-ranks test-compile test-real test-learning test-package test-slurm \
-	test-docker test-gpu test-large bench bench-checkpoints bench-data bench-restart bench-ranks bench-plans bench-post-training bench-hours gpu-report
+	test-docker test-gpu test-large bench bench-checkpoints bench-data bench-restart bench-ranks bench-plans bench-post-training bench-control bench-hours gpu-report
 
 install: $(INSTALLED)
 

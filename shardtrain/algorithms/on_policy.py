@@ -32,7 +32,10 @@ class OnPolicy(Algorithm):
         self.rewards: dict[Reward, float] = {kind(config): weight for kind, weight in weights.items()}
         for reward in self.rewards if self.family.base.with_weights else ():
             reward.check_files()
-        used = {name for kind in weights for name in kind.setting_names()}
+        scoring = (
+            kind for kind in REWARDS if kind in weights or kind.name in config.flat().get("validation_metrics", ())
+        )
+        used = {name for kind in scoring for name in kind.setting_names()}
         for kind in REWARDS:
             for name in sorted((kind.setting_names() - used) & config.given.keys()):
                 if config.given[name]:

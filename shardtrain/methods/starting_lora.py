@@ -1,6 +1,5 @@
 """A LoRA that the user brings, put into the run's skeletons: all of it, or none."""
 
-import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -12,28 +11,24 @@ import diffusers
 import torch
 from huggingface_hub import list_repo_files
 from peft import LoraConfig, inject_adapter_in_model
-from safetensors import safe_open
 
 from shardtrain.checkpoint.manifest import MODEL
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.options import OPTIONS
 from shardtrain.config.schema import TrainConfig
 from shardtrain.export.lora.adapters import LORA_FILENAME
-from shardtrain.export.lora.keys import ENCODER_PREFIXES, NAMINGS
+from shardtrain.export.lora.file import PEFT_WEIGHTS, is_of_frozen_part, peft_settings
+from shardtrain.export.lora.keys import NAMINGS
 from shardtrain.export.lora.layers import layers_in, lora_of
 from shardtrain.export.lora.reader import Adapter, read_lora, setting_for
 from shardtrain.families.base.family import CAPTIONS, Family
 from shardtrain.sharding.weights.blueprint import Blueprint, InitRecorder
 from shardtrain.sharding.weights.lazy import LazyTensor, Weights, file_weights
 from shardtrain.utils.errors import ShardtrainError, first_few
-from shardtrain.utils.files import read_json
 from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 
 ADAPTER = "default"
-_PEFT_WEIGHTS, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-# peft's other ways to initialise change the base model's weights too.
-_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 Adapters = dict[str, dict[str, Adapter]]
 
@@ -51,7 +46,7 @@ def load_starting_lora(
     path = _weights_file(source, config.cache_dir)
     stored = file_weights(path)
     try:
-        settings = _settings(path)
+        settings = peft_settings(path)
         adapters = _stored_adapters(resumed) if resumed else _read(source, stored, settings, family, blueprints)
         # A bare setting is the denoiser's, and stock headers have one name for both of two experts.
         dropouts = {name: settings.get(f"{name}.lora_dropout") for name in adapters}
@@ -65,7 +60,7 @@ def _weights_file(source: str, cache_dir: str | None) -> Path:
     if Path(source).is_file():
         return Path(source)
     location = ModelLocation(source, cache_dir=cache_dir)
-    if usual := next(filter(None, map(location.file, (LORA_FILENAME, _PEFT_WEIGHTS))), None):
+    if usual := next(filter(None, map(location.file, (LORA_FILENAME, PEFT_WEIGHTS))), None):
         return usual
     names = [path.name for path in location.folder.iterdir()]
     if not location.is_local and not any(name.endswith(".safetensors") for name in names):
@@ -81,21 +76,6 @@ def _weights_file(source: str, cache_dir: str | None) -> Path:
     return path
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    """Return the arguments of peft's LoraConfig, from the file's header or from the config beside it."""
-    if path.name == _PEFT_WEIGHTS and path.with_name(_PEFT_CONFIG).is_file():
-        config = read_json(path.with_name(_PEFT_CONFIG))
-        if config.get("peft_type") != "LORA" or config.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
-            raise ValueError(
-                f"it is peft's {config.get('peft_type')}, initialised as {config.get('init_lora_weights')}"
-            )
-        return config
-    if path.suffix != ".safetensors":
-        return {}
-    with safe_open(path, "pt") as file:
-        return dict(json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}")))
-
-
 def _read(
     source: str, stored: Weights, settings: dict[str, Any], family: Family, blueprints: Mapping[str, Blueprint]
 ) -> Adapters:
@@ -109,7 +89,7 @@ def _read(
             converted[0] if isinstance(converted, tuple) else converted, {}, models, family.denoiser
         )
     has_frozen_encoder = any(name not in models for name in family.encoders[CAPTIONS].models)
-    frozen = [key for key in unplaced if _is_of_frozen_part(key, has_frozen_encoder, models)]
+    frozen = [key for key in unplaced if is_of_frozen_part(key, has_frozen_encoder, models)]
     if unplaced := [key for key in unplaced if key not in frozen]:
         raise ShardtrainError(
             f"{source} has tensors that a LoRA of this model has no place for: {first_few(unplaced, 3)}. "
@@ -120,14 +100,6 @@ def _read(
     if frozen:
         log.warning(f"{source} also adapts what stays frozen here, which is left out: {first_few(frozen, 3)}")
     return adapters
-
-
-def _is_of_frozen_part(key: str, has_frozen_encoder: bool, adaptable: Mapping[str, Any]) -> bool:
-    flat = key.replace(".", "_")
-    # The longest prefix decides, since "text_encoder_" begins the others.
-    matches = [(len(p), name) for name, prefixes in ENCODER_PREFIXES.items() for p in prefixes if flat.startswith(p)]
-    is_frozen = max(matches)[1] not in adaptable if matches else flat.startswith("text_encoders_")
-    return flat.startswith("bundle_emb_") or (has_frozen_encoder and is_frozen)
 
 
 def _stored_adapters(checkpoint: Checkpoint) -> Adapters:

@@ -19,6 +19,7 @@ from tests.support.calls import assert_same_argument, assert_same_call, record_c
 from tests.support.controls import CONTROLS, controlled_clips, frames_of, pictures_with_holes
 from tests.support.inprocess import CPU, config_and_method, method_for, random_batch, whole_models
 from tests.support.pairs import pair_settings
+from tests.support.runs import stored_group, train
 from tests.support.tiers import tiered, tiered_cases
 
 PIPELINES = {
@@ -275,3 +276,19 @@ def test_a_controlnet_to_start_from_decides_the_kind(name, base, data, tmp_path)
 def test_a_flag_that_contradicts_the_model_is_refused_with_the_reason(model, settings, message, base):
     with pytest.raises(ShardtrainError, match=message):
         method_for({"pretrained_model_name_or_path": base(model), "method": "lora", **settings})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["sd_inpaint", "flux_concat"])
+def test_a_lora_of_a_widened_model_is_a_start_and_a_plain_one_is_not(name, base, data, tmp_path):
+    settings = settings_of(name, base, data, "lora") | {"max_train_steps": 1}
+    plain = {key: value for key, value in settings.items() if key not in ("inpaint", "concat_conditioning")}
+    train(settings | {"output_dir": tmp_path / "wide"}, ranks=1)
+    train(plain | {"output_dir": tmp_path / "plain"}, ranks=1)
+    settings = {key: value for key, value in settings.items() if key not in ("rank", "lora_alpha")}
+    method = method_for(settings | {"lora_model_name_or_path": tmp_path / "wide"})
+    denoiser, trained = method.family.denoiser, stored_group(tmp_path / "wide/checkpoint-1")
+    started = whole_models(method)[denoiser].get_submodule(layer := method.family.widened_layer)
+    assert torch.equal(started.lora_A["default"].weight, trained[f"{denoiser}.{layer}.lora_A.default.weight"])
+    with pytest.raises(ShardtrainError, match=f"does not adapt {layer}, which --\\w+ widens"):
+        whole_models(method_for(settings | {"lora_model_name_or_path": tmp_path / "plain"}))

@@ -107,8 +107,6 @@ def test_a_union_follows_two_modes(miniature, tmp_path):
             np.mean([circle.overlap(picture) for circle, picture in zip(wanted, pictures, strict=True)])
             for pictures in (untrained, made[mode], made[1 - mode])
         )
-        print(
-            f"mode {mode}, {len(drawn)} circles: overlap {before:.2f} before, {right:.2f} after, {other:.2f} in the other"
-        )
+        print(f"mode {mode}, {len(drawn)} circles: {before:.2f} before, {right:.2f} after, {other:.2f} in the other")
         assert right > 2 * before
         assert right > other + 0.15

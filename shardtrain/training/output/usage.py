@@ -66,10 +66,9 @@ class _Pictures:
             self.imports.append("from diffusers.utils import load_image")
             self.steps.append(f"{name} = [{self._fitted(f'load_image({path!r})', size)}] * {self._frames}")
         else:
-            self.imports.append("from diffusers.utils import load_video")
-            self.steps.append(
-                f"{name} = [{self._fitted('frame', size)} for frame in load_video({path!r})[:{self._frames}]]"
-            )
+            self.imports += ["from itertools import islice", "import av"]
+            frames = f"islice(av.open({path!r}).decode(video=0), {self._frames})"
+            self.steps.append(f"{name} = [{self._fitted('frame.to_image()', size)} for frame in {frames}]")
         hole = next((other for other in self._fields if isinstance(other, HoleField) and other is not field), None)
         if field.transform:
             made = self._transformed(field.transform, "frame")
