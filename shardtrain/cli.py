@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardtrain import __version__
-from shardtrain.commands import cache, gather, train
+from shardtrain.commands import cache, gather, sample, train
 from shardtrain.commands.libraries import quiet_libraries
 from shardtrain.commands.settings import import_plugins, read_settings
 from shardtrain.commands.status import command as status
@@ -18,7 +18,7 @@ from shardtrain.utils.errors import ShardtrainError, did_you_mean
 from shardtrain.utils.log import show_messages_of_rank_zero
 from shardtrain.utils.terminal import printable_message
 
-_TAKE_SETTINGS = ("train", "plan", "check-data", "doctor")
+_TAKE_SETTINGS = ("train", "sample", "plan", "check-data", "doctor")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,6 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     add_training_flags(command("train", train.run, "Train, alone or under torchrun, srun or accelerate.", settings))
 
     gather.add_flags(command("gather", gather.run, "Turn a checkpoint or a LoRA into files for diffusers or ComfyUI."))
+
+    summary = "Make the same samples with several checkpoints and the base, and score them."
+    sample.add_flags(command("sample", sample.run, summary, "%(prog)s RUN_OR_CHECKPOINT... [--SETTING VALUE ...]"))
 
     status.add_flags(command("status", status.run, "Show how far runs have come, and whether their jobs are alive."))
 

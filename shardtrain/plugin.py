@@ -46,6 +46,8 @@ from shardtrain.methods.lora import Lora
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.methods.roles import AveragedRole, FrozenRole, Role, TrainedRole
+from shardtrain.metrics.metric import Metric
+from shardtrain.metrics.registry import METRICS
 from shardtrain.optim.adamw import AdamW
 from shardtrain.optim.lists import ParameterList, in_lists
 from shardtrain.optim.optimizer import Optimizer, StateEntry
@@ -97,6 +99,7 @@ __all__ = [
     "LoraSupport",
     "Loss",
     "Method",
+    "Metric",
     "ModelLocation",
     "Models",
     "OnPolicy",
@@ -140,6 +143,7 @@ _REGISTRIES: dict[type, Registry[Any]] = {
     Method: METHODS,
     Algorithm: ALGORITHMS,
     Reward: REWARDS,
+    Metric: METRICS,
     Optimizer: OPTIMIZERS,
     Transform: TRANSFORMS,
 }
@@ -150,7 +154,7 @@ def register(component: _Class) -> _Class:
     registry = next((each for base, each in _REGISTRIES.items() if issubclass(component, base)), None)
     title, name = component.__name__, vars(component).get("name")
     if registry is None:
-        raise ShardtrainError(f"{title} is no family, method, algorithm, reward, optimizer or transform")
+        raise ShardtrainError(f"{title} is no family, method, algorithm, reward, metric, optimizer or transform")
     if not isinstance(name, str) or name != name.strip().lower():
         raise ShardtrainError(f"{title} needs a `name` of its own, in lower case")
     _check_members(component)

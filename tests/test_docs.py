@@ -63,7 +63,7 @@ def test_the_commands_that_open_the_readme_and_the_reference_pages_run(base, dat
             )
             assert result.returncode == 0, result.stderr
     assert (tmp_path / "out/checkpoint-1/controlnet/config.json").exists()
-    assert len(list((tmp_path / "out/validation/step-1").glob("prompt-*.png"))) == 4
+    assert len(list((tmp_path / "out/validation/step-1").glob("prompt-*-image-*.png"))) == 4
     assert "Recommended" in result.stdout
 
 

@@ -39,7 +39,7 @@ from tests.support.runs import (
 from tests.support.tiers import full
 from tests.test_docs import blocks
 
-EDGES, ANCHORED, SHARPNESS, PIXART = blocks("plugins.md", "python")
+EDGES, ANCHORED, SHARPNESS, _, PIXART = blocks("plugins.md", "python")
 RELEASED = Path(__file__).parent / "released/e68f733/plugin.py"
 ADAPTERS = r"""
 from shardtrain.plugin import LoraSupport

@@ -87,8 +87,7 @@ class Clip(Reward):
     def score(self, samples: list[Media], prompt: str) -> list[float]:
         text = self._processor.tokenizer([prompt], padding="max_length", truncation=True, return_tensors="pt")
         wanted, scores = self._model.get_text_features(**text.to(self._device)).pooler_output, []
-        for frames in map(_frames, samples):
-            shown = frames[:: -(-len(frames) // _MOST_FRAMES_SCORED)]
+        for shown in map(some_frames, samples):
             pixels = self._processor.image_processor(shown, return_tensors="pt").to(self._device)
             seen = self._model.get_image_features(**pixels).pooler_output
             scores.append(torch.cosine_similarity(seen, wanted).mean().item())
@@ -105,6 +104,12 @@ class Clip(Reward):
 
 def _frames(sample: Media) -> list[Image.Image]:
     return sample if isinstance(sample, list) else [sample]
+
+
+def some_frames(sample: Media) -> list[Image.Image]:
+    """Return a picture, or a few frames from all over a clip."""
+    frames = _frames(sample)
+    return frames[:: -(-len(frames) // _MOST_FRAMES_SCORED)]
 
 
 REWARDS: Registry[type[Reward]] = Registry("--reward", JpegSize, Clip)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.files import atomic_write, read_json, write_json
 
 BEST = "best"
@@ -38,15 +38,17 @@ class Best(NamedTuple):
     path: Path
     metric: str
     score: Score
+    # A digest of the prompts, data and settings that gave the score.
+    basis: str = ""
 
     def write(self) -> None:
-        with atomic_write(self.path / _MARK) as scratch:
-            write_json(scratch, {"metric": self.metric, **asdict(self.score)})
+        with explain_os_errors(f"cannot write {self.path / _MARK}"), atomic_write(self.path / _MARK) as scratch:
+            write_json(scratch, {"metric": self.metric, "basis": self.basis, **asdict(self.score)})
 
     @staticmethod
     def read(checkpoint: Path) -> "Best | None":
         try:
             stored = read_json(checkpoint / _MARK)
-            return Best(checkpoint, str(stored["metric"]), Score.from_json(stored))
+            return Best(checkpoint, str(stored["metric"]), Score.from_json(stored), str(stored["basis"]))
         except (ShardtrainError, KeyError, TypeError, ValueError):
             return None

@@ -35,16 +35,16 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
     return {step: path for step, path in sorted(named.items()) if path.is_symlink() or any(path.glob("*"))}
 
 
-def best_by_metric(run: Path) -> dict[str, Best]:
-    """Return the best checkpoint by each metric that --keep_best has named, the latest of them first."""
-    found: dict[str, Best] = {}
+def bests_in(run: Path) -> list[Best]:
+    """Return the best checkpoint by each way of scoring that the run has had, the latest first."""
+    found: dict[tuple[str, str], Best] = {}
     for best in filter(None, map(Best.read, reversed(checkpoints_in(run).values()))):
-        found.setdefault(best.metric, best)
-    return found
+        found.setdefault((best.metric, best.basis), best)
+    return list(found.values())
 
 
 def best_of(run: Path) -> Best | None:
-    return next(iter(best_by_metric(run).values()), None)
+    return next(iter(bests_in(run)), None)
 
 
 def locate(path: Path) -> Path:
@@ -82,7 +82,7 @@ def rotate(run: Path, limit: int, proven_step: int) -> None:
 
     Milestones and links do not count.
     """
-    found, best = checkpoints_in(run), [each.path for each in best_by_metric(run).values()]
+    found, best = checkpoints_in(run), [each.path for each in bests_in(run)]
     # If none is known to be sound, the oldest is the likeliest.
     proven = max((step for step in found if step <= proven_step), default=min(found, default=None))
     manifests = {step: _own_manifest(path) for step, path in found.items() if not path.is_symlink()}

@@ -1,4 +1,4 @@
-"""Components: families, methods, algorithms, rewards, optimizers and transforms. Each kind has a registry."""
+"""Components: families, methods, algorithms, rewards, metrics, optimizers and transforms. Each kind has a registry."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields

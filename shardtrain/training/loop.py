@@ -20,7 +20,7 @@ from shardtrain.training.step import StepResult, TrainStep
 class Trainer:
     def __init__(self, runtime: Runtime, plan: RunPlan, loaded: Loaded, reporter: Reporter) -> None:
         self.checkpoints = Checkpoints(runtime, plan)
-        self.validator = Validator(runtime, plan, loaded, reporter)
+        self.validator = Validator(runtime, plan, loaded, reporter, self.checkpoints)
         self._world, self._state, self._reporter = runtime.world, loaded.state, reporter
         self._progress, self._total_steps = plan.progress, plan.total_steps
         self._signals, self._stopwatch = Signals(runtime, self.checkpoints), Stopwatch(runtime.world)

@@ -5,6 +5,9 @@ from typing import Literal
 
 from shardtrain.config.options import setting, settings_group
 
+# What --keep_best takes beside the metrics of samples.
+HELD_OUT_LOSSES = ("validation_loss", "denoising_loss")
+
 
 @settings_group("Checkpoints", changes_result=False)
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class CheckpointSettings:
     )
     async_checkpointing: bool = setting(True, "Write checkpoints in the background.")
     resume_from_checkpoint: str | None = setting(
-        None, "latest, a checkpoint's name in output_dir, or its path.", path=True, recorded="never"
+        None, "latest, best, a checkpoint's name in output_dir, or its path.", path=True, recorded="never"
     )
     stop_file: str | None = setting(
         None, "Save and exit when this file appears; by default output_dir/STOP.", path=True, recorded="never"
@@ -39,7 +42,7 @@ class CheckpointSettings:
 @settings_group("Validation", changes_result=False)
 @dataclass(frozen=True)
 class ValidationSettings:
-    """Samples and the held-out loss."""
+    """Samples, their scores, and the held-out loss."""
 
     validation_prompt: tuple[str, ...] = setting(
         (),
@@ -48,8 +51,9 @@ class ValidationSettings:
     )
     validation_image: tuple[str, ...] = setting(
         (),
-        "The conditioning image, reference or first frame for each prompt, or one for all. "
+        "The conditioning image, reference, IP-Adapter's picture or first frame for each prompt, or one for all. "
         "Commas join several references.",
+        aliases=("val_image_url", "val_image_url_or_path"),
         path=True,
     )
     num_validation_images: int = setting(
@@ -86,6 +90,27 @@ class ValidationSettings:
     validation_mode: Literal["auto", "summon", "sharded"] = setting(
         "auto", "Gather whole models on each rank, or run the sharded ones in lockstep."
     )
+    validation_metrics: tuple[str, ...] = setting(
+        (), "Scores of the samples: kid, similarity, control, or any reward.", decides_layout=True
+    )
+    metric_model: str = setting(
+        "facebook/dinov2-small",
+        "The DINOv2 on whose features kid and similarity are taken, as a folder or a Hub id.",
+        path=True,
+        needs=("validation_metrics",),
+        decides_layout=True,
+    )
+    keep_best: str | None = setting(
+        None,
+        "Save whenever this improves, and keep that checkpoint: validation_loss, denoising_loss, or one of "
+        "--validation_metrics.",
+    )
+
+    @property
+    def best_metric(self) -> str:
+        """The score of --keep_best, which may also be spelled as in metrics.jsonl. It is empty without that flag."""
+        name = (self.keep_best or "").strip().lower()
+        return name if name in HELD_OUT_LOSSES else name.removeprefix("validation_")
 
 
 @settings_group("Reporting", changes_result=False)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shardtrain.checkpoint.best import BEST
 from shardtrain.checkpoint.folder import checkpoints_in, locate
 from shardtrain.checkpoint.manifest import MODEL, DamagedCheckpoint, Export
 from shardtrain.checkpoint.reader import Checkpoint
@@ -62,7 +63,7 @@ def _open(path: Path, world: World) -> ResumePoint:
 
 def _named(wanted: str, run: Path) -> Path:
     for path in (run / wanted, Path(wanted)):
-        if path.is_dir():
+        if path.is_dir() or (path.name == BEST and checkpoints_in(path.parent)):
             return locate(path)
     present = ", ".join(path.name for path in checkpoints_in(run).values()) or "none"
     raise ShardtrainError(f"--resume_from_checkpoint: {wanted} does not exist. The checkpoints in {run}: {present}")
@@ -147,12 +148,12 @@ def continue_from(
             f"Resuming from {point.path}, of diffusers' own script, at step {point.step}. The order of samples is new."
         )
         return stored, replace(fresh, step=point.step, position=point.step * fresh.global_batch, loss_scale=loss_scale)
-    _check_fit(point.checkpoint, {name: tuple(tensor.shape) for name, tensor in state.items()})
+    check_fit(point.checkpoint, {name: tuple(tensor.shape) for name, tensor in state.items()})
     progress = continued_progress(point.checkpoint, fresh, settings, total_steps)
     return CheckpointTensors.of(point.checkpoint), progress
 
 
-def _check_fit(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> None:
+def check_fit(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> None:
     """Refuse a checkpoint of another model, given the shapes of what this run stores."""
     stored = checkpoint.group(MODEL)
     problems = [f"{name} is not in this model" for name in stored.pieces if name not in shapes]

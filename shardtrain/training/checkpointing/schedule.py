@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from shardtrain.checkpoint.best import Best
 from shardtrain.checkpoint.folder import checkpoint_path, checkpoints_in, remove_overwritten, rotate, set_aside
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.saver import Saver
@@ -102,6 +103,19 @@ class Checkpoints:
             self._saver.release()
         self._begun_step = self._world.channel.broadcast(self._saved_step)
         self.save(state, blocking=True)
+
+    def keep(self, state: TrainState, best: Best) -> bool:
+        """Save this step and mark it as the best. Return False if it was resumed from another folder."""
+        self.save(state, blocking=True)
+        self._saver.wait()
+
+        def mark() -> bool:
+            if is_here := best.path.is_dir():
+                best.write()
+                self._rotate(self._saved_step)
+            return is_here
+
+        return self._world.channel.on_main(mark)
 
     def finish(self) -> Path:
         """Free the memory for saving, once the run has ended well, and return its last checkpoint."""

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from shardtrain.checkpoint.best import Score
-from shardtrain.utils.errors import ShardtrainError
+from shardtrain.utils.errors import ShardtrainError, explain_os_errors
 from shardtrain.utils.files import atomic_write, read_json
 
 VALIDATION = "validation"
@@ -34,7 +34,8 @@ class Record:
     cases: list[CaseFiles] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
-        with atomic_write(folder / RECORD) as scratch:
+        with explain_os_errors(f"cannot write {folder / RECORD}"), atomic_write(folder / RECORD) as scratch:
+            folder.mkdir(parents=True, exist_ok=True)
             scratch.write_text(json.dumps(asdict(self), indent=1), encoding="utf-8")
 
     @staticmethod

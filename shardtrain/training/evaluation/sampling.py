@@ -103,9 +103,9 @@ class Sampler:
         stop.raise_if_agreed()
 
     def _generate(self, pipeline: Any, request: Request) -> None:
-        prompt, pictures, size, embeddings, _ = request.case
-        arguments = {**self._method.call_arguments(prompt, *size), **pictures}
-        if embeddings:
+        case = request.case
+        arguments = {**self._method.call_arguments(case.prompt, *case.size), **case.pictures}
+        if embeddings := case.embeddings:
             # Some pipelines have a negative prompt by default, and refuse it beside embeddings.
             texts = {"prompt", "negative_prompt"} & inspect.signature(pipeline.__call__).parameters.keys()
             arguments |= dict.fromkeys(texts) | send_all(dict(embeddings), self._world.device)

@@ -17,6 +17,7 @@ from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.methods.method import Method
 from shardtrain.methods.registry import METHODS
 from shardtrain.training.checkpointing.resume import ResumePoint
+from shardtrain.training.evaluation.record import VALIDATION, validation_folders
 from shardtrain.training.output.records import foreign_records
 from shardtrain.utils.errors import ShardtrainError, first_few
 from shardtrain.utils.files import atomic_replace_entries, remove, remove_scratch
@@ -32,8 +33,9 @@ _SOURCES = (
     "lora_model_name_or_path",
     "tokenizer_name",
 )
-VALIDATION = "validation"
-_VALIDATION_FILE = re.compile(r"contact-sheet\.png|prompt-[0-9]+-image-[0-9]+\.\w+|\.incomplete-\w+")
+_VALIDATION_FILE = re.compile(
+    r"contact-sheet\.png|validation\.json|prompt-[0-9]+-(image|condition|closest-[0-9]+)-[0-9]+\.\w+|\.incomplete-\w+"
+)
 # A request to stop is an empty file, or a word.
 _STOP_FILE_BYTES = 64
 
@@ -119,11 +121,16 @@ def clear_the_way(config: TrainConfig, resumed: ResumePoint | None) -> None:
             # Left in place, these would win over this run's checkpoints in `latest` and in rotation.
             if step >= resumed.step and path.resolve() != resumed.path.resolve():
                 log.warning(f"moved {path}, which this run does not continue, to {set_aside(path)}")
+        _forget_validations(run, after=resumed.step)
         return
     if config.overwrite_output_dir:
         begin_overwriting(run)
-    for folder in (run / VALIDATION).glob("step-*"):
-        if re.fullmatch(r"step-[0-9]+", folder.name) and folder.is_dir() and not folder.is_symlink():
+    _forget_validations(run, after=-1)
+
+
+def _forget_validations(run: Path, after: int) -> None:
+    for step, folder in validation_folders(run).items():
+        if step > after and not folder.is_symlink():
             for path in folder.iterdir():
                 if _VALIDATION_FILE.fullmatch(path.name):
                     remove(path)

@@ -48,8 +48,9 @@ def _are_our_metrics(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         opening = b'{"step": '
         line = file.readline(1 << 16)
+        is_ours = b'"step_seconds"' in line or (line.startswith(opening) and b', "validation_' in line)
         # A kill may have cut the first line short.
-        return b'"step_seconds"' in line if line.endswith(b"\n") else opening.startswith(line[: len(opening)])
+        return is_ours if line.endswith(b"\n") else opening.startswith(line[: len(opening)])
     return False
 
 

@@ -44,7 +44,7 @@ class Reporter:
         resumed = plan.start.resumed.path if plan.start.resumed else None
         self._path, self._has_warned = Path(config.output_dir, METRICS), False
         with self._writing_metrics():
-            forget_metrics_after(self._path, progress.step)
+            forget_metrics_after(self._path, progress.step if resumed else -1)
         self._recorder, self._warned_of = recorder, set[int]()
         record = JobRecord.for_start(self._path.parent, resumed, asked_to_resume=bool(config.resume_from_checkpoint))
         self._record = replace(record, first_step=progress.step, total_steps=total_steps)
@@ -73,16 +73,25 @@ class Reporter:
         }
         if self._ideal_seconds:
             metrics["model_flops_utilization"] = self._ideal_seconds / seconds
-        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        # JSON has no NaN, so a skipped update shows as null.
-        with self._writing_metrics(), self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **dict.fromkeys(metrics), **finite}) + "\n")
-        self._trackers.log(step, finite)
+        self._write_row(metrics)
         self._profiler_step()
         self._bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
         self._bar.update()
         if step == self._bar.total:
             self._bar.close()
+
+    def log_validation(self, metrics: dict[str, float]) -> None:
+        """Report, in a row of its own, what a validation has found after the row of its update or before any."""
+        if self._active and metrics:
+            self._write_row(metrics)
+        self.sync()  # --keep_best may save next.
+
+    def _write_row(self, metrics: dict[str, float]) -> None:
+        step, finite = self._progress.step, {name: value for name, value in metrics.items() if math.isfinite(value)}
+        # JSON has no NaN, so a skipped update shows as null.
+        with self._writing_metrics(), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **dict.fromkeys(metrics), **finite}) + "\n")
+        self._trackers.log(step, finite)
 
     def compare_ranks(self, data: list[float], compute: list[float]) -> None:
         """Take each rank's seconds in one update, and warn once of a rank that is persistently slow."""

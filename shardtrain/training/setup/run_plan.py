@@ -47,7 +47,8 @@ def plan_run(runtime: Runtime, start: Start, data: Data) -> RunPlan:
     config, world, total_steps = runtime.config, runtime.world, data.duration.total_steps
     blueprints, exports = make_skeletons(runtime, start.algorithm)
     job = Job(start.algorithm, blueprints, OPTIMIZERS[config.optimizer], start.splits, data.mixture.largest_bucket())
-    job = replace(job, sampled=largest_sample(start.cases, start.method.fields, config))
+    sampled = largest_sample(start.cases, start.method.fields, config)
+    job = replace(job, sampled=sampled, metric_bytes=start.metrics.memory_bytes())
     base_hashes = begin_fingerprints(start.method.family, runtime.pool)
     planner = Planner(runtime, job, start.resumed, start.settings)
     planner.check_model([*data.mixture.buckets], start.cases)

@@ -7,6 +7,7 @@ from itertools import chain
 from shardtrain.algorithms.algorithm import Algorithm
 from shardtrain.algorithms.registry import ALGORITHMS
 from shardtrain.config.checks import check_consistency
+from shardtrain.config.groups.output import HELD_OUT_LOSSES
 from shardtrain.config.options import OPTIONS, Invalid
 from shardtrain.config.parsing import Settings, overridden
 from shardtrain.config.registry import Component
@@ -16,6 +17,7 @@ from shardtrain.families.base.family import Family
 from shardtrain.families.loading.base_model import BaseModel
 from shardtrain.families.registry import FAMILIES
 from shardtrain.methods.registry import METHODS
+from shardtrain.metrics.registry import METRICS, metric_kinds
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.context.plans import check_context_size, context_sizes
 from shardtrain.utils.errors import ShardtrainError
@@ -62,16 +64,18 @@ def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel
     values = overridden(defaults, _in_plain_terms(given)) | chosen
     run = f"{f'{family.name} ' if family else ''}{method.name} with {optimizer.name}"
     run += "" if algorithm.name == TrainConfig.algorithm else f", by {algorithm.name}"
-    _check_given(given, foreign_settings(family, **chosen), run)
+    metrics = values.get("validation_metrics", ())
+    _check_given(given, foreign_settings(family, **chosen, metrics=metrics), run)
     groups = [
         group
-        for part in (family, support, method, algorithm, optimizer)
+        for part in (family, support, method, algorithm, optimizer, *metric_kinds(metrics))
         if part
         for group in part.all_settings_groups()
     ]
-    filled: tuple[object, ...] = tuple(group_from(group, values) for group in groups)
+    filled: tuple[object, ...] = tuple(group_from(group, values) for group in dict.fromkeys(groups))
     config = group_from(TrainConfig, values | {"groups": filled, "given": given})
     check_consistency(config)
+    _check_keep_best(config)
     if config.conditioning_transform:
         TRANSFORMS[config.conditioning_transform].check_installed()
     # Each of several sources settles this for itself.
@@ -81,6 +85,17 @@ def resolve_config(given: Settings, family: type[Family] | None, base: BaseModel
         fallback = config.instance_prompt if config.default_caption is None else config.default_caption
         return replace(config, instance_prompt=None, default_caption=fallback)
     return config
+
+
+def _check_keep_best(config: TrainConfig) -> None:
+    known = [
+        *HELD_OUT_LOSSES * bool(config.validation_samples),
+        *(k.name for k in metric_kinds(config.validation_metrics)),
+    ]
+    if config.keep_best and config.best_metric not in known:
+        way = "pass --validation_samples" if config.best_metric in HELD_OUT_LOSSES else "add it to --validation_metrics"
+        other = f", or choose from {', '.join(known)}" if known else ""
+        raise ShardtrainError(f"--keep_best {config.keep_best} is not measured in this run: {way}{other}")
 
 
 def _check_given(given: Settings, foreign: dict[str, str], run: str) -> None:
@@ -134,7 +149,9 @@ def setting_owners() -> list[tuple[str, dict[str, set[str]]]]:
     ]
 
 
-def foreign_settings(family: type[Family] | None, method: str, algorithm: str, optimizer: str) -> dict[str, str]:
+def foreign_settings(
+    family: type[Family] | None, method: str, algorithm: str, optimizer: str, metrics: Iterable[str] = ()
+) -> dict[str, str]:
     """Return the settings that belong to other components than these, each with what it is for."""
     foreign = {}
     for own, (label, taken_by) in zip(
@@ -142,8 +159,13 @@ def foreign_settings(family: type[Family] | None, method: str, algorithm: str, o
     ):
         for name in set().union(*taken_by.values()) - taken_by[own] if own else ():
             foreign[name] = f"{label} {' or '.join(other for other, names in taken_by.items() if name in names)}"
+    foreign |= {name: f"{METRICS.label} {metric.name}" for metric in METRICS for name in metric.setting_names()}
     support = family.support(METHODS[method].requires) if family else None
-    return {name: owners for name, owners in foreign.items() if not (support and name in support.honours)}
+    brought = {
+        *(support.honours if support else ()),
+        *(n for kind in metric_kinds(metrics) for n in kind.setting_names()),
+    }
+    return {name: owners for name, owners in foreign.items() if name not in brought}
 
 
 def allowed_contexts(config: TrainConfig, base: BaseModel, ranks: int) -> list[int]:

@@ -34,6 +34,8 @@ from shardtrain.export.pipeline import files_to_copy
 from shardtrain.families.loading.base_model import BaseModel, find_base_model
 from shardtrain.methods.method import Blueprints, Method
 from shardtrain.methods.registry import METHODS
+from shardtrain.metrics.chosen import ChosenMetrics
+from shardtrain.metrics.registry import metric_kinds
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.sharding.fsdp.policies import require_classes
 from shardtrain.training.checkpointing import resume
@@ -72,6 +74,7 @@ class Start:
     # What run.yaml and the checkpoints say of the run.
     settings: Settings
     cases: list[Case]
+    metrics: ChosenMetrics
 
     @property
     def method(self) -> Method:
@@ -168,8 +171,19 @@ def find_start(runtime: Runtime, base: BaseModel) -> tuple[Runtime, Start]:
         pin(Path(model), Path(config.output_dir))
     with world.channel.together():
         cases = validation_cases(config, algorithm.method.fields)
-    start = Start(resumed, seed, splits[0].global_batch(world.size), splits, order_version, algorithm, settings, cases)
+    metrics, batch = checked_metrics(config, algorithm, cases, world), splits[0].global_batch(world.size)
+    start = Start(resumed, seed, batch, splits, order_version, algorithm, settings, cases, metrics)
     return replace(runtime, config=config), start
+
+
+def checked_metrics(config: TrainConfig, algorithm: Algorithm, cases: list[Case], world: World) -> ChosenMetrics:
+    """Return the chosen metrics, once they are known to have all that they need. Every rank must call this."""
+
+    def make() -> ChosenMetrics:
+        (metrics := ChosenMetrics(config, algorithm)).check(cases)
+        return metrics
+
+    return world.node_by_node(make)
 
 
 def _kept_version(checkpoint: Checkpoint | None, name: str, newest: int) -> int:
@@ -182,7 +196,8 @@ def _kept_version(checkpoint: Checkpoint | None, name: str, newest: int) -> int:
 
 def _settings_to_record(config: TrainConfig, base: BaseModel, seed: int, split: BatchSplit) -> Settings:
     settings = recorded_settings(
-        config, foreign_settings(family_of(base), config.method, config.algorithm, config.optimizer)
+        config,
+        foreign_settings(family_of(base), config.method, config.algorithm, config.optimizer, config.validation_metrics),
     )
     settings["seed"] = seed
     parts: list[type] = [
@@ -193,6 +208,7 @@ def _settings_to_record(config: TrainConfig, base: BaseModel, seed: int, split: 
     ]
     parts += [TRANSFORMS[name] for each in (settings, *config.datasets) if (name := each.get("conditioning_transform"))]
     parts += [REWARDS[entry.partition(":")[0]] for entry in settings.get("reward", ())]
+    parts += metric_kinds(config.validation_metrics)
     settings["plugin"] = list(dict.fromkeys([*config.plugin, *installed_plugins_of(parts)]))
     if not config.global_batch_size:
         settings["gradient_accumulation_steps"] = split.accumulation

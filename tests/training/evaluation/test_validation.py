@@ -57,7 +57,8 @@ def test_images_equal_the_unsharded_pipelines_and_training_is_undisturbed(
     ):
         folder = run / f"validation/step-{step}"
         names = [f"prompt-{index}-image-0.png" for index in range(prompts)]
-        assert sorted(path.name for path in folder.iterdir()) == ["contact-sheet.png", *names]
+        others = ["contact-sheet.png", "validation.json", *(name.replace("image", "condition") for name in names)]
+        assert {path.name for path in folder.iterdir()} == {*names, *others}
         pipeline = diffusers.StableDiffusionControlNetPipeline.from_pretrained(
             job["pretrained_model_name_or_path"], controlnet=diffusers.ControlNetModel.from_pretrained(weights)
         )

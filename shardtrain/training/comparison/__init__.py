@@ -1,0 +1,1 @@
+"""`shardtrain sample`: the same prompts and seeds through several checkpoints."""
