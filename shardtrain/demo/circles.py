@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 SIZE = 32
 COLOURS = {"red": (235, 60, 50), "green": (70, 220, 90), "blue": (80, 130, 255), "yellow": (240, 220, 60)}
@@ -40,6 +40,12 @@ class Circle(NamedTuple):
         """Return intersection over union of this circle's area with the bright part of `image`."""
         wanted, found = (np.asarray(picture).max(axis=-1) > _DISC_THRESHOLD for picture in (self.disc(), image))
         return float((wanted & found).sum() / (wanted | found).sum())
+
+
+def outline_of(image: Image.Image) -> Image.Image:
+    """Draw the rim of an image's bright part, white on black."""
+    bright = Image.fromarray(np.asarray(image).max(axis=-1) > _DISC_THRESHOLD).convert("L")
+    return ImageChops.subtract(bright, bright.filter(ImageFilter.MinFilter(3))).convert("RGB")
 
 
 def circles() -> list[Circle]:

@@ -1,4 +1,4 @@
-"""`shardtrain demo`: training, gathering and sampling from end to end, in miniature."""
+"""`shardtrain demo`: training, judging, gathering and sampling from end to end, in miniature."""
 
 import os
 import shlex
@@ -11,10 +11,12 @@ import torch
 from diffusers import ControlNetModel, StableDiffusionControlNetPipeline
 from PIL import Image
 
+from shardtrain.checkpoint.best import BEST
 from shardtrain.data.media.sheet import contact_sheet
-from shardtrain.demo.circles import SIZE, Circle, circles, write_dataset
+from shardtrain.demo.circles import SIZE, Circle, circles, outline_of, write_dataset
 from shardtrain.demo.miniature import trained_pipeline
 from shardtrain.export.gather import gather
+from shardtrain.training.evaluation.record import Record, validation_folders
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 from shardtrain.utils.terminal import printable
@@ -30,37 +32,51 @@ def run_demo(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARK).touch()
     samples = circles()
-    unseen, training = samples[:_UNSEEN], samples[_UNSEEN : _UNSEEN + _TRAINING]
+    # The checkpoint is chosen on other circles than those that it is tried on.
+    unseen, training, judged = samples[:_UNSEEN], samples[_UNSEEN : _UNSEEN + _TRAINING], samples[-_SHOWN:]
 
     log.info("1/4  Drawing circles, and teaching a miniature base model what they look like.")
     write_dataset(folder / "data", training)
-    unseen[0].outline().save(folder / "outline.png")
+    write_dataset(folder / "prompts", judged)
     base = trained_pipeline(training)
     base.save_pretrained(folder / "base")
     untrained = ControlNetModel.from_unet(base.unet, conditioning_embedding_out_channels=(16, 32))
     before = _generate(folder, untrained, unseen)
 
-    log.info("2/4  Training a ControlNet on two sharded ranks.")
-    _train(folder, unseen[0].caption)
+    log.info("2/4  Training a ControlNet on two sharded ranks, and scoring how well it follows outlines.")
+    _train(folder, judged)
 
-    log.info("3/4  Gathering the checkpoint.")
-    (gathered,) = gather(folder / "run" / f"checkpoint-{_STEPS}")
+    log.info("3/4  Gathering the best checkpoint.")
+    (gathered,) = gather(folder / "run" / BEST)
 
     log.info("4/4  Loading it into the stock pipeline.")
     after = _generate(folder, ControlNetModel.from_pretrained(gathered), unseen)
     scores = [mean(map(Circle.overlap, unseen, images)) for images in (before, after)]
     contact_sheet(
         [
-            ("Outlines that training never saw", [circle.outline() for circle in unseen[:_SHOWN]]),
+            ("Outlines that training never saw", [outline_of(circle.disc()) for circle in unseen[:_SHOWN]]),
             (f"Before training: overlap {scores[0]:.2f}", before[:_SHOWN]),
             (f"After training: overlap {scores[1]:.2f}", after[:_SHOWN]),
         ]
     ).save(folder / "result.png")
     print(f"Overlap with {_UNSEEN} unseen outlines: {scores[0]:.2f} before, {scores[1]:.2f} after.")
     print(f"The picture is {printable(str(folder / 'result.png'))}")
+    _show_scores(folder)
 
 
-def _train(folder: Path, prompt: str) -> None:
+def _show_scores(folder: Path) -> None:
+    for record in filter(None, map(Record.read, validation_folders(folder / "run").values())):
+        print(
+            f"Step {record.step:>3}: control {record.scores['control']}, held-out loss {record.scores['denoising_loss']}"
+        )
+    sys.stdout.flush()
+    if subprocess.call(
+        [sys.executable, "-m", "shardtrain", "status", f"--html={folder / 'page.html'}", "--", folder / "run"]
+    ):
+        raise ShardtrainError("the demo's page could not be written; the cause is above")
+
+
+def _train(folder: Path, judged: list[Circle]) -> None:
     settings = {
         "pretrained_model_name_or_path": folder / "base",
         "train_data_dir": folder / "data",
@@ -73,15 +89,26 @@ def _train(folder: Path, prompt: str) -> None:
         "lr_scheduler": "cosine",
         "lr_warmup_steps": 20,
         "seed": 0,
-        "checkpointing_steps": _STEPS // 2,
-        "validation_steps": _STEPS // 2,
-        "validation_prompt": prompt,
-        "validation_image": folder / "outline.png",
+        "plugin": "shardtrain.demo.outline",
+        "conditioning_transform": "outline",
+        "validate_at_start": True,
+        "validation_steps": _STEPS // 4,
+        "validation_samples": _SHOWN,
+        "num_validation_images": 1,
+        "validation_guidance_scale": 1,
+        "validation_metrics": "control",
+        "keep_best": "control",
+        "checkpoints_total_limit": 1,
         "sharding_strategy": "full",
         "shard_frozen": "on",
     }
     arguments = ["--standalone", "--nproc_per_node=2", "-m", "shardtrain", "train"]
     arguments += [f"--{name}={value}" for name, value in settings.items()]
+    for number, circle in enumerate(judged):
+        arguments += [
+            f"--validation_prompt={circle.caption}",
+            f"--validation_image={folder}/prompts/images/{number}.png",
+        ]
     log.info(f"     torchrun {shlex.join(arguments)}")
     # On the CPU, since two ranks would need two GPUs.
     environment = dict(os.environ, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", SHARDTRAIN_CACHE=str(folder / "cache"))
@@ -94,7 +121,7 @@ def _generate(folder: Path, controlnet: ControlNetModel, wanted: list[Circle]) -
     pipeline.set_progress_bar_config(disable=True)
     return pipeline(
         [circle.caption for circle in wanted],
-        [circle.outline() for circle in wanted],
+        [outline_of(circle.disc()) for circle in wanted],
         num_inference_steps=20,
         guidance_scale=1.0,
         generator=torch.Generator().manual_seed(0),

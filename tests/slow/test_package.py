@@ -42,3 +42,6 @@ def test_it_works_when_installed(source, job, tmp_path):
         before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", output).groups())
         assert before < 0.4 < 0.7 <= after
         assert (tmp_path / "demo-output/result.png").exists()
+        first, *_, last = map(float, re.findall(r"Step +\d+: control (\S+)", output))
+        assert first + 0.3 < last
+        assert (tmp_path / "demo-output/page.html").exists()

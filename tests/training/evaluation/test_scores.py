@@ -174,7 +174,7 @@ def test_the_best_is_saved_out_of_turn_and_outlives_rotation_and_resumes(keeping
     train(keeping | {"max_train_steps": 3, "validate_at_start": True}, 1, before=before)
     assert list(checkpoints_in(run)) == [2, 3]
     again = keeping | {"resume_from_checkpoint": "latest", "checkpointing_steps": 1}
-    train(again | {"max_train_steps": 5}, 2, before=before)
+    train(again | {"max_train_steps": 5, "train_batch_size": 1}, 2, before=before)
     assert list(checkpoints_in(run)) == [2, 5]
     assert (locate(run / "best"), best_of(run).score.value) == (run / "checkpoint-2", 3)
     train(again | {"max_train_steps": 7}, 1, before=before)
