@@ -68,7 +68,7 @@ test-compile: install
 	$(SLOW) tests/training/test_memory_options.py tests/sharding/test_context_parallel.py tests/sharding/test_recompute.py
 
 test-real: install
-	$(SLOW) tests/slow/test_real_weights.py tests/families/test_published.py tests/utils/test_model_location.py
+	$(SLOW) tests/slow/test_real_weights.py tests/slow/test_real_scores.py tests/families/test_published.py tests/utils/test_model_location.py
 
 test-learning: install
 	$(SLOW) tests/slow/test_learning*.py $(ARGS)

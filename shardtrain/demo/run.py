@@ -66,9 +66,8 @@ def run_demo(folder: Path) -> None:
 
 def _show_scores(folder: Path) -> None:
     for record in filter(None, map(Record.read, validation_folders(folder / "run").values())):
-        print(
-            f"Step {record.step:>3}: control {record.scores['control']}, held-out loss {record.scores['denoising_loss']}"
-        )
+        control, loss = record.scores["control"], record.scores["denoising_loss"]
+        print(f"Step {record.step:>3}: control {control}, held-out loss {loss}")
     sys.stdout.flush()
     if subprocess.call(
         [sys.executable, "-m", "shardtrain", "status", f"--html={folder / 'page.html'}", "--", folder / "run"]

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from shardtrain.checkpoint.best import Score
 from shardtrain.utils.errors import ShardtrainError, explain_os_errors
@@ -23,6 +24,12 @@ class CaseFiles:
     samples: list[str]
     # Any picture that a metric shows beside the samples, by the metric's name and then by sample.
     matches: dict[str, list[str]] = field(default_factory=dict)
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "CaseFiles":
+        conditions, samples = ([*map(str, stored[key])] for key in ("conditions", "samples"))
+        matches = {metric: [*map(str, names)] for metric, names in stored["matches"].items()}
+        return CaseFiles(str(stored["prompt"]), conditions, samples, matches)
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Record:
                 int(stored["step"]),
                 {name: Score.from_json(score) for name, score in stored["scores"].items()},
                 {level: float(loss) for level, loss in stored["loss_by_noise"].items()},
-                [CaseFiles(**case) for case in stored["cases"]],
+                [CaseFiles.from_json(case) for case in stored["cases"]],
             )
         except (ShardtrainError, KeyError, TypeError, ValueError, AttributeError):
             return None
