@@ -48,6 +48,9 @@ def sampling_config(
     """Find the base model, and complete the settings. Every rank must call this."""
     sources = {each.name for each in fields(DataSource)}
     replaced = (sources if sources & flags.keys() else set()) | ({"revision"} if _BASE in flags else set())
+    if "validation_image" in flags:
+        # The run's masks and other pictures belong to its own images.
+        replaced |= {name for name, each in OPTIONS.items() if name.startswith("validation_") and each.facts.path}
     given = overridden({name: value for name, value in inherited.items() if name not in replaced}, flags)
     if given.get("cpu_offload"):
         given["validation_mode"] = "sharded"
