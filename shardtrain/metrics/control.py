@@ -44,5 +44,5 @@ class Control(Metric):
 
 def _correlation(found: Image.Image, wanted: Image.Image) -> float:
     """Return Pearson's coefficient, or 0 if either picture is blank."""
-    pixels = np.array([np.ravel(picture.convert("RGB").filter(_TOLERANCE)) for picture in (found, wanted)])
+    pixels = np.array([np.asarray(picture.convert("RGB").filter(_TOLERANCE)).ravel() for picture in (found, wanted)])
     return float(np.corrcoef(pixels)[0, 1]) if pixels.std(axis=1).all() else 0.0
