@@ -18,6 +18,7 @@ from shardtrain.commands.status.page import write_page
 from shardtrain.commands.status.runs import Run
 from shardtrain.training.evaluation.record import CaseFiles, Record
 from tests.support.run_folders import MARKUP, log_rows, write_run, write_validation
+from tests.support.runs import train
 
 
 @pytest.fixture
@@ -71,6 +72,19 @@ def test_scores_have_their_direction_their_error_and_the_best_checkpoint(page_of
     assert texts(chart(page, "validation_loss"), ".dot")[0] == "0.4 at update 0"
     assert texts(page, "#loss-by-noise-level h3") == ["Held out, at 20% noise"]
     assert {badge.parent.img["src"].split("/")[2] for badge in page.select(".badge")} == {"step-4"}
+
+
+@pytest.mark.full
+def test_all_that_a_real_validation_leaves_is_shown(page_of, job, data, tmp_path):
+    settings = {"validation_prompt": "a <b>cat</b>", "validation_image": data / "edges/0.png", "validation_samples": 2}
+    settings |= {"num_validation_images": 2, "validation_inference_steps": 2, "validate_at_start": True}
+    train(job | settings | {"validation_metrics": "jpeg_size", "keep_best": "denoising_loss"}, 1)
+    page = page_of(job["output_dir"])
+    assert texts(page, "#scores figcaption") == ["jpeg_size higher is better"]
+    assert [len(figure.select(".dot")) for figure in page.select("#loss-by-noise-level figure")] == [2] * 4
+    assert len(chart(page, "validation_denoising_loss").select(".ring")) == 1
+    assert texts(page, ".prompt, .samples th") == ["a <b>cat</b>", "Condition", "Update 3", "Update 0"]
+    assert [Image.open(tmp_path / image["src"]).size for image in page.select("img")] == [(16, 16)] * 6
 
 
 def test_runs_share_a_prompt_wherever_it_stands_in_their_lists(page_of, tmp_path):

@@ -110,8 +110,8 @@ def _round_numbers(low: float, high: float) -> list[float]:
     """Return a few round numbers that enclose the range."""
     # Means of a constant differ in their last bits, which must not fill the chart.
     if high - low <= max(1e-4 * abs(high), 1e-100):
-        margin = 0.1 * abs(high) if abs(high) > 1e-100 else 1.0
-        low, high = low - margin, high + margin
+        margin = 0.1 * abs(high)
+        low, high = (low - margin, high + margin) if margin > 1e-100 else (0, 1)
     least = (high - low) / 5
     power = 10.0 ** math.floor(math.log10(least))
     gap = next((power * factor for factor in (1, 2, 5) if power * factor >= least), power * 10)

@@ -57,9 +57,11 @@ def figures(runs: list[Run]) -> dict[str, list[Figure]]:
     for number, run in enumerate(runs):
         for metric, curve in _curves(run).items():
             by_metric.setdefault(metric, {})[number] = curve
-    # Without a plug-in's terms, the two are one.
-    if by_metric["validation_denoising_loss"].items() <= by_metric["validation_loss"].items():
-        del by_metric["validation_denoising_loss"]
+    # Without a plug-in's terms the two are one, and the second is only drawn if it has a best checkpoint to show.
+    whole, denoising = _HELD_OUT
+    deciding = {_logged_name(run.best.metric) for run in runs if run.best}
+    if by_metric[denoising].items() <= by_metric[whole].items() and denoising not in deciding:
+        del by_metric[denoising]
     x = step_axis(max(run.step for run in runs))
     sections: dict[str, list[Figure]] = {section: [] for section in _SECTIONS}
     for metric, drawn in by_metric.items():
