@@ -13,6 +13,7 @@ from shardtrain.config.accelerate_settings import accelerate_settings
 from shardtrain.config.idle import idle_settings
 from shardtrain.config.options import BY_SPELLING, OPTIONS, Option, options_by_section
 from shardtrain.config.schema import TrainConfig
+from shardtrain.config.scripts import NEEDING_A_METHOD, OTHER_SCRIPTS
 from shardtrain.config.stock import STOCK_FLAGS, stock_note
 from shardtrain.config.yaml_file import compose_yaml, pairs_of, plain_text
 from shardtrain.utils.errors import ShardtrainError, did_you_mean
@@ -30,11 +31,15 @@ _SOURCE_OPTIONS = {
 }
 
 
-class _StoreOnce(argparse.Action):
-    """A flag that overrides an earlier one, as in any script, but not in silence."""
+class _Store(argparse.Action):
+    """A flag that extends an earlier list, or overrides an earlier value as in any script, but not in silence."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
-        if (earlier := getattr(namespace, self.dest, None)) not in (None, value):
+        namespace.spellings = (*getattr(namespace, "spellings", ()), _spelling(option_string))
+        earlier = getattr(namespace, self.dest, None)
+        if isinstance(value, list):
+            value = [*(earlier or ()), *value]
+        elif earlier not in (None, value):
             facts = OPTIONS[self.dest].facts if self.dest in OPTIONS else None
             # Whoever names two folders expects both to be trained on.
             if facts and facts.locates in ("data", "class images"):
@@ -47,14 +52,20 @@ class _StoreOnce(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
+class _OfOtherScript(argparse.Action):
+    """A flag that shows the whole command line to be another script's."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        raise OTHER_SCRIPTS[self.dest].error(self.dest)
+
+
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--config", type=Path, action=_StoreOnce, help="A YAML file whose keys are these flags. The command line wins."
+        "--config", type=Path, action=_Store, help="A YAML file whose keys are these flags. The command line wins."
     )
     groups = {section: parser.add_argument_group(section) for section in options_by_section()}
     for option in OPTIONS.values():
         shape: dict[str, Any] = {"metavar": "|".join(option.choices) or option.kind.__name__.upper()}
-        shape["action"] = "extend" if option.is_list else _StoreOnce
         if option.is_list:
             shape["nargs"] = "+"
         elif option.kind is bool or option.facts.was_ignored:
@@ -63,14 +74,23 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
             *(f"--{spelling}" for spelling in option.spellings),
             *([f"--{option.name.replace('_', '-')}"] if option.facts.was_ignored else []),
             dest=option.name,
+            action=_Store,
             type=partial(_parse_flag, option),
             default=argparse.SUPPRESS,
             help=option.facts.help.replace("%", "%%"),
             **shape,
         )
-    for name in STOCK_FLAGS:
+    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    for name in _unclaimed(STOCK_FLAGS):
         spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
-        parser.add_argument(*spellings, nargs="?", const="true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        parser.add_argument(*spellings, action=_Store, nargs="*", **hidden)
+    for name in _unclaimed(OTHER_SCRIPTS):
+        parser.add_argument(f"--{name}", action=_OfOtherScript, nargs="*", **hidden)
+
+
+def _unclaimed(names: Iterable[str]) -> list[str]:
+    """Leave out the flags that a plug-in has made settings of."""
+    return [name for name in names if name not in BY_SPELLING]
 
 
 def given_settings(arguments: argparse.Namespace) -> Settings:
@@ -80,11 +100,14 @@ def given_settings(arguments: argparse.Namespace) -> Settings:
         for name, value in vars(arguments).items()
         if name in OPTIONS
     }
-    for name in STOCK_FLAGS:
-        if name in arguments:
-            log.info(stock_note(name, getattr(arguments, name)))
     from_file = read_yaml(arguments.config) if arguments.config else {}
     given = overridden(from_file, flags)
+    for spelling in getattr(arguments, "spellings", ()):
+        if spelling in NEEDING_A_METHOD and spelling not in OPTIONS and "method" not in given:
+            raise NEEDING_A_METHOD[spelling].error(spelling)
+    for name in _unclaimed(STOCK_FLAGS):
+        if name in arguments:
+            log.info(stock_note(name, " ".join(getattr(arguments, name)) or "true"))
     if dropped := [name for name, value in from_file.items() if value and name not in given]:
         log.info(f"The command line overrules {', '.join(dropped)} in {arguments.config}.")
     # Not kept: what it asked for is recorded, and the file may be gone by the next run.
@@ -103,6 +126,8 @@ def _parse_flag(option: Option, text: str) -> Any:
     try:
         if option.kind is dict:
             return _parse_source(yaml.compose(text, Loader=yaml.SafeLoader))
+        if option.name == "validation_image" and text.startswith(("http://", "https://")):
+            raise ValueError("it takes local files, so download the picture and give its path")
         return option.parse(text, from_shell=True)
     except (ValueError, yaml.YAMLError) as error:
         raise argparse.ArgumentTypeError(str(error)) from error
@@ -121,11 +146,13 @@ def read_yaml(path: Path, only: str | None = None) -> Settings:
         spelling = _spelling(plain_text(key, path))
         if only not in (None, spelling):
             continue
-        if spelling in STOCK_FLAGS:
+        if spelling in STOCK_FLAGS and spelling not in BY_SPELLING:
             if not node.tag.endswith(":null"):
                 log.info(stock_note(spelling, plain_text(node, path)))
             continue
         if spelling not in BY_SPELLING:
+            if script := OTHER_SCRIPTS.get(spelling):
+                raise ShardtrainError(f"{place}: {script.error(spelling)}")
             raise ShardtrainError(f'{place}: unknown setting "{key.value}"{did_you_mean(spelling, BY_SPELLING)}')
         option = BY_SPELLING[spelling]
         if option.name in seen:

@@ -12,7 +12,6 @@ class StockFlag(NamedTuple):
 
 
 _OFF = ("false",)
-_DEEPFLOYD = StockFlag("it is for DeepFloyd IF's upscalers, which are not among the families", ())
 _FOURTH_ENCODER = StockFlag("no family has a fourth text encoder")
 _CROP = StockFlag("SDXL is told each image's true crop", ("0",))
 
@@ -41,6 +40,12 @@ STOCK_FLAGS = {
     "enable_vae_tiling": StockFlag("samples are decoded in tiles when memory is short"),
     "vae_encode_batch_size": StockFlag("--precompute encodes in batches that fit"),
     "run_validation": StockFlag("validation runs if there is a --validation_prompt"),
+    "log_dataset_samples": StockFlag("`shardtrain check-data` draws a sheet of samples"),
+    "gaussian_init_lora": StockFlag("new adapters always start that way"),
+    "vae_precision": StockFlag("the VAE runs in --mixed_precision, or in fp32 with --upcast_vae or if fp16 overflows"),
+    "use_lora_bias": StockFlag("new adapters have no bias", _OFF),
+    "train_norm_layers": StockFlag("a LoRA's norms stay frozen; --method full trains them", _OFF),
+    "only_target_transformer_blocks": StockFlag("--method full trains every layer; see --lora_layers", _OFF),
     "loss_type": StockFlag("DPO has its sigmoid loss only", ("sigmoid",)),
     "vae_encode_mode": StockFlag("latents are sampled, except where the stock pipeline takes their mode"),
     "final_validation_prompt": StockFlag("give --validation_prompt, and a large --validation_steps", ()),
@@ -48,8 +53,10 @@ STOCK_FLAGS = {
         "captions are padded as the stock pipeline pads them; see --max_sequence_length", ()
     ),
     "text_encoder_use_attention_mask": StockFlag("text is encoded as the stock pipeline encodes it", _OFF),
-    "validation_images": _DEEPFLOYD,
-    "class_labels_conditioning": _DEEPFLOYD,
+    "validation_images": StockFlag(
+        "it is of diffusers' scripts for VQGANs and for DeepFloyd IF's upscalers, which shardtrain does not replace", ()
+    ),
+    "class_labels_conditioning": StockFlag("it is for DeepFloyd IF's upscalers, which are not among the families", ()),
     "pretrained_tokenizer_4_name_or_path": _FOURTH_ENCODER,
     "pretrained_text_encoder_4_name_or_path": _FOURTH_ENCODER,
     "bnb_quantization_config_path": StockFlag("bitsandbytes' weights cannot be sharded; see --quantize_frozen", ()),

@@ -73,6 +73,15 @@ SCRIPTS = {
     "train_dreambooth_lora_flux2.py": """
         text_encoder_out_layers remote_text_encoder
     """,
+    "train_control_flux.py": """
+        log_dataset_samples only_target_transformer_blocks
+    """,
+    "train_control_lora_flux.py": """
+        use_lora_bias gaussian_init_lora train_norm_layers
+    """,
+    "train_instruct_pix2pix_sdxl.py": """
+        vae_precision=fp32
+    """,
     "train_unconditional.py": """
         model_config_name_or_path overwrite_output_dir eval_batch_size=16 num_epochs=100 save_images_epochs=10
         save_model_epochs=10 ema_inv_gamma=1.0 ema_power=0.75 ema_max_decay=0.9999 hub_private_repo logger=tensorboard

@@ -34,13 +34,13 @@ def test_every_flag_is_a_setting_or_gets_a_note_or_a_reason(capsys):
     show_messages()
     for name, default in {name: default for script in FLAGS.values() for name, default in script.items()}.items():
         if name in BY_SPELLING:
-            assert not default or BY_SPELLING[name].name in settings_of(f"--{name}={default}")
+            assert not default or BY_SPELLING[name].name in settings_of("--method=full", f"--{name}={default}")
         elif default or STOCK_FLAGS[name].harmless is None:
-            assert settings_of(f"--{name}={default or 'true'}") == {}
+            assert settings_of("--method=full", f"--{name}={default or 'true'}") == {"method": "full"}
             assert capsys.readouterr().err == f"--{name} is not needed: {STOCK_FLAGS[name].reason}\n"
         else:
             with pytest.raises(ShardtrainError, match=f"--{name} is not supported: ."):
-                settings_of(f"--{name}")
+                settings_of("--method=full", f"--{name}")
 
 
 def test_all_52_flags_of_train_controlnet_work_and_keep_their_defaults():
