@@ -23,8 +23,9 @@ from shardtrain.export.model_files import model_export
 from shardtrain.families.base.codecs import VaeCodec
 from shardtrain.families.base.controls import Concatenation, Inpainting
 from shardtrain.families.base.draws import Draws
-from shardtrain.families.base.encoders import Models
+from shardtrain.families.base.encoders import Encoder, Models
 from shardtrain.families.base.family import Distillation, Family, Inputs
+from shardtrain.families.base.ip_adapter import IpAdapterSupport
 from shardtrain.families.base.language_model import LanguageModelFamily
 from shardtrain.families.base.objectives import Diffusion, FlowMatching
 from shardtrain.families.base.support import (
@@ -80,6 +81,7 @@ __all__ = [
     "DiffusionSettings",
     "Distillation",
     "Draws",
+    "Encoder",
     "Encoding",
     "Export",
     "Family",
@@ -92,6 +94,7 @@ __all__ = [
     "Inpainting",
     "InpaintingControlNetSupport",
     "Inputs",
+    "IpAdapterSupport",
     "LanguageModelFamily",
     "LatentControlNetSupport",
     "LazyTensor",

@@ -33,6 +33,7 @@ OWN_MODULES = {
         "export.lora.adapters",
         "sharding.weights.new_adapters",
     ),
+    "methods.ip_adapter": ("methods.ip_adapter_files",),
     "optim.adamw": ("optim.eight_bit",),
 }
 

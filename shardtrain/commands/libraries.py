@@ -13,7 +13,7 @@ _MOST_CHARACTERS = 500
 # What diffusers and transformers say of our own calls, or of themselves, and not of the user's input.
 _NOISE = re.compile(
     "torchao|requires torchvision|new embeddings will be initialized|No LoRA keys associated to"
-    "|You have disabled the safety checker"
+    r"|You have disabled the safety checker|should be kept in float32: \[\]"
 )
 
 

@@ -12,6 +12,7 @@ from shardtrain.families.base.controls import Concatenation, Inpainting
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Distillation, Inputs
+from shardtrain.families.base.ip_adapter import IpAdapterSupport
 from shardtrain.families.base.objectives import Diffusion
 from shardtrain.families.base.support import ControlNetSupport, FineTuningSupport, LoraSupport, TextualInversionSupport
 from shardtrain.families.base.text_to_image import TextToImage
@@ -96,7 +97,7 @@ class StableDiffusion(TextToImage):
     related_pipelines: ClassVar[tuple[str, ...]] = ("StableDiffusionImg2ImgPipeline",)
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     trainable_text_encoders: ClassVar[tuple[str, ...]] = text_encoders
-    supports: ClassVar[tuple[type, ...]] = (_ControlNet, _FineTuning, UNetLora, TextualInversionSupport)
+    supports: ClassVar[tuple[type, ...]] = (_ControlNet, _FineTuning, UNetLora, TextualInversionSupport, IpAdapterSupport)
     controls: ClassVar[tuple[type, ...]] = (UNetInpainting, InstructPix2Pix)
     input_layer = "conv_in"
     turbo_teacher: ClassVar[str] = "stabilityai/stable-diffusion-2-1"

@@ -14,6 +14,7 @@ from shardtrain.distributed.device import send
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Inputs
+from shardtrain.families.base.ip_adapter import IpAdapterSupport
 from shardtrain.families.base.support import DREAMBOOTH_DEFAULTS, FineTuningSupport, TextualInversionSupport
 from shardtrain.families.sd import InstructPix2Pix, StableDiffusion, UNetControlNet, UNetInpainting, UNetLora
 
@@ -106,7 +107,7 @@ class StableDiffusionXL(StableDiffusion):
     related_pipelines = ()
     text_encoders = ("text_encoder", "text_encoder_2")
     trainable_text_encoders = text_encoders
-    supports = (_ControlNet, _Union, _FineTuning, _Lora, TextualInversionSupport)
+    supports = (_ControlNet, _Union, _FineTuning, _Lora, TextualInversionSupport, IpAdapterSupport)
     controls = (_Inpainting, _InstructPix2Pix)
     codec_options = {"standardizes": True}
     turbo_teacher = "stabilityai/stable-diffusion-xl-base-1.0"

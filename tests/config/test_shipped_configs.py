@@ -6,14 +6,23 @@ import yaml
 
 from shardtrain.families.registry import FAMILIES
 from shardtrain.methods.registry import METHODS
-from tests.support.pairs import EDITING, PAIRS, VIDEO, WITH_LANGUAGE_MODELS, WORD, data_settings, text_settings
+from tests.support.pairs import (
+    EDITING,
+    PAIRS,
+    VIDEO,
+    WITH_LANGUAGE_MODELS,
+    WORD,
+    data_settings,
+    image_encoder,
+    text_settings,
+)
 from tests.support.runs import COMMON, metrics, stored_group, train
 from tests.support.tiers import tiered_cases
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 # The method with which `make test` trains each family.
 QUICK = dict(PAIRS) | {"sd": "controlnet", "sdxl": "textual_inversion", "sd3": "full", "qwen_image": "controlnet"}
-CASES = tiered_cases({"-".join(pair): pair for pair in PAIRS}, quick=list(map("-".join, QUICK.items())))
+CASES = tiered_cases({"-".join(pair): pair for pair in PAIRS}, quick=[*map("-".join, QUICK.items()), "sd-ip_adapter"])
 
 
 def test_there_is_one_for_every_pair():
@@ -47,6 +56,8 @@ def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_pa
         tiny |= {"bucket_step": None, "bucket_list": "16,16"} | (
             {"max_sequence_length": 512} if family in VIDEO else {}
         )
+    if method == "ip_adapter":
+        tiny["image_encoder_name_or_path"] = image_encoder(base)
     tiny |= data_settings(family, data)
     words = {"placeholder_token": WORD, "initializer_token": "a"} if method == "textual_inversion" else {}
     unset = dict.fromkeys(COMMON)

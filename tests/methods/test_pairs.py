@@ -47,7 +47,7 @@ QUICK = ("sd-textual_inversion", "sdxl-lora", "flux-controlnet", "wan-full", "sa
 FULL = ("sd-controlnet", "sd-full", "sdxl-controlnet", "sdxl-textual_inversion", "sd3-controlnet", "sd3-lora")
 FULL += ("flux_kontext-full", "qwen_image-controlnet", "z_image-controlnet", "flux2_edit-lora", "wan_i2v_low-lora")
 FULL += ("unconditional-full", "sd_inpaint-lora", "sdxl_inpainting-full", "flux_fill-lora", "flux_concat-lora")
-FULL += ("sdxl_concat-full", "sdxl_union-controlnet", "sd3_inpaint-controlnet", "wan_vace-lora")
+FULL += ("sdxl_concat-full", "sdxl_union-controlnet", "sd3_inpaint-controlnet", "wan_vace-lora", "sdxl-ip_adapter")
 
 
 @pytest.fixture(scope="module", params=tiered_pairs(quick=QUICK, also=FULL))
@@ -161,6 +161,8 @@ def _generate(pipeline, pair, **arguments):
     if pair.family in VIDEO:
         arguments["negative_prompt"] = wan._NEGATIVE_PROMPT
     arguments = text_settings(pair.family) | STOCK_ARGUMENTS.get(pair.family, {}) | arguments
+    if pair.method == "ip_adapter" and pipeline.image_encoder:
+        arguments["ip_adapter_image"] = Image.open(pair.validation["validation_image"])
     if pair.method == "controlnet":
         arguments.setdefault("controlnet_conditioning_scale", 1.0)
     if pair.family in CONTROLS:
@@ -194,7 +196,7 @@ def test_gather_writes_what_the_run_left(pair, tmp_path):
 def test_gather_assembles_a_pipeline_that_loads(pair, base, tmp_path, capsys):
     main(["gather", str(pair.run), "--output_dir", str(tmp_path), "--pipeline"])
     assert ("is the base model" in capsys.readouterr().err) == (
-        pair.method in ("lora", "textual_inversion") and not is_merged(pair)
+        pair.method in ("lora", "textual_inversion", "ip_adapter") and not is_merged(pair)
     )
     pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
     assert ("ControlNet" in type(pipeline).__name__) == (pair.method == "controlnet")

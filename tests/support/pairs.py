@@ -13,6 +13,8 @@ PAIRS = [
     ),
     *((family, method) for family in _TUNED for method in ("full", "lora")),
     ("unconditional", "full"),
+    ("sd", "ip_adapter"),
+    ("sdxl", "ip_adapter"),
 ]
 # Other ways to run a family, which the tests take as families of their own: the tiny model, and the settings.
 _REFERENCES = {"reference_image_column": "reference_image"}
@@ -74,6 +76,11 @@ def data_settings(family, data):
     return {"train_data_dir": editing_data(data, EDITING[family]), "resolution": side, **buckets}
 
 
+def image_encoder(base):
+    """Wan's is the ViT-H that IP-Adapters use too."""
+    return base("wan_i2v") / "image_encoder"
+
+
 def pair_settings(family, method, base, data):
     model, own = VARIANTS.get(family, (family, {}))
     settings = {"pretrained_model_name_or_path": base(model), "method": method, **own}
@@ -88,6 +95,9 @@ def pair_settings(family, method, base, data):
         settings |= {"rank": 4, "lora_alpha": 64 if model == "qwen_image" else 16}
     if method == "textual_inversion":
         settings |= {"placeholder_token": WORD, "initializer_token": "a", "num_vectors": 2}
+    if method == "ip_adapter":
+        settings |= {"image_encoder_name_or_path": image_encoder(base), "reference_image_column": "conditioning_image"}
+        settings["conditioning_dropout_prob"] = 0.3
     if (model, method) == ("flux", "controlnet"):
         settings |= {"num_double_layers": 2, "num_single_layers": 1}
     return settings
@@ -99,6 +109,6 @@ def validation_settings(family, method, data):
         settings["validation_prompt"] = f"a {WORD}" if method == "textual_inversion" else "a cat"
     if family in CONTROLS:
         return settings | control_validation(family, data)
-    if method == "controlnet" or family in EDITING or from_first_frame(family):
+    if method in ("controlnet", "ip_adapter") or family in EDITING or from_first_frame(family):
         settings["validation_image"] = (larger_data(data, 32) if family == "sana" else data) / "edges/0.png"
     return settings

@@ -61,3 +61,21 @@ class TextualInversionSettings:
     initializer_token: str | None = setting(None, "A word of one token whose embedding it starts from.")
     num_vectors: int = setting(1, "How many embeddings the new word has.", at_least=1, at_most=4096)
     learnable_property: Literal["object", "style"] = setting("object", "Chooses the caption templates.")
+
+
+@settings_group("IP-Adapter")
+@dataclass(frozen=True)
+class IpAdapterSettings:
+    """The encoder of the prompt picture, and an adapter to start from."""
+
+    image_encoder_name_or_path: str | None = setting(
+        None,
+        "The CLIP vision model: a folder, or a Hub id and any folder in it, like h94/IP-Adapter/models/image_encoder.",
+        path=True,
+        locates="model",
+    )
+    ip_adapter_model_name_or_path: str | None = setting(
+        None,
+        "An IP-Adapter to start from: a file, a run's folder, or a Hub id and the path of a file in it.",
+        path=True,
+    )
