@@ -97,7 +97,13 @@ class StableDiffusion(TextToImage):
     related_pipelines: ClassVar[tuple[str, ...]] = ("StableDiffusionImg2ImgPipeline",)
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     trainable_text_encoders: ClassVar[tuple[str, ...]] = text_encoders
-    supports: ClassVar[tuple[type, ...]] = (_ControlNet, _FineTuning, UNetLora, TextualInversionSupport, IpAdapterSupport)
+    supports: ClassVar[tuple[type, ...]] = (
+        _ControlNet,
+        _FineTuning,
+        UNetLora,
+        TextualInversionSupport,
+        IpAdapterSupport,
+    )
     controls: ClassVar[tuple[type, ...]] = (UNetInpainting, InstructPix2Pix)
     input_layer = "conv_in"
     turbo_teacher: ClassVar[str] = "stabilityai/stable-diffusion-2-1"

@@ -79,8 +79,12 @@ SCRIPTS = {
     "train_control_lora_flux.py": """
         use_lora_bias gaussian_init_lora train_norm_layers
     """,
+    "train_instruct_pix2pix.py": """
+        original_image_column=input_image edited_image_column=edited_image edit_prompt_column=edit_prompt val_image_url
+        conditioning_dropout_prob
+    """,
     "train_instruct_pix2pix_sdxl.py": """
-        vae_precision=fp32
+        vae_precision=fp32 val_image_url_or_path
     """,
     "train_unconditional.py": """
         model_config_name_or_path overwrite_output_dir eval_batch_size=16 num_epochs=100 save_images_epochs=10

@@ -17,6 +17,7 @@ class ControlSettings:
     conditioning_image_column: str = setting(
         "conditioning_image",
         "The column of conditioning images or control videos.",
+        aliases=("original_image_column",),
         idle_with=("conditioning_data_dir", "conditioning_transform"),
         recorded="if set",
         per_source=True,

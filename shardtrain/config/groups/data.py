@@ -51,7 +51,7 @@ class DataSettings(DataSource):
     image_column: str = setting(
         "image",
         "The column of images or videos.",
-        aliases=("video_column",),
+        aliases=("video_column", "edited_image_column"),
         per_source=True,
     )
     reference_image_column: tuple[str, ...] = setting(
@@ -84,6 +84,7 @@ class DataSettings(DataSource):
     caption_column: str = setting(
         "text",
         "The column of captions.",
+        aliases=("edit_prompt_column",),
         idle_with=("instance_data_dir",),
         recorded="if set",
         per_source=True,
