@@ -13,6 +13,7 @@ from tests.support.models import noise_image
 from tests.support.ranks import Job
 from tests.support.runs import column
 from tests.training.reporting.test_tracker_runs import offline  # noqa: F401
+from tests.training.test_memory_options import UNCOMPILED
 
 pytestmark = pytest.mark.full
 
@@ -67,12 +68,13 @@ def test_it_trains_validates_and_uploads(model, method, headers, line, base, dat
         f"--dataset_name={write_table(tmp_path / 'table', headers)}",
     ]
     arguments += ["--resolution=16", "--max_train_steps=2", "--validation_inference_steps=2"]
+    arguments += ["--max_sequence_length=8"] if model == "flux" else []
 
     def work():
         use_stand_in(int(os.environ["RANK"]))
         main(arguments)
 
-    with Job(work, 1, env=offline | {"HF_TOKEN": TOKEN}) as job:
+    with Job(work, 1, env=offline | UNCOMPILED | {"HF_TOKEN": TOKEN}) as job:
         job.results(180)
     assert column(run, "step") == [1, 2]
     assert yaml.safe_load((run / "run.yaml").read_text())["concat_conditioning"]
