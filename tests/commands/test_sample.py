@@ -84,6 +84,7 @@ def test_pictures_equal_the_stock_pipelines_with_the_gathered_files(
             {"algorithm": "dmd2", "critic_updates": 1, "train_text_encoder": None, "text_encoder_lr": None},
             1,
         ),
+        ("sd", "ip_adapter", {}, 1),
     ],
 )
 def test_samples_equal_those_of_the_stock_pipeline_on_the_runs_result(family, method, own, ranks, base, data, tmp_path):
