@@ -1,5 +1,8 @@
 import json
+import os
+import re
 import shutil
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -9,8 +12,12 @@ from PIL import Image
 
 from shardtrain.checkpoint.folder import locked
 from shardtrain.cli import main
+from shardtrain.distributed import device as devices
+from shardtrain.export.writer import parse_size
 from shardtrain.training.comparison.models import SampledModels
 from shardtrain.utils.seeds import derive_seed
+from tests.support import emulated_gpu
+from tests.support.judging import write_dinov2
 from tests.support.pairs import pair_settings, validation_settings
 from tests.support.ranks import Job
 from tests.support.runs import COMMON, train
@@ -76,8 +83,11 @@ def test_pictures_equal_the_stock_pipelines_with_the_gathered_files(
         ("sdxl", "lora", {}, 2),
         ("sd", "textual_inversion", {}, 1),
         ("flux", "full", {}, 2),
+        ("sd", "full", {"mixed_precision": "bf16"}, 2),
+        ("flux_concat", "lora", {}, 2),
+        ("sdxl_union", "controlnet", {}, 1),
+        ("wan_vace", "lora", {"validation_metrics": "jpeg_size"}, 1),
         ("qwen_image", "controlnet", {}, 2),
-        ("wan_i2v", "lora", {"validation_metrics": "jpeg_size"}, 1),
         (
             "sd",
             "lora",
@@ -89,17 +99,11 @@ def test_pictures_equal_the_stock_pipelines_with_the_gathered_files(
 )
 def test_samples_equal_those_of_the_stock_pipeline_on_the_runs_result(family, method, own, ranks, base, data, tmp_path):
     settings = pair_settings(family, method, base, data) | validation_settings(family, method, data) | own
-    copied = shutil.copytree(
-        data.parent,
-        tmp_path / "data",
-        ignore=lambda at, names: [n for n in names if at == str(data.parent) and not n.startswith(data.name)],
-    )
-    settings["train_data_dir"] = copied / settings["train_data_dir"].name
     settings |= {"output_dir": tmp_path / "run", "max_train_steps": 2, "validate_at_start": True}
     train(settings | {"sharding_strategy": "none", "shard_frozen": "off"}, 1)
-    shutil.rmtree(copied)
     mode = "sharded" if ranks > 1 else "auto"
-    sample(tmp_path / "run", "--output_dir", tmp_path / "out", "--validation_mode", mode, ranks=ranks)
+    no_data = ("--train_data_dir", tmp_path / "gone")
+    sample(tmp_path / "run", "--output_dir", tmp_path / "out", "--validation_mode", mode, *no_data, ranks=ranks)
     made = []
     for label, step in (("base", 0), ("checkpoint-2", 2)):
         (path,) = (tmp_path / "out/001" / label).glob("prompt-0-image-0.*")
@@ -127,6 +131,43 @@ def test_a_checkpoint_that_rotation_takes_is_left_out_and_two_runs_are_told_apar
         "run-checkpoint-4": str(run / "checkpoint-4"),
         "other-checkpoint-4": str(other / "checkpoint-4"),
     }
+
+
+@pytest.mark.full
+def test_models_that_a_device_cannot_hold_are_sharded_unasked(run, asking):
+    def sized(device_bytes):
+        def pretend():
+            devices.memory_bytes = lambda *arguments: device_bytes
+
+        return sample(run, *asking, "--no_base", ranks=2, before=pretend)
+
+    roomy = sized(8 << 20)
+    needed = parse_size(re.search(r"whole on each rank: about (\d+ \w+) of", roomy)[1].replace(" ", ""))
+    assert "sharded over the ranks" in sized(needed)
+
+
+@pytest.mark.full
+def test_a_checkpoint_of_the_first_release_is_sampled_on_the_emulated_gpu(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "released/5803ed6", tmp_path / "old")
+    flags = [
+        "--pretrained_model_name_or_path",
+        "base",
+        "--validation_prompt",
+        "a cat",
+        "--validation_inference_steps",
+        2,
+    ]
+    flags += ["--validation_metrics", "similarity", "--metric_model", write_dinov2(tmp_path / "dinov2")]
+    arguments = [tmp_path / "old/lora", *flags, "--output_dir", tmp_path / "out"]
+
+    def in_the_release():
+        os.chdir(tmp_path / "old")
+
+    sample(*arguments, before=in_the_release)
+    sample(*arguments, "--cpu_offload", ranks=2, before=lambda: (in_the_release(), emulated_gpu.install()))
+    plain, emulated = (json.loads((tmp_path / f"out/00{n}/samples.json").read_text())["columns"] for n in (1, 2))
+    for label in ("base", "checkpoint-2"):
+        assert emulated[label]["scores"]["similarity"] == pytest.approx(plain[label]["scores"]["similarity"], abs=1e-3)
 
 
 @pytest.mark.full
