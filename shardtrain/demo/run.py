@@ -97,7 +97,6 @@ def _train(folder: Path, judged: list[Circle]) -> None:
         "validation_guidance_scale": 1,
         "validation_metrics": "control",
         "keep_best": "control",
-        "checkpoints_total_limit": 1,
         "sharding_strategy": "full",
         "shard_frozen": "on",
     }

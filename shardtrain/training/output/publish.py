@@ -1,8 +1,11 @@
 """The last thing that a run does is to describe its result, and to upload it if asked."""
 
+import shlex
 from pathlib import Path
 from textwrap import indent
 
+from shardtrain.checkpoint.best import BEST
+from shardtrain.checkpoint.folder import best_of, checkpoint_path
 from shardtrain.config.schema import TrainConfig
 from shardtrain.training.output.hub_upload import upload
 from shardtrain.training.output.model_card import write_model_card
@@ -46,3 +49,6 @@ def publish(config: TrainConfig, plan: RunPlan, files: list[Path], sheet: Path |
     log.info(
         f"Finished. The result is in {run}, and loads with:\n\n{indent(usage(config, method, cases, run), '    ')}\n"
     )
+    if (best := best_of(Path(run))) and best.path != checkpoint_path(Path(run), progress.step):
+        command = shlex.join(["shardtrain", "gather", str(Path(run, BEST))])
+        log.info(f"By {best.metric}, {best.path.name} is better than this result. `{command}` makes a model of it.")

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 
 import diffusers
@@ -11,6 +12,7 @@ from PIL import Image, ImageFilter
 from shardtrain.checkpoint.folder import best_of, checkpoints_in, locate
 from shardtrain.cli import main
 from shardtrain.data.sampling.order import permutation
+from shardtrain.metrics.registry import METRICS as METRICS_BY_NAME
 from shardtrain.training.evaluation.record import Record, validation_folders
 from shardtrain.utils.seeds import derive_seed
 from tests.support.judging import features_of, plain_kid, scripted, write_dinov2
@@ -171,7 +173,8 @@ def keeping(base, data, tmp_path):
 
 def test_the_best_is_saved_out_of_turn_and_outlives_rotation_and_resumes(keeping):
     run, before = keeping["output_dir"], scripted([0, 5, 3, 4, 3, 6, 2, 9], higher=False)
-    train(keeping | {"max_train_steps": 3, "validate_at_start": True}, 1, before=before)
+    output = train(keeping | {"max_train_steps": 3, "validate_at_start": True}, 1, before=before)
+    assert "By scripted, checkpoint-2 is better than this result" in output
     assert list(checkpoints_in(run)) == [2, 3]
     again = keeping | {"resume_from_checkpoint": "latest", "checkpointing_steps": 1}
     train(again | {"max_train_steps": 5, "train_batch_size": 1}, 2, before=before)
@@ -206,3 +209,13 @@ def test_a_metric_that_fails_is_named_and_loses_no_update(keeping, value, cause)
     assert "--validation_metrics scripted failed" in output
     assert cause in output
     assert list(checkpoints_in(keeping["output_dir"])) == [1, 2]
+
+
+@pytest.mark.full
+def test_a_metrics_model_counts_in_the_runs_memory(keeping):
+    def add_heavy_metric(rank):
+        scripted([0, 1], higher=True)(rank)
+        METRICS_BY_NAME["scripted"].memory_bytes = lambda self: 3 << 30
+
+    automatic = {"sharding_strategy": "auto", "shard_frozen": "auto", "max_train_steps": 1}
+    assert re.search(r"about 3\.0\d GiB of", train(keeping | automatic, 1, before=add_heavy_metric))
