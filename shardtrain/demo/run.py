@@ -23,6 +23,7 @@ from shardtrain.utils.terminal import printable
 
 _UNSEEN, _TRAINING, _SHOWN = 32, 512, 8
 _STEPS = 400
+_PLUGIN = "shardtrain.demo.outline"
 _MARK = ".shardtrain-demo"
 
 
@@ -61,6 +62,8 @@ def run_demo(folder: Path) -> None:
     ).save(folder / "result.png")
     print(f"Overlap with {_UNSEEN} unseen outlines: {scores[0]:.2f} before, {scores[1]:.2f} after.")
     print(f"The picture is {printable(str(folder / 'result.png'))}")
+    command = shlex.join(["shardtrain", "sample", str(folder / "run" / BEST), "--plugin", _PLUGIN])
+    print(f"To compare the best checkpoint with the base: {printable(command)}")
     _show_scores(folder)
 
 
@@ -88,7 +91,7 @@ def _train(folder: Path, judged: list[Circle]) -> None:
         "lr_scheduler": "cosine",
         "lr_warmup_steps": 20,
         "seed": 0,
-        "plugin": "shardtrain.demo.outline",
+        "plugin": _PLUGIN,
         "conditioning_transform": "outline",
         "validate_at_start": True,
         "validation_steps": _STEPS // 4,

@@ -196,7 +196,7 @@ def _naming(checkpoint: Checkpoint, flags: Settings) -> Iterator[None]:
         yield
     except ShardtrainError as error:
         plugins = () if "plugin" in flags else checkpoint.manifest.run_config.get("plugin", ())
-        advice = f"\nIt was trained with --plugin {' '.join(plugins)}, which you may have to name again." * bool(
+        advice = f"\n  It was trained with --plugin {' '.join(plugins)}, which you may have to name again." * bool(
             plugins
         )
         raise type(error)(f"{checkpoint.path}: {error}{advice}") from error
