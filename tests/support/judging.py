@@ -36,7 +36,7 @@ def plain_kid(made, real):
     return sum(within) - 2 * mean_kernel((x, y) for x in made for y in real)
 
 
-def scripted(values, *, higher):
+def scripted(values, *, higher, memory=0):
     """Return a `before` that adds the metric "scripted", which gives `values[step]`."""
 
     def before(rank):
@@ -49,6 +49,9 @@ def scripted(values, *, higher):
         @register
         class Scripted(Metric):
             name, higher_is_better = "scripted", higher
+
+            def memory_bytes(self):
+                return memory
 
             def measure(self, sample, case):
                 return values[states[-1].progress.step if states else 0]

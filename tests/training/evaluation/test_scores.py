@@ -12,7 +12,6 @@ from PIL import Image, ImageFilter
 from shardtrain.checkpoint.folder import best_of, checkpoints_in, locate
 from shardtrain.cli import main
 from shardtrain.data.sampling.order import permutation
-from shardtrain.metrics.registry import METRICS as METRICS_BY_NAME
 from shardtrain.training.evaluation.record import Record, validation_folders
 from shardtrain.utils.seeds import derive_seed
 from tests.support.judging import features_of, plain_kid, scripted, write_dinov2
@@ -213,9 +212,6 @@ def test_a_metric_that_fails_is_named_and_loses_no_update(keeping, value, cause)
 
 @pytest.mark.full
 def test_a_metrics_model_counts_in_the_runs_memory(keeping):
-    def add_heavy_metric(rank):
-        scripted([0, 1], higher=True)(rank)
-        METRICS_BY_NAME["scripted"].memory_bytes = lambda self: 3 << 30
-
+    heavy = scripted([0, 1], higher=True, memory=3 << 30)
     automatic = {"sharding_strategy": "auto", "shard_frozen": "auto", "max_train_steps": 1}
-    assert re.search(r"about 3\.0\d GiB of", train(keeping | automatic, 1, before=add_heavy_metric))
+    assert re.search(r"about 3\.0\d GiB of", train(keeping | automatic, 1, before=heavy))
