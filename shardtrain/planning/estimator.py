@@ -18,8 +18,9 @@ from shardtrain.planning.footprint import Footprint, footprint
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import graph_obstacle, uses_fsdp
+from shardtrain.planning.stretches import Stretch, Trace
 from shardtrain.planning.traces import Request, Traces, sampling_request, training_request
-from shardtrain.planning.tracing import SamplingTrace, Stretch, Trace
+from shardtrain.planning.tracing import SamplingTrace
 from shardtrain.planning.units import UnitName, Units, UnitSize
 from shardtrain.sharding.fsdp.policies import innermost_blocks
 from shardtrain.sharding.quantization.convert import quantized_layers

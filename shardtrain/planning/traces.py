@@ -15,7 +15,8 @@ from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.parallel_map import RankPool
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
-from shardtrain.planning.tracing import Trace, Tracer
+from shardtrain.planning.stretches import Trace
+from shardtrain.planning.tracing import Tracer
 from shardtrain.planning.units import Units
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.torch_internals import UNTRACEABLE
@@ -52,19 +53,25 @@ class Untraceable(ShardtrainError):
 
 
 class Traces:
-    """A cache of traces. With a `pool`, all ranks must ask for the same ones in the same order."""
+    """A cache of traces. With a `pool`, all ranks must ask for the same ones in the same order.
 
-    def __init__(self, job: Job, config: TrainConfig, pool: RankPool | None = None) -> None:
-        self._job, self._config, self._pool = job, config, pool
+    `abridged` ones run only a few of a transformer's blocks. They predict as well, but are no check of the others.
+    """
+
+    def __init__(self, job: Job, config: TrainConfig, pool: RankPool | None = None, *, abridged: bool = False) -> None:
+        self._job, self._config, self._pool, self._abridged = job, config, pool, abridged
         self._results: dict[Request, Any] = {}
+        self._shared: dict[Any, Any] = {}
+
+    def of_variant(self, job: Job, config: TrainConfig) -> "Traces":
+        """Return those of this job at another size or precision, which reuse what does not depend on that."""
+        other = Traces(job, config, self._pool, abridged=self._abridged)
+        other._shared = self._shared
+        return other
 
     @cached_property
     def units(self) -> Units:
         return Units(self._job.method.family, self._job.models, self._config)
-
-    @cached_property
-    def _tracer(self) -> Tracer:
-        return Tracer(self._job.algorithm, self._job.blueprints, self._config, self._job.bucket, self.units.names)
 
     def fetch(self, needed: Iterable[Request], likely: Iterable[Request] = ()) -> None:
         """Make the `needed` traces that are missing. Ranks that would only wait for them make `likely` ones."""
@@ -104,9 +111,16 @@ class Traces:
         return self.get(("encoding_bytes", field.name, bucket))
 
     def _make(self, request: Request) -> Any:
+        # A plug-in may need a model or a block that was left out, and a real fault must name its own layer.
+        if self._abridged and not isinstance(result := self._trace(request, abridged=True), Failure):
+            return result
+        return self._trace(request, abridged=False)
+
+    def _trace(self, request: Request, *, abridged: bool) -> Any:
         name, *arguments = request
+        tracer = Tracer(self._job, self._config, self.units.names, self._shared, abridged=abridged)
         try:
-            return getattr(self._tracer, name)(*arguments)
+            return getattr(tracer, name)(*arguments)
         except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
             cause = " ".join(str(error).split())[:400]
             message = f"{_place(error, self._job.models)}: {cause}"
