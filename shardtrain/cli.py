@@ -75,14 +75,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_training_flags(check_data)
 
-    plan = command("plan", _plan, "Predict a run's memory, devices, hours and disk, from configs alone.", settings)
+    plan = command("plan", _plan, "Say whether a run fits, what would make it fit, and its hours and disk.", settings)
     plan.add_argument("--device_memory", required=True, help="The memory of one device, such as 80GiB.")
-    plan.add_argument("--devices", type=int, help="How many devices in all; by default the fewest that fit.")
+    plan.add_argument("--devices", type=int, help="Look at this many alone; by default at 1 to 512.")
     plan.add_argument("--devices_per_node", type=int, help="By default all of them, up to 8.")
     plan.add_argument("--num_samples", type=int, help="The size of the data, which is then not read.")
     plan.add_argument("--doctor_report", type=Path, help="A doctor.json to take speeds and bandwidths from.")
     plan.add_argument("--intra_node_bandwidth", type=float, help="The bus bandwidth within a node, in GB/s (300).")
     plan.add_argument("--inter_node_bandwidth", type=float, help="The bus bandwidth across nodes, in GB/s (50).")
+    plan.add_argument("--all_layouts", action="store_true", help="Also list each layout's memory and traffic.")
     add_training_flags(plan)
 
     cache.add_flags(command("cache", cache.run, "List what the disk cache holds, or prune it."))
@@ -119,13 +120,12 @@ def _plan(arguments: argparse.Namespace) -> None:
     if arguments.device_memory.strip().isdecimal():
         raise ShardtrainError("--device_memory needs a unit")
     quiet_libraries()
-    from shardtrain.commands.forecast import Hardware
-    from shardtrain.commands.plan import report
+    from shardtrain.commands.plan.hardware import Hardware
+    from shardtrain.commands.plan.report import report
 
     links = (arguments.doctor_report, arguments.intra_node_bandwidth, arguments.inter_node_bandwidth)
     hardware = Hardware(memory, arguments.devices, arguments.devices_per_node, *links)
-    for line in report(settings, hardware, arguments.num_samples):
-        print(line, flush=True)
+    print(*report(settings, hardware, arguments.num_samples, all_layouts=arguments.all_layouts), sep="\n")
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

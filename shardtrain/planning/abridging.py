@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from shardtrain.planning.stretches import Stretch
 from shardtrain.planning.units import UnitName
@@ -24,7 +25,7 @@ class Gap(NamedTuple):
 
 
 class Abridgement:
-    """A transformer's gaps. A UNet has none, since its lists hold stages that differ."""
+    """A model's gaps. A UNet has none, since its own lists hold stages that differ."""
 
     def __init__(
         self, component: str, model: nn.Module, units: Collection[UnitName], recomputed: int | None, least: int
@@ -60,8 +61,8 @@ class Abridgement:
         shared |= {id(self._model.get_submodule(unit.path)): None for unit in self.skipped}
         model = deepcopy(self._model, shared)
         for unit in self.skipped:
-            stack, index = unit.path.split(".")
-            delattr(getattr(model, stack), index)
+            stack, _, index = unit.path.rpartition(".")
+            delattr(model.get_submodule(stack), index)
         return model
 
 
@@ -70,7 +71,8 @@ def depth(model: nn.Module) -> int:
 
 
 def _stacks(model: nn.Module) -> list[nn.ModuleList]:
-    return [child for child in model.children() if isinstance(child, nn.ModuleList)]
+    modules = model.modules() if isinstance(model, PreTrainedModel) else model.children()
+    return [module for module in modules if isinstance(module, nn.ModuleList)]
 
 
 def extended(stretches: list[Stretch], gaps: list[Gap]) -> list[Stretch]:
@@ -97,7 +99,8 @@ def extended(stretches: list[Stretch], gaps: list[Gap]) -> list[Stretch]:
                 result += [_shifted(each, count * growth, count * computed) for each in copies]
             activations, gradients = activations + len(skipped) * growth, gradients + len(skipped) * computed
         result.append(_shifted(stretch, activations, gradients))
-    if activations:
+    # An encoder may keep each layer's result to the end, but a training pass that did would be overestimated.
+    if activations and any(stretch.is_backward for stretch in stretches):
         raise ValueError("the blocks keep memory that no backward pass through them frees")
     return result
 

@@ -3,12 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from copy import copy
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import NamedTuple
 
-from shardtrain.config.batch_size import BatchSplit
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings.batching import encoding_batch
 from shardtrain.data.fields import IMAGE, Field, ReferenceField, picture_fields
@@ -96,6 +94,7 @@ class Estimator:
         self.splits, self.bucket, self.cluster = job.splits, job.bucket, cluster
         self._job, self._config, self._family = job, config, job.method.family
         self.traces = traces or Traces(job, config)
+        self._held: dict[tuple[Layout, Cluster], Footprint] = {}
         self._sampling = sampling_request(job.sampled) if job.sampled else None
         names = [phase.name for phase in job.algorithm.phases(0)]
         self._phases = [
@@ -146,14 +145,12 @@ class Estimator:
         sizes = self._micro_batches(layout)
         return layout.micro_batch if layout.micro_batch == max(sizes) else min(sizes)
 
-    def elsewhere(self, cluster: Cluster, splits: list[BatchSplit]) -> "Estimator":
-        """Return the estimator of this job on other devices. It shares the traces, which hold for any."""
-        other = copy(self)
-        other.cluster, other.splits = cluster, splits
-        return other
-
     def held(self, layout: Layout) -> Footprint:
-        return footprint(self._job, self._config, layout, self.cluster.dims(layout))
+        # Many layouts differ only in what has no part in this sum.
+        alike = replace(layout, recompute="off", recompute_blocks=None, defer_gradient_sync=False, micro_batch=1)
+        if (key := (alike, self.cluster)) not in self._held:
+            self._held[key] = footprint(self._job, self._config, layout, self.cluster.dims(layout))
+        return self._held[key]
 
     def work(self, layout: Layout) -> Work:
         return Work(

@@ -17,6 +17,7 @@ from shardtrain.data.encodings.batching import Encoding
 from shardtrain.data.fields import IMAGE, picture_fields
 from shardtrain.data.sampling.buckets import Bucket
 from shardtrain.distributed.context_group import ContextGroup
+from shardtrain.families.base.codecs import VAE
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import encode_batch
 from shardtrain.families.base.family import CAPTIONS
@@ -180,13 +181,13 @@ class Tracer:
         self, name: str, size: int, bucket: Bucket, values: dict[str, Any]
     ) -> tuple[dict[str, Encoding], Trace]:
         encoders, fields = self._family.encoders, self._method.fields
-        with self._faked(encoders[name].models) as (models, _), torch.no_grad():
+        with self._faked(encoders[name].models, are_encoders=True) as (models, gaps), torch.no_grad():
             batch = self._family.example_batch(fields, size, bucket)
             batch.raw.update(values)
             with _meter(models) as meter:
-                recorder = Recorder(models, {}, self._units, meter)
+                recorder = Recorder(models, {}, self._units_beside(gaps), meter)
                 own = encode_batch(encoders, tuple(f for f in fields if f.encoder == name), models, batch, _CPU)
-                trace = Trace(recorder.stretches())
+                trace = Trace(extended(recorder.stretches(), gaps))
         return _empty_like(own, "meta"), trace
 
     def _batch(self, size: int, bucket: Bucket, encoded: _Encoded) -> Batch:
@@ -200,18 +201,23 @@ class Tracer:
     def _abridgement(self, name: str, recomputed: int | None) -> Abridgement:
         # Each block of a ControlNet must still have one of the denoiser's to add its result to.
         others = [self._blueprints[each].model for each in self._method.denoisers if each != original(name)]
-        least = max(map(depth, others), default=0)
+        least = max(map(depth, others), default=0) if original(name) in self._method.denoisers else 0
         return Abridgement(name, self._blueprints[name].model, self._units, recomputed, least)
 
     @contextmanager
     def _faked(
-        self, names: Collection[str], layout: Layout = _PLAIN, context: ContextGroup | None = None
+        self,
+        names: Collection[str],
+        layout: Layout = _PLAIN,
+        context: ContextGroup | None = None,
+        *,
+        are_encoders: bool = False,
     ) -> Iterator[tuple[dict[str, Any], list[Gap]]]:
         """Give copies of the named models with fake weights, and the blocks that they lack."""
-        models, gaps = {}, []
+        models, gaps = {}, list[Gap]()
         for name in names:
             placement = placement_of(name, self._blueprints[name].model, self._family, self._config, layout, context)
-            if self._abridged and original(name) == self._family.denoiser:
+            if self._abridged and (name != VAE if are_encoders else original(name) == self._family.denoiser):
                 abridgement = self._abridgement(name, layout.recompute_blocks)
                 models[name], gaps = abridgement.model(), gaps + abridgement.gaps
                 placement = replace(placement, recompute_blocks=layout.recompute_blocks and abridgement.recomputed)

@@ -1,5 +1,6 @@
 """Finding out before training that its checkpoints will not fit."""
 
+import math
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,20 +28,26 @@ class DiskUse(NamedTuple):
         return self.checkpoint_bytes * self.checkpoints + self.result_bytes
 
 
-def disk_use(job: Job, config: TrainConfig, steps: int) -> DiskUse:
+def disk_use(job: Job, config: TrainConfig, steps: int, timed_saves: int = 0) -> DiskUse:
     every = 4 * sum(parameter.numel() for parameter in trained_parameters(job.models).values())
     weights = 4 * sum(parameter.numel() for parameter in job.optimized[MODEL].values())
     shapes = {name: parameter.shape for role in job.optimized.values() for name, parameter in role.items()}
     state = sum(job.optimizer.state_bytes(config, name, shape).stored for name, shape in shapes.items())
     gathered = weights * (1 + config.use_ema) if config.checkpoint_format == "diffusers" else 0
     one = every + state + weights * config.use_ema + gathered
-    count = -(-steps // config.checkpointing_steps)
-    if config.checkpoints_total_limit:
-        # The oldest goes only once the newest is whole, and milestones never do.
-        milestones = steps // config.milestone_steps if config.milestone_steps else 0
-        count = min(count, config.checkpoints_total_limit + 1) + milestones
+    count = _most_checkpoints(config, steps, timed_saves)
     saved = weights * DTYPES[config.save_weight_dtype.replace("fp32", "no")].itemsize // 4
     return DiskUse(one, count, saved + (_copied_bytes(job) if job.method.leaves_pipeline else 0))
+
+
+def _most_checkpoints(config: TrainConfig, steps: int, timed_saves: int) -> int:
+    every, rare = config.checkpointing_steps, config.milestone_steps or steps + 1
+    milestones, ends_on_its_own = steps // rare, bool(steps % every and steps % rare)
+    rotating = steps // every - steps // math.lcm(every, rare) + ends_on_its_own + timed_saves
+    if limit := config.checkpoints_total_limit:
+        # The oldest goes only once the newest is whole, and milestones never do.
+        rotating = min(rotating, limit + 1)
+    return min(steps, rotating + milestones)
 
 
 def _copied_bytes(job: Job) -> int:
