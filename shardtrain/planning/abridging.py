@@ -1,27 +1,32 @@
-"""Tracing only the ends of each stack of alike blocks, and extending that to the real depth."""
+"""Extending traces of a few blocks to a model's real depth, and those of short clips to the real length."""
 
 from collections.abc import Collection
 from copy import deepcopy
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardtrain.planning.stretches import Stretch
+from shardtrain.planning.stretches import Stretch, Trace
 from shardtrain.planning.units import UnitName
 from shardtrain.sharding.fsdp.policies import innermost_blocks
+from shardtrain.utils.torch_internals import tree_leaves, tree_map_only
 
-# The first block of a stack and the last differ from the others in which gradients they compute.
-_KEPT_AT_EACH_END = 2
+# A video VAE works on one latent frame after another, and has all that it carries along by the third.
+SHORT_CLIPS = (3, 4)
 
 
 class Gap(NamedTuple):
-    """Blocks that a trace leaves out, and their neighbours, which compute just as they do."""
+    """Blocks that a trace leaves out. They compute just as the one before them does."""
 
     before: UnitName
     skipped: list[UnitName]
     after: UnitName
+
+    def hides(self, unit: UnitName) -> bool:
+        return any(block.encloses(unit) for block in self.skipped)
 
 
 class Abridgement:
@@ -30,37 +35,39 @@ class Abridgement:
     def __init__(
         self, component: str, model: nn.Module, units: Collection[UnitName], recomputed: int | None, least: int
     ) -> None:
-        """Find the gaps, where the first `recomputed` blocks differ from the rest. A stack keeps `least` blocks."""
+        """Find the gaps. The first `recomputed` blocks differ from the rest, and `least` is a ControlNet's depth."""
         self._model = model
         names = {block: UnitName(component, path) for path, block in model.named_modules()}
-        blocks = innermost_blocks(model)
-        self._recomputed = [names[block] for block in blocks[:recomputed]]
-        # A trace is cut at units, so it can repeat no other block.
-        repeatable = {block for block in blocks if names[block] in units}
+        self._recomputed = {names[block] for block in innermost_blocks(model)[:recomputed]} if recomputed else set()
+        units = set(units)
 
         def kind(block: nn.Module) -> object:
+            # A trace is cut at units, so it cannot repeat a block that holds none.
+            if units.isdisjoint(map(names.get, block.modules())):
+                return block
             shapes = [(name, each.shape, each.dtype, each.requires_grad) for name, each in block.named_parameters()]
-            return (type(block), shapes, names[block] in self._recomputed) if block in repeatable else block
+            return type(block), shapes, names[block] in self._recomputed
 
+        # The first block and the last differ in which gradients they compute. Under a ControlNet, so does the second.
+        first = max(3, least - 1) if least else 2
         self.gaps = []
         for stack in _stacks(model):
             for _, alike in groupby(stack, kind):
                 run = [names[block] for block in alike]
-                first, end = _KEPT_AT_EACH_END, len(run) - max(_KEPT_AT_EACH_END, least - _KEPT_AT_EACH_END)
-                self.gaps += [Gap(run[first - 1], run[first:end], run[end])] if first < end else []
-        self.skipped = {unit for gap in self.gaps for unit in gap.skipped}
+                self.gaps += [Gap(run[first - 1], run[first:-1], run[-1])] if run[first:-1] else []
+        self._skipped = {block for gap in self.gaps for block in gap.skipped}
 
     @property
     def recomputed(self) -> int:
         """How many of the remaining blocks are recomputed."""
-        return len(set(self._recomputed) - self.skipped)
+        return len(self._recomputed - self._skipped)
 
     def model(self) -> Any:
         """Copy the skeleton without the gaps. The other blocks keep their names."""
         shared: dict[int, Any] = {id(buffer): buffer.detach() for buffer in self._model.buffers()}
-        shared |= {id(self._model.get_submodule(unit.path)): None for unit in self.skipped}
+        shared |= {id(self._model.get_submodule(unit.path)): None for unit in self._skipped}
         model = deepcopy(self._model, shared)
-        for unit in self.skipped:
+        for unit in self._skipped:
             stack, _, index = unit.path.rpartition(".")
             delattr(model.get_submodule(stack), index)
         return model
@@ -76,40 +83,77 @@ def _stacks(model: nn.Module) -> list[nn.ModuleList]:
 
 
 def extended(stretches: list[Stretch], gaps: list[Gap]) -> list[Stretch]:
-    """Fill each gap with copies of what happened between its neighbours.
+    """Fill each gap with copies of what the block before it did."""
+    for gap in gaps:
+        stretches = _filled(stretches, gap)
+    return stretches
 
-    On the way forward, each copy keeps as much more as its model did. The backward pass frees just that.
-    """
+
+def _filled(stretches: list[Stretch], gap: Gap) -> list[Stretch]:
+    """On the way forward, let each copy keep as much more as the block did. The backward pass frees just that."""
     result: list[Stretch] = []
-    kept: dict[UnitName, list[int]] = {gap.before: [] for gap in gaps}
+    # Where the current visit of the block began, and what each visit keeps that has had no backward pass.
+    start, kept = None, []
     activations = gradients = 0
     for stretch in stretches:
-        for before, skipped, after in gaps:
-            if stretch.is_call and stretch.unit == after:
-                period = _since(before, result)
-                growth = stretch.activation_bytes + activations - period[0].activation_bytes
-                kept[before] += [growth] if growth else []
-            elif stretch.is_backward and stretch.unit == before:
-                period, growth, skipped = _since(after, result), -kept[before].pop(), skipped[::-1]
-            else:
-                continue
-            computed = stretch.gradient_values + gradients - period[0].gradient_values
-            for count, unit in enumerate(skipped, start=1):
-                copies = [period[0]._replace(unit=unit), *period[1:]]
-                result += [_shifted(each, count * growth, count * computed) for each in copies]
-            activations, gradients = activations + len(skipped) * growth, gradients + len(skipped) * computed
+        is_inside = stretch.unit is not None and gap.before.encloses(stretch.unit)
+        goes_on = stretch.unit is not None and gap.after.encloses(stretch.unit)
+        if start is None:
+            start = len(result) if is_inside else None
+        elif not is_inside if result[start].is_backward else goes_on:
+            visit, blocks = result[start:], [gap.before, *gap.skipped]
+            computed = visit[-1].gradient_values - result[start - 1].gradient_values
+            if visit[0].is_backward:
+                growth, blocks = -kept.pop(), blocks[::-1]
+            elif growth := stretch.start_bytes + activations - visit[0].start_bytes:
+                kept.append(growth)
+            result[start:] = [
+                _shifted(_moved(each, gap.before, block), count * growth, count * computed)
+                for count, block in enumerate(blocks)
+                for each in visit
+            ]
+            activations += len(gap.skipped) * growth
+            gradients += len(gap.skipped) * computed
+            start = None
         result.append(_shifted(stretch, activations, gradients))
     # An encoder may keep each layer's result to the end, but a training pass that did would be overestimated.
-    if activations and any(stretch.is_backward for stretch in stretches):
-        raise ValueError("the blocks keep memory that no backward pass through them frees")
+    if start is not None or (kept and any(stretch.is_backward for stretch in stretches)):
+        raise ValueError(f"{gap.before.path} does not stand for the blocks after it")
     return result
 
 
-def _since(unit: UnitName, stretches: list[Stretch]) -> list[Stretch]:
-    return stretches[max(index for index, stretch in enumerate(stretches) if stretch.unit == unit) :]
+def _moved(stretch: Stretch, origin: UnitName, block: UnitName) -> Stretch:
+    if not (stretch.unit and origin.encloses(stretch.unit)):
+        return stretch
+    return stretch._replace(unit=block._replace(path=block.path + stretch.unit.path.removeprefix(origin.path)))
 
 
 def _shifted(stretch: Stretch, activations: int, gradients: int) -> Stretch:
     return stretch._replace(
-        activation_bytes=stretch.activation_bytes + activations, gradient_values=stretch.gradient_values + gradients
+        start_bytes=stretch.start_bytes + activations,
+        activation_bytes=stretch.activation_bytes + activations,
+        gradient_values=stretch.gradient_values + gradients,
     )
+
+
+def lengthened(short: int, longer: int, latent_frames: int) -> int:
+    """Extend what was counted for each of the `SHORT_CLIPS` along a line."""
+    return longer + (longer - short) * (latent_frames - SHORT_CLIPS[-1])
+
+
+def lengthened_trace(short: Trace, longer: Trace, latent_frames: int) -> Trace:
+    """Add one stretch for all of the later frames."""
+    peak = lengthened(short.peak_bytes, longer.peak_bytes, latent_frames)
+    flops = lengthened(short.model_flops, longer.model_flops, latent_frames) - longer.model_flops
+    operations = lengthened(short.operations, longer.operations, latent_frames) - longer.operations
+    return Trace([*longer.stretches, Stretch(None, False, peak, peak, 0, False, flops, 0, operations, 0)])
+
+
+def lengthened_tensors(short: Any, longer: Any, latent_frames: int) -> Any:
+    earlier = iter(tree_leaves(short))
+
+    def lengthen(tensor: torch.Tensor) -> torch.Tensor:
+        sides = zip(next(earlier).shape, tensor.shape, strict=True)
+        return tensor.new_empty([lengthened(*side, latent_frames) for side in sides])
+
+    return tree_map_only(torch.Tensor, lengthen, longer)

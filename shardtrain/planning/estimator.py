@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import NamedTuple
 
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.encodings.batching import encoding_batch
-from shardtrain.data.fields import IMAGE, Field, ReferenceField, picture_fields
+from shardtrain.data.fields import IMAGE, Field, PictureField, ReferenceField, picture_fields
 from shardtrain.families.base.family import CAPTIONS
 from shardtrain.planning.candidates import candidates
 from shardtrain.planning.footprint import Footprint, footprint
@@ -144,6 +145,11 @@ class Estimator:
         """Return the largest or the smallest micro-batch. All grows linearly, so no other is traced."""
         sizes = self._micro_batches(layout)
         return layout.micro_batch if layout.micro_batch == max(sizes) else min(sizes)
+
+    def without_validation(self) -> "Estimator":
+        other = copy(self)
+        other._sampling = None
+        return other
 
     def held(self, layout: Layout) -> Footprint:
         # Many layouts differ only in what has no part in this sum.
@@ -359,6 +365,8 @@ def _pixels_read(encoder: str, job: Job) -> int:
     def pixels(field: Field) -> int:
         if isinstance(field, ReferenceField):
             return max(references)
+        if isinstance(field, PictureField) and field.side:
+            return field.side**2
         own = bucket.frames * math.prod(bucket.size) if field.name in pictures else 0
         return own + (sum(references) if field.encoder_also_reads else 0)
 

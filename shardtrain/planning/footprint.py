@@ -13,7 +13,6 @@ from shardtrain.methods.roles import MODEL, original, role_of
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.placement import placement_of, uses_fsdp
-from shardtrain.sharding.data_parallel import trained_parameters
 from shardtrain.sharding.quantization.float8 import frozen_float8_layers
 from shardtrain.sharding.replicas.share import assign_owners
 
@@ -65,24 +64,24 @@ def footprint(job: Job, config: TrainConfig, layout: Layout, dims: ParallelDims)
     on_device = {}
     for name, model in job.models.items():
         wrapped = bool(placement_of(name, model, family, config, layout).shard_options)
-        own_whole = sum(buffer.nbytes for buffer in model.buffers())
+        own_whole = job.inventory[name].buffer_bytes
         if layout.keeps_float8:
             own_whole += sum(2 * layer.weight.numel() for layer in frozen_float8_layers(model))
         own_sharded, is_sampled = 0, name not in job.prompt_encoders and role_of(name) == MODEL
-        for parameter in model.parameters():
+        for parameter, count in job.inventory[name].parameters:
             size = 4 if parameter.requires_grad else value_bytes(parameter, family.storage_dtype(original(name)))
             if wrapped and (parameter.requires_grad or layout.shard_frozen):
-                own_sharded += size * shard_shape(parameter, shards).numel()
+                own_sharded += count * size * shard_shape(parameter, shards).numel()
             else:
-                own_whole += size * parameter.numel()
-            summoned += value_bytes(parameter, family.dtype) * parameter.numel() * (wrapped and is_sampled)
+                own_whole += count * size * parameter.numel()
+            summoned += count * value_bytes(parameter, family.dtype) * parameter.numel() * (wrapped and is_sampled)
         on_device[name] = own_whole + (0 if config.cpu_offload else own_sharded)
         if name not in job.unloaded_models:
             whole, sharded = whole + own_whole, sharded + own_sharded
         elif is_sampled:
             unloaded += on_device[name]
 
-    sizes = {name: 4 * shard_shape(each, shards).numel() for name, each in trained_parameters(job.models).items()}
+    sizes = {name: 4 * shard_shape(each, shards).numel() for name, each in job.trained.items()}
     if compute < 4 and not uses_fsdp(config, layout):
         whole += sum(sizes.values()) * compute // 4  # The copies in the compute dtype.
     gradients, optimizer, ema, stored = {}, 0, 0, sum(sizes.values())

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from shardtrain.algorithms.algorithm import Algorithm
 from shardtrain.algorithms.on_policy import OnPolicy
@@ -38,6 +40,20 @@ class Cluster:
         return ParallelDims.of(layout.strategy, layout.shard_group_size, self.ranks, self.ranks_on_node, layout.context)
 
 
+class Inventory(NamedTuple):
+    buffer_bytes: int
+    # One parameter of each shape and kind, and how many there are like it.
+    parameters: list[tuple[nn.Parameter, int]]
+
+    @staticmethod
+    def of(model: nn.Module) -> "Inventory":
+        alike: dict[object, list[nn.Parameter]] = {}
+        for parameter in model.parameters():
+            alike.setdefault((parameter.shape, parameter.dtype, parameter.requires_grad), []).append(parameter)
+        counted = [(parameters[0], len(parameters)) for parameters in alike.values()]
+        return Inventory(sum(buffer.nbytes for buffer in model.buffers()), counted)
+
+
 @dataclass(frozen=True)
 class Job:
     algorithm: Algorithm
@@ -67,9 +83,18 @@ class Job:
         return self.algorithm if isinstance(self.algorithm, OnPolicy) else None
 
     @cached_property
+    def trained(self) -> dict[str, Any]:
+        return trained_parameters(self.models)
+
+    @cached_property
+    def inventory(self) -> dict[str, Inventory]:
+        """What each model holds. A plan sums this for many layouts, and walking a large model is slow."""
+        return {name: Inventory.of(model) for name, model in self.models.items()}
+
+    @cached_property
     def optimized(self) -> dict[str, dict[str, Any]]:
         """The parameters of each role that has an optimizer."""
-        parameters = by_role(trained_parameters(self.models))
+        parameters = by_role(self.trained)
         return {phase.role: parameters[phase.role] for phase in self.algorithm.phases(0)}
 
     @property

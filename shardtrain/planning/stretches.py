@@ -21,7 +21,8 @@ class Stretch(NamedTuple):
 
     unit: UnitName | None
     is_backward: bool
-    # The most that is live, without the weights and their gradients.
+    # What is live as it begins, and the most that is, without the weights and their gradients.
+    start_bytes: int
     activation_bytes: int
     # The trained values whose gradients have been computed by its end.
     gradient_values: int
@@ -89,7 +90,7 @@ class Recorder(DataParallel):
         self._counted = (0, 0, 0, 0)
         self._unit: UnitName | None = None
         self._is_backward = self._is_call = False
-        self._gradient_values = 0
+        self._gradient_values = self._start_bytes = 0
         self._callers: list[UnitName | None] = []
         self._reached: set[UnitName] = set()
         for unit in (unit for unit in units if unit.component in models):
@@ -116,9 +117,11 @@ class Recorder(DataParallel):
         meter, sent = self._meter, self._group.sent_bytes if self._group else 0
         earlier, self._counted = self._counted, (meter.model_flops, meter.repeated_flops, meter.operations, sent)
         work = (count - before for count, before in zip(self._counted, earlier, strict=True))
+        live = self._start_bytes, meter.take_peak()
         self._stretches.append(
-            Stretch(self._unit, self._is_backward, meter.take_peak(), self._gradient_values, self._is_call, *work)
+            Stretch(self._unit, self._is_backward, *live, self._gradient_values, self._is_call, *work)
         )
+        self._start_bytes = meter.live_bytes
         self._unit, self._is_backward, self._is_call = unit, in_backward_pass(), is_call
 
     def _enter(self, unit: UnitName, module: nn.Module, arguments: Any) -> None:

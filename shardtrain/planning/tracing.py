@@ -21,8 +21,18 @@ from shardtrain.families.base.codecs import VAE
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import encode_batch
 from shardtrain.families.base.family import CAPTIONS
+from shardtrain.families.base.text_to_video import TextToVideo
 from shardtrain.methods.roles import by_role, original
-from shardtrain.planning.abridging import Abridgement, Gap, depth, extended
+from shardtrain.planning.abridging import (
+    SHORT_CLIPS,
+    Abridgement,
+    Gap,
+    depth,
+    extended,
+    lengthened,
+    lengthened_tensors,
+    lengthened_trace,
+)
 from shardtrain.planning.job import Job
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.meter import Meter
@@ -69,6 +79,7 @@ class Tracer:
         self._algorithm, self._method, self._family = job.algorithm, job.method, job.method.family
         self._blueprints, self._config, self._bucket, self._units = job.blueprints, config, job.bucket, units
         self._shared, self._abridged = shared, abridged
+        self._frame_step = self._family.frame_step if isinstance(self._family, TextToVideo) else 1
         encoders = self._family.encoders
         self._frozen = [name for name in encoders if not any(trains(job.models[m]) for m in encoders[name].models)]
         # Copying a model costs as much as tracing a few blocks, and a pass is given what these have encoded.
@@ -115,6 +126,7 @@ class Tracer:
     def sampling(self, bucket: Bucket) -> SamplingTrace:
         """Trace the making of one sample."""
         family, fields, size = self._family, self._method.fields, 1 + self._family.guides_in_one_batch
+        size += getattr(family.control, "guides_against_picture", False)
         # The pipeline encodes the pictures that it is given, and the prompt unless it is given embeddings.
         running = {field.encoder for field in picture_fields(fields) if field.pipeline_argument}
         running |= set() if family.takes_embeddings else {CAPTIONS}
@@ -133,18 +145,29 @@ class Tracer:
     def _decoding(self, models: dict[str, Any], encoding: Encoding, bucket: Bucket) -> tuple[int, int]:
         """Measure decoding whole, and in tiles. Tracing each tile would take minutes, so one stands for all."""
         codec = self._family.codec
-        with _meter(models, encoding) as meter:
-            sample = codec.decode_one(models, encoding).nbytes
-        whole, tile = max(meter.peak_bytes, _COPIES_OF_A_SAMPLE * sample), codec.tile_side(models)
+        peak, sample = self._decoded(models, encoding, bucket)
+        whole, tile = max(peak, _COPIES_OF_A_SAMPLE * sample), codec.tile_side(models)
         if not tile or tile >= max(bucket.size):
             return whole, whole
         corner = {part: value[..., : tile // codec.scale, : tile // codec.scale] for part, value in encoding.items()}
-        with _meter(models, encoding) as meter:
-            codec.decode_one(models, corner)
+        peak, _ = self._decoded(models, corner, bucket)
         # Tiles overlap by a quarter, and all are kept until they are blended.
         covered = [sum(min(tile, side - start) for start in range(0, side, tile * 3 // 4)) for side in bucket.size]
         tiles = sample * math.prod(covered) // math.prod(bucket.size)
-        return whole, min(whole, tiles + max(meter.peak_bytes, _COPIES_OF_A_SAMPLE * sample))
+        return whole, min(whole, tiles + max(peak, _COPIES_OF_A_SAMPLE * sample))
+
+    def _decoded(self, models: dict[str, Any], encoding: Encoding, bucket: Bucket) -> tuple[int, int]:
+        """Return the most that is live while a sample is decoded, and its size."""
+
+        def measure(latents: Encoding) -> tuple[int, int]:
+            with _meter(models, encoding) as meter:
+                sample = self._family.codec.decode_one(models, latents).nbytes
+            return meter.peak_bytes, sample
+
+        if not (length := self._length_to_abridge(bucket)):
+            return measure(encoding)
+        peaks, sizes = zip(*(measure({"mean": encoding["mean"][:, :, :frames]}) for frames in SHORT_CLIPS), strict=True)
+        return lengthened(peaks[0], peaks[1], length), lengthened(sizes[0], sizes[1], length)
 
     def encoding_bytes(self, name: str, bucket: Bucket) -> int:
         """Measure what a frozen encoder makes of one sample's field."""
@@ -174,8 +197,18 @@ class Tracer:
         is_whole = set(self._family.encoders[name].models) <= set(self._family.unsharded_models)
         key = (name, size, reads_pictures and bucket, self._family.dtype, is_whole or self._config.quantize_frozen)
         if key not in self._shared:
-            self._shared[key] = self._trace_encoder(name, size, bucket, {})
+            if reads_pictures and (length := self._length_to_abridge(bucket)):
+                clips = [bucket._replace(frames=1 + (each - 1) * self._frame_step) for each in SHORT_CLIPS]
+                (first, short), (second, longer) = (self._trace_encoder(name, size, clip, {}) for clip in clips)
+                self._shared[key] = lengthened_tensors(first, second, length), lengthened_trace(short, longer, length)
+            else:
+                self._shared[key] = self._trace_encoder(name, size, bucket, {})
         return self._shared[key]
+
+    def _length_to_abridge(self, bucket: Bucket) -> int | None:
+        """Return a clip's latent frames, if tracing the short clips in its place would be quicker."""
+        length = 1 + (bucket.frames - 1) // self._frame_step
+        return length if self._abridged and length > sum(SHORT_CLIPS) else None
 
     def _trace_encoder(
         self, name: str, size: int, bucket: Bucket, values: dict[str, Any]
@@ -195,8 +228,7 @@ class Tracer:
         return batch._replace(encoded=_empty_like(encoded.encodings, "cpu"))
 
     def _units_beside(self, gaps: list[Gap]) -> list[UnitName]:
-        skipped = {unit for gap in gaps for unit in gap.skipped}
-        return [unit for unit in self._units if unit not in skipped]
+        return [unit for unit in self._units if not any(gap.hides(unit) for gap in gaps)]
 
     def _abridgement(self, name: str, recomputed: int | None) -> Abridgement:
         # Each block of a ControlNet must still have one of the denoiser's to add its result to.

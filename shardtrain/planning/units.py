@@ -42,6 +42,7 @@ class Units:
             named = select_units(model, wrap_policy(config))
             for (path, _), (_, own) in zip(named, own_parameters(unit for _, unit in named), strict=True):
                 self._parameters[UnitName(component, path)] = own
+        self._sizes: dict[object, dict[UnitName, UnitSize]] = {}
         self.names = list(self._parameters)
         # For each unit, those that are gathered while it computes: itself, and the ones around it.
         self.enclosing = {name: [other for other in self.names if other.encloses(name)] for name in self.names}
@@ -53,8 +54,12 @@ class Units:
             name: placement_of(name, model, family, config, layout).shard_options
             for name, model in self._models.items()
         }
+        in_phase = frozenset(trained)
+        key = (tuple(map(bool, wrapped.values())), layout.shard_frozen, shards, frozenset(map(id, in_phase)))
+        if key in self._sizes:
+            return self._sizes[key]
         trained_models = {name for name, model in self._models.items() if trains(model)}
-        sizes, in_phase = {}, set(trained)
+        sizes = self._sizes[key] = {}
         for name, own in self._parameters.items():
             held = [p for p in own if wrapped[name.component] and (p.requires_grad or layout.shard_frozen)]
             gathered = shards * sum(shard_shape(p, shards).numel() * value_bytes(p, family.dtype) for p in held)

@@ -82,7 +82,7 @@ class Forecast(NamedTuple):
         links = f", {speeds.within_node:.3g} GB/s within a node and {speeds.across_nodes:.3g} across nodes"
         return (
             f"Hours assume {speeds.tflops:.3g} TFLOP/s in matrix products{links * (self.hardware.devices != 1)}."
-            "\nThey leave out start-up, precompute and validation. For other devices, pass --peak_tflops or --doctor_report."
+            " See --peak_tflops and --doctor_report.\nThey leave out start-up, precompute and validation."
         )
 
 

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import combinations
+from itertools import combinations, islice
 from typing import NamedTuple
 
 from shardtrain.commands.plan.scenario import Scenario
@@ -11,6 +10,7 @@ from shardtrain.config.parsing import Settings
 from shardtrain.utils.errors import ShardtrainError
 
 _SHARES_OF_A_SIDE = (0.75, 0.5)
+_NEGLIGIBLE_SHARE = 0.05
 _OPEN_LAYOUT = ("sharding_strategy", "shard_frozen", "recompute", "validation_mode", "defer_gradient_sync")
 _SLOWER = "Each layer is expanded as it runs, which the time leaves out."
 
@@ -29,35 +29,42 @@ class Remedy(NamedTuple):
 
     @property
     def name(self) -> str:
-        return " and ".join(change.name for change in self.changes)
+        return _name_of(self.changes)
 
 
 def remedies(scenario: Scenario, announce: Callable[[str], None]) -> list[Remedy]:
-    """List the ways to fit with the fewest changes. One that costs nothing makes the others needless."""
+    """List each change that fits alone, or else one combination of the fewest. A free one makes all others needless."""
     opened, taken = _open_layout(scenario), list[Change]()
 
-    def first_that_fits(beside: Sequence[Change], steps: Sequence[Change]) -> Remedy | None:
-        for step in steps:
-            changes = [*taken, *beside, step]
-            announce(" and ".join(change.name for change in changes))
-            # A setting that does not apply to this run is no remedy.
-            with suppress(ShardtrainError):
-                changed = scenario.but({name: value for each in changes for name, value in each.settings.items()})
-                if changed.fits:
-                    return Remedy(changes, changed, bool(opened))
-        return None
+    def attempt(*changes: Change) -> Remedy | None:
+        changes = (*taken, *changes)
+        announce(_name_of(changes))
+        try:
+            changed = scenario.but({name: value for each in changes for name, value in each.settings.items()})
+        except ShardtrainError:
+            return None  # The setting does not apply to this run.
+        return Remedy(changes, changed, bool(opened)) if changed.fits else None
+
+    def mildest(kinds: Sequence[list[Change]]) -> Remedy | None:
+        """Take the strongest step of each kind, and if those fit, ease that of the last as far as it will go."""
+        *others, strongest = (steps[-1] for steps in kinds)
+        if not (surest := attempt(*others, strongest)):
+            return None
+        return next(filter(None, (attempt(*others, step) for step in kinds[-1][:-1])), surest)
 
     for change in (*opened, *_half_precision(scenario)):
-        if remedy := first_that_fits((), [change]):
+        if remedy := attempt(change):
             return [remedy]
         taken.append(change)
     kinds = [steps for kind in _KINDS if (steps := list(kind(scenario)))]
-    for count in range(1, len(kinds) + 1):
-        # Each combination takes the strongest step of all kinds but its last, and the mildest of that one that does.
-        tries = (([steps[-1] for steps in others], last) for *others, last in combinations(kinds, count))
-        if found := [remedy for beside, steps in tries if (remedy := first_that_fits(beside, steps))]:
-            return found
-    return []
+    if alone := [remedy for steps in kinds if (remedy := mildest([steps]))]:
+        return alone
+    mixes = (mix for count in range(2, len(kinds) + 1) for mix in combinations(kinds, count))
+    return list(islice(filter(None, map(mildest, mixes)), 1))
+
+
+def _name_of(changes: Sequence[Change]) -> str:
+    return " and ".join(change.name for change in changes)
 
 
 def _open_layout(scenario: Scenario) -> list[Change]:
@@ -89,7 +96,8 @@ def _quantised(scenario: Scenario) -> Iterator[Change]:
 
 
 def _small_optimizer(scenario: Scenario) -> Iterator[Change]:
-    if scenario.config.flat().get("use_8bit_adam") is False:
+    is_large = scenario.recomputing.held.optimizer > _NEGLIGIBLE_SHARE * scenario.cluster.device_bytes
+    if is_large and scenario.config.flat().get("use_8bit_adam") is False:
         yield Change("8-bit Adam", {"use_8bit_adam": True}, "Adam's moments are rounded to 8 bits.")
 
 

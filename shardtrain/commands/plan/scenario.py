@@ -70,7 +70,7 @@ class Scenario:
         config, cluster = self.config, self.cluster
         config = replace(config, recompute="full") if config.recompute == "auto" else config
         # Validation is slow to trace, so that waits until the rest fits.
-        unvalidated, tried = Estimator(replace(self.job, sampled=None), config, cluster, self.traces), []
+        unvalidated, tried = self.estimator.without_validation(), []
         for prediction in predictions(unvalidated, config):
             if prediction.fits(cluster):
                 prediction = self.estimator.predict(replace(prediction.layout, validation_mode=config.validation_mode))

@@ -56,7 +56,7 @@ def _encoding_bytes(field: Field, scenario: Scenario, forecast: Forecast) -> flo
         usual = scenario.traces.get(("mean_text_bytes", field.name, _some_texts(data, field.name)))
     else:
         usual = scenario.traces.encoding_bytes(field, bucket.frames) / calls
-    if isinstance(field, PictureField):
+    if isinstance(field, PictureField) and not field.side:
         pixels = fmean([each.pixels for each in data.buckets], list(data.buckets.values()))
         usual *= pixels / forecast.planned.job.bucket.pixels
     with suppress(Unlistable):
