@@ -115,6 +115,7 @@ bench-control: install
 
 bench-plans: install
 	$(BIN)/python -m benchmarks.plans
+	$(BIN)/python -m benchmarks.plan_time
 
 # It installs nothing, since a GPU node may have no network.
 gpu-report:

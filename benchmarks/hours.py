@@ -54,8 +54,8 @@ def _run_here() -> Run:
 
 
 def _row(run: Run) -> str:
-    from shardtrain.commands.forecast import fitting
     from shardtrain.commands.plan import planned_job
+    from shardtrain.planning.auto import predictions
     from shardtrain.planning.estimator import Estimator, Traffic
     from shardtrain.planning.job import Cluster
     from shardtrain.planning.timing import update_seconds
@@ -64,9 +64,8 @@ def _row(run: Run) -> str:
     given = {"pretrained_model_name_or_path": str(base), "mixed_precision": "bf16", **run.settings}
     cluster = Cluster(run.devices, run.devices, 80 * GIB)
     job, config = planned_job(given, cluster)
-    found = fitting(Estimator(job, config, cluster), job, config, cluster)
-    assert found is not None
-    estimator, prediction = found
+    estimator = Estimator(job, config, cluster)
+    prediction = next(each for each in predictions(estimator, config) if each.fits(cluster))
     work = estimator.work(prediction.layout)
     low, high = update_seconds(work, prediction.traffic or Traffic(0, 0, 0), prediction.layout, cluster, run.speeds)
     if run.samples_per_second:

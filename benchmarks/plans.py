@@ -1,7 +1,6 @@
 """What `shardtrain plan` predicts for public models on 80 GiB devices: python -m benchmarks.plans [MODEL ...]"""
 
 import argparse
-import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -55,8 +54,7 @@ def main() -> None:
     small = {name: model for name, model in MODELS.items() if name in chosen or not chosen}
     large = {name: model for name, model in LARGE_MODELS.items() if name in chosen or not chosen}
     quiet_libraries()
-    from shardtrain.commands.forecast import Hardware
-    from shardtrain.commands.plan import planned_job, report
+    from shardtrain.commands.plan import planned_job
     from shardtrain.planning.auto import predictions
     from shardtrain.planning.estimator import Estimator, Prediction
     from shardtrain.planning.job import Cluster
@@ -112,14 +110,7 @@ def main() -> None:
     settings = {**base("sd15"), **_SETTINGS, **inversion, "mixed_precision": "fp16", "center_crop": False}
     first = fastest(settings, cluster)
     assert first is not None
-    print(
-        f"\nSD 1.5 textual inversion, 512 px, batch 1, fp16, checkpointing, no precompute: {first.peak / 1e6:.0f} MB\n"
-    )
-
-    started = time.process_time()
-    flux = {**base("flux"), **_SETTINGS, "method": "full", "resolution": 1024, "validation_prompt": ("a",)}
-    print(*report(flux, Hardware(80 * GIB, 8)), sep="\n")
-    print(f"That plan took {time.process_time() - started:.0f} s of CPU time.")
+    print(f"\nSD 1.5 textual inversion, 512 px, batch 1, fp16, checkpointing, no precompute: {first.peak / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -93,8 +93,12 @@ class Recorder(DataParallel):
         self._gradient_values = self._start_bytes = 0
         self._callers: list[UnitName | None] = []
         self._reached: set[UnitName] = set()
+        self._training: set[UnitName] = set()
+        trained_ids = set(map(id, trained.values()))
         for unit in (unit for unit in units if unit.component in models):
             module = models[unit.component].get_submodule(unit.path)
+            if unit.path and not trained_ids.isdisjoint(map(id, module.parameters())):
+                self._training.add(unit)
             module.register_forward_pre_hook(partial(self._enter, unit))
             module.register_forward_hook(partial(self._leave, unit))
         for parameter in self.parameters.values():
@@ -104,6 +108,11 @@ class Recorder(DataParallel):
         """End the last stretch, and return all."""
         self._move_to(None)
         return self._stretches
+
+    @property
+    def without_gradients(self) -> set[UnitName]:
+        """The units inside the models that have trained weights, and that no backward pass has reached."""
+        return self._training - self._reached
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
         """Return nothing, since each gradient was dropped as it came."""

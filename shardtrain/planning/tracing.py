@@ -100,6 +100,9 @@ class Tracer:
                 recorder = Recorder(models, trained, self._units_beside(gaps), meter, group)
                 run_passes(lambda batch: self._algorithm.loss(phase, models, batch, _CPU), [batch], recorder, _CPU)
                 stretches = extended(recorder.stretches(), gaps)
+        # As in Wan's VACE, whose blocks take the results of another stack at set places.
+        if {gap.before.component for gap in gaps} & {unit.component for unit in recorder.without_gradients}:
+            raise ValueError("some blocks have no effect without those that were left out")
         sizes = {name: _bytes(encoding) // size for name, encoding in encoded.encodings.items()}
         return Trace(stretches, encoded.traces, sizes, size)
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 from shardtrain.cli import main
 from shardtrain.commands import plan
+from shardtrain.commands.plan import report
 from shardtrain.planning.job import Cluster
 from shardtrain.utils.errors import ShardtrainError
 from tests.support.models import write_data
@@ -52,8 +53,7 @@ def test_what_the_run_refuses_is_refused(settings):
 )
 def test_with_data_it_precomputes_what_the_run_does(settings, tmp_path, monkeypatch, width, steps, expected):
     planned = []
-    monkeypatch.setattr(plan, "_layouts", lambda estimator, job, config: planned.append(job) or ())
-    monkeypatch.setattr(plan, "forecast", lambda *given: ())
+    monkeypatch.setattr(report, "_lines", lambda forecast, *_, **__: planned.append(forecast.planned.job) or ())
     settings |= {"train_data_dir": write_data(tmp_path / "data", sizes=((width, 16),)), "center_crop": False}
     settings |= {"precompute": "auto", "precompute_dir": tmp_path / "store", "output_dir": tmp_path / "run"}
     settings |= {"max_train_steps": steps, "train_batch_size": 4}

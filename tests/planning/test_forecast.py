@@ -8,15 +8,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardtrain.cli import main
-from shardtrain.commands.forecast import Hardware, speeds_of
+from shardtrain.commands.plan.hardware import Hardware, speeds_of
 from shardtrain.planning.estimator import Traffic, Work
 from shardtrain.planning.job import Cluster
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.timing import Speeds, update_seconds
+from shardtrain.training.setup.disk import most_checkpoints
 from shardtrain.training.setup.settings import resolve_config
 from shardtrain.utils.errors import ShardtrainError
 from tests.planning.test_plan import GIB, estimator_for
 from tests.support.inprocess import CPU, method_for, random_batch, whole_models
+from tests.support.models import write_data
 from tests.support.runs import column, flags, train
 from tests.support.tiers import full
 
@@ -32,11 +34,12 @@ def test_the_updates_and_the_disk_are_those_of_the_real_run(base, data, tmp_path
     settings = {**OPEN, "pretrained_model_name_or_path": base("sd"), "method": "full", "global_batch_size": 4}
     settings |= {"num_train_epochs": 3, "checkpointing_steps": 2, "precompute": "on", "random_flip": True}
     settings |= {"train_data_dir": data, "output_dir": tmp_path / "run", "precompute_dir": tmp_path / "store"}
-    main(["plan", *flags(settings), "--device_memory", "1GiB"])
+    settings |= {"milestone_steps": 3}
+    main(["plan", *flags(settings), "--devices", "1", "--device_memory", "1GiB"])
     report = capsys.readouterr().out
     train(settings, ranks=1)
     updates, count, checkpoint, encodings = re.search(
-        r"7 samples, in (\d+) updates. Disk: (\d+) x (.*?) of.* up to (.*?) of", report
+        r"(\d+) updates of 4, from 7 samples.\nDisk: .*: (\d+) x (.*?) of.* about (.*?) of", report
     ).groups()
 
     def size(folder):
@@ -47,21 +50,40 @@ def test_the_updates_and_the_disk_are_those_of_the_real_run(base, data, tmp_path
     # The files have headers too, which a tiny model does not dwarf.
     assert bytes_in(checkpoint) == pytest.approx(size(tmp_path / "run/checkpoint-2"), rel=0.3)
     assert bytes_in(encodings) == pytest.approx(size(tmp_path / "store"), rel=0.15)
-    assert re.findall(r"^ +(\d+) +4 +6 ", report, re.MULTILINE) == ["1", "2", "4"], "only these can share the batch"
 
 
-def test_it_finds_the_fewest_devices_and_does_without_data_that_is_elsewhere(base, capsys):
-    settings = {**OPEN, "pretrained_model_name_or_path": base("sd"), "method": "full", "precompute": "on"}
-    arguments = ["plan", *flags({**settings, "train_batch_size": 1, "recompute": "full"}), "--device_memory", "700KiB"]
-    main([*arguments, "--num_samples", "100000"])
-    report = capsys.readouterr().out
-    fewest = int(re.search(r"The fewest devices that fit, of those tried: (\d+)", report)[1])
-    assert fewest > 1
-    assert f"on {fewest} x" in report
-    assert re.search(r"^ +512 +512 +19,600 ", report, re.MULTILINE)
-    main([*arguments, "--devices", str(fewest // 2), "--train_data_dir", "/absent"])
+@pytest.mark.full
+def test_the_encodings_count_with_the_real_captions_and_buckets(base, tmp_path, capsys):
+    data = write_data(tmp_path / "data", sizes=((64, 64), (32, 64), (32, 64)))
+    settings = {**OPEN, "pretrained_model_name_or_path": base("qwen_image"), "method": "lora", "train_data_dir": data}
+    settings |= {"resolution": 64, "bucket_list": "64,64;64,32", "max_train_steps": 1, "precompute": "on"}
+    settings |= {"output_dir": tmp_path / "run", "precompute_dir": tmp_path / "store", "train_batch_size": 1}
+    main(["plan", *flags(settings), "--devices", "1", "--device_memory", "1GiB"])
+    predicted = bytes_in(re.search(r"about (.*?) of encodings", capsys.readouterr().out)[1])
+    train(settings, ranks=1)
+    stored = sum(path.stat().st_size for path in (tmp_path / "store").rglob("*.safetensors"))
+    assert predicted == pytest.approx(stored, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("steps", "settings", "expected"),
+    [
+        (10, {}, len({4, 8, 10})),
+        (12, {"milestone_steps": 6}, len({4, 6, 8, 12})),
+        (40, {"milestone_steps": 20, "checkpoints_total_limit": 2}, len({20, 28, 32, 36, 40})),
+        (8, {"milestone_steps": 4, "checkpoints_total_limit": 2}, len({4, 8})),
+    ],
+)
+def test_each_checkpoint_counts_once(steps, settings, expected):
+    assert most_checkpoints(resolve_config({"checkpointing_steps": 4, **settings}, None), steps) == expected
+
+
+@pytest.mark.full
+def test_a_plan_does_without_data_that_is_elsewhere(base, capsys):
+    settings = {**OPEN, "pretrained_model_name_or_path": base("sd"), "method": "full", "train_data_dir": "/absent"}
+    main(["plan", *flags(settings), "--devices", "1", "--device_memory", "1KiB", "--train_batch_size", "1"])
     output = capsys.readouterr()
-    assert "No layout fits" in output.out
+    assert output.out.startswith("It does not fit on 1 x 1 KiB, and no change that was tried makes it fit.")
     assert "the plan is made without the data" in output.err
 
 

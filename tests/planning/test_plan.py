@@ -263,15 +263,12 @@ def test_a_run_short_of_memory_takes_the_layout_that_plan_recommends_and_builds_
 def test_plan_prints_each_layout_and_a_recommendation_that_trains(job, capsys):
     cluster = ["--devices", "4", "--devices_per_node", "2", "--resolution", "16", "--validation_prompt", "a"]
     arguments = ["plan", "--pretrained_model_name_or_path", str(job["pretrained_model_name_or_path"]), *cluster]
-    main([*arguments, "--device_memory", "1GiB"])
+    main([*arguments, "--device_memory", "1GiB", "--all_layouts"])
     report = capsys.readouterr().out
     assert len(re.findall(r"^(?:none|grad_op|hybrid|full), frozen .* fits$", report, re.MULTILINE)) == 6
     flags = re.search("Recommended: (.*)", report)[1]
     words = flags.replace("--", "").split()
     assert f"Layout: {flags}" in train({**job, **dict(zip(words[::2], words[1::2], strict=True))}, ranks=1)
-
-    main([*arguments, "--device_memory", "100KB"])
-    assert "Plan again with --mixed_precision bf16" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("obstacle", [{"compile": True}, {"wrap_policy": "size"}])

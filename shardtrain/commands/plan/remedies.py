@@ -83,7 +83,9 @@ def _open_layout(scenario: Scenario) -> list[Change]:
 
 def _half_precision(scenario: Scenario) -> Iterator[Change]:
     if scenario.config.mixed_precision == "no":
-        yield Change("bf16", {"mixed_precision": "bf16"}, "bf16 is usual, and needs an Ampere GPU or a newer one.")
+        yield Change(
+            "half precision", {"mixed_precision": "bf16"}, "bf16 is usual, and needs an Ampere GPU or a newer one."
+        )
 
 
 def _quantised(scenario: Scenario) -> Iterator[Change]:

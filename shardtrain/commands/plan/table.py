@@ -15,7 +15,7 @@ offloading and for saving, which takes none on the device. sent: traffic an upda
 
 def layout_table(scenario: Scenario) -> Iterator[str]:
     cluster = scenario.cluster
-    yield f"\nThe layouts on {cluster.ranks} devices, {cluster.ranks_on_node} to a node, fastest first:"
+    yield f"\nThe layouts, fastest first. Devices: {cluster.ranks}, and {cluster.ranks_on_node} to a node."
     yield f"{'layout':<44}{'recompute':<23}{'batch':>7}" + "".join(f"{name:>8}" for name in _COLUMNS)
     for prediction in predictions(scenario.estimator, scenario.config):
         yield _row(prediction, cluster)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from shardtrain.distributed.device import DTYPES
 from shardtrain.export.pipeline import files_to_copy
 from shardtrain.methods.roles import MODEL
 from shardtrain.planning.job import Job
-from shardtrain.sharding.data_parallel import trained_parameters
+from shardtrain.sharding.shards import trains
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import format_bytes, log
 
@@ -29,18 +30,19 @@ class DiskUse(NamedTuple):
 
 
 def disk_use(job: Job, config: TrainConfig, steps: int, timed_saves: int = 0) -> DiskUse:
-    every = 4 * sum(parameter.numel() for parameter in trained_parameters(job.models).values())
+    every = 4 * sum(parameter.numel() for parameter in job.trained.values())
     weights = 4 * sum(parameter.numel() for parameter in job.optimized[MODEL].values())
     shapes = {name: parameter.shape for role in job.optimized.values() for name, parameter in role.items()}
     state = sum(job.optimizer.state_bytes(config, name, shape).stored for name, shape in shapes.items())
     gathered = weights * (1 + config.use_ema) if config.checkpoint_format == "diffusers" else 0
     one = every + state + weights * config.use_ema + gathered
-    count = _most_checkpoints(config, steps, timed_saves)
-    saved = weights * DTYPES[config.save_weight_dtype.replace("fp32", "no")].itemsize // 4
-    return DiskUse(one, count, saved + (_copied_bytes(job) if job.method.leaves_pipeline else 0))
+    count = most_checkpoints(config, steps, timed_saves)
+    value_bytes = DTYPES[config.save_weight_dtype.replace("fp32", "no")].itemsize
+    pipeline = _pipeline_bytes(job, value_bytes) if job.method.leaves_pipeline else 0
+    return DiskUse(one, count, weights * value_bytes // 4 + pipeline)
 
 
-def _most_checkpoints(config: TrainConfig, steps: int, timed_saves: int) -> int:
+def most_checkpoints(config: TrainConfig, steps: int, timed_saves: int = 0) -> int:
     every, rare = config.checkpointing_steps, config.milestone_steps or steps + 1
     milestones, ends_on_its_own = steps // rare, bool(steps % every and steps % rare)
     rotating = steps // every - steps // math.lcm(every, rare) + ends_on_its_own + timed_saves
@@ -50,16 +52,22 @@ def _most_checkpoints(config: TrainConfig, steps: int, timed_saves: int) -> int:
     return min(steps, rotating + milestones)
 
 
-def _copied_bytes(job: Job) -> int:
-    """Size the frozen components, which a whole pipeline has copies of. A plan has only their configs."""
+def _pipeline_bytes(job: Job, value_bytes: int) -> int:
+    """Size the base's components in a whole pipeline: copies, or those that a LoRA is merged into."""
     method = job.method
     recipe = method.pipeline_recipe(method.exports(job.blueprints))
+    merged = [name for name in recipe.copies if recipe.merged and name in job.models and trains(job.models[name])]
+    copies = {name: location for name, location in recipe.copies.items() if name not in merged}
+    size = value_bytes * sum(_values(method.family.blueprint(name).model) for name in merged)
     if method.family.base.with_weights:
-        return sum(path.stat().st_size for path in files_to_copy(recipe).values())
-    frozen = [method.family.blueprint(name).model for name in recipe.copies if name in job.models]
-    return sum(
-        _stored_dtype(model).itemsize * parameter.numel() for model in frozen for parameter in model.parameters()
-    )
+        return size + sum(path.stat().st_size for path in files_to_copy(replace(recipe, copies=copies)).values())
+    # A plan has only their configs.
+    frozen = [method.family.blueprint(name).model for name in copies if name in job.models]
+    return size + sum(_stored_dtype(model).itemsize * _values(model) for model in frozen)
+
+
+def _values(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def _stored_dtype(model: Any) -> torch.dtype:
