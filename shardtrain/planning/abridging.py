@@ -93,7 +93,7 @@ def _filled(stretches: list[Stretch], gap: Gap) -> list[Stretch]:
     """On the way forward, let each copy keep as much more as the block did. The backward pass frees just that."""
     result: list[Stretch] = []
     # Where the current visit of the block began, and what each visit keeps that has had no backward pass.
-    start, kept = None, []
+    start, kept = None, list[int]()
     activations = gradients = 0
     for stretch in stretches:
         is_inside = stretch.unit is not None and gap.before.encloses(stretch.unit)

@@ -281,12 +281,13 @@ def _meter(models: dict[str, Any], inputs: Any = ()) -> Meter:
 
 
 def _discount_recomputation(models: dict[str, Any], meter: Meter) -> None:
-    """Keep recomputed layers out of the model's FLOPs, where they disable gradients and so mislead the meter."""
+    """Count a recomputed layer's FLOPs as repeated, where it disables gradients and so misleads the meter."""
     counts: list[int] = []
 
     def restore(*_: Any) -> None:
         before = counts.pop()
         if in_backward_pass():
+            meter.repeated_flops += meter.model_flops - before
             meter.model_flops = before
 
     for model in models.values():

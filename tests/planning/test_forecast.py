@@ -71,6 +71,11 @@ def test_the_encodings_count_with_the_real_captions_and_buckets(base, tmp_path, 
         (10, {}, len({4, 8, 10})),
         (12, {"milestone_steps": 6}, len({4, 6, 8, 12})),
         (40, {"milestone_steps": 20, "checkpoints_total_limit": 2}, len({20, 28, 32, 36, 40})),
+        (
+            40,
+            {"checkpoints_total_limit": 2, "keep_best": "validation_loss", "validation_samples": 1},
+            len({4, 32, 36, 40}),
+        ),
         (8, {"milestone_steps": 4, "checkpoints_total_limit": 2}, len({4, 8})),
     ],
 )

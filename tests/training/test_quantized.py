@@ -205,10 +205,12 @@ def test_the_plan_counts_the_same_arithmetic(base, flags):
         settings |= {"pretrained_model_name_or_path": str(base("flux")), "method": "lora", "resolution": 16}
         job, config = planned_job({**settings, "max_sequence_length": 8, "recompute": "full"}, cluster)
         estimator = Estimator(job, config, cluster)
-        return estimator.work(choose_layout(estimator, config)[0]).model_flops
+        return estimator.work(choose_layout(estimator, config)[0])
 
     cluster = Cluster(1, 1, 2**34)
-    assert flops(**flags) == flops() > 0
+    changed, plain = flops(**flags), flops()
+    assert changed.model_flops == plain.model_flops > 0
+    assert changed.repeated_flops == pytest.approx(plain.repeated_flops, rel=0.1)
 
 
 def test_an_fsdp_that_cannot_shard_bytes_leaves_a_quantised_base_whole(base, monkeypatch):

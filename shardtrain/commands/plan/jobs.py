@@ -15,6 +15,7 @@ from shardtrain.distributed.faults.stop import Stopped, StopRequest
 from shardtrain.distributed.world import join, leave
 from shardtrain.families.loading.base_model import BaseModel, find_base_model
 from shardtrain.methods.method import Method
+from shardtrain.metrics.chosen import ChosenMetrics
 from shardtrain.optim.registry import OPTIMIZERS
 from shardtrain.planning.job import Cluster, Job
 from shardtrain.training.evaluation.cases import largest_sample, sample_size, validation_cases
@@ -37,7 +38,8 @@ def planned_job(given: Settings, cluster: Cluster) -> tuple[Job, TrainConfig]:
     bucket = largest_bucket(method, config)
     job = Job(algorithm, algorithm.make_blueprints(), OPTIMIZERS[config.optimizer], splits, bucket)
     precomputed = encoders_for_settings(job, config, _sources(method, config))
-    return replace(job, precomputed_encoders=precomputed, sampled=largest_picture_made(method, config)), config
+    sampled, metric_bytes = largest_picture_made(method, config), ChosenMetrics(config, algorithm).memory_bytes()
+    return replace(job, precomputed_encoders=precomputed, sampled=sampled, metric_bytes=metric_bytes), config
 
 
 def splits_on(config: TrainConfig, base: BaseModel, cluster: Cluster) -> list[BatchSplit]:

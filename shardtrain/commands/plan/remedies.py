@@ -129,7 +129,7 @@ def _lower_resolution(scenario: Scenario) -> Iterator[Change]:
 
 
 def _unvalidated(scenario: Scenario) -> Iterator[Change]:
-    if scenario.recomputing.validation_peak > scenario.cluster.budget:
+    if scenario.recomputing.validation_peak > scenario.cluster.budget and not scenario.config.validation_metrics:
         cost = "The run makes no samples. A smaller --validation_size may do instead."
         yield Change("no validation samples", {"num_validation_images": 0}, cost)
 

@@ -15,6 +15,7 @@ from shardtrain.commands.plan.table import layout_table
 from shardtrain.config.parsing import Settings
 from shardtrain.data.sampling.mixture import Mixture
 from shardtrain.planning.auto import choose_layout
+from shardtrain.planning.estimator import Prediction
 from shardtrain.planning.job import USABLE_SHARE
 from shardtrain.planning.layout import Layout
 from shardtrain.planning.traces import Traces
@@ -105,14 +106,17 @@ def _answer(answer: Scenario, ways: list[Remedy], forecast: Forecast) -> Iterato
         return
     layout = choose_layout(answer.estimator, answer.config)[0]
     prediction = answer.estimator.predict(layout)
-    takes = f"{format_bytes(prediction.needed(answer.cluster))} a device and {forecast.time(answer, answer.fastest)}"
+    memory = f"{format_bytes(prediction.needed(answer.cluster))} a device{_and_host(prediction)}"
+    takes = f"{memory} and {forecast.time(answer, answer.fastest)}"
     if answer is planned:
         yield f"It fits on {_devices(answer)}, and takes {takes}."
     elif answer.cluster == planned.cluster:
         yield f"It fits on {_devices(answer)} only with {ways[0].name}, and then takes {takes}."
     else:
-        fewer = f" It fits on {planned.cluster.ranks} with {_flags_of(ways[0])}" if ways else ""
-        yield f"It needs {_devices(answer)}, where it takes {takes}.{fewer}"
+        line = f"It needs {_devices(answer)}, where it takes {takes}."
+        for way in ways[:1]:
+            line += f" It fits on {planned.cluster.ranks}{_and_host(way.scenario.recomputing)} with {_flags_of(way)}"
+        yield line
     yield f"Recommended: {_flags(answer.changes, layout)}"
     if prediction.layout.tiles_vae:
         yield "Validation decodes its samples in tiles."
@@ -152,6 +156,10 @@ def _flags(changes: Settings, layout: Layout | None) -> str:
         if f"--{name}" not in of_layout and name != "global_batch_size":
             words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
     return shlex.join([*words, *of_layout])
+
+
+def _and_host(prediction: Prediction) -> str:
+    return f" and {format_bytes(host)} of host memory" if (host := prediction.held.host) else ""
 
 
 def _devices(scenario: Scenario) -> str:

@@ -1,5 +1,6 @@
 """The disk that a planned run takes: checkpoints, the result, and precomputed encodings."""
 
+import math
 from contextlib import suppress
 from statistics import fmean
 
@@ -36,11 +37,16 @@ def describe_disk(scenario: Scenario, forecast: Forecast) -> str:
 
 
 def _unscheduled_saves(scenario: Scenario, forecast: Forecast, duration: Duration) -> int:
-    """Count the most that --checkpointing_minutes could add."""
-    if not ((minutes := scenario.config.checkpointing_minutes) and scenario.fits):
-        return 0
-    _, seconds = forecast.seconds_a_sample(scenario, scenario.fastest)
-    return int(seconds * scenario.batch * duration.total_steps / 60 / minutes)
+    """Count the most that --keep_best and --checkpointing_minutes could add."""
+    config, steps, saves = scenario.config, duration.total_steps, 0
+    if config.keep_best:
+        epochs = config.validation_epochs
+        interval = epochs * duration.steps_per_epoch if epochs else config.validation_steps
+        saves += (steps - 1) // interval - (steps - 1) // math.lcm(interval, config.checkpointing_steps)
+    if config.checkpointing_minutes and scenario.fits:
+        _, seconds = forecast.seconds_a_sample(scenario, scenario.fastest)
+        saves += int(seconds * scenario.batch * steps / 60 / config.checkpointing_minutes)
+    return saves
 
 
 def _encoding_bytes(field: Field, scenario: Scenario, forecast: Forecast) -> float:

@@ -29,26 +29,27 @@ class DiskUse(NamedTuple):
         return self.checkpoint_bytes * self.checkpoints + self.result_bytes
 
 
-def disk_use(job: Job, config: TrainConfig, steps: int, timed_saves: int = 0) -> DiskUse:
+def disk_use(job: Job, config: TrainConfig, steps: int, unscheduled: int = 0) -> DiskUse:
     every = 4 * sum(parameter.numel() for parameter in job.trained.values())
     weights = 4 * sum(parameter.numel() for parameter in job.optimized[MODEL].values())
     shapes = {name: parameter.shape for role in job.optimized.values() for name, parameter in role.items()}
     state = sum(job.optimizer.state_bytes(config, name, shape).stored for name, shape in shapes.items())
     gathered = weights * (1 + config.use_ema) if config.checkpoint_format == "diffusers" else 0
     one = every + state + weights * config.use_ema + gathered
-    count = most_checkpoints(config, steps, timed_saves)
+    count = most_checkpoints(config, steps, unscheduled)
     value_bytes = DTYPES[config.save_weight_dtype.replace("fp32", "no")].itemsize
     pipeline = _pipeline_bytes(job, value_bytes) if job.method.leaves_pipeline else 0
     return DiskUse(one, count, weights * value_bytes // 4 + pipeline)
 
 
-def most_checkpoints(config: TrainConfig, steps: int, timed_saves: int = 0) -> int:
+def most_checkpoints(config: TrainConfig, steps: int, unscheduled: int = 0) -> int:
+    """Count what is on disk at once. `unscheduled` are the saves that the clock or a score may add."""
     every, rare = config.checkpointing_steps, config.milestone_steps or steps + 1
     milestones, ends_on_its_own = steps // rare, bool(steps % every and steps % rare)
-    rotating = steps // every - steps // math.lcm(every, rare) + ends_on_its_own + timed_saves
+    rotating = steps // every - steps // math.lcm(every, rare) + ends_on_its_own + unscheduled
     if limit := config.checkpoints_total_limit:
-        # The oldest goes only once the newest is whole, and milestones never do.
-        rotating = min(rotating, limit + 1)
+        # The oldest goes only once the newest is whole, and the best and the milestones never do.
+        rotating = min(rotating, limit + 1 + bool(config.keep_best))
     return min(steps, rotating + milestones)
 
 
