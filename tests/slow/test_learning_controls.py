@@ -43,26 +43,36 @@ def sample(pipeline, wanted, **arguments):
     return pipeline([circle.caption for circle in wanted], height=SIZE, width=SIZE, **options, **arguments).images
 
 
+@torch.no_grad()
+def without_spread(pipeline):
+    """A published VAE's latents are all but certain. The miniature's noise would drown the masked picture."""
+    log_variance = slice(pipeline.vae.config.latent_channels, None)
+    pipeline.vae.quant_conv.weight[log_variance], pipeline.vae.quant_conv.bias[log_variance] = 0, -12
+    return pipeline
+
+
 def test_a_widened_model_learns_to_fill_holes(miniature, tmp_path):
-    train(
-        {**miniature, "method": "full", "inpaint": True, "max_train_steps": 400, "output_dir": tmp_path},
-        1,
-        timeout=3000,
-    )
-    masks = [Image.new("L", (SIZE, SIZE)) for _ in HELD_OUT]
+    base, run = tmp_path / "base", tmp_path / "run"
+    without_spread(load(miniature["pretrained_model_name_or_path"])).save_pretrained(base)
+    settings = {"pretrained_model_name_or_path": base, "method": "full", "inpaint": True, "learning_rate": 4e-3}
+    train({**miniature, **settings, "max_train_steps": 800, "output_dir": run}, 1, timeout=3000)
+
+    # Each hole hides the right half of its disc.
+    discs, masks = [circle.disc() for circle in HELD_OUT], [Image.new("L", (SIZE, SIZE)) for _ in HELD_OUT]
     for mask, circle in zip(masks, HELD_OUT, strict=True):
         ImageDraw.Draw(mask).rectangle((circle.x, 0, SIZE, SIZE), fill=255)
-    discs, holes = [circle.disc() for circle in HELD_OUT], pixels(masks)[..., None]
     # Given a plain model, the stock pipeline pastes what is known back in at every step.
-    pipelines = (
-        StableDiffusionInpaintPipeline.from_pretrained(miniature["pretrained_model_name_or_path"]),
-        load(tmp_path),
-    )
+    pipelines = StableDiffusionInpaintPipeline.from_pretrained(base), load(run)
     made = [sample(pipeline, HELD_OUT, image=discs, mask_image=masks) for pipeline in pipelines]
     show("inpainting", [*map(Image.composite, masks, discs, masks)], *made)
-    before, after = (((pixels(each) - pixels(discs)).abs() * holes).sum() / (3 * holes.sum()) for each in made)
-    print(f"mean error in the hole: {before:.4f} before, {after:.4f} after")
-    assert after < before / 2
+
+    def overlap_in_hole(pictures):
+        found, wanted = ((pixels(each).amax(dim=-1) > 0.5) & (pixels(masks) > 0) for each in (pictures, discs))
+        return ((found & wanted).sum(dim=(1, 2)) / (found | wanted).sum(dim=(1, 2))).mean().item()
+
+    before, after = map(overlap_in_hole, made)
+    print(f"overlap in the hole: {before:.2f} before, {after:.2f} after")
+    assert after > before + 0.2
 
 
 def miniature_sdxl(sd):
