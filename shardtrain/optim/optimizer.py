@@ -20,7 +20,6 @@ from shardtrain.sharding.fsdp.shard_group import ShardGroup
 from shardtrain.sharding.replicas.share import ReplicaShare
 from shardtrain.sharding.shards import LocalRows, local_rows
 from shardtrain.sharding.weights.lazy import Weights
-from shardtrain.utils import foreach
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
 
@@ -137,7 +136,7 @@ class Optimizer(Component, ABC):
         """Apply `gradients` times `factor`. Every rank must call this."""
         shards = list(self._shards.values())
         if factor != 1 and shards:
-            foreach.mul_([gradients[name] for name in self._shards], factor)
+            self._weights.scale({name: gradients[name] for name in self._shards}, factor)
         for name, shard in self._shards.items():
             shard.grad = gradients[name]
         for group, peak in zip(self.inner.param_groups, self._peaks, strict=True):

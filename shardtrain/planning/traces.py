@@ -55,7 +55,7 @@ class Untraceable(ShardtrainError):
 class Traces:
     """A cache of traces. With a `pool`, all ranks must ask for the same ones in the same order.
 
-    `abridged` ones run only a few of a transformer's blocks. They predict as well, but are no check of the others.
+    `abridged` ones leave out those of a transformer's blocks that are like their neighbours.
     """
 
     def __init__(self, job: Job, config: TrainConfig, pool: RankPool | None = None, *, abridged: bool = False) -> None:

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from shardtrain.sharding.fsdp.prefetch import learning_prefetch_order
 from shardtrain.sharding.shards import local, trains
+from shardtrain.utils import foreach
 from shardtrain.utils.heartbeat import note_progress
 
 ForwardPass = Callable[[], torch.Tensor]
@@ -58,6 +59,10 @@ class DataParallel(ABC):
         A parameter that the loss does not reach gets zeros. FSDP gives it zeros or nothing, depending on where the
         units end, and weight decay would otherwise follow that.
         """
+
+    def scale(self, gradients: dict[str, torch.Tensor], factor: float) -> None:
+        """Multiply in place what `take_gradients` has returned."""
+        foreach.mul_(list(gradients.values()), factor)
 
     def to_measure(self, gradients: dict[str, torch.Tensor], own: list[str]) -> list[torch.Tensor]:
         """Return this rank's share of the gradients' values, such that each value is in one rank's share.

@@ -17,6 +17,7 @@ from shardtrain.data.encodings.store import encoding_key
 from shardtrain.data.media.holes import Hole
 from shardtrain.data.sampling.stream import DrawnAnew, SampleStream, possible_inputs
 from shardtrain.training.evaluation.cases import validation_cases
+from shardtrain.training.evaluation.held_out import hold_out
 from shardtrain.training.setup.sources import load_mixture
 from tests.support.controls import controlled_clips, frames_of, mask_image, pictures_with_holes, write_rows
 from tests.support.inprocess import config_and_method
@@ -164,6 +165,16 @@ def test_one_folder_feeds_several_modes(opened, data):
     is_gray = (raw["conditioning"][:, 0] == raw["conditioning"][:, 1]).flatten(1).all(dim=1)
     assert raw["control_mode"].tolist() == is_gray.int().tolist()
     assert is_gray.sum() == 7
+
+
+def test_a_held_out_picture_is_trained_on_in_no_mode(opened, data):
+    stream, _ = opened("sdxl", "controlnet", **two_modes(data))
+    kept, held_out = hold_out(stream.mixture, 3, seed=0)
+    visits = held_out, SampleStream(kept, [], 0, global_batch=1).visits(range(len(kept)))
+    unseen, seen = ({visit.image.picture.picture.name for visit in each} for each in visits)
+    assert (len(unseen | seen), unseen & seen) == (7, set())
+    with pytest.raises(ShardtrainError, match="would leave none"):
+        hold_out(stream.mixture, 13, seed=0)
 
 
 def test_validation_shows_each_photograph_in_every_mode_that_a_transform_makes(base, data):

@@ -54,8 +54,8 @@ def without_spread(pipeline):
 def test_a_widened_model_learns_to_fill_holes(miniature, tmp_path):
     base, run = tmp_path / "base", tmp_path / "run"
     without_spread(load(miniature["pretrained_model_name_or_path"])).save_pretrained(base)
-    settings = {"pretrained_model_name_or_path": base, "method": "full", "inpaint": True, "learning_rate": 4e-3}
-    train({**miniature, **settings, "max_train_steps": 800, "output_dir": run}, 1, timeout=3000)
+    settings = {"pretrained_model_name_or_path": base, "method": "full", "inpaint": True}
+    train({**miniature, **settings, "max_train_steps": 2400, "output_dir": run}, 1, timeout=3000)
 
     # Each hole hides the right half of its disc.
     discs, masks = [circle.disc() for circle in HELD_OUT], [Image.new("L", (SIZE, SIZE)) for _ in HELD_OUT]

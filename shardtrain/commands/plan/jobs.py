@@ -21,7 +21,7 @@ from shardtrain.planning.job import Cluster, Job
 from shardtrain.training.evaluation.cases import largest_sample, sample_size, validation_cases
 from shardtrain.training.progress import Duration
 from shardtrain.training.runtime import Runtime
-from shardtrain.training.setup.precompute_plan import _AUTO_LEAST_USES, encoders_for_data, encoders_for_settings
+from shardtrain.training.setup.precompute_plan import AUTO_LEAST_USES, encoders_for_data, encoders_for_settings
 from shardtrain.training.setup.settings import allowed_contexts, make_algorithm
 from shardtrain.training.setup.sources import checked_sources, load_mixture
 from shardtrain.training.setup.startup import complete_settings
@@ -74,7 +74,7 @@ def with_data_of_size(job: Job, config: TrainConfig, cluster: Cluster, samples: 
     def pays(encoder: str) -> bool:
         own = [field for field in job.method.fields if field.encoder == encoder]
         entries = sum(entries_without_data(field, config, samples) for field in own)
-        return _visits(job, config, cluster, samples) * len(own) >= _AUTO_LEAST_USES * entries
+        return _visits(job, config, cluster, samples) * len(own) >= AUTO_LEAST_USES * entries
 
     if config.precompute != "auto":
         return job

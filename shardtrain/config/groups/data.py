@@ -56,7 +56,7 @@ class DataSettings(DataSource):
     )
     reference_image_column: tuple[str, ...] = setting(
         ("reference_image",),
-        "The columns of reference images.",
+        "The columns of reference images, or of an IP-Adapter's prompt pictures.",
         aliases=("cond_image_column",),
         usually_one=True,
         idle_with=("reference_data_dir",),
@@ -64,7 +64,7 @@ class DataSettings(DataSource):
         per_source=True,
     )
     reference_data_dir: str | None = setting(
-        None, "A folder of reference images named like the images.", path=True, per_source=True, locates="data"
+        None, "A folder of those, named like the images.", path=True, per_source=True, locates="data"
     )
     num_frames: tuple[int, ...] = setting(
         (),

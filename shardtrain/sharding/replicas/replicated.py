@@ -161,6 +161,11 @@ class Replicated(DataParallel):
         self._reductions.clear()
         return {name: gradient for bucket in self._buckets for name, gradient in bucket.take()}
 
+    def scale(self, gradients: dict[str, torch.Tensor], factor: float) -> None:
+        """Scale whole buckets, which costs the host far less than a list of all the tensors."""
+        whole = [gradients[bucket.names[0]].as_strided((bucket.size,), (1,), 0) for bucket in self._buckets]
+        foreach.mul_(whole, factor)
+
     def to_measure(self, gradients: dict[str, torch.Tensor], own: list[str]) -> list[torch.Tensor]:
         """Return a slice of each bucket, which costs the host far less than a list of all the tensors."""
         rank, ranks = self._world.rank, self._world.size

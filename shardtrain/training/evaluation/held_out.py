@@ -11,12 +11,13 @@ import torch
 
 from shardtrain.algorithms.algorithm import Algorithm
 from shardtrain.data.batches import Batch, Collator, UndecodablePicture, load_value
-from shardtrain.data.fields import text_fields
+from shardtrain.data.fields import ModeField, text_fields
 from shardtrain.data.media.images import centred
 from shardtrain.data.sampling.crops import crops, crops_among, windows
-from shardtrain.data.sampling.mixture import Mixture
+from shardtrain.data.sampling.mixture import Mixture, Source
 from shardtrain.data.sampling.order import ORDER_VERSION, permutation
 from shardtrain.data.sampling.stream import Visit
+from shardtrain.data.sources import source_name
 from shardtrain.distributed.world import World
 from shardtrain.families.base.draws import Draws
 from shardtrain.methods.context import Context
@@ -37,14 +38,30 @@ _MOST_BY_NOISE = 32
 def hold_out(mixture: Mixture, count: int, seed: int, version: int = ORDER_VERSION) -> tuple[Mixture, list[Visit]]:
     """Return the data to train on, and the visits that measure the loss.
 
-    A sample that is held out takes with it its repeats, and its copies at other resolutions.
+    A sample that is held out takes with it its repeats, and its copies at other resolutions or in other modes.
     """
     if not count:
         return mixture, []
-    if count >= (total := sum(source.dataset.distinct_count() for source in mixture.one_of_each_entry())):
-        raise ShardtrainError(f"--validation_samples {count} would leave none of the {total} samples to train on")
+    total = sum(source.dataset.distinct_count() for source in mixture.one_of_each_entry())
+    too_many = ShardtrainError(f"--validation_samples {count} would leave none of the {total} samples to train on")
+    if count >= total:
+        raise too_many
     visits, rows = draw_visits(mixture, count, seed, version)
-    return Mixture([s._replace(dataset=s.dataset.without(rows[s.entry])) for s in mixture.sources]), visits
+    held = defaultdict(set)
+    for source in mixture.sources:
+        held[_pictures_of(source)].update(rows[source.entry])
+    kept = [source._replace(dataset=source.dataset.without(held[_pictures_of(source)])) for source in mixture.sources]
+    if not any(source.dataset for source in kept):
+        raise too_many
+    return Mixture(kept), visits
+
+
+def _pictures_of(source: Source) -> object:
+    """Return what is equal for sources that have the same pictures in the same rows."""
+    if not any(isinstance(field, ModeField) for field in source.fields):
+        return source.entry
+    config = source.config
+    return source_name(config), config.dataset_config_name, config.dataset_split_name, source.dataset.distinct_count()
 
 
 def draw_visits(

@@ -53,7 +53,7 @@ class Planner:
 
     def __init__(self, runtime: Runtime, job: Job, resumed: ResumePoint | None, settings: Settings) -> None:
         config, world = runtime.config, runtime.world
-        self.traces = Traces(job, config, runtime.pool)
+        self.traces = Traces(job, config, runtime.pool, abridged=True)
         self._job, self._config, self._world, self._cluster = job, config, world, cluster_of(world)
         manifest = resumed.checkpoint.manifest if resumed and resumed.checkpoint else None
         self._earlier = world.channel.on_main(lambda: _earlier_layout(manifest, settings, world) if manifest else None)

@@ -36,7 +36,7 @@ _ENCODING_VERSION = 2
 # `auto` leaves at least this share of the free disk to others, checkpoints among them.
 _AUTO_DISK_SHARE = 0.5
 # Storing and reading cost something too, so an encoding that is used barely more than once does not pay.
-_AUTO_LEAST_USES = 1.5
+AUTO_LEAST_USES = 1.5
 _MUCH_AT_HOME_BYTES = 10 << 30
 
 
@@ -131,7 +131,7 @@ def _choose(job: Job, config: TrainConfig, attempt: Callable[[str], T]) -> tuple
 
 
 def _require_reuse(config: TrainConfig, uses: float, missing: int) -> None:
-    if missing and config.precompute == "auto" and uses < _AUTO_LEAST_USES * missing:
+    if missing and config.precompute == "auto" and uses < AUTO_LEAST_USES * missing:
         raise _Declined("this run is too short to use them again")
 
 
