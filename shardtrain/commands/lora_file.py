@@ -7,12 +7,11 @@ from shardtrain.checkpoint.manifest import PipelineRecipe
 from shardtrain.config.groups.model import ModelSource
 from shardtrain.export.lora.file import LoraFile, header_of
 from shardtrain.export.lora.keys import ENCODER_PREFIXES
-from shardtrain.export.sources import DENOISERS
+from shardtrain.export.sources import DENOISERS, EXPERTS
+from shardtrain.families.base.family import SCHEDULER
 from shardtrain.families.loading.base_model import BaseModel, find_base_model
 from shardtrain.sharding.weights.lazy import file_weights
 from shardtrain.utils.errors import ShardtrainError
-
-_EXPERTS = {"high": "transformer", "low": "transformer_2"}
 
 
 def open_lora_file(arguments: argparse.Namespace) -> LoraFile:
@@ -42,7 +41,7 @@ def open_lora_file(arguments: argparse.Namespace) -> LoraFile:
     index = {key: value for key, value in base.index.items() if key not in ("_module", "_name_or_path")}
     recipe = PipelineRecipe(
         documents={"model_index.json": index, "scheduler/scheduler_config.json": base.scheduler_config},
-        copies={name: location for name, location in base.components.items() if name != "scheduler"},
+        copies={name: location for name, location in base.components.items() if name != SCHEDULER},
         base=arguments.base_model,
     )
     clips = [name for name in ENCODER_PREFIXES if name in base.components and index[name][1].startswith("CLIP")]
@@ -57,7 +56,7 @@ def _denoiser(base: BaseModel, arguments: argparse.Namespace, recorded: str | No
         raise ShardtrainError(f"{arguments.base_model} has no unet or transformer")
     if len(present) == 1 and arguments.expert:
         raise ShardtrainError(f"--expert is for a model of two transformers, and {arguments.base_model} has one")
-    expert = _EXPERTS.get(arguments.expert or recorded or "") if present[1:] else present[0]
+    expert = EXPERTS.get(arguments.expert or recorded or "") if present[1:] else present[0]
     if expert is None and must_be_known:
         raise ShardtrainError(f"{arguments.checkpoint} does not say which expert it adapts: pass --expert high or low")
     return expert or present[0]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from shardtrain.checkpoint.best import Best
 from shardtrain.checkpoint.folder import locate
 from shardtrain.checkpoint.manifest import MANIFEST, SHARDS, Export, Manifest, PipelineRecipe
 from shardtrain.checkpoint.reader import Checkpoint
@@ -141,8 +142,9 @@ def _check_destination(checkpoint: Checkpoint, root: Path) -> None:
     if root.resolve().is_relative_to((checkpoint.path / SHARDS).resolve()):
         raise ShardtrainError(f"{root} holds the checkpoint's own shards: choose another --output_dir")
     if root.resolve().is_relative_to(checkpoint.path.resolve()) and manifest.total_limit and not manifest.milestone:
+        when = "goes on and finds a better one" if Best.read(checkpoint.path) else "goes on"
         log.warning(
-            f"the run keeps only its newest {manifest.total_limit} checkpoints, so if it goes on it will remove "
+            f"the run has --checkpoints_total_limit {manifest.total_limit}, so if it {when} it will remove "
             f"{checkpoint.path} with these files in it. --output_dir writes them elsewhere."
         )
 
@@ -200,7 +202,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
             f"{found} is not a checkpoint: it has no {MANIFEST}, no .distcp files and no checkpoint-N folders"
         )
     if found != path:
-        log.info(f"Using {found}, the newest checkpoint.")
+        log.info(f"Using {found}, the {'newest' if found.parent == path else 'best'} checkpoint.")
     return Checkpoint(found)
 
 

@@ -11,6 +11,7 @@ from shardtrain.utils.log import log
 from shardtrain.utils.model_location import ModelLocation
 
 DENOISERS = ("unet", "transformer", "transformer_2")
+EXPERTS = {"high": "transformer", "low": "transformer_2"}
 # The components that a run can take from elsewhere than its base model, besides its denoiser.
 _REPLACEABLE = ("vae", "tokenizer")
 

@@ -283,6 +283,9 @@ def test_the_best_checkpoint_under_a_name_of_ones_own(dora_run, tmp_path, capsys
     gather(run / "best", "--weight_name", "my style v1.5", "--output_dir", tmp_path / "out")
     assert (tmp_path / "out/ema/my style v1.5.safetensors").read_bytes() == (dora_run / FILE).read_bytes()
     assert (tmp_path / "out/my style v1.5.safetensors").exists()
+    assert "checkpoint-2, the best checkpoint" in "".join(capsys.readouterr())
+    gather(run)
+    assert "checkpoint-2, the newest checkpoint" in "".join(capsys.readouterr())
 
 
 def test_a_files_companions_keep_their_endings():
