@@ -5,7 +5,7 @@ from pathlib import Path
 from shardtrain.checkpoint.best import Best, Score
 from shardtrain.checkpoint.folder import bests_in, checkpoint_path
 from shardtrain.config.groups.output import HELD_OUT_LOSSES
-from shardtrain.config.options import OPTIONS
+from shardtrain.config.options import OPTIONS, Option
 from shardtrain.data.digests import digest
 from shardtrain.training.checkpointing.schedule import Checkpoints
 from shardtrain.training.runtime import Runtime
@@ -13,9 +13,14 @@ from shardtrain.training.setup.run_plan import RunPlan
 from shardtrain.training.state import TrainState
 from shardtrain.utils.log import log
 
-_LOSS_DEPENDS_ON = ("seed", "validation_samples", "resolution")
+_ALL_DEPEND_ON = ("seed", "validation_samples", "resolution", "masked_loss", "conditioning_transform")
 _SAMPLES_DEPEND_ON = ("num_validation_images", "metric_model", "reward_model")
 _WHEN_AND_HOW = ("validation_steps", "validation_epochs", "validation_mode", "validation_metrics")
+# The settings under any other heading, such as a plug-in's, may weight the loss or add to it.
+_BESIDE_THE_LOSS = {
+    OPTIONS[name].section
+    for name in ("method", "resolution", "instance_prompt", "learning_rate", "use_ema", "rank", "sharding_strategy")
+}
 
 
 class BestKeeper:
@@ -45,7 +50,17 @@ class BestKeeper:
 
 def _basis(metric: str, plan: RunPlan) -> str:
     """Name what a score depends on beside the weights, since only scores of one basis can be compared."""
-    of_samples = [name for name in OPTIONS if name.startswith("validation_") and name not in _WHEN_AND_HOW]
-    names = {*_LOSS_DEPENDS_ON, *(() if metric in HELD_OUT_LOSSES else (*_SAMPLES_DEPEND_ON, *of_samples))}
-    given = {name: value for name in sorted(names) if (value := plan.start.settings.get(name))}
+    settings = plan.start.settings
+    if metric in HELD_OUT_LOSSES:
+        own = [name for name, value in settings.items() if _shapes_loss(OPTIONS[name], value)]
+    else:
+        of_samples = [name for name in OPTIONS if name.startswith("validation_") and name not in _WHEN_AND_HOW]
+        own = list(filter(settings.get, (*_SAMPLES_DEPEND_ON, *of_samples)))
+    given = {name: settings[name] for name in sorted({*own, *filter(settings.get, _ALL_DEPEND_ON)})}
     return digest(repr((given, plan.data.fingerprint)))
+
+
+def _shapes_loss(option: Option, value: object) -> bool:
+    """Say whether a setting may change the loss. Defaults are left out, so that a release may add settings."""
+    is_of_loss = option.facts.changes_result and not option.facts.path and option.section not in _BESIDE_THE_LOSS
+    return bool(is_of_loss) and not option.is_default(value)

@@ -202,6 +202,20 @@ def test_a_higher_score_wins_and_one_on_another_basis_is_not_compared(keeping):
 
 
 @pytest.mark.full
+def test_a_held_out_loss_is_compared_across_learning_rates_but_not_across_weightings(keeping):
+    run = keeping["output_dir"]
+    keeping |= {"validation_metrics": None, "keep_best": "validation_loss", "validation_samples": 2}
+    train(keeping | {"max_train_steps": 1}, 1)
+    keeping |= {"resume_from_checkpoint": "latest", "learning_rate": 1e-5}
+    assert "scored in another way" not in train(keeping | {"max_train_steps": 2}, 1)
+    earlier = best_of(run)
+    # This weighting shrinks the loss of the same weights.
+    assert "scored in another way" in train(keeping | {"max_train_steps": 3, "snr_gamma": 0.01}, 1)
+    assert best_of(run).score.beats(earlier.score)
+    assert earlier.path.is_dir()
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(("value", "cause"), [(float("nan"), "nan is not finite"), (None, "TypeError")])
 def test_a_metric_that_fails_is_named_and_loses_no_update(keeping, value, cause):
     output = refused(keeping, 2, before=scripted([0, 1, value, 1], higher=True))
