@@ -43,6 +43,11 @@ class Dmd2(Algorithm):
             raise ShardtrainError(
                 f"--algorithm dmd2: {family.base.root} has a student's scheduler, and so is no teacher"
             )
+        if family.widened_layer:
+            raise ShardtrainError(
+                f"--algorithm dmd2: the teacher {family.base.root} would ignore the condition. Train it with "
+                f"--{family.control.flag} first, and distil the result."
+            )
         self._guidance = _teacher_guidance(family, config)
         if family.takes_guidance:
             family.guidance_scale = self._guidance

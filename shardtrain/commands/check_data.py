@@ -50,6 +50,15 @@ from shardtrain.utils.terminal import printable
 _SAMPLES_SHOWN = 16
 _IMAGES_ACROSS = 4
 _USUAL_FPS = 16
+# Without a model or a method, these suggest that the run trains no ControlNet.
+_TUNING = (
+    "num_frames",
+    "concat_conditioning",
+    "inpaint",
+    "inpaint_mask_column",
+    "inpaint_mask_dir",
+    *REFERENCE_SETTINGS,
+)
 
 
 def check_data(given: Settings, sheet: Path) -> None:
@@ -82,10 +91,7 @@ def _resolve(given: Settings) -> tuple[TrainConfig, Method | None]:
     source, algorithm = group_from(ModelSource, given), given.get("algorithm", TrainConfig.algorithm)
     if not (source.pretrained_model_name_or_path or source.model_config_name_or_path):
         sources = [given, *given.get("datasets", ())]
-        # No ControlNet takes clips or references.
-        is_tuned = any(
-            name in each for each in sources for name in ("num_frames", "concat_conditioning", *REFERENCE_SETTINGS)
-        )
+        is_tuned = any(name in each for each in sources for name in _TUNING)
         return resolve_config({"method": "lora" if is_tuned else methods_for(None, algorithm)[0]} | given, None), None
     base = find_base_model(source, with_weights=False)
     family = family_of(base)
@@ -101,10 +107,11 @@ def _fields_without_model(config: TrainConfig) -> Fields:
     if asks_for_references(config):
         fields += (reference_field(config, MOST_REFERENCES),)
     method = METHODS[config.method]
-    fields += (caption_field(config),)
+    fields = with_mask((*fields, caption_field(config)), config)
     if method.takes_control:
-        fields = guessed_control_fields(fields, config)
-    fields = method.data_fields(with_mask(fields, config), config, None)
+        fields = method.data_fields(guessed_control_fields(fields, config), config, None)
+    else:
+        fields = guessed_control_fields(fields, config) if config.inpaint else method.data_fields(fields, config, None)
     refuse_unused_settings(fields, config)
     return ALGORITHMS[config.algorithm].data_fields(fields, config, None)
 

@@ -18,7 +18,7 @@ from shardtrain.data.fields import CAPTION, Fields, ModeField
 from shardtrain.data.index.items import CheckedPicture
 from shardtrain.data.index.scan import invalidate_scan
 from shardtrain.data.media.images import Frame, centred, decode_source, framed, from_image, to_image
-from shardtrain.data.media.masks import decode_mask
+from shardtrain.data.media.masks import decode_mask, moving_hole
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.media.video import read_frames
 from shardtrain.data.samples import BadPicture, short_of_memory
@@ -91,6 +91,8 @@ def load_value(value: Crop | list[Crop] | str | float, interpolation: str) -> An
         name, strength = value.transform
         frames = [from_image(TRANSFORMS[name].apply(to_image(frame), strength)) for frame in frames]
     pixels = torch.from_numpy(np.stack(frames * value.window.held, axis=1) if value.window else frames[0])
+    if value.is_hole and value.picture.facts.seconds:
+        return torch.from_numpy(moving_hole(pixels.numpy()))
     if value.is_hole:
         return pixels.mean(dim=0, keepdim=True) >= 0.5
     return pixels.mean(dim=0, keepdim=True) if value.is_mask else pixels

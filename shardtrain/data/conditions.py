@@ -51,6 +51,8 @@ _USES = {
 
 def conditioning_field(config: TrainConfig, encoder: str | None = None, argument: str = "image") -> PictureField:
     """Describe the conditioning image, which a pipeline takes as `argument`. Dropped, it is black."""
+    # Validation goes by the run's own settings, so they take on a transform that all sources have.
+    transforms = {entry.get("conditioning_transform", config.conditioning_transform) for entry in config.datasets}
     return PictureField(
         name=CONDITIONING,
         label="conditioning image",
@@ -61,7 +63,7 @@ def conditioning_field(config: TrainConfig, encoder: str | None = None, argument
         pipeline_argument=argument,
         validation_paths=config.validation_image,
         validation_flag="validation_image",
-        transform=config.conditioning_transform,
+        transform=transforms.pop() if len(transforms) == 1 else config.conditioning_transform,
         fill=BLACK,
     )
 
@@ -103,13 +105,13 @@ def inpainting_fields(
         pipeline_argument=arguments[1],
         validation_paths=config.validation_mask,
         validation_flag="validation_mask",
-        is_optional=not _sets_any(config, _MASK_FILES),
+        is_optional=not _gives_any(config, _MASK_FILES),
         kinds=config.inpaint_holes,
     )
     return masked, hole
 
 
-def guided_inpainting_fields(config: TrainConfig, encoder: str) -> Fields:
+def guided_inpainting_fields(config: TrainConfig, encoder: str | None) -> Fields:
     """Describe those two, and a conditioning image beside them."""
     conditioning = conditioning_field(config, encoder, "control_image")
     if not conditioning.transform:
@@ -124,7 +126,7 @@ def vace_fields(fields: Fields, config: TrainConfig, scale: int) -> Fields:
     With no control video, the hole is grey in the clip itself. With no mask and no --inpaint, all is hole.
     """
     masked, hole = inpainting_fields(config, ("video", "mask"))
-    is_drawn = config.inpaint or _sets_any(config, ("inpaint_holes",))
+    is_drawn = config.inpaint or _gives_any(config, ("inpaint_holes",))
     has_other_task = is_drawn or not hole.is_optional or asks_for_references(config)
     control = conditioning_field(config, CONTROL_VIDEOS, "video")
     added = (
@@ -132,7 +134,7 @@ def vace_fields(fields: Fields, config: TrainConfig, scale: int) -> Fields:
             control,
             label="control video",
             column=control.column._replace(usual=("conditioning_video", "control_video")),
-            is_optional=has_other_task and not _sets_any(config, _CONDITIONING_FILES),
+            is_optional=has_other_task and not _gives_any(config, _CONDITIONING_FILES),
             erases="rest",
             fill=GREY,
         ),
@@ -151,12 +153,13 @@ def vace_fields(fields: Fields, config: TrainConfig, scale: int) -> Fields:
 
 def guessed_control_fields(fields: Fields, config: TrainConfig) -> Fields:
     """Add what the flags suggest that a denoiser takes, for checking data without the model."""
-    has_holes = _sets_any(config, _USES[HOLE][0])
+    has_holes = _gives_any(config, _USES[HOLE][0])
     has_conditioning = config.concat_conditioning or _sets_any(config, _USES[CONDITIONING][0])
     if config.num_frames and (has_holes or has_conditioning or asks_for_references(config)):
         return vace_fields(fields, config, _USUAL_SCALE)
     if has_holes:
-        return with_dropout((*fields, *inpainting_fields(config)), config)
+        added = guided_inpainting_fields(config, None) if has_conditioning else inpainting_fields(config)
+        return with_dropout((*fields, *added), config)
     if has_conditioning:
         return with_dropout(with_usual_headers((*fields, conditioning_field(config)), EDITING_HEADERS), config)
     return fields
@@ -230,6 +233,11 @@ def refuse_unused_settings(fields: Fields, config: TrainConfig) -> None:
         for setting in settings if name not in names else ():
             if _sets_any(config, (setting,)):
                 raise ShardtrainError(f"--{setting} has no use in this run. It is for {users}.")
+
+
+def _gives_any(config: TrainConfig, names: Sequence[str]) -> bool:
+    """Say whether the user has given one of these, even at its default, to the run or to one of its sources."""
+    return any(given.get(name) for given in (config.given, *config.datasets) for name in names)
 
 
 def _sets_any(config: TrainConfig, names: Sequence[str]) -> bool:

@@ -16,7 +16,7 @@ from shardtrain.export.model_files import model_export
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import Models
 from shardtrain.families.base.family import Family, Inputs
-from shardtrain.families.base.support import ControlNetSupport, InpaintingControlNetSupport
+from shardtrain.families.base.support import ControlNetSupport
 from shardtrain.methods.method import Blueprints, Method, PipelineMaker
 from shardtrain.sharding.weights.blueprint import Blueprint, InitRecorder
 from shardtrain.utils.errors import ShardtrainError
@@ -71,9 +71,7 @@ class ControlNet(Method):
 
     @classmethod
     def data_fields(cls, fields: Fields, config: TrainConfig, support: Any) -> Fields:
-        return (support or (InpaintingControlNetSupport if config.inpaint else ControlNetSupport)).data_fields(
-            fields, config
-        )
+        return (support or ControlNetSupport).data_fields(fields, config)
 
     def fields_for(self, config: TrainConfig) -> Fields:
         """Name by their numbers the modes of a pretrained Union that --control_modes leaves out."""

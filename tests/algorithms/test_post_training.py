@@ -171,10 +171,11 @@ def test_a_quantised_base_with_divided_tokens_gives_one_ranks_result(base, data,
 def _family_cases():
     some = {("dmd2", "wan_ti2v_i2v"), ("dpo", "wan"), ("nft", "wan_i2v"), ("dmd2", "qwen_image"), ("dpo", "flux2_edit")}
     some |= {("nft", "flux2"), ("dmd2", "unconditional"), ("dpo", "z_image")}
-    some |= {("dmd2", "sd_inpaint"), ("nft", "flux_concat")}
+    some |= {("dmd2", "sd_inpainting"), ("nft", "flux_concat")}
     for family in dict(pair for pair in ALL_PAIRS if pair[1] in ("full", "lora") and "vace" not in pair[0]):
         for algorithm in OWN if family not in ("wan_high", "wan_i2v_low") else ["dpo"]:
-            yield (full if (algorithm, family) in some else slow)(algorithm, family)
+            if not (algorithm == "dmd2" and family.endswith(("_inpaint", "_concat"))):
+                yield (full if (algorithm, family) in some else slow)(algorithm, family)
 
 
 @pytest.mark.parametrize(("algorithm", "family"), [*_family_cases()])
@@ -185,7 +186,7 @@ def test_every_family_trains_and_validates(base, data, tmp_path, algorithm, fami
     train({**settings, **WHOLE, "train_batch_size": 1 if family.startswith("qwen_image_edit") else 2}, ranks=1)
     first, second = column(tmp_path, "grad_norm")
     # A critic starts as the teacher, so only guidance by a second pass gives the first update a gradient.
-    is_one_pass = family in ("flux", "flux_kontext", "flux2", "flux2_edit", "unconditional")
+    is_one_pass = family in ("flux", "flux_kontext", "flux_fill", "flux_canny", "flux2", "flux2_edit", "unconditional")
     assert (first < 1e-3 * second, 0 < second < math.inf) == (algorithm == "dmd2" and is_one_pass, True)
     assert (tmp_path / "validation/step-2/contact-sheet.png").exists()
     if algorithm == "dpo":

@@ -18,6 +18,7 @@ from shardtrain.data.media.holes import Hole
 from shardtrain.data.sampling.stream import DrawnAnew, SampleStream, possible_inputs
 from shardtrain.training.evaluation.cases import validation_cases
 from shardtrain.training.evaluation.held_out import hold_out
+from shardtrain.training.output.usage import usage
 from shardtrain.training.setup.sources import load_mixture
 from tests.support.controls import controlled_clips, frames_of, mask_image, pictures_with_holes, write_rows
 from tests.support.inprocess import config_and_method
@@ -254,3 +255,66 @@ def test_all_that_a_visit_can_give_an_encoder_is_listed_and_has_a_key_of_its_own
     for visit in stream.visits(range(30)):
         for name in names:
             assert torch.equal(by_key[encoding_key([visit.values[name]])], load_value(visit.values[name], "nearest"))
+
+
+def one_clip(folder, **others):
+    frames = [np.asarray(noise_image(number)) for number in range(5)]
+    for name, shown in {"videos": frames, **others}.items():
+        (folder / name).mkdir()
+        write_video(folder / name / "a.mkv", shown)
+    return {"train_data_dir": folder, "num_frames": (5,), "default_caption": ""}
+
+
+@pytest.mark.parametrize("colour", [(255, 255, 255), (255, 0, 0), (0, 0, 120), (1, 1, 1)])
+def test_a_mask_video_means_the_same_in_any_colour(colour, opened, base, tmp_path):
+    holes = np.stack([np.asarray(mask_image(number)) > 0 for number in range(5)])
+    settings = one_clip(tmp_path, inpaint_masks=list(holes * np.array(colour, np.uint8))) | {"inpaint": True}
+    stream, _ = opened("wan_vace", **settings)
+    assert (hole_in(stream.visits(range(1))[0]).numpy() == holes[..., 0]).all()
+    files = {"validation_image": (str(tmp_path / "videos/a.mkv"),), "validation_prompt": ("a",), "method": "lora"}
+    files |= {"validation_mask": (str(tmp_path / "inpaint_masks/a.mkv"),)}
+    config, method = config_and_method({"pretrained_model_name_or_path": base("wan_vace"), **settings, **files})
+    assert (np.stack(validation_cases(config, method.fields)[0].pictures["mask"]) == 255 * holes).all()
+
+
+def test_control_videos_that_no_flag_names_get_a_warning(opened, tmp_path, caplog):
+    settings = one_clip(tmp_path, conditioning_videos=[np.asarray(noise_image(9))] * 5)
+    opened("wan_vace", **settings, inpaint=True)
+    assert "the control videos are used where a sample has one" in caplog.text
+    opened("wan", **settings)
+    assert '"conditioning_videos/a.mkv" is trained on as an image. Only VACE' in caplog.text
+
+
+def test_a_flag_counts_even_at_its_default(opened, data):
+    with pytest.raises(ShardtrainError, match='no column "inpaint_mask"'):
+        opened("sd_inpainting", train_data_dir=data, inpaint_mask_column="inpaint_mask")
+    settings = {"train_data_dir": controlled_clips(data), "num_frames": (5,)}
+    stream, _ = opened("wan_vace", **settings, inpaint_holes=("box", "stroke", "border"))
+    assert not hole_in(stream.visits(range(1))[0]).all()
+
+
+def test_validation_applies_a_transform_that_all_sources_have(base, data):
+    source, photo = {"train_data_dir": str(data), "conditioning_transform": "gray"}, data / "images/0.png"
+    settings = {"pretrained_model_name_or_path": base("sd"), "datasets": (source, source)}
+    config, method = config_and_method(settings | {"validation_prompt": ("a",), "validation_image": (str(photo),)})
+    assert validation_cases(config, method.fields)[0].shown() == [Image.open(photo).convert("L").convert("RGB")]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"inpaint_mask_column": "hole"}, {"method": "controlnet", "inpaint": True, "conditioning_transform": "blur"}],
+)
+def test_check_data_needs_no_model_for_holes(flags, data, tmp_path, capsys):
+    check_data({"train_data_dir": str(pictures_with_holes(data)), "resolution": 16, **flags}, tmp_path / "sheet.png")
+    assert "7 of 7 samples are usable" in capsys.readouterr().out
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", ["sd_inpainting", "wan_vace"])
+def test_the_printed_code_runs_without_a_mask_s_file(model, base, data):
+    picture = controlled_clips(data) / "clip-0.mkv" if model == "wan_vace" else data / "images/0.png"
+    settings = {"pretrained_model_name_or_path": base(model), "method": "full", "inpaint": True}
+    settings |= {"validation_prompt": ("a",), "validation_image": (str(picture),), "validation_inference_steps": 2}
+    config, method = config_and_method(settings | ({"num_frames": (5,)} if model == "wan_vace" else {}))
+    exec(usage(config, method, validation_cases(config, method.fields), str(base(model))), made := {})
+    assert np.shape(made.get("frames", made.get("image")))[-3:] == (16, 16, 3)

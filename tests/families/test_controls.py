@@ -13,6 +13,7 @@ from shardtrain.data.sampling.stream import SampleStream
 from shardtrain.families.base.draws import Draws
 from shardtrain.families.base.encoders import encode_batch
 from shardtrain.families.base.family import Inputs
+from shardtrain.training.setup.settings import allowed_contexts
 from shardtrain.training.setup.sources import load_mixture
 from tests.support import models as tiny
 from tests.support.calls import assert_same_argument, assert_same_call, record_calls, recording, without_spread
@@ -241,6 +242,7 @@ def test_a_controlnet_to_start_from_decides_the_kind(name, base, data, tmp_path)
     assert method.support.pipeline == PIPELINES[name]
     if "union" in name:
         assert method.fields[-1].names == ("0", "1", "2")
+        assert allowed_contexts(method._config, method.family.base, 2) == [1]
         with pytest.raises(ShardtrainError, match=r"--control_modes names 4 modes, and .* has 3"):
             method_for(plain | {"controlnet_model_name_or_path": tmp_path, "control_modes": tuple("abcd")})
 
@@ -270,6 +272,7 @@ def test_a_controlnet_to_start_from_decides_the_kind(name, base, data, tmp_path)
         ("sdxl", {"method": "controlnet", "control_modes": ("1", "a")}, '"1" cannot be the name of mode 0'),
         ("sdxl", {"method": "controlnet", "control_modes": ("pose",), "control_mode": "pos"}, 'did you mean "pose"'),
         ("wan_vace", {"concat_conditioning": True}, "--concat_conditioning has no use in this run"),
+        ("sd", {"inpaint": True, "algorithm": "dmd2"}, "would ignore the condition"),
         ("wan_vace", {"algorithm": "dmd2"}, "cannot make its own clips from a control video"),
     ],
 )

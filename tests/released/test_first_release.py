@@ -69,5 +69,5 @@ def test_its_checkpoints_resume_to_the_result_of_its_own_unbroken_run(name, rank
     before, after = (yaml.safe_load((folder / name / "run.yaml").read_text()) for folder in (RELEASE, Path()))
     assert {key for key in before if before[key] != after.get(key)} <= {
         *("gradient_checkpointing", "caption_column", "aspect_ratio_buckets"),
-        "gradient_accumulation_steps",
+        *("gradient_accumulation_steps", "conditioning_image_column"),
     }

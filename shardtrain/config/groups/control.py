@@ -19,6 +19,7 @@ class ControlSettings:
         "The column of conditioning images or control videos.",
         aliases=("original_image_column",),
         idle_with=("conditioning_data_dir", "conditioning_transform"),
+        recorded="if set",
         per_source=True,
     )
     conditioning_data_dir: str | None = setting(

@@ -47,6 +47,14 @@ def decode_mask(source: bytes, *, strict: bool = False) -> Image.Image:
     return _checked(weights, levels.max() / 255) if strict else weights
 
 
+def moving_hole(frames: np.ndarray) -> np.ndarray:
+    """Return where a mask video is white, or has its one colour. It is given channels first, from 0 to 1."""
+    brightness = frames.max(axis=0, keepdims=True)
+    peak = round(255 * float(brightness.max()))
+    is_label = peak == 1 or 255 * np.ptp(frames, axis=0).max() >= _LEAST_COLOUR
+    return brightness >= (peak / 510 if is_label else 0.5)
+
+
 def _full_weight(least: float, most: float) -> int:
     """Return the value that means a weight of 1. Tools write 1, 255 or 65535, in a file of any depth."""
     if not (least >= 0 and most <= 65535):

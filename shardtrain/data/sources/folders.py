@@ -40,6 +40,12 @@ from shardtrain.utils.log import log
 # The layout of the original ControlNet data set.
 _SOURCE, _TARGET = "source", "target"
 _IMAGE_FOLDERS = ("images", "image")
+# Folders that a run without such a field takes for images to learn.
+_OF_OTHER_RUNS = {
+    "reference_images": "For references, see --reference_data_dir",
+    "inpaint_masks": "For holes, see --inpaint",
+    "conditioning_videos": "Only VACE takes control videos",
+}
 _CAPTION_SUFFIXES = (".txt", ".caption")
 # What systems leave beside files, and the contact sheet of a `check-data` that ran in the folder.
 _LITTER = {"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information", "data-samples.png"}
@@ -127,8 +133,9 @@ def list_folder(source: Path, config: TrainConfig, fields: Fields, passed_over: 
             passed_over.add("conditioning images, which this run does not use", folders[name].name)
     is_named_so, clips = name_test(fields), video_among(fields)
     images = [name for name in files if is_named_so(name) or (clips and clips.by_content and _holds_clip(root, name))]
-    if unpaired := next((name for name in images if name.lower().startswith(f"{REFERENCE}_images/")), None):
-        log.warning(f'{root}: "{unpaired}" is trained on as an image. For references, see --reference_data_dir.')
+    for folder, advice in _OF_OTHER_RUNS.items():
+        if unpaired := next((name for name in images if name.lower().startswith(f"{folder}/")), None):
+            log.warning(f'{root}: "{unpaired}" is trained on as an image. {advice}.')
     warn_of_doubtful(images, str(root))
     caption_files = Names(name for name in files if name.lower().endswith(_CAPTION_SUFFIXES))
 

@@ -127,7 +127,7 @@ def _pictures(by_role: dict[str, TarMember], field: PictureField) -> Any:
     """Return a field's picture, or its references, which are numbered as in key.reference_image_0.png."""
     role = normalized(field.column.header)
     if not isinstance(field, ReferenceField):
-        return by_role.get(role)
+        return next(filter(None, map(by_role.get, (role, *(field.column.usual if field.follows_clip else ())))), None)
     found = filter(None, (re.fullmatch(rf"{re.escape(role)}_?([0-9]{{0,9}})", name) for name in by_role))
     return [by_role[match[0]] for match in sorted(found, key=lambda match: int(match[1] or -1))]
 

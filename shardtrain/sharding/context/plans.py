@@ -127,9 +127,13 @@ def add_plans(plans: Mapping[str, ContextPlan]) -> None:
             raise ShardtrainError(f"{class_name} already has another context-parallel plan")
 
 
+def is_planned(config: Mapping[str, Any]) -> bool:
+    return not any(config.get(key) for key in _UNPLANNED)
+
+
 def context_sizes(class_name: str, config: Mapping[str, Any], ranks: int) -> list[int]:
     """List the sizes of a context group that work for a model on so many ranks, which always include 1."""
-    plan = None if any(config.get(key) for key in _UNPLANNED) else PLANS.get(class_name)
+    plan = PLANS.get(class_name) if is_planned(config) else None
     heads = config[plan.heads] if plan else 1
     return [size for size in range(1, heads + 1) if heads % size == ranks % size == 0]
 

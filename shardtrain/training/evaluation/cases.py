@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from shardtrain.config.schema import TrainConfig
@@ -25,8 +26,8 @@ from shardtrain.data.fields import (
 )
 from shardtrain.data.index.items import each_of
 from shardtrain.data.media.holes import WHOLE, Hole
-from shardtrain.data.media.images import Size, centred, decode_source, framed, have_one_shape, to_image
-from shardtrain.data.media.masks import decode_mask
+from shardtrain.data.media.images import Size, centred, decode_source, framed, from_image, have_one_shape, to_image
+from shardtrain.data.media.masks import decode_mask, moving_hole
 from shardtrain.data.media.transforms import TRANSFORMS
 from shardtrain.data.media.video import is_video, read_frames
 from shardtrain.data.samples import NOT_FOUND, BadPicture, PictureFile
@@ -221,7 +222,11 @@ def _open(path: str, field: PictureField, video: VideoField | None) -> list[Imag
     try:
         source = picture.read()
         if video and is_video(source):
-            return list(read_frames(source, 0, max(video.lengths), video.fps))
+            frames = list(read_frames(source, 0, max(video.lengths), video.fps))
+            if isinstance(field, HoleField):
+                holes = moving_hole(np.stack([*map(from_image, frames)], axis=1))[0]
+                return [Image.fromarray(hole).convert("RGB") for hole in holes]
+            return frames
         return [decode_mask(source, strict=True) if isinstance(field, HoleField) else decode_source(source)]
     except BadPicture as error:
         hint = picture.hint() if str(error) == NOT_FOUND else ""

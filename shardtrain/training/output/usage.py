@@ -43,9 +43,10 @@ class _Pictures:
         return [f"{field.pipeline_argument}={self._value(field)}" for field in self._fields]
 
     def _value(self, field: PictureField) -> str:
-        suffix = "mp4" if field.follows_clip and not isinstance(field, HoleField) else "png"
-        default = f"{field.made_from or field.name}.{suffix}"
+        default = f"{field.made_from or field.name}.{'mp4' if field.follows_clip else 'png'}"
         paths, size = paths_in(next(iter(field.validation_paths), default), field), self._case.size
+        if isinstance(field, HoleField) and not field.validation_paths:
+            return self._box(field)
         if field.follows_clip:
             return self._clip(field, paths[0])
         self.imports.append("from diffusers.utils import load_image")
@@ -59,6 +60,15 @@ class _Pictures:
             self.steps.append(f"photo = {loads[0]}")
             return self._transformed(field.transform, "photo")
         return f"[{', '.join(loads)}]" if loads[1:] else loads[0]
+
+    def _box(self, field: PictureField) -> str:
+        """Make the middle the hole, for want of a mask's file."""
+        name, (width, height) = str(field.pipeline_argument), self._case.size
+        self.imports.append(_IMAGE)
+        self.steps.append(f"{name} = Image.new('RGB', {(width, height)})")
+        self.steps.append(f"{name}.paste('white', {(width // 4, height // 4, width * 3 // 4, height * 3 // 4)})")
+        self.steps += [f"{name} = [{name}] * {self._frames}"] * field.follows_clip
+        return name
 
     def _clip(self, field: PictureField, path: str) -> str:
         name, size = str(field.pipeline_argument), self._case.size

@@ -19,9 +19,10 @@ from shardtrain.families.registry import FAMILIES
 from shardtrain.methods.registry import METHODS
 from shardtrain.metrics.registry import METRICS, metric_kinds
 from shardtrain.optim.registry import OPTIMIZERS
-from shardtrain.sharding.context.plans import check_context_size, context_sizes
+from shardtrain.sharding.context.plans import check_context_size, context_sizes, is_planned
 from shardtrain.utils.errors import ShardtrainError
 from shardtrain.utils.log import log
+from shardtrain.utils.model_location import ModelLocation
 
 _BATCH_SETTINGS = ("train_batch_size", "gradient_accumulation_steps")
 
@@ -174,10 +175,17 @@ def allowed_contexts(config: TrainConfig, base: BaseModel, ranks: int) -> list[i
     class_name = base.component_class(name).__name__
     denoiser = base.config_of(name) if name in base.components else {}
     if not (size := config.context_parallel_size):
-        # A Union's mode is one more token, which no plan divides.
-        return [1] if config.control_modes else context_sizes(class_name, denoiser, ranks)
+        sizes = context_sizes(class_name, denoiser, ranks)
+        return sizes if not sizes[1:] or _can_divide_controlnet(config) else [1]
     check_context_size(size, class_name, denoiser, ranks, "--context_parallel_size")
     return [size]
+
+
+def _can_divide_controlnet(config: TrainConfig) -> bool:
+    """Say whether any ControlNet of the run moves its tokens as the plans expect. A Union has one more."""
+    if source := config.flat().get("controlnet_model_name_or_path"):
+        return is_planned(ModelLocation(source, cache_dir=config.cache_dir).component("controlnet").config())
+    return not config.control_modes
 
 
 def check_sizes(config: TrainConfig, family: Family) -> None:

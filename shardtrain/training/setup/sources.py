@@ -8,7 +8,7 @@ from shardtrain.config.idle import idle_notes, idle_settings
 from shardtrain.config.options import OPTIONS
 from shardtrain.config.schema import TrainConfig
 from shardtrain.data.dataset import load_dataset
-from shardtrain.data.fields import Fields
+from shardtrain.data.fields import Fields, picture_fields
 from shardtrain.data.sampling.mixture import Mixture, Source
 from shardtrain.data.sources import source_name
 from shardtrain.distributed.parallel_map import RankPool
@@ -81,11 +81,21 @@ def load_mixture(
         entry = config.datasets[number] if config.datasets else {}
         dataset = load_dataset(own, fields, seed, pool, skip_bad=skip_bad or own.skip_bad_samples)
         sources.append(Source(dataset, fields, own, number, entry.get("repeats", 1), entry.get("weight")))
+    if any(_has_unnamed_control(source) for source in sources):
+        log.warning(
+            "the control videos are used where a sample has one. Name them with --conditioning_image_column or "
+            "--conditioning_data_dir, so that a missing one is reported and --validation_image counts as one."
+        )
     if config.masked_loss and not any(source.dataset.masked for source in sources):
         raise ShardtrainError(
             "--masked_loss: no image has a mask or an alpha channel. See --mask_column and --mask_data_dir."
         )
     return Mixture(sources)
+
+
+def _has_unnamed_control(source: Source) -> bool:
+    optional = [field.name for field in picture_fields(source.fields) if field.erases and field.is_optional]
+    return any(items[0].get(name) for items in source.dataset.buckets.values() for name in optional)
 
 
 def _warn_of_idle_settings(config: TrainConfig, sources: list[tuple[int, TrainConfig]]) -> None:
