@@ -119,6 +119,8 @@ def _series(checkpoints: list[Checkpoint], inherited: Settings, flags: Settings,
     models = SampledModels(runtime, algorithm, cases)
     for checkpoint in checkpoints:
         models.check(checkpoint)
+        if flags.get("use_ema") and checkpoint.manifest.ema is None:
+            raise ShardtrainError(f"--use_ema: {checkpoint.path} has no EMA, since it was trained without one")
     return _Series(runtime, algorithm, metrics, models, checkpoints)
 
 

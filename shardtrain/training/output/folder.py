@@ -117,10 +117,15 @@ def clear_the_way(config: TrainConfig, resumed: ResumePoint | None) -> None:
     for path in foreign_records(run):
         log.warning(f"moved {path}, which is not as shardtrain wrote it, to {set_aside(path)}")
     if resumed and _continues_here(run, resumed):
-        for step, path in checkpoints_in(run).items():
-            # Left in place, these would win over this run's checkpoints in `latest` and in rotation.
-            if step >= resumed.step and path.resolve() != resumed.path.resolve():
-                log.warning(f"moved {path}, which this run does not continue, to {set_aside(path)}")
+        # Left in place, these would win over this run's checkpoints in `latest` and in rotation.
+        later = [path for step, path in checkpoints_in(run).items() if step >= resumed.step]
+        later = [path for path in later if path.resolve() != resumed.path.resolve()]
+        for path in later:
+            log.warning(f"moved {path}, which this run does not continue, to {set_aside(path)}")
+        # A run that goes back may take another course, and so would not make the same samples again.
+        for step, path in validation_folders(run).items() if later else ():
+            if step > resumed.step:
+                set_aside(path, f"../{SET_ASIDE}/{path.parent.name}")
         _forget_validations(run, after=resumed.step)
         return
     if config.overwrite_output_dir:

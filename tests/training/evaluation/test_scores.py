@@ -15,7 +15,7 @@ from shardtrain.data.sampling.order import permutation
 from shardtrain.training.evaluation.record import Record, validation_folders
 from shardtrain.utils.seeds import derive_seed
 from tests.support.judging import features_of, plain_kid, scripted, write_dinov2
-from tests.support.ranks import on_ranks
+from tests.support.ranks import Job, on_ranks
 from tests.support.reference import draw, images
 from tests.support.runs import COMMON, assert_identical, metrics, refused, stored, train
 from tests.test_docs import blocks
@@ -183,6 +183,23 @@ def test_the_best_is_saved_out_of_turn_and_outlives_rotation_and_resumes(keeping
     assert list(checkpoints_in(run)) == [6, 7]
     main(["gather", str(run / "best")])
     assert (run / "checkpoint-6/unet/config.json").exists()
+
+
+@pytest.mark.full
+def test_going_back_to_the_best_loses_no_later_sample(keeping, tmp_path):
+    run, before = keeping["output_dir"], scripted([0, 1, 3, 4], higher=False)
+    train(keeping | {"max_train_steps": 3}, 1, before=before)
+    made = {path.name: path.read_bytes() for path in (run / "validation/step-3").iterdir()}
+    train(keeping | {"max_train_steps": 2, "resume_from_checkpoint": run / "best"}, 1, before=before)
+    assert {path.name: path.read_bytes() for path in (run / "set-aside/validation/step-3").iterdir()} == made
+    assert sorted(path.name for path in (run / "validation").iterdir()) == ["step-1", "step-2"]
+    assert "has no EMA" in refused_sample(run, tmp_path)
+
+
+def refused_sample(run, folder):
+    with Job(lambda: main(["sample", str(run), "--use_ema", "--output_dir", str(folder / "samples")]), 1) as job:
+        assert 0 not in job.wait(), job.output
+        return job.output
 
 
 @pytest.mark.full
