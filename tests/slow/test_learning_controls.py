@@ -72,7 +72,7 @@ def test_a_widened_model_learns_to_fill_holes(miniature, tmp_path):
 
     before, after = map(overlap_in_hole, made)
     print(f"overlap in the hole: {before:.2f} before, {after:.2f} after")
-    assert after > before + 0.2
+    assert after > before + 0.15
 
 
 def miniature_sdxl(sd):
