@@ -71,6 +71,7 @@ SHAPES = {
         "final_layer.adaLN_modulation.1": (32, 16),
     },
     "qwen_image": {"transformer_blocks.1.attn.to_out.0": (16, 16), "transformer_blocks.0.img_mlp.net.2": (16, 64)},
+    "sana": {"transformer_blocks.1.attn1.to_q": (16, 16), "transformer_blocks.0.ff.conv_inverted": (80, 16, 1, 1)},
     "z_image": {
         "layers.1.attention.qkv": (48, 16),
         "layers.1.attention.out": (16, 16),
@@ -108,11 +109,11 @@ def product(down, up):
     return (up.flatten(1) @ down.flatten(1)).view(len(up), *down.shape[1:])
 
 
-def started(family, base, tensors, tmp_path, metadata=None, **settings):
+def started(family, base, tensors, tmp_path, metadata=None, component=None, **settings):
     save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, tmp_path / "in.safetensors", metadata)
     settings |= {"method": "lora", "lora_model_name_or_path": tmp_path / "in.safetensors"}
     method = method_for({"pretrained_model_name_or_path": base(family), **settings})
-    return whole_models(method)[method.family.denoiser]
+    return whole_models(method)[component or method.family.denoiser]
 
 
 def changes(model):
@@ -148,7 +149,7 @@ def whole_flux_of_zeros():
 
 def in_diffusers_layers(changed, model):
     kind, first = type(model).__name__, {f"{name}.weight": change for name, change in changed.items()}
-    if kind.startswith("Qwen"):
+    if kind.startswith(("Qwen", "Sana")):
         return first
     convert, extra = SINGLE_FILE_LOADABLE_CLASSES[kind]["checkpoint_mapping_fn"], {}
     if kind == "FluxTransformer2DModel":
@@ -185,6 +186,33 @@ def test_each_tool_and_each_model(family, tool, base, tmp_path):
         changed[name] = product(*pair) * (ALPHA / RANK if has_alpha else 1)
     model = started(family, base, tensors, tmp_path)
     torch.testing.assert_close(changes(model), in_diffusers_layers(changed, model))
+
+
+@pytest.mark.parametrize(
+    ("family", "component", "prefix"),
+    [
+        ("sd", "text_encoder", "lora_te_"),
+        ("sdxl", "text_encoder", "lora_te1_"),
+        ("sdxl", "text_encoder_2", "lora_te2_"),
+        ("sdxl", "text_encoder_2", "text_encoders.clip_g.transformer."),
+        ("sd3", "text_encoder_2", "lora_te2_"),
+        ("flux", "text_encoder", "lora_te1_"),
+        ("flux", "text_encoder", "text_encoders.clip_l.transformer."),
+    ],
+)
+def test_each_tools_names_for_clip(family, component, prefix, base, tmp_path):
+    weights, tensors, expected = load_file(base(family) / component / "model.safetensors"), {}, {}
+    for layer in ("encoder.layers.0.self_attn.out_proj", "encoder.layers.1.mlp.fc1"):
+        down, up = factors(next(weight.shape for key, weight in weights.items() if key.endswith(f"{layer}.weight")))
+        stem = f"{prefix}text_model.{layer}".replace(".", prefix[-1])
+        tensors |= {
+            f"{stem}.lora_down.weight": down,
+            f"{stem}.lora_up.weight": up,
+            f"{stem}.alpha": torch.tensor(ALPHA),
+        }
+        expected[f"{layer}.weight"] = product(down, up) * ALPHA / RANK
+    encoder = started(family, base, tensors, tmp_path, component=component, train_text_encoder=True)
+    torch.testing.assert_close({key.removeprefix("text_model."): t for key, t in changes(encoder).items()}, expected)
 
 
 @pytest.mark.parametrize(
