@@ -100,6 +100,7 @@ def test_every_family_and_method(base, data, tmp_path, pair):
         assert sum(counts(output)) >= 2
 
 
+@pytest.mark.full
 def test_two_ranks_accumulate_validate_and_resume_as_a_plain_loop_would(job, data, tmp_path):
     settings = {**job, **WHOLE, **validation_settings("sd", "controlnet", data), "cuda_graphs": "on"}
     settings |= {"train_batch_size": 1, "gradient_accumulation_steps": 2, "max_train_steps": 5, "use_ema": True}

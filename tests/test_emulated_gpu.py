@@ -65,9 +65,10 @@ def emulate(rank):
     add_update_hook(one_wait)
 
 
-QUICK = ("sd3-controlnet", "flux2-lora")
+QUICK = ("flux2-lora",)
 FULL = ("sd-full", "sdxl-textual_inversion", "flux_kontext-lora", "qwen_image-controlnet", "z_image-controlnet")
 FULL += ("qwen_image_edit_plus-lora", "wan_i2v-full", "unconditional-full", "flux_fill-lora", "sd_concat-full")
+FULL += ("sd3-controlnet",)
 
 
 @pytest.mark.parametrize("pair", tiered_pairs(quick=QUICK, also=FULL))

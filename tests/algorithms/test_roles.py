@@ -193,6 +193,7 @@ def test_other_layouts_match_a_plain_loop(rivals, tmp_path, ranks, layout):
     assert_like_plain_loop(tmp_path, reference)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("rivals", ["lora"], indirect=True)
 def test_a_failure_between_phases_loses_none_of_them(on_three, tmp_path):
     def plant(rank):

@@ -83,6 +83,7 @@ def meaning(config):
     return {name: value for name, value in acting.items() if name not in idle}, fields, asks_for_references(config)
 
 
+@pytest.mark.full
 @settings(max_examples=300)
 @given(runs())
 def test_run_yaml_resolves_to_the_same_run(tmp_path_factory, run):

@@ -56,6 +56,9 @@ def test_it_trains_a_tiny_model_of_its_family(family, method, base, data, tmp_pa
         tiny |= {"bucket_step": None, "bucket_list": "16,16"} | (
             {"max_sequence_length": 512} if family in VIDEO else {}
         )
+    if family.startswith("qwen_image_edit"):
+        # Each reference is encoded at a megapixel, which some CPUs do very slowly in bf16.
+        tiny |= {"max_train_samples": 1, "mixed_precision": "no"}
     if method == "ip_adapter":
         tiny["image_encoder_name_or_path"] = image_encoder(base)
     tiny |= data_settings(family, data)

@@ -14,7 +14,6 @@ from tests.config.test_parsing import settings_of
 from tests.support.pairs import WITH_LANGUAGE_MODELS, validation_settings
 from tests.support.ranks import free_port
 from tests.support.runs import flags, train
-from tests.support.tiers import full
 
 FLAGS = {script: dict(word.partition("=")[::2] for word in words.split()) for script, words in SCRIPTS.items()}
 OLD_FSDP1 = """
@@ -121,7 +120,8 @@ def test_the_users_own_flags_win_and_deepspeed_is_refused(tmp_path):
         settings_of("--accelerate_config", path)
 
 
-@pytest.mark.parametrize("launcher", ["flag", full("accelerate launch")])
+@pytest.mark.full
+@pytest.mark.parametrize("launcher", ["flag", "accelerate launch"])
 def test_an_old_fsdp1_config_trains_and_validates(job, data, tmp_path, launcher):
     path = tmp_path / "accelerate.yaml"
     settings = {**job, **validation_settings("sd", "controlnet", data), "sharding_strategy": None}

@@ -222,6 +222,7 @@ def test_a_passing_fault_while_a_shard_is_listed_is_not_remembered(load, refusal
     assert trained_on(load(tmp_path, pairs=False)) == [(7, "a")]
 
 
+@pytest.mark.full
 def test_a_bad_sample_that_is_alone_in_its_bucket_is_replaced_from_another(job, tmp_path):
     data = write_data(tmp_path / "data", 3, sizes=((16, 16), (16, 16), (32, 8)))
     (data / "images/2.png").write_bytes((data / "images/2.png").read_bytes()[:200])

@@ -93,10 +93,7 @@ def test_the_fingerprint_follows_the_shares(mixture):
         ({"dogs": {"repeat": 2}}, '"repeat" in line 9 is no setting of a source (did you mean "repeats"?)'),
         ({"dogs": {"learning_rate": 1}}, "it is one for the whole run"),
         ({"owls": {"train_data_dir": None}}, "source 3 of `datasets`: no training data"),
-        (
-            {"owls": {"conditioning_data_dir": "."}},
-            "source 3 of `datasets`: --conditioning_data_dir is for --method controlnet",
-        ),
+        ({"owls": {"conditioning_data_dir": "."}}, "source 3 of `datasets` has conditioning images, so all must"),
         ({"owls": {"reference_data_dir": "."}}, "source 3 of `datasets` has reference images, so all must"),
         ({"train_data_dir": "more"}, "more is given beside `datasets`"),
         ({"datasets": ["cats"]}, "expected a list of sources"),

@@ -124,7 +124,7 @@ def test_validation_cuts_references_as_training_does_and_the_card_repeats_it(bas
     [
         ("flux_kontext", {"validation_image": ("a.png,b.png",)}, '"a.png,b.png" has 2 images, and the model takes 1'),
         ("flux_kontext", {}, "1 --validation_prompt and 0 --validation_image"),
-        ("flux2", {"validation_image": ("a.png",)}, "--validation_image is for --method controlnet, for references"),
+        ("flux2", {"validation_image": ("a.png",)}, "--validation_image is for ControlNets, .* references"),
         ("flux", {"reference_data_dir": "."}, "--reference_data_dir is for the family flux_kontext or flux2"),
         ("flux2_edit", {"with_prior_preservation": True, "class_prompt": "a", "class_data_dir": "."}, "have none"),
     ],

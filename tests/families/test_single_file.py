@@ -1,6 +1,7 @@
 """A base model in the single-file layout of the original Stable Diffusion releases."""
 
 import diffusers
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -8,6 +9,7 @@ from tests.support.runs import assert_identical, refused, stored, train
 from tests.support.single_files import write_single_file
 
 
+@pytest.mark.full
 def test_it_is_converted_once_and_trains_like_the_folder(job, base, tmp_path):
     path = tmp_path / "model.safetensors"
     write_single_file(diffusers.DiffusionPipeline.from_pretrained(base("sd")), path)

@@ -33,7 +33,7 @@ def stock_pipeline(name, base):
     return kind.from_pretrained(base(model_of(name)))
 
 
-@pytest.mark.parametrize("name", VIDEO)
+@pytest.mark.parametrize("name", [name for name in VIDEO if "vace" not in name])  # test_controls.py has VACE.
 def test_the_transformer_gets_what_the_stock_pipeline_gives_it(name, base, data):
     method, pipeline, batch = (
         method_for(pair_settings(name, "full", base, data)),

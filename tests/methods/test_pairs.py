@@ -43,11 +43,12 @@ STOCK_ARGUMENTS = {
     **{name: {"num_frames": 9} for name in VIDEO},
 }
 ON_TWO_RANKS = ("sd", "sdxl", "sd3", "flux", "unconditional")
-QUICK = ("sd-textual_inversion", "sdxl-lora", "flux-controlnet", "wan-full", "sana-lora")
+QUICK = ("sd-textual_inversion", "sdxl-lora", "flux-controlnet", "wan-full")
 FULL = ("sd-controlnet", "sd-full", "sdxl-controlnet", "sdxl-textual_inversion", "sd3-controlnet", "sd3-lora")
 FULL += ("flux_kontext-full", "qwen_image-controlnet", "z_image-controlnet", "flux2_edit-lora", "wan_i2v_low-lora")
 FULL += ("unconditional-full", "sd_inpaint-lora", "sdxl_inpainting-full", "flux_fill-lora", "flux_concat-lora")
 FULL += ("sdxl_concat-full", "sdxl_union-controlnet", "sd3_inpaint-controlnet", "wan_vace-lora", "sdxl-ip_adapter")
+FULL += ("sana-lora",)
 
 
 @pytest.fixture(scope="module", params=tiered_pairs(quick=QUICK, also=FULL))

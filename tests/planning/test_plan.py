@@ -169,6 +169,7 @@ def test_auto_shards_and_recomputes_no_more_than_memory_demands(chosen):
     assert chosen(80, earlier=earlier, sharding_strategy="grad_op").strategy == "grad_op"
 
 
+@pytest.mark.full
 def test_auto_recomputes_few_more_blocks_than_it_must_and_a_resume_keeps_them(base):
     settings = {"pretrained_model_name_or_path": str(base("flux")), "method": "lora", "resolution": 128}
     estimator, config = estimator_for({**settings, "max_sequence_length": 8, "train_batch_size": 8}, Cluster(1, 1, GIB))

@@ -108,6 +108,7 @@ def flux(base, data):
     return {**settings, "mixed_precision": "bf16", "max_train_steps": 2}
 
 
+@pytest.mark.full
 def test_a_kernel_is_used_only_if_it_passes_and_its_check_changes_nothing(flux, tmp_path):
     def emulate(factor):
         def kernel(*inputs, **options):

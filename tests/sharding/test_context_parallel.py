@@ -148,6 +148,7 @@ def assert_small(results):
     assert [name for found in results for name, pair in found.items() if not max(pair) < 1e-5] == [], results[0]
 
 
+@pytest.mark.full
 def test_every_transformer_and_controlnet_with_uneven_shares():
     assert_small(on_ranks(4, lambda: {kind.__name__: errors(kind, 4) for kind in KINDS}))
 
