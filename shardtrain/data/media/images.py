@@ -156,7 +156,7 @@ def framed(image: Image.Image, frame: Frame, interpolation: str) -> np.ndarray:
 
 
 def from_image(image: Image.Image) -> np.ndarray:
-    return np.ascontiguousarray(np.asarray(image, dtype=np.float32).transpose(2, 0, 1)) / np.float32(255)
+    return np.stack([*map(np.asarray, image.split())]) / np.float32(255)
 
 
 def to_image(values: np.ndarray) -> Image.Image:

@@ -27,18 +27,20 @@ def decode_mask(source: bytes, *, strict: bool = False) -> Image.Image:
             return _checked(weights, scaled.max()) if strict else weights
         layers = np.asarray(image.convert("RGBA")) if image.has_transparency_data else None
         is_cut_out = layers is not None and layers[..., 3].min() < _OPAQUE
-        pixels = np.asarray(shown(image, "alpha" if is_cut_out else "colours"))
+        # Channels first, since numpy is many times slower to reduce a short last axis.
+        pixels = np.stack([*map(np.asarray, shown(image, "alpha" if is_cut_out else "colours").split())])
     if strict and is_cut_out and layers is not None and _is_black_and_white(layers[layers[..., 3] >= _OPAQUE][:, :3]):
         raise BadPicture("is black and white, and partly transparent, so either may be the mask: save only one")
-    brightness, colour = pixels.max(axis=2), np.ptp(pixels, axis=2)
+    brightness, colour = pixels.max(axis=0), np.ptp(pixels, axis=0)
     if colour.max() >= min(_LEAST_COLOUR, max(1, 0.9 * brightness.max())):
         if strict:
-            _require_one_colour(pixels, brightness, colour)
+            _require_one_colour(pixels.transpose(1, 2, 0), brightness, colour)
         # A single colour is a label, however dark.
         full = np.median(brightness[colour > colour.max() / 2])
     else:
-        brightness, full = pixels.mean(axis=2).round(), _full_weight(0, float(brightness.max()))
-    levels = (brightness * (255 / full)).clip(max=255).round().astype(np.uint8)
+        full = _full_weight(0, float(brightness.max()))
+        brightness = ((pixels.sum(axis=0, dtype=np.uint16) + 1) // 3).astype(np.uint8)
+    levels = (np.arange(256) * (255 / full)).clip(max=255).round().astype(np.uint8).take(brightness)
     if strict and _has_faint_class(levels):
         raise BadPicture(
             "has a few low values beside 255, which may be the numbers of classes: save what counts as white"
