@@ -46,6 +46,7 @@ def test_the_commands_that_open_the_readme_and_the_reference_pages_run(base, dat
         "DATA": data,
         "edge.png": data / "edges/0.png",
         "launch": ROOT / "launch",
+        "configs": ROOT / "configs",
     }.items():
         (tmp_path / name).symlink_to(target)
     environment = {
@@ -58,6 +59,7 @@ def test_the_commands_that_open_the_readme_and_the_reference_pages_run(base, dat
     for block in (checking, first_run, *afterwards):
         for line in block.replace("\\\n", "").splitlines():
             small = ["--resolution", "16"] if "BASE" in line else []
+            small += ["--pretrained_model_name_or_path", str(base("qwen_image"))] if "qwen_image" in line else []
             result = subprocess.run(
                 shlex.split(line) + small, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=240
             )

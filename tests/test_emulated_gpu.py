@@ -82,6 +82,8 @@ def test_every_family_and_method(base, data, tmp_path, pair):
         "use_ema": True,
         "train_batch_size": 1,
     }
+    if family.startswith("qwen_image_edit"):
+        settings["max_train_samples"] = 2  # Each reference is encoded at a megapixel.
     validation = {**validation_settings(family, method, data), "validation_steps": 1, "validation_inference_steps": 1}
     assert "on 1 x cuda" in train({**settings, **validation, "max_train_steps": 2}, ranks=1, before=emulate)
     resumed = {"resume_from_checkpoint": "latest", "precompute": "off" if family == "unconditional" else "on"}

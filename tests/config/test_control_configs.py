@@ -18,7 +18,7 @@ def test_it_trains_a_tiny_model_of_its_kind(name, base, data, tmp_path):
     tiny |= {"max_train_steps": 1, "lr_warmup_steps": 0, "dataloader_num_workers": 0, "gradient_accumulation_steps": 1}
     tiny |= text_settings(kind) | control_data(kind, data)
     tiny |= {"bucket_list": "16,16", "conditioning_image_column": "control"} if kind == "wan_vace" else {}
-    tiny |= {"max_sequence_length": 40} if kind.startswith(("qwen", "z_")) else {}
+    tiny |= {"max_sequence_length": 40} if kind.startswith(("qwen", "z_", "flux", "sd3")) else {}
     output = train({**dict.fromkeys(COMMON), "config": CONFIGS[name], **tiny, "output_dir": tmp_path}, ranks=1)
     assert [line for line in output.splitlines() if "warning" in line and "pooled_projection_dim" not in line] == []
     (row,) = metrics(tmp_path)

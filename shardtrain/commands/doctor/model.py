@@ -191,7 +191,11 @@ def _latents(family: Family, stock: StockRun, device: torch.device) -> torch.Ten
     models = _loaded(family, (VAE,), device)
     certain = SimpleNamespace(mean=stock.decoded, std=torch.zeros_like(stock.decoded))
     models[VAE].encode = lambda pixels: SimpleNamespace(latent_dist=certain, latent=stock.decoded)
-    return family.codec.latents(encoder.run(models, device, [torch.zeros(1, 3, 1, 1)]), Draws([0], device), IMAGE)
+    latents = family.codec.latents(encoder.run(models, device, [torch.zeros(1, 3, 1, 1)]), Draws([0], device), IMAGE)
+    if latents.ndim == stock.sample.ndim == 5:
+        # VACE denoises its references as frames before the clip, and does not decode them.
+        return torch.cat([stock.sample[:, :, : -latents.shape[2]].to(latents), latents], dim=2)
+    return latents
 
 
 def _flattened(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -203,11 +207,11 @@ def _flattened(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple
 
 
 def _relative_error(ours: Any, theirs: Any) -> float:
-    """Return the relative error. A pipeline that guides in one batch has two rows, of which one is the prompt's."""
+    """Return the relative error. A pipeline that guides in one batch has two or three rows, one of them ours."""
     if ours is None or theirs is None:
         return float(ours is not theirs)
     is_batch = isinstance(theirs, list) or (isinstance(theirs, torch.Tensor) and theirs.ndim)
-    rows = [theirs[:1], theirs[1:]] if is_batch and len(theirs) == 2 else []
+    rows = [theirs[row : row + 1] for row in range(len(theirs))] if is_batch and len(theirs) in (2, 3) else []
     own, found = _values(ours), [_values(each) for each in (theirs, *rows)]
     errors = [(own - other).norm() / other.norm().clamp(min=1e-12) for other in found if other.shape == own.shape]
     return min(errors).item() if errors else float("inf")
