@@ -11,6 +11,7 @@ import torch
 
 from shardtrain.cli import main
 from shardtrain.distributed import device
+from shardtrain.families import qwen_image_edit
 from shardtrain.families.base import draws
 from shardtrain.sharding.data_parallel import Sharded
 from shardtrain.training import step
@@ -60,7 +61,13 @@ def one_wait(state):
         assert waits == ["device.py:receive"], f"the update waited in {waits}"
 
 
+def small_references(rank):
+    """Spare the Qwen editors their megapixel, which takes minutes in bf16 on a CPU without AVX-512."""
+    qwen_image_edit._REFERENCE_AREA = qwen_image_edit.stock.VAE_IMAGE_SIZE = 64 * 64
+
+
 def emulate(rank):
+    small_references(rank)
     emulated_gpu.install()
     add_update_hook(one_wait)
 
@@ -82,8 +89,6 @@ def test_every_family_and_method(base, data, tmp_path, pair):
         "use_ema": True,
         "train_batch_size": 1,
     }
-    if family.startswith("qwen_image_edit"):
-        settings["max_train_samples"] = 2  # Each reference is encoded at a megapixel.
     validation = {**validation_settings(family, method, data), "validation_steps": 1, "validation_inference_steps": 1}
     assert "on 1 x cuda" in train({**settings, **validation, "max_train_steps": 2}, ranks=1, before=emulate)
     resumed = {"resume_from_checkpoint": "latest", "precompute": "off" if family == "unconditional" else "on"}
@@ -93,7 +98,8 @@ def test_every_family_and_method(base, data, tmp_path, pair):
     assert column(tmp_path, "step") == [1, 2, 3]
     assert all(column(tmp_path, "grad_norm")), "no update is skipped or has a gradient of zero"
     on_cpu = tmp_path / "cpu"
-    train({**settings, **WHOLE, "output_dir": on_cpu, "max_train_steps": 1, "num_validation_images": 0}, ranks=1)
+    first_update = {**settings, **WHOLE, "output_dir": on_cpu, "max_train_steps": 1, "num_validation_images": 0}
+    train(first_update, ranks=1, before=small_references)
     assert column(tmp_path, "loss")[:1] == pytest.approx(column(on_cpu, "loss"), rel=0.02)
 
 
