@@ -28,6 +28,7 @@ _BUSY_TARGET = 0.9
 # Words in the names of the GPU tests, which sort them into steps.
 _NEW_PATHS = "graphs or attention"
 _NEVER_RUN = "edit or kontext or wan or context or quantised or float8 or optimizers or compiled or 8bit"
+_NEVER_RUN += " or inpaint or concat or union"
 
 
 class Report:
@@ -98,7 +99,7 @@ def controlnet(model: str, variants: list[str], report: Report) -> None:
             _report_busy(results["graphs"], preset, report)
         elif variant != "busy" and (result := report.train(variant, preset)):
             speeds = [
-                f"**{other.step_seconds / result.step_seconds:.2f}x** {name}'s speed"
+                f"**{other.step_seconds / result.step_seconds:.2f}x** the speed of {name}"
                 + (f" (target: {_TARGETS[name]}x)" if name in _TARGETS and variant not in _TARGETS else "")
                 for name, other in results.items()
                 if name in (*_TARGETS, "default")

@@ -26,6 +26,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (HAS_GPU or REHEARSING), r
 WHOLE = {"sharding_strategy": "none", "shard_frozen": "off"}
 # An older FSDP cannot shard quantised weights.
 WHOLE_BYTES = {} if torch.__version__ >= "2.12" else {"shard_frozen": "off"}
+CONTROLS = [("sd_inpaint", "lora"), ("flux_concat", "lora"), ("sdxl_union", "controlnet"), ("wan_vace", "lora")]
 LAYOUTS = {
     "sharded": (2, {"validation_mode": "sharded", "recompute": "full"}),
     "grad_op, deferred": (2, {"sharding_strategy": "grad_op", "gradient_accumulation_steps": 2}),
@@ -55,7 +56,7 @@ def test_nccl_gives_the_weights_of_a_plain_cpu_loop(job, data, ranks, settings):
         )
 
 
-@pytest.mark.parametrize(("family", "method"), PAIRS)
+@pytest.mark.parametrize(("family", "method"), [*PAIRS, *CONTROLS])
 def test_a_cpu_run_continues_on_gpus_as_it_would_have(base, data, tmp_path, family, method):
     settings = {**pair_settings(family, method, base, data), "use_ema": True, "checkpointing_steps": 1}
     cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
