@@ -19,6 +19,7 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, refused, stored
 
 
+@pytest.mark.full
 def test_updates_make_no_call_of_the_channel_until_one_ranks_data_fails(job, unbroken, tmp_path):
     def plant(rank):
         steps = [0]

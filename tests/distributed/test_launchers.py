@@ -168,6 +168,7 @@ def test_sixteen_ranks_on_four_agents_save_are_killed_and_resume_on_eight(job, l
         assert_same_training(found, reference, stored_group(alone / "checkpoint-2", group))
 
 
+@pytest.mark.full
 def test_sigterm_to_torchrun_loses_no_finished_step(job, launchers, unbroken, gate, tmp_path):
     env = hooked_environment(tmp_path, "before_updates(lambda step: step == 3 and pause(folder / 'gate'))")
     settings = {**job, "max_train_steps": 6, "dataloader_num_workers": 1}

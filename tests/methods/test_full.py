@@ -86,6 +86,7 @@ def test_parameters_that_never_get_a_gradient_train_save_and_resume(base, data, 
     assert_identical(stored(tmp_path / "checkpoint-3"), unbroken)
 
 
+@pytest.mark.full
 def test_dreambooth_makes_the_class_images_it_lacks_and_weights_their_loss(base, data, tmp_path):
     classes = tmp_path / "class"
     classes.mkdir()

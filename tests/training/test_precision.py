@@ -164,6 +164,7 @@ def poison_rank_1(steps):
     return plant
 
 
+@pytest.mark.full
 def test_all_ranks_skip_an_update_that_is_not_finite_on_one_and_stop_if_it_repeats(job):
     run = job["output_dir"]
     settings = {**job, "max_train_steps": 30, "checkpointing_steps": 1, "use_ema": True}

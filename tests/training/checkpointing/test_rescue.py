@@ -150,6 +150,7 @@ def test_a_run_that_ends_on_skipped_updates_reports_each_and_fails(base, data, r
     assert "not finite after the last update" in refused({**settings, **once})
 
 
+@pytest.mark.full
 def test_a_diverged_run_keeps_its_last_sound_checkpoint_and_goes_on_from_there(job, tmp_path):
     def diverge(rank):
         steps = []
