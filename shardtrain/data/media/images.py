@@ -155,8 +155,12 @@ def framed(image: Image.Image, frame: Frame, interpolation: str) -> np.ndarray:
     return np.stack([np.asarray(image).clip(0, 1)] * 3) if image.mode == "F" else from_image(image)
 
 
+def channels_first(image: Image.Image) -> np.ndarray:
+    return np.stack([*map(np.asarray, image.split())])
+
+
 def from_image(image: Image.Image) -> np.ndarray:
-    return np.stack([*map(np.asarray, image.split())]) / np.float32(255)
+    return channels_first(image) / np.float32(255)
 
 
 def to_image(values: np.ndarray) -> Image.Image:

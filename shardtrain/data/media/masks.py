@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from shardtrain.data.media.images import opened, shown, upright
+from shardtrain.data.media.images import channels_first, opened, shown, upright
 from shardtrain.data.samples import BadPicture
 
 # A pixel is coloured if its channels are this far apart, which JPEG's noise on grey is not.
@@ -27,8 +27,8 @@ def decode_mask(source: bytes, *, strict: bool = False) -> Image.Image:
             return _checked(weights, scaled.max()) if strict else weights
         layers = np.asarray(image.convert("RGBA")) if image.has_transparency_data else None
         is_cut_out = layers is not None and layers[..., 3].min() < _OPAQUE
-        # Channels first, since numpy is many times slower to reduce a short last axis.
-        pixels = np.stack([*map(np.asarray, shown(image, "alpha" if is_cut_out else "colours").split())])
+        # numpy is many times slower to reduce a short last axis.
+        pixels = channels_first(shown(image, "alpha" if is_cut_out else "colours"))
     if strict and is_cut_out and layers is not None and _is_black_and_white(layers[layers[..., 3] >= _OPAQUE][:, :3]):
         raise BadPicture("is black and white, and partly transparent, so either may be the mask: save only one")
     brightness, colour = pixels.max(axis=0), np.ptp(pixels, axis=0)
