@@ -199,7 +199,9 @@ def test_plan_needs_no_weights_of_the_encoder_or_of_an_adapter_to_start_from(set
     shutil.copy(image_encoder(base) / "config.json", tmp_path)
     sources = {"image_encoder_name_or_path": tmp_path, "ip_adapter_model_name_or_path": tmp_path}
     main(["plan", "--device_memory", "1GiB", "--devices", "1", *flags(settings | sources)])
-    assert capsys.readouterr().out.startswith("It fits on 1 x 1.00 GiB")
+    output = capsys.readouterr().out
+    assert output.startswith("It fits on 1 x 1.00 GiB")
+    assert "sd ip_adapter" in output
 
 
 @pytest.mark.full

@@ -40,7 +40,6 @@ def test_cpu_offload_trains_validates_and_resumes_bit_identically(job, data, tmp
     assert_identical(stored(job["output_dir"] / "checkpoint-3"), stored(tmp_path / "plain/checkpoint-3"))
 
 
-@pytest.mark.full
 def test_8bit_adam_follows_adam_and_resumes(base, data, tmp_path):
     models.write("sd", tmp_path / "base", unet={"block_out_channels": [32, 64]})
     settings = {
